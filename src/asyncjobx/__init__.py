@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         InvalidCursorError,
         InvalidHandleError,
         InvalidOptionError,
+        OutputError,
         PlanWarning,
         PluginConflictError,
         PluginError,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from asyncjobx.model.mounts import BindMount, DeviceMount, VolumeMount, parse_mounts
     from asyncjobx.model.overlays import DEL, JOIN, PUT, apply_overlay, get_overlay, set_overlay
     from asyncjobx.model.plan import Plan
+    from asyncjobx.model.secrets import Secret
     from asyncjobx.model.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RoleStatus
     from asyncjobx.model.workspace import Workspace
     from asyncjobx.runner.event_stream import EventStream
@@ -56,7 +58,7 @@ else:
                 "BackendUnavailableError ComponentError "
                 "ConfigError HomeError InvalidAppError "
                 "InvalidCursorError InvalidHandleError "
-                "InvalidOptionError PlanWarning "
+                "InvalidOptionError OutputError PlanWarning "
                 "PluginConflictError PluginError "
                 "RunnerClosedError SubmitUnknownError "
                 "UnknownAppError UnknownPluginError "
@@ -69,6 +71,7 @@ else:
             "asyncjobx.model.mounts": "BindMount DeviceMount VolumeMount parse_mounts",
             "asyncjobx.model.overlays": ("DEL JOIN PUT apply_overlay get_overlay set_overlay"),
             "asyncjobx.model.plan": "Plan",
+            "asyncjobx.model.secrets": "Secret",
             "asyncjobx.model.status": ("AppState AppStatus ReplicaState ReplicaStatus RoleStatus"),
             "asyncjobx.model.workspace": "Workspace",
             "asyncjobx.runner.event_stream": "EventStream",
@@ -106,6 +109,7 @@ __all__ = [
     "LogLine",
     "LogStream",
     "Notice",
+    "OutputError",
     "Plan",
     "PlanWarning",
     "PluginConflictError",
@@ -119,6 +123,7 @@ __all__ = [
     "RoleStatus",
     "Runner",
     "RunnerClosedError",
+    "Secret",
     "StatusChange",
     "Stream",
     "SubmitUnknownError",

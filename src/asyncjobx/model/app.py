@@ -52,7 +52,7 @@ class Role:
     """A set of replicas that run one command.
 
     `max_retries=n` allows n + 1 attempts. With `min_replicas` the role is elastic: it fails
-    only when fewer replicas than that are left.
+    only when fewer replicas than that are left. A value in `env` is text or a `Secret`.
     """
 
     name: str
@@ -60,7 +60,7 @@ class Role:
     min_replicas: int | None = None
     entrypoint: str = MISSING
     args: list[str] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
     num_replicas: int = 1
     max_retries: int = 0
     retry_policy: RetryPolicy = RetryPolicy.APPLICATION

@@ -82,7 +82,7 @@ class AppExistsError(AsyncJobXError):
     def __init__(self, handle: str) -> None:
         super().__init__(
             f"{handle} exists, and was submitted with another app, options or workspace; "
-            "choose another id or delete it"
+            "choose another id"
         )
         self.handle = handle
 
@@ -135,6 +135,10 @@ class SubmitUnknownError(BackendError):
 
 class WorkspaceError(AsyncJobXError):
     """A workspace cannot be read, built or pushed."""
+
+
+class OutputError(AsyncJobXError):
+    """A run's outputs cannot be read, copied or removed."""
 
 
 class HomeError(AsyncJobXError):

@@ -12,6 +12,7 @@ from asyncjobx.model.app import AppDef, Resource, Role
 from asyncjobx.model.errors import InvalidAppError, suggestion
 from asyncjobx.model.mounts import MOUNT_TYPES, Mount, parse_mounts
 from asyncjobx.model.overlays import PUT
+from asyncjobx.model.secrets import Secret
 from asyncjobx.model.validation import checked_copy
 from asyncjobx.model.workspace import Workspace
 
@@ -77,6 +78,8 @@ def _untupled(value: Any) -> Any:
             PUT(k) if isinstance(v, tuple) and not k.startswith("__") else k: _untupled(v)
             for k, v in value.items()
         }
+    if isinstance(value, Secret):
+        return {value.source: value.name}
     return [_untupled(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -84,6 +87,8 @@ def _read_role(data: object, at: str) -> Role:
     role = _build(Role, data, at)
     if isinstance(role.retry_policy, str):
         vars(role)["retry_policy"] = role.retry_policy.upper()
+    if isinstance(role.env, dict):
+        role.env = {k: _read_env_value(v, f"{at}.env.{k}") for k, v in role.env.items()}
     if isinstance(role.resource, dict):
         numbers = {"cpu": -1, "gpu": 0, "memMB": -1}
         role.resource = _build(Resource, {**numbers, **role.resource}, f"{at}.resource")
@@ -96,6 +101,15 @@ def _read_role(data: object, at: str) -> Role:
     elif isinstance(workspace, dict):
         role.workspace = Workspace({source: folder or "" for source, folder in workspace.items()})
     return role
+
+
+def _read_env_value(value: object, at: str) -> object:
+    if not isinstance(value, dict):
+        return value
+    if list(value) not in (["from_env"], ["from_file"]):
+        raise InvalidAppError(at, "expected text, {from_env: NAME} or {from_file: PATH}")
+    [(source, name)] = value.items()
+    return Secret(source, name)
 
 
 def _read_mounts(data: object, at: str) -> list[Mount]:

@@ -36,6 +36,7 @@ class AppState(IntEnum):
 ReplicaState = AppState
 _TERMINAL = frozenset({AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED})
 _TIMES = ("submit_time", "start_time", "end_time")
+_RUN_FIELDS = ("uid", "native_id", "output_dir")
 
 
 def is_terminal(state: AppState) -> bool:
@@ -77,6 +78,10 @@ class AppStatus:
 
     `stale` means that the backend did not answer, and this is the last status known. Times
     carry a time zone, and are None where the backend does not tell them.
+
+    An id can be used again after `delete`. `uid` names this run: it differs for each use of the
+    id, and is None on a scheduler that cannot tell runs apart. `native_id` is the backend's own
+    name for the job, and `output_dir` the folder of its outputs, as the job sees it.
     """
 
     state: AppState
@@ -92,6 +97,9 @@ class AppStatus:
     submit_time: datetime | None = None
     start_time: datetime | None = None
     end_time: datetime | None = None
+    uid: str | None = None
+    native_id: str | None = None
+    output_dir: str | None = None
 
     def is_terminal(self) -> bool:
         return self.state in _TERMINAL
@@ -115,6 +123,7 @@ class AppStatus:
             "url": self.ui_url,
             "metadata": self.metadata,
             **{key: time and time.isoformat() for key, time in times.items()},
+            **{key: getattr(self, key) for key in _RUN_FIELDS},
         }
 
     def format(self, filter_roles: Collection[str] | None = None) -> str:
@@ -150,6 +159,7 @@ def status_from_json(data: Mapping[str, Any]) -> AppStatus:
     plain = ("handle", "name", "stale", "num_restarts", "msg", "structured_error_msg", "metadata")
     fields = {key: data[key] for key in plain}
     fields |= {key: data[key] and datetime.fromisoformat(data[key]) for key in _TIMES}
+    fields |= {key: data.get(key) for key in _RUN_FIELDS}
     return AppStatus(AppState[data["state"]], roles=roles, ui_url=data["url"], **fields)
 
 

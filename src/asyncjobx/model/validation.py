@@ -11,6 +11,7 @@ from typing import Any
 from asyncjobx.model.app import MISSING, NONE, NULL_RESOURCE, AppDef, Resource, RetryPolicy, Role
 from asyncjobx.model.errors import InvalidAppError
 from asyncjobx.model.mounts import DeviceMount, Mount
+from asyncjobx.model.secrets import Secret
 from asyncjobx.model.workspace import Workspace
 
 MAX_REPLICAS = 10_000
@@ -81,7 +82,8 @@ def _role(original: object, at: str) -> Role:
     role.entrypoint = _text(role.entrypoint, f"{at}.entrypoint")
     role.image = None if role.image in (None, "", NONE) else _text(role.image, f"{at}.image")
     role.args = [_text(a, f"{at}.args[{i}]") for i, a in enumerate(_list(role.args, f"{at}.args"))]
-    role.env = {k: _text(v, f"{at}.env.{k}") for k, v in _mapping(role.env, f"{at}.env").items()}
+    env = _mapping(role.env, f"{at}.env")
+    role.env = {name: _env_value(value, f"{at}.env.{name}") for name, value in env.items()}
     for key in role.env:
         if "=" in key:
             raise InvalidAppError(f"{at}.env", f"{key!r} cannot be the name of a variable")
@@ -102,6 +104,17 @@ def _role(original: object, at: str) -> Role:
     role.mounts = [_mount(mount, f"{at}.mounts[{i}]") for i, mount in enumerate(mounts)]
     role.workspace = checked_workspace(role.workspace, f"{at}.workspace")
     return role
+
+
+def _env_value(value: object, at: str) -> str | Secret:
+    if not isinstance(value, Secret):
+        return _text(value, at)
+    if value.source not in ("from_env", "from_file"):
+        raise InvalidAppError(at, "make a Secret with Secret.from_env or Secret.from_file")
+    name = _text(value.name, f"{at}.{value.source}", empty=False)
+    if value.source == "from_env" and "=" in name:  # the text after it may be the secret itself
+        raise InvalidAppError(f"{at}.from_env", "expected the name of a variable, without '='")
+    return Secret(value.source, name)
 
 
 def _resource(resource: object, at: str) -> Resource | None:

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
         LogRequest,
         LogSource,
     )
+    from asyncjobx.plugins.outputs import (
+        OUTPUT_ENV,
+        FolderOutputs,
+        OutputFile,
+        Outputs,
+        place_outputs,
+    )
     from asyncjobx.plugins.pacing import Backoff, Batcher, RateLimiter, paged, retrying, together
     from asyncjobx.plugins.rendering import (
         RANK0_ENV,
@@ -51,6 +58,7 @@ else:
             "asyncjobx.plugins.logs": (
                 "LogChunk LogEnd LogGap LogIdle LogItem LogRequest LogSource"
             ),
+            "asyncjobx.plugins.outputs": "OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs",
             "asyncjobx.plugins.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.rendering": (
                 "RANK0_ENV ShellExpression describe_exit replica_env shell_word short_name"
@@ -66,10 +74,12 @@ else:
     )
 
 __all__ = [
+    "OUTPUT_ENV",
     "RANK0_ENV",
     "Backoff",
     "Batcher",
     "Capabilities",
+    "FolderOutputs",
     "IgnoreRules",
     "JobRecord",
     "LogChunk",
@@ -80,6 +90,8 @@ __all__ = [
     "LogRequest",
     "LogSource",
     "NoOptions",
+    "OutputFile",
+    "Outputs",
     "Progress",
     "Provider",
     "RateLimiter",
@@ -104,6 +116,7 @@ __all__ = [
     "list_workspace",
     "option",
     "paged",
+    "place_outputs",
     "replica_env",
     "retrying",
     "shell_word",

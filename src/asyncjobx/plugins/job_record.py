@@ -27,6 +27,8 @@ class JobRecord:
     """The app's metadata that is text."""
     roles: dict[str, int] = field(default_factory=dict)
     """The number of replicas of each role, in order."""
+    uid: str | None = None
+    output_dir: str | None = None
     _definition: object = field(default=None, repr=False)
 
     @staticmethod
@@ -39,6 +41,8 @@ class JobRecord:
             "name": app.name,
             "metadata": _texts(app.metadata),
             "roles": [{"name": role.name, "replicas": role.num_replicas} for role in app.roles],
+            "uid": submission.uid,
+            **({"output_dir": submission.output_dir} if submission.output_dir else {}),
         }
         for data in ({**record, "definition": submission.definition}, record):
             if len(encoded := json.dumps(data, separators=(",", ":"))) <= max_length:
@@ -63,6 +67,8 @@ class JobRecord:
             name=_get(data, "name", ""),
             metadata=_texts(_get(data, "metadata", {})),
             roles=roles if sum(roles.values()) <= _MAX_REPLICAS else {},
+            uid=_get(data, "uid", "") or None,
+            output_dir=_get(data, "output_dir", "") or None,
             _definition=_get(data, "definition", {}) or None,
         )
 

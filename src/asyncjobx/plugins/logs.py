@@ -49,6 +49,8 @@ class LogRequest:
     """A hint for logs placed by offset: only this many bytes at the end are wanted."""
     last_lines: int | None = None
     """A hint for logs placed by time: only this many records at the end are wanted."""
+    uid: str | None = None
+    """The run that is meant. If another has its id by now, raise `UnknownAppError`."""
 
 
 class LogChunk(NamedTuple):

@@ -11,19 +11,26 @@ breaking a plugin.
 from __future__ import annotations
 
 import abc
+import os
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import AsyncJobXError, UnsupportedError
 from asyncjobx.model.mounts import Mount
 from asyncjobx.model.options import NoOptions
+from asyncjobx.model.secrets import Secret
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.logs import LogItem, LogRequest, LogSource
+from asyncjobx.plugins.outputs import Outputs
 
 OptionsT = TypeVar("OptionsT")
+
+
+def new_uid() -> str:
+    return os.urandom(8).hex()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,10 @@ class Capabilities:
     mounts: Collection[type[Mount]] = ()
     after: bool = False
     needs_image: bool = False
+    secrets: bool = False
+    """It gives `Submission.secret_values` to the job by a route that stores and shows none."""
+    secret_advice: str = ""
+    """Without `secrets`: the end of the refusal, which names the backend's own secret store."""
 
     # A warning when an app asks for more.
     retry_policies: Collection[RetryPolicy] = ()
@@ -60,6 +71,17 @@ class Capabilities:
     """Keeps a folder per app in `context.directory`; the Runner writes no record of its own.
 
     Any name there that does not start with a dot is taken for an app's id.
+    """
+
+    uids: bool = False
+    """Every status has a `uid`, and `cancel`, `delete` and `logs` touch no other run."""
+    outputs: Literal["own", "root"] | None = None
+    """Who chooses the run's output folder. It needs `uids`.
+
+    With "own" the scheduler does: it sets `OUTPUT_ENV` and implements `outputs`. With "root" the
+    user does: the Runner adds the options `output_root` and `output_url`, sets the variable and
+    `Submission.output_dir`, and reads the files. Either way the scheduler has the folder exist
+    before the program starts, and reports it as `AppStatus.output_dir`.
     """
 
     # Pacing, in seconds.
@@ -98,6 +120,7 @@ class Submission(Generic[OptionsT]):
     app: AppDef
     """A checked copy. Each role's `env` has the launcher's variables, but for `replica_env`'s.
 
+    All values in `env` are text, as secrets are kept apart in `secrets`.
     Macros are still in place. A workspace is pinned: it is either part of `role.image`, or lies
     in `role.workspace.directory`, which exists by the time of `submit`.
     """
@@ -113,6 +136,17 @@ class Submission(Generic[OptionsT]):
     id_is_new: bool = False
     """The id was generated and never sent before, so no earlier job can have it."""
     warnings: list[str] = field(default_factory=list)
+    uid: str = field(default_factory=new_uid)
+    """16 random hex digits. Store them with the job if this submit is the one that starts it."""
+    output_dir: str | None = None
+    """The run's folder under the option `output_root`, if that is set. Store it with the job."""
+    secrets: dict[str, dict[str, Secret]] = field(default_factory=dict)
+    """Each role's secret variables, as references. `plan` may add more."""
+    secret_values: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    """The values of `secrets`, by role and variable. They are set only during `submit`.
+
+    They take no macros, and never go into the request, a label, an argument or a message.
+    """
 
     def warn(self, message: str) -> None:
         """Tell the caller of something that will not be honoured."""
@@ -132,7 +166,7 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
     capabilities: Capabilities = Capabilities()
     """An instance may replace them in `__init__`, to suit its connection options.
 
-    `workspace` and `keeps_records` are always read from the class.
+    `workspace`, `outputs` and `keeps_records` are always read from the class.
     """
 
     def __init__(self, context: SchedulerContext[OptionsT]) -> None:
@@ -155,13 +189,16 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         """
 
     @abc.abstractmethod
-    async def submit(self, submission: Submission[OptionsT], request: Any) -> None:
+    async def submit(self, submission: Submission[OptionsT], request: Any) -> str | None:
         """Start `request` under exactly `submission.app_id`, all of it or nothing.
 
         If the id is taken, start nothing: return when the stored fingerprint is the same, having
         finished whatever an interrupted submit left undone, and raise `AppExistsError` when not.
         Raise `BackendUnavailableError` when nothing can have started, and `SubmitUnknownError`
         when something may have. The Runner calls again after either.
+
+        With `uids`, return the uid of the run that has the id: an earlier submit's, if this one
+        is a repeat. An app in `after` means the run that has that id now, even once it is deleted.
         """
 
     @abc.abstractmethod
@@ -171,18 +208,44 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         Leave out an id only when the backend answered and has no such app. Give an error for
         one app's trouble, and raise when the backend cannot be asked. The Runner sets `handle`
         and `stale`, and keeps the objects: never change one that was returned.
+
+        With `uids`, a job that has no stored uid gets one from what the backend knows of it,
+        which is the same for every reader and for the whole life of the job.
         """
 
     @abc.abstractmethod
-    async def cancel(self, app_id: str) -> None:
-        """Have the app stop and end CANCELLED, keeping its record. An ended app stays as it is."""
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        """Have the app stop and end CANCELLED, keeping its record. An ended app stays as it is.
+
+        Only a scheduler with `uids` is passed `uid`. If another run has the id, do nothing.
+        """
 
     @abc.abstractmethod
     async def list(self) -> Mapping[str, AppStatus]:
         """The apps that asyncjobx submitted at this location, by id."""
 
-    async def delete(self, app_id: str) -> None:
-        """Remove all traces of an app that has ended or was cancelled, and so free its id."""
+    async def delete(self, app_id: str, uid: str | None = None) -> str | None:
+        """Remove an app that has ended or was cancelled, and so free its id. Keep its outputs.
+
+        Only a scheduler with `uids` is passed `uid`. If another run has the id, leave that run
+        alone, even if it takes the id during this call. `uid` is None when `poll` had no such
+        app: then remove only what an interrupted submit left, and never a run.
+
+        With its own `outputs`, return where they are kept, or None if the run left no file.
+        """
+        return None
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        """How a run ended that `poll` no longer gives, if the backend has kept a trace of it.
+
+        It is asked for those who were waiting when another home deleted the run. One that was
+        deleted while unfinished is CANCELLED.
+        """
+        return None
+
+    def outputs(self, app_id: str, status: AppStatus) -> Outputs:
+        """The outputs of the run that `status` is of, also after it was deleted. Does no I/O."""
+        raise UnsupportedError("this scheduler keeps no outputs")
 
     async def describe(self, app_id: str) -> AppDef | None:
         """The app as it was submitted, if the backend keeps it."""

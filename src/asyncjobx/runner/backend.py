@@ -58,16 +58,18 @@ class Backend:
 
     async def submit(
         self, submission: Submission[Any], request: object, connection: dict[str, Any]
-    ) -> None:
+    ) -> str | None:
         app_id, fingerprint = submission.app_id, submission.fingerprint
         if self.records:
             record = Record(submission.handle, fingerprint, submission.definition, connection)
             earlier = await self.records.begin(app_id, record)
             ended = earlier and earlier.status and earlier.status.is_terminal()
             if earlier and ended and earlier.fingerprint == fingerprint:
-                return  # the backend may have forgotten it, and would run it again
+                return (
+                    earlier.status.uid
+                )  # the backend may have forgotten it, and would run it again
         try:
-            await self._send(submission, request)
+            uid = await self._send(submission, request)
         except (SubmitUnknownError, PluginError):
             raise  # the record stays open, so the app is found if it did start
         except AsyncJobXError:
@@ -78,8 +80,9 @@ class Backend:
             await self.records.settle(app_id, fingerprint, accepted=True)
         name, now = submission.app.name, datetime.now(UTC)
         self.observer.submitted(app_id, AppStatus(AppState.SUBMITTED, name=name, submit_time=now))
+        return uid
 
-    async def _send(self, submission: Submission[Any], request: object) -> None:
+    async def _send(self, submission: Submission[Any], request: object) -> str | None:
         backoff = Backoff(0.2)
         in_doubt: SubmitUnknownError | None = None
         for attempt in range(1, _SUBMIT_ATTEMPTS + 1):

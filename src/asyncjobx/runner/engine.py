@@ -65,6 +65,9 @@ class Engine:
                 log.debug("in the asyncjobx_event hook of %s", distribution, exc_info=True)
                 self._faulty_listeners.add(distribution)
 
+    async def deleted(self, handle: str, uid: str | None) -> None:
+        """A run has been deleted, so what was kept for it alone can go."""
+
     async def close(self) -> None:
         self.closed = True
         await asyncio.gather(*(stream.__aexit__() for stream in list(self.streams)))

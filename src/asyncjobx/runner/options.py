@@ -19,6 +19,16 @@ class _CommonOptions:
     workspace_type: str | None = option(None, help="The workspace builder, if not the default.")
 
 
+@dataclass(frozen=True)
+class _OutputOptions:
+    output_root: str | None = option(
+        None, help="A folder on storage that the jobs have mounted. Each run's outputs go below it."
+    )
+    output_url: str | None = option(
+        None, help="The path or fsspec URL at which this machine reads `output_root`, for `pull`."
+    )
+
+
 @dataclass
 class ResolvedOptions:
     """Converted values by key. `explicit` are those that the caller gave."""
@@ -99,7 +109,8 @@ def _is_known(find: Callable[[str], Option], key: str) -> bool:
 
 def _own_sets(cls: type[Scheduler[Any]]) -> list[OptionSet]:
     common = [option_set(_CommonOptions)] if cls.capabilities.workspace else []
-    return [option_set(cls.Options), *common]
+    outputs = [option_set(_OutputOptions)] if cls.capabilities.outputs == "root" else []
+    return [option_set(cls.Options), *outputs, *common]
 
 
 def _builder_set(registry: Registry, name: str) -> OptionSet:

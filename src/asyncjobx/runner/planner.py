@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+import posixpath
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncjobx.home.layout import Home
 from asyncjobx.model.app import AppDef, Role
-from asyncjobx.model.errors import AsyncJobXError, UnsupportedError, UsageError
+from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError, UnsupportedError, UsageError
 from asyncjobx.model.handles import generate_app_id, parse_handle
 from asyncjobx.model.options import option_set
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.serial import app_to_dict, fingerprint
 from asyncjobx.model.validation import checked_copy
 from asyncjobx.model.workspace import Workspace
+from asyncjobx.plugins.outputs import OUTPUT_ENV
 from asyncjobx.plugins.registry import Registry
 from asyncjobx.plugins.rendering import replica_env
-from asyncjobx.plugins.scheduler import Submission
+from asyncjobx.plugins.scheduler import Capabilities, Submission
 from asyncjobx.runner.capabilities import check_app, check_app_id
 from asyncjobx.runner.overlays import read_overlay_files, warning_of_unread
+from asyncjobx.runner.renewal import renewed
 from asyncjobx.runner.routing import Router, Target
+from asyncjobx.runner.secrets import (
+    check_not_shipped,
+    read_secrets,
+    redact,
+    take_secrets,
+    with_secrets,
+)
 from asyncjobx.runner.tasks import SharedCalls, Tasks, translated
 from asyncjobx.runner.tracking import Tracking
 from asyncjobx.runner.turnstile import Turnstile
@@ -33,7 +43,7 @@ _REPLICA_VARIABLES = frozenset(replica_env(replica_id="", attempt="", rank0_host
 _FINISH_TIMEOUT = 60  # for submits that are under way when the Runner closes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launch:
     """What `schedule` needs beside a plan's request."""
 
@@ -43,6 +53,9 @@ class Launch:
     builds: dict[str, Build]
     shared: Shared | None
     parent_run_id: str | None
+    sent: bool = False
+    uid: str | None = None
+    """Of the run that has the id, once the backend has accepted the submit."""
 
 
 class Planner:
@@ -73,7 +86,9 @@ class Planner:
         after: str | Iterable[str] = (),
         parent_run_id: str | None = None,
         shared: Shared | None = None,
+        succeeded: Collection[str] = (),
     ) -> Plan:
+        """`succeeded` are the ids in `after` that the scheduler need not wait for any more."""
         await self._turnstile.wait()
         backend, capabilities = target.backend, target.capabilities
         app = await self._own_copy(app, workspace)
@@ -87,6 +102,11 @@ class Planner:
         builds = await self._workspaces.plan(app, target, shared)
 
         definition = app_to_dict(app)
+        secrets = take_secrets(app, target.name, capabilities)
+        for role in app.roles if secrets else ():
+            if role.workspace and (build := builds.get(role.name)):
+                files = build.plan.files
+                await asyncio.to_thread(check_not_shipped, secrets, role.workspace, files)
         own_id = app_id or generate_app_id(app.name, capabilities.max_id_length)
         submission = Submission(
             app=app,
@@ -95,18 +115,25 @@ class Planner:
             options=target.options,
             fingerprint=fingerprint(_by_content(definition, builds), _cfg(target), after_ids),
             definition=definition,
-            after=after_ids,
+            after=[other for other in after_ids if other not in succeeded],
             id_is_new=app_id is None,
             warnings=warnings,
+            secrets=secrets,
         )
+        submission.output_dir = _output_dir(submission, target)
         pin(app, builds)
         for warning in (w for build in builds.values() for w in build.plan.warnings):
             submission.warn(warning)
         tracking_env = self._tracking.env(capabilities, parent_run_id)
+        replica_variables = _REPLICA_VARIABLES
+        if capabilities.outputs == "own":
+            replica_variables |= {OUTPUT_ENV}
         for role in app.roles:
-            own = _launcher_env(submission, role)
+            own = _launcher_env(submission, role, capabilities)
+            if reserved := secrets.get(role.name, {}).keys() & {*own, *replica_variables}:
+                raise UsageError(f"role {role.name}: the launcher sets {min(reserved)}")
             for name, value in role.env.items():
-                if name in _REPLICA_VARIABLES or own.get(name, value) != value:
+                if name in replica_variables or own.get(name, value) != value:
                     submission.warn(f"role {role.name}: the launcher sets {name}, replacing yours")
             role.env = {**tracking_env, **role.env, **own}
         try:
@@ -117,9 +144,10 @@ class Planner:
         except Exception as error:
             raise translated(error, f"scheduler {target.name}") from error
 
-        files = {role: list(build.plan.files) for role, build in builds.items()}
+        listed = {role: list(build.plan.files) for role, build in builds.items()}
+        shown = with_secrets(app, submission.secrets)
         launch = Launch(self, target, submission, builds, shared, parent_run_id)
-        plan = Plan(submission.handle, app, dict(target.shown), request, warnings, files, launch)
+        plan = Plan(submission.handle, shown, dict(target.shown), request, warnings, listed, launch)
         for role in app.roles:
             plan = role.pre_proc(target.name, plan)
         return plan
@@ -128,13 +156,20 @@ class Planner:
         launch = plan._launch
         if not isinstance(launch, Launch) or launch.planner is not self:
             raise UsageError("schedule takes a Plan from the same Runner's dryrun")
+        submission, request = launch.submission, plan.request
+        if launch.sent:  # the first run may have been deleted, and the next needs its own uid
+            submission, request = renewed(submission, request)
+        if submission.secrets:  # in a copy, so that the caller's plan never holds a value
+            values = await asyncio.to_thread(read_secrets, submission.secrets)
+            submission = replace(submission, secret_values=values)
         await self._create_home()
         await self._workspaces.build(launch.builds, launch.shared)
         self._router.use(launch.target)
         # Up to here a cancelled caller leaves nothing. From here the submit goes on without it.
         slots = launch.target.backend.submit_slots
         await slots.acquire()
-        sending = self._submits.spawn(self._send(launch, plan.request))
+        launch.sent = True
+        sending = self._submits.spawn(self._send(launch, submission, request))
         sending.add_done_callback(lambda _: slots.release())
         await asyncio.shield(sending)
 
@@ -171,9 +206,16 @@ class Planner:
         finally:
             self._turnstile.unlock()
 
-    async def _send(self, launch: Launch, request: object) -> None:
-        await launch.target.backend.submit(launch.submission, request, launch.target.connection)
-        self._tracking.submitted(launch.submission, launch.parent_run_id)
+    async def _send(self, launch: Launch, submission: Submission[Any], request: object) -> None:
+        target = launch.target
+        try:
+            launch.uid = await target.backend.submit(submission, request, target.connection)
+        except AsyncJobXError as error:
+            redact(error, submission.secret_values)
+            raise
+        finally:
+            submission.secret_values = {}
+        self._tracking.submitted(submission, launch.parent_run_id, launch.uid)
 
 
 def _dependencies(after: str | Iterable[str], target: Target, own_id: str | None) -> list[str]:
@@ -211,8 +253,24 @@ def _cfg(target: Target) -> dict[str, Any]:
     return {key: value for key, value in explicit.items() if key not in secrets}
 
 
-def _launcher_env(submission: Submission[Any], role: Role) -> dict[str, str]:
+def _output_dir(submission: Submission[Any], target: Target) -> str | None:
+    if target.capabilities.outputs != "root":
+        return None
+    root, url = (target.resolved.values.get(key) for key in ("output_root", "output_url"))
+    if url and not root:
+        raise InvalidOptionError("output_root", "output_url needs output_root, the jobs' own path")
+    if root and not posixpath.isabs(root):
+        problem = f"expected an absolute path as the jobs see it, not {root!r}"
+        raise InvalidOptionError("output_root", f"option output_root: {problem}")
+    return posixpath.join(root, f"{submission.app_id}-{submission.uid}") if root else None
+
+
+def _launcher_env(
+    submission: Submission[Any], role: Role, capabilities: Capabilities
+) -> dict[str, str]:
     return {
+        **({"ASYNCJOBX_UID": submission.uid} if capabilities.uids else {}),
+        **({OUTPUT_ENV: submission.output_dir} if submission.output_dir else {}),
         "ASYNCJOBX_HANDLE": submission.handle,
         "ASYNCJOBX_APP_ID": submission.app_id,
         "ASYNCJOBX_ROLE": role.name,

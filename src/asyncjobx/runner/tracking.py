@@ -72,8 +72,10 @@ class Tracking:
         parent = _parent(parent_run_id)
         return {**env, "TORCHX_PARENT_RUN_ID": parent} if parent else env
 
-    def submitted(self, submission: Submission[Any], parent_run_id: str | None) -> None:
-        """The backend has the app; it may have had it before."""
+    def submitted(
+        self, submission: Submission[Any], parent_run_id: str | None, uid: str | None
+    ) -> None:
+        """The backend has the app as the run `uid`; it may have had it before."""
         parent = _parent(parent_run_id)
         # With no tracker configured the home is the record, but it knows nothing of lineage.
         if not (self._writers and (self._configured or parent)):
