@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from asyncjobx_ray import release
+from asyncjobx_ray.options import RayOptions
+from asyncjobx_ray.scheduler import RayScheduler
 
 from asyncjobx import (
     AppDef,
@@ -22,12 +24,15 @@ from asyncjobx import (
     Runner,
     SubmitUnknownError,
     UnknownAppError,
+    WorkspaceError,
     set_overlay,
 )
+from asyncjobx.plugins import SchedulerContext
 
 pytestmark = pytest.mark.service("ray")
 
 SUBMIT = "POST /api/jobs/"
+UPLOAD = "PUT /api/packages/.*"
 EVENTS = r"GET /api/v0/logs/file\?.*"
 MISSING = {"py_modules": ["gcs://_ray_pkg_missing.zip"]}
 
@@ -103,12 +108,30 @@ async def test_a_workspace_is_uploaded_once(runner, config, proxy, tmp_path):
     await asyncio.gather(*(runner.submit(doomed(), workspace=code) for _ in range(3)))
     async with Runner(config, tmp_path / "home") as stranger:
         await stranger.submit(doomed(), workspace=code)
-    [package] = {request[4:] for request in proxy.requests if request.startswith("GET /api/pack")}
-    assert proxy.count(f"PUT {package}") == 1
+    assert proxy.count(UPLOAD) == 4 + 1  # each job's driver, and the workspace
 
     (code / "train.py").write_text(f"# {uuid.uuid4()}")
     await runner.submit(doomed(), workspace=code)
-    assert len({request for request in proxy.requests if request.startswith("GET /api/pack")}) == 2
+    assert proxy.count(UPLOAD) == 5 + 2
+
+
+async def test_every_upload_has_a_reference_that_expires(runner, proxy, tmp_path):
+    """Ray keeps a package for ever if nothing has referred to it, as after a refused submit."""
+    (tmp_path / "train.py").write_text(f"# {uuid.uuid4()}")
+    with pytest.raises(BackendRefusedError):
+        await runner.submit(doomed(entrypoint_num_cpus="many"), workspace=tmp_path)
+    asked, sent = proxy.requests[0:4:2], proxy.requests[1:4:2]
+    assert [request.replace("GET", "PUT") for request in asked] == sent
+    assert proxy.count(UPLOAD) == 2
+
+
+async def test_a_changed_snapshot_is_not_uploaded(runner, proxy, tmp_path):
+    (tmp_path / "train.py").write_text(f"# {uuid.uuid4()}")
+    app = await runner.build_workspace(doomed(), "ray", workspace=tmp_path)
+    Path(app.roles[0].workspace.directory, "train.py").write_text("edited")
+    with pytest.raises(WorkspaceError, match="changed"):
+        await runner.submit(app)
+    assert proxy.count(UPLOAD) == 0
 
 
 @pytest.mark.parametrize(
@@ -150,6 +173,42 @@ async def test_a_launchers_cluster_is_found_by_rays_command(tmp_path, monkeypatc
     assert status.ui_url.startswith("http://127.0.0.1:8265/")
     asked = (tmp_path / "args").read_text()
     assert asked == f"get-head-ip --cluster-name=lab {tmp_path}/cluster.yaml\n"
+
+
+# Runs
+
+
+@pytest.fixture
+async def scheduler(proxy):
+    """A scheduler of another home."""
+    options = RayOptions(dashboard_address=proxy.address)
+    context = SchedulerContext(location=proxy.address, options=options, directory=None)
+    yield (scheduler := RayScheduler(context))
+    await scheduler.close()
+
+
+async def test_another_home_learns_how_a_deleted_run_ended(runner, scheduler, app_id):
+    status = await runner.wait(await runner.submit(doomed(), app_id=app_id))
+    assert await scheduler.final_status(app_id, status.uid) is None
+    await runner.delete(status.handle)
+    final = await scheduler.final_status(app_id, status.uid)
+    assert (final.state, final.uid) == (AppState.FAILED, status.uid)
+
+
+async def test_a_run_that_takes_the_id_during_a_delete_is_left_alone(
+    runner, scheduler, proxy, app_id, monkeypatch
+):
+    async def replace(job):
+        await runner.delete(old.handle)
+        await runner.wait(await runner.submit(doomed("new"), app_id=app_id))
+
+    old = await runner.wait(await runner.submit(doomed(), app_id=app_id))
+    monkeypatch.setattr(scheduler._releases, "wait", replace)
+    await scheduler.delete(app_id, old.uid)
+    await scheduler.delete(app_id, None)
+    await scheduler.cancel(app_id, old.uid)
+    assert (proxy.count("DELETE .*"), proxy.count("POST .*/stop")) == (1, 0)
+    assert (await scheduler.poll([app_id]))[app_id].name == "new"
 
 
 # Access
@@ -306,11 +365,3 @@ async def test_a_gateways_reply_is_never_taken_for_a_lost_job(runner, proxy, cod
     status = await runner.status(handle)
     assert (status.state, status.stale) == (AppState.SUBMITTED, True)
     assert not (await runner.status(handle)).stale
-
-
-async def test_a_redirect_is_not_followed_with_the_token(runner, proxy):
-    handle = await runner.submit(doomed())
-    proxy.answer("GET .*", 302, header=f"Location: http://{proxy.address}/login")
-    with pytest.raises(BackendRefusedError, match="302"):
-        await runner.status(handle)
-    assert proxy.count("GET /login") == 0

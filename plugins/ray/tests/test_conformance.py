@@ -11,8 +11,9 @@ pytestmark = pytest.mark.service("ray")
 
 class TestRay(SchedulerConformance):
     @pytest.fixture
-    def subject(self, proxy):
+    def subject(self, proxy, tmp_path):
         cfg = {"dashboard_address": proxy.address}
+        cfg |= dict.fromkeys(["output_root", "output_url"], str(tmp_path / "outputs"))
         return Subject("ray", cfg, outage=proxy.outage, cut_streams=proxy.cut, timeout=240)
 
     @pytest.fixture

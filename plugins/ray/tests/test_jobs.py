@@ -61,6 +61,7 @@ roles:
 def test_the_command_runs_a_workspace_and_a_stranger_watches_it(tmp_path, ask_ray):
     def command(*arguments, home):
         env = {**os.environ, "ASYNCJOBX_HOME": str(tmp_path / home)}
+        env["RAY_API_SERVER_ADDRESS"] = os.environ["ASYNCJOBX_TEST_RAY_ADDRESS"]
         done = subprocess.run(["asyncjobx", *arguments], cwd=code, env=env, capture_output=True)
         assert done.returncode == 0, done
         return done.stdout.decode()
@@ -167,7 +168,7 @@ async def test_replicas_end_with_a_killed_driver(runner, proxy, ask_ray, monkeyp
     app_id = handle.rpartition("/")[2]
     job = ask_ray(f"/api/jobs/{app_id}")
     assert job["metadata"]["owner"] == "me"
-    client = Client(proxy.address, RayOptions())
+    client = Client(proxy.address, RayOptions(dashboard_address=proxy.address))
     released = await client.released_ids()
     await client.close()
     assert released[app_id] is False
@@ -216,12 +217,16 @@ def second_node(ask_ray):
             time.sleep(0.2)
 
 
-async def test_a_gang_spans_nodes_and_a_lost_node_costs_one_retry(runner, second_node, tmp_path):
+async def test_a_gang_spans_nodes_and_a_lost_node_costs_one_retry(
+    runner, second_node, tmp_path, tmp_path_factory
+):
     (tmp_path / "data").write_text("v1")
-    script = "echo $(cat data) $ASYNCJOBX_RANK0_HOST $RAY_ADDRESS"
+    script = "touch $ASYNCJOBX_REPLICA_ID.$ASYNCJOBX_ATTEMPT"
+    script += "; echo $(cat data) $ASYNCJOBX_RANK0_HOST $RAY_ADDRESS"
     script += "; [ $ASYNCJOBX_ATTEMPT = 1 ] || sleep 900"
     app = AppDef("spread", [role("main", script, num_replicas=2, max_retries=1)])
-    handle = await runner.submit(app, workspace=tmp_path)
+    cfg = {"output_root": str(tmp_path_factory.mktemp("outputs"))}
+    handle = await runner.submit(app, "ray", cfg, workspace=tmp_path)
     async with runner.logs(handle, follow=True) as lines:
         said = [(await anext(lines)).text for _ in range(2)]
     hosts = [replica.hostname for replica in (await runner.status(handle)).roles[0].replicas]
@@ -232,4 +237,6 @@ async def test_a_gang_spans_nodes_and_a_lost_node_costs_one_retry(runner, second
     status = await runner.wait(handle)
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
     assert [replica.hostname for replica in status.roles[0].replicas] == ["127.0.0.1"] * 2
+    # The lost node's machine is still up, so its replica's file comes too.
+    assert sorted(os.listdir(status.output_dir)) == ["0.0", "0.1", "1.0", "1.1"]
     assert (await read(runner, handle)).count("v1 127.0.0.1 127.0.0.1:6379") >= 2

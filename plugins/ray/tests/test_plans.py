@@ -19,6 +19,7 @@ from asyncjobx import (
     Resource,
     Role,
     Runner,
+    Secret,
     UnsupportedError,
     parse_handle,
     set_overlay,
@@ -86,6 +87,8 @@ async def test_what_is_not_honoured_is_a_warning(fields, warning):
 async def test_what_would_be_wrong_is_refused():
     with pytest.raises(UnsupportedError, match=r"(?i)mount"):
         await plan(app(mounts=[BindMount("/a", "/b")]))
+    with pytest.raises(UnsupportedError, match=r"HF_TOKEN.*environment of the cluster's nodes"):
+        await plan(app(env={"HF_TOKEN": Secret.from_env("HF_TOKEN")}))
     with pytest.raises(UnsupportedError, match="32 KiB"):
         await plan(AppDef("a", app().roles, metadata={"notes": "x" * 40_000}))
     with pytest.raises(InvalidHandleError, match="Ray's own job ids"):
@@ -113,6 +116,7 @@ async def test_an_overlay_merges_into_the_job():
         ({"job_id": "other"}, "submission_id"),
         ({"entrypoint": "ls"}, "entrypoint"),
         ({DEL("metadata"): None}, "metadata"),
+        ({"metadata": {"asyncjobx/uid": "other"}}, "metadata"),
         ({"runtime_env": {"working_dir": "s3://a/b.zip"}}, "working_dir"),
     ],
 )

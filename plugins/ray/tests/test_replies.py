@@ -117,6 +117,13 @@ def test_a_newer_format_is_an_error_for_that_job(part):
     assert "newer asyncjobx-ray" in str(read(job(**{part: {"format": 2}})))
 
 
+def test_an_older_format_is_read(monkeypatch):
+    expected = read(job())
+    monkeypatch.setattr(replies, "FORMAT", formats.FORMAT + 1)
+    assert read(job()) == expected
+    assert expected.state is AppState.FAILED
+
+
 @settings(fuzz, max_examples=200)
 @given(st.data(), st.sampled_from(["PENDING", "RUNNING", "FAILED"]))
 def test_a_damaged_job_gives_a_sound_status_or_our_error(data, state):

@@ -7,9 +7,9 @@ import contextlib
 import importlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx import BackendRefusedError, BackendUnavailableError, UnknownAppError
 from asyncjobx_ray import endpoint, replies
 from asyncjobx_ray.options import RayOptions
 
@@ -31,23 +31,41 @@ class Client:
         self._opening = asyncio.Lock()
         self._session: aiohttp.ClientSession | None = None
         self._token: str | None = None
+        self._is_configured = False
         self._calls = asyncio.Semaphore(16)
         self.url = ""
         """Known after the first call."""
 
     async def call(self, method: str, path: str, **arguments: Any) -> bytes | None:
         """The reply's body, or None for a job or package that Ray does not have."""
-        async with self._calls, self._request(method, path, **arguments) as response:
-            return await response.read() if response else None
+        async with self._calls:
+            return await self._read(method, path, **arguments)
 
-    async def job(self, app_id: str) -> replies.Job | None:
-        body = await self.call("GET", f"/api/jobs/{app_id}")
-        if body is None:
-            return None
-        job = replies.read_json(body, dict)
-        if "status" not in job:
-            raise BackendUnavailableError(f"not a Ray job: {body[:100]!r}")
-        return job if job.get("submission_id") == app_id else None  # Ray's own ids match too
+    async def call_on_run(
+        self, method: str, app_id: str, uid: str | None, path: str = ""
+    ) -> bytes | None:
+        """Like `call`, for a path below a job's. None also if another run has the id.
+
+        Ray takes no preconditions, so the check shares the call's turn and comes right before it.
+        """
+        async with self._calls:
+            job = replies.read_job(await self._read("GET", f"/api/jobs/{app_id}"), app_id, uid)
+            return await self._read(method, f"/api/jobs/{app_id}{path}") if job else None
+
+    async def job(self, app_id: str, uid: str | None = None) -> replies.Job | None:
+        """With a `uid`, only the job of that run."""
+        return replies.read_job(await self.call("GET", f"/api/jobs/{app_id}"), app_id, uid)
+
+    async def hold_package(self, name: str) -> bool:
+        """Returns whether Ray has the package. Call it before every upload.
+
+        Ray drops a package when its last reference ends, so one that never had any stays for
+        ever. Asking for a package, even a missing one, adds a reference for ten minutes.
+        """
+        return await self.call("GET", f"/api/packages/gcs/{name}") is not None
+
+    async def upload_package(self, name: str, content: IO[bytes]) -> None:
+        await self.call("PUT", f"/api/packages/gcs/{name}", data=content)
 
     async def jobs(self) -> dict[str, replies.Job]:
         return await asyncio.to_thread(
@@ -67,7 +85,7 @@ class Client:
         """The JSON that holds the job's whole log, in pieces."""
         async with self._request("GET", f"/api/jobs/{app_id}/logs") as response:
             if response is None:
-                raise BackendRefusedError("the job was deleted")
+                raise UnknownAppError(app_id)
             while data := await response.content.read(64 * 1024):
                 yield data
 
@@ -84,6 +102,10 @@ class Client:
         if self._session:
             await self._session.close()
 
+    async def _read(self, method: str, path: str, **arguments: Any) -> bytes | None:
+        async with self._request(method, path, **arguments) as response:
+            return await response.read() if response else None
+
     @contextlib.asynccontextmanager
     async def _request(
         self, method: str, path: str, **arguments: Any
@@ -91,7 +113,7 @@ class Client:
         session, headers = await self._open(), await self._headers()
         with self._translating():
             async with session.request(
-                method, self.url + path, headers=headers, allow_redirects=False, **arguments
+                method, self.url + path, headers=headers, **arguments
             ) as response:
                 if response.status == 200:
                     yield response
@@ -102,8 +124,27 @@ class Client:
                     raise self._error(response, text, bool(headers))
                 yield None
 
+    async def _refuse_redirects(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """A middleware, because aiohttp has no option for this on WebSockets."""
+        response = await send(request)
+        if 300 <= response.status < 400:
+            response.close()
+            raise BackendRefusedError(
+                f"Ray at {self.url} answered {response.status}, and redirects are not followed; "
+                "set dashboard_address to the dashboard's own address"
+            )
+        return response
+
     def _error(self, response: aiohttp.ClientResponse, text: str, has_token: bool) -> Exception:
         status = response.status
+        if status in (401, 403) and not self._is_configured:
+            self._token = None  # the address may be in the environment by the next call
+            return BackendRefusedError(
+                f"Ray at {self.url} needs a token, which is sent only to an address that your "
+                f"configuration names. If you trust it, {endpoint.how_to_configure(self._location)}"
+            )
         if status in (401, 403):
             self._token = None  # it may have been renewed by the next call
             problem = "does not accept the token" if has_token else "needs a token"
@@ -143,8 +184,12 @@ class Client:
 
     async def _headers(self) -> dict[str, str]:
         if self._token is None:
-            self._token = await asyncio.to_thread(endpoint.find_token, self._options)
+            self._token = await asyncio.to_thread(self._find_token)
         return {"Authorization": f"Bearer {self._token}"} if self._token else {}
+
+    def _find_token(self) -> str:
+        self._is_configured = endpoint.is_configured(self._location, self._options)
+        return endpoint.find_token(self._options) if self._is_configured else ""
 
     async def _open(self) -> aiohttp.ClientSession:
         async with self._opening:
@@ -156,5 +201,6 @@ class Client:
                 self._session = aiohttp.ClientSession(
                     connector=aiohttp.TCPConnector(limit=0),  # its users have limits of their own
                     timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=_SILENCE),
+                    middlewares=[self._refuse_redirects],
                 )
             return self._session

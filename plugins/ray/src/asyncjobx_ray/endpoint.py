@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
@@ -24,13 +25,26 @@ def locate(options: RayOptions) -> str:
         return _LAUNCHED + (options.cluster_name or _name_in(options.cluster_config_file))
     if options.cluster_name:
         raise InvalidOptionError("cluster_name", "option cluster_name needs cluster_config_file")
-    # Without a scheme, RAY_ADDRESS names another of the head's ports.
-    ambient = os.environ.get("RAY_ADDRESS", "")
-    return _normal(
-        options.dashboard_address
-        or os.environ.get("RAY_API_SERVER_ADDRESS")
-        or (ambient if ambient.startswith(("http://", "https://")) else f"127.0.0.1:{_PORT}")
-    )
+    return _normal(options.dashboard_address or _ambient_address() or f"127.0.0.1:{_PORT}")
+
+
+def is_configured(location: str, options: RayOptions) -> bool:
+    """Whether the user's options or variables name the location. Only then it gets the token."""
+    named = []
+    # A setting that cannot be read names nothing, and must not hide the other one.
+    with contextlib.suppress(InvalidOptionError):
+        named.append(locate(options))
+    with contextlib.suppress(InvalidOptionError):
+        named.append(_normal(_ambient_address()))
+    return (location if location.startswith(_LAUNCHED) else _normal(location)) in named
+
+
+def how_to_configure(location: str) -> str:
+    table = "under [schedulers.ray] in asyncjobx.toml"
+    if location.startswith(_LAUNCHED):
+        return f'set cluster_name = "{location.removeprefix(_LAUNCHED)}" {table}'
+    address = _normal(location)
+    return f'set $RAY_API_SERVER_ADDRESS, or dashboard_address {table}, to "{address}"'
 
 
 def base_url(location: str, options: RayOptions) -> str:
@@ -54,6 +68,13 @@ def find_token(options: RayOptions) -> str:
     if not re.fullmatch(r"[!-~]*", token.strip()):
         raise BackendRefusedError("Ray's token has characters that no token can have")
     return token.strip()
+
+
+def _ambient_address() -> str:
+    # Without a scheme, RAY_ADDRESS names another of the head's ports.
+    other = os.environ.get("RAY_ADDRESS", "")
+    is_url = other.startswith(("http://", "https://"))
+    return os.environ.get("RAY_API_SERVER_ADDRESS") or (other if is_url else "")
 
 
 def _normal(address: str) -> str:

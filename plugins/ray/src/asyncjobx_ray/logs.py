@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple
 
-from asyncjobx import AppStatus, BackendError, Stream
+from asyncjobx import AppStatus, AsyncJobXError, BackendError, Stream, UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest, LogSource
 from asyncjobx_ray.client import Client
 from asyncjobx_ray.driver.formats import attempt_name
@@ -27,6 +27,7 @@ _STREAMS = {"out": Stream.STDOUT, "err": Stream.STDERR}
 
 class _Ref(NamedTuple):
     run: int
+    uid: str | None
     app_ended: bool
 
 
@@ -41,7 +42,7 @@ class _Feed:
         self.expiry: asyncio.TimerHandle | None = None
         self.socket: asyncio.Task[None] | None = None
         self.socket_due = 0.0
-        self.download: asyncio.Task[BackendError | None] | None = None
+        self.download: asyncio.Task[AsyncJobXError | None] | None = None
         self.downloaded = float("-inf")
         """When the last whole download began."""
         self.listed = time.monotonic()
@@ -72,7 +73,7 @@ class Logs:
         self._downloads = asyncio.Semaphore(_MAX_DOWNLOADS)
 
     def sources(self, app_id: str, status: AppStatus) -> list[LogSource]:
-        ref = _Ref(run_of(status), status.is_terminal())
+        ref = _Ref(run_of(status), status.uid, status.is_terminal())
         if feed := self._feeds.get((app_id, ref.run)):
             feed.listed, feed.app_ended = time.monotonic(), ref.app_ended
         return [
@@ -84,6 +85,9 @@ class Logs:
         ]
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
+        """A source gives only the lines below its own run's heading, whoever has the id by now."""
+        if request.uid not in (None, request.source.ref.uid):
+            raise UnknownAppError(request.app_id)
         key, offset = request.source.key, request.offset
         ending = f"{key.rpartition(' ')[0]} end"
         with self._feed(request.app_id, request.source.ref.run) as feed:
@@ -155,7 +159,7 @@ class Logs:
         if error := await asyncio.shield(feed.download):
             raise error
 
-    async def _fetch(self, feed: _Feed) -> BackendError | None:
+    async def _fetch(self, feed: _Feed) -> AsyncJobXError | None:
         reply, log = LogReply(), Demultiplexer(feed.run)
         try:
             async with self._downloads, contextlib.aclosing(self._client.log(feed.app_id)) as body:
@@ -163,7 +167,7 @@ class Logs:
                 async for data in body:
                     await feed.take(log.feed(reply.feed(data)))
             reply.finish()
-        except BackendError as error:
+        except AsyncJobXError as error:
             return error
         feed.downloaded = began
         return None

@@ -17,8 +17,8 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Any
 
-from asyncjobx import InvalidOptionError, WorkspaceError
-from asyncjobx.plugins import Submission
+from asyncjobx import InvalidOptionError, Workspace, WorkspaceError
+from asyncjobx.plugins import IgnoreRules, Submission, digest_files, list_workspace
 from asyncjobx_ray.client import Client
 from asyncjobx_ray.options import RayOptions
 from asyncjobx_ray.request import DRIVER_PACKAGE, archive_name
@@ -46,18 +46,18 @@ class Packages:
             runtime_env["py_modules"] = [*runtime_env.get("py_modules", ()), *modules]
         driver = await asyncio.to_thread(_pack_driver, request["gang"])
         name = _package_name(driver)
-        await self._client.call("PUT", f"/api/packages/gcs/{name}", data=io.BytesIO(driver))
+        if not await self._client.hold_package(name):
+            await self._client.upload_package(name, io.BytesIO(driver))
         runtime_env["working_dir"] = f"gcs://{name}"
         return job
 
     async def _workspace(self, digest: str, folder: str) -> str:
-        name = _package_name(archive_name(digest).encode())
-        path = f"/api/packages/gcs/{name}"
+        # Earlier releases uploaded unchecked content, under the hash of the archive's name alone.
+        name = _package_name(f"verified {archive_name(digest)}".encode())
         async with self._turn:
-            # Asked every time: Ray drops unused packages, and asking holds one for ten minutes.
-            if await self._client.call("GET", path) is None:
+            if not await self._client.hold_package(name):
                 with await asyncio.to_thread(_pack_workspace, digest, folder) as package:
-                    await self._client.call("PUT", path, data=package)
+                    await self._client.upload_package(name, package)
         return f"gcs://{name}"
 
 
@@ -98,11 +98,22 @@ def _pack_workspace(digest: str, folder: str) -> IO[bytes]:
         ):
             for name in sorted(os.listdir(folder)):
                 archive.add(os.path.join(folder, name), name, filter=anonymous)
-    except OSError as error:
+        _verify(digest, folder)  # afterwards, to notice a change during the packing too
+    except (OSError, WorkspaceError) as error:
         file.close()
         raise WorkspaceError(f"cannot pack the workspace: {error}") from error
     file.seek(0)
     return file
+
+
+def _verify(digest: str, folder: str) -> None:
+    # This is how `dir` names a snapshot. Another builder's digest cannot be worked out here.
+    if os.path.basename(folder) == digest and re.fullmatch("[0-9a-f]{32}", digest):
+        files = list_workspace(Workspace({folder: ""}), rules=IgnoreRules)
+        if digest_files(files) != digest:
+            raise WorkspaceError(
+                f"its snapshot has been changed; remove {folder}, and submit again"
+            )
 
 
 def _requirements(named: str | None, folders: list[str]) -> list[str]:

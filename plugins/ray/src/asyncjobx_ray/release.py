@@ -36,6 +36,8 @@ class Releases:
             return
         app_id, deadline, blind = job["submission_id"], time.monotonic() + _PATIENCE, 0
         while not (released := await self._is_released(app_id)):
+            if released is False and not await self._client.job(app_id, replies.uid_of(job)):
+                return  # someone else has deleted it, and the open monitor may be a new run's
             blind = blind + 1 if released is None else 0
             if blind > _BLIND_LOOKS:
                 return

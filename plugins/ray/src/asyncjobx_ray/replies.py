@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import hashlib
 import json
 import re
 import zlib
@@ -22,7 +23,7 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import app_from_dict, describe_exit
 from asyncjobx_ray.driver.formats import FORMAT, REPORT_KEY
-from asyncjobx_ray.request import APP_KEY, DEFINITION_KEY, FINGERPRINT_KEY
+from asyncjobx_ray.request import APP_KEY, DEFINITION_KEY, FINGERPRINT_KEY, OUTPUT_DIR_KEY, UID_KEY
 
 T = TypeVar("T")
 Job = dict[str, Any]
@@ -43,6 +44,17 @@ def read_json(body: bytes, kind: type[T]) -> T:
         return _typed(json.loads(body), kind)
     except _MALFORMED:
         raise BackendUnavailableError(f"not a reply of Ray's Jobs API: {body[:100]!r}") from None
+
+
+def read_job(body: bytes | None, app_id: str, uid: str | None = None) -> Job | None:
+    """None unless the reply is of that app, and of that run if one is given."""
+    if body is None:
+        return None
+    job = read_json(body, dict)
+    if "status" not in job:
+        raise BackendUnavailableError(f"not a Ray job: {body[:100]!r}")
+    # Ray answers to its own job ids too.
+    return job if job.get("submission_id") == app_id and uid in (None, uid_of(job)) else None
 
 
 def read_jobs(body: bytes) -> dict[str, Job]:
@@ -74,9 +86,14 @@ def read_releases(events: bytes) -> dict[str, bool]:
     return released
 
 
-def fingerprint(job: Job) -> object:
-    metadata = job.get("metadata")
-    return metadata.get(FINGERPRINT_KEY) if isinstance(metadata, dict) else None
+def fingerprint(job: Job) -> str | None:
+    return _stored(job, FINGERPRINT_KEY)
+
+
+def uid_of(job: Job) -> str:
+    """A job without a stored uid is named by its id and the millisecond when Ray accepted it."""
+    facts = json.dumps([job.get("submission_id"), job.get("start_time")])
+    return _stored(job, UID_KEY) or hashlib.sha256(facts.encode()).hexdigest()[:16]
 
 
 def run_of(status: AppStatus) -> int:
@@ -111,7 +128,7 @@ def _status(job: Job, base_url: str) -> AppStatus:
     metadata = job.get("metadata") or {}
     app = json.loads(metadata.get(APP_KEY, "{}"))
     report = json.loads(metadata.get(REPORT_KEY, "{}"))
-    if any(part and part["format"] != FORMAT for part in (app, report)):
+    if any(part and part["format"] > FORMAT for part in (app, report)):
         raise ValueError("a newer asyncjobx-ray submitted it")
     status = AppStatus(
         _STATES.get(job["status"], AppState.UNKNOWN),
@@ -122,6 +139,9 @@ def _status(job: Job, base_url: str) -> AppStatus:
         submit_time=_time(job.get("start_time")),
         start_time=_time(_typed(report.get("started", 0.0), float) * 1000),
         end_time=_time(job.get("end_time")),
+        uid=uid_of(job),
+        native_id=job["submission_id"],
+        output_dir=_stored(job, OUTPUT_DIR_KEY),
     )
     for role, rows in report.get("roles", {}).items():
         replicas = [_replica(role, number, row, status) for number, row in enumerate(rows)]
@@ -168,6 +188,12 @@ def _driver_failure(job: Job) -> str:
     if _typed(code, int) < 0:
         return f"its driver was killed by signal {-code}, and the replicas ended with it"
     return f"its driver exited with code {code}: {gist(message)}"
+
+
+def _stored(job: Job, key: str) -> str | None:
+    metadata = job.get("metadata")
+    value = metadata.get(key) if isinstance(metadata, dict) else None
+    return value if isinstance(value, str) else None
 
 
 def _time(milliseconds: float | None) -> datetime | None:

@@ -23,11 +23,14 @@ DRIVER_PACKAGE = "_asyncjobx_driver"
 APP_KEY = "asyncjobx/app"
 FINGERPRINT_KEY = "asyncjobx/fingerprint"
 DEFINITION_KEY = "asyncjobx/definition"
+UID_KEY = "asyncjobx/uid"
+OUTPUT_DIR_KEY = "asyncjobx/output_dir"
 
 # Ray hands the metadata to the driver in one variable, and repeats it in every listing.
 _MAX_APP = 32 * 1024
 _MAX_DEFINITION = 16 * 1024
 _WIND_UP = 20  # seconds, beyond the grace period, for the last lines and the last report
+_COPY_TIME = 3600  # further seconds for stopped replicas' files to reach the output folder
 
 
 def render(submission: Submission[RayOptions]) -> dict[str, Any]:
@@ -45,12 +48,14 @@ def render(submission: Submission[RayOptions]) -> dict[str, Any]:
         "placement_timeout": options.placement_timeout,
         "grace_period": options.grace_period,
         "time_limit": app.time_limit or None,
+        "output_dir": submission.output_dir,
     }
-    stop_wait = str(math.ceil(options.grace_period) + _WIND_UP)
+    stop_wait = math.ceil(options.grace_period) + _WIND_UP
+    stop_wait += _COPY_TIME if submission.output_dir else 0
     job = {
         "submission_id": submission.app_id,
         "entrypoint": f"exec python -m {DRIVER_PACKAGE}",
-        "runtime_env": {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": stop_wait}},
+        "runtime_env": {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(stop_wait)}},
         "metadata": _metadata(submission),
     }
     apply_overlay(job, get_overlay(app, "ray", "job"))
@@ -65,7 +70,9 @@ def check(job: dict[str, Any], submission: Submission[RayOptions]) -> None:
         "submission_id": job.get("submission_id") == submission.app_id and "job_id" not in job,
         "entrypoint": f"-m {DRIVER_PACKAGE}" in str(job.get("entrypoint")),
         "metadata": isinstance(metadata, dict)
-        and metadata.get(FINGERPRINT_KEY) == submission.fingerprint,
+        and metadata.get(FINGERPRINT_KEY) == submission.fingerprint
+        and metadata.get(UID_KEY) == submission.uid
+        and metadata.get(OUTPUT_DIR_KEY) == submission.output_dir,
         "runtime_env.working_dir": isinstance(runtime_env, dict)
         and "working_dir" not in runtime_env,
     }
@@ -118,6 +125,8 @@ def _metadata(submission: Submission[RayOptions]) -> dict[str, str]:
     metadata = {
         "job_name": app.name,
         FINGERPRINT_KEY: submission.fingerprint,
+        UID_KEY: submission.uid,
+        **({OUTPUT_DIR_KEY: submission.output_dir} if submission.output_dir else {}),
         APP_KEY: json.dumps({"format": FORMAT, "name": app.name, "metadata": texts}),
     }
     if len(metadata[APP_KEY]) > _MAX_APP:

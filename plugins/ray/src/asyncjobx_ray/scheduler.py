@@ -25,7 +25,7 @@ from asyncjobx.plugins import (
     SchedulerContext,
     Submission,
 )
-from asyncjobx_ray import endpoint, replies
+from asyncjobx_ray import endpoint, replies, traces
 from asyncjobx_ray.client import Client, NotSentError
 from asyncjobx_ray.logs import Logs
 from asyncjobx_ray.options import RayOptions
@@ -45,6 +45,10 @@ class RayScheduler(Scheduler[RayOptions]):
         time_limit=True,
         workspace="dir",
         overlays="ray",
+        uids=True,
+        outputs="root",
+        secret_advice="Ray has no secret store, so put it in the environment of the cluster's "
+        "nodes, which replicas inherit (on KubeRay, from a Kubernetes Secret with `envFrom`)",
         poll_interval=1.0,
         max_poll_interval=5.0,
         max_concurrent_submits=8,
@@ -64,10 +68,10 @@ class RayScheduler(Scheduler[RayOptions]):
     def plan(self, submission: Submission[RayOptions]) -> dict[str, Any]:
         return render(submission)
 
-    async def submit(self, submission: Submission[RayOptions], request: Any) -> None:
+    async def submit(self, submission: Submission[RayOptions], request: Any) -> str:
         check(request["job"], submission)
-        if not submission.id_is_new and await self._is_submitted(submission):
-            return
+        if not submission.id_is_new and (uid := await self._earlier_run(submission)):
+            return uid
         job = await self._packages.attach(submission, request)
         try:
             reply = await self._client.call("POST", "/api/jobs/", json=job)
@@ -81,10 +85,12 @@ class RayScheduler(Scheduler[RayOptions]):
             if "already exists" not in str(refusal):
                 raise
             try:  # a rival was quicker
-                if not await self._is_submitted(submission):
-                    raise BackendUnavailableError(str(refusal))
+                if uid := await self._earlier_run(submission):
+                    return uid
+                raise BackendUnavailableError(str(refusal))
             except BackendUnavailableError as error:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
+        return submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         if len(app_ids) == 1:  # the listing has no filter, and holds the cluster's whole past
@@ -101,17 +107,25 @@ class RayScheduler(Scheduler[RayOptions]):
         statuses = await asyncio.to_thread(self._statuses, ours)
         return {i: status for i, status in statuses.items() if isinstance(status, AppStatus)}
 
-    async def cancel(self, app_id: str) -> None:
-        reply = await self._client.call("POST", f"/api/jobs/{app_id}/stop")
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        reply = await self._client.call_on_run("POST", app_id, uid, "/stop")
         if reply is not None and not replies.read_json(reply, dict).get("stopped"):
-            status = (await self.poll([app_id])).get(app_id)
+            job = await self._client.job(app_id, uid)
+            status = job and replies.read_status(job, self._client.url)
             if isinstance(status, AppStatus) and not status.is_terminal():
                 raise BackendUnavailableError("Ray cannot stop the job yet", retry_after=1)
 
-    async def delete(self, app_id: str) -> None:
-        if job := await self._client.job(app_id):
-            await self._releases.wait(job)
-            await self._client.call("DELETE", f"/api/jobs/{app_id}")
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
+        if uid is None or not (job := await self._client.job(app_id, uid)):
+            return
+        await self._releases.wait(job)
+        status = replies.read_status(job, self._client.url)
+        if isinstance(status, AppStatus) and status.is_terminal():
+            await traces.leave(self._client, uid, status.state)
+        await self._client.call_on_run("DELETE", app_id, uid)
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        return await traces.find(self._client, uid)
 
     async def describe(self, app_id: str) -> AppDef | None:
         job = await self._client.job(app_id)
@@ -128,11 +142,12 @@ class RayScheduler(Scheduler[RayOptions]):
         await self._logs.close()
         await self._client.close()
 
-    async def _is_submitted(self, submission: Submission[RayOptions]) -> bool:
+    async def _earlier_run(self, submission: Submission[RayOptions]) -> str | None:
+        """The uid of the same app, if it has the id already."""
         job = await self._client.job(submission.app_id)
         if job and replies.fingerprint(job) != submission.fingerprint:
             raise AppExistsError(submission.handle)
-        return job is not None
+        return replies.uid_of(job) if job else None
 
     def _statuses(self, jobs: Mapping[str, replies.Job]) -> dict[str, AppStatus | AsyncJobXError]:
         return {i: replies.read_status(job, self._client.url) for i, job in jobs.items()}

@@ -14,7 +14,7 @@ from typing import IO, Any
 Piece = tuple[str, Any]
 """`("out", bytes)`, `("err", bytes)`, and last of all `("end", outcome)`."""
 
-_WARDEN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "warden.py")
+_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # the folder of our package
 # They describe this job's own processes, and would mislead a replica that uses Ray itself.
 _PRIVATE = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_JOB_ID", "RAY_RAYLET_PID")
 
@@ -70,7 +70,8 @@ class Keeper:
 
 def _spawn_warden(control: socket.socket) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", _WARDEN],
+        [sys.executable, "-E", "-S", "-m", f"{__package__}.warden"],
+        cwd=_ROOT,
         stdin=control.fileno(),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -31,6 +31,7 @@ class Replica:
         self._spec = spec
         self._changed = changed
         self._keeper: Any = None
+        self._kept: dict[str, str] = {}  # where its attempts' files went in the output folder
         self._stopping = False
         self._settled = asyncio.Event()  # this attempt has found its node, or never will
         self._ordered = False
@@ -71,7 +72,7 @@ class Replica:
             self.outcome = {"cause": f"its Ray worker or node was lost: {_gist(error)}"}
         finally:
             write_log(formats.ending(name))
-            succeeded = self.outcome.get("code") == 0
+            succeeded = self.outcome.get("code") == 0 and "cause" not in self.outcome
             self.state = "CANCELLED" if self._stopping else "SUCCEEDED" if succeeded else "FAILED"
 
     async def _settle(self) -> bool:
@@ -119,12 +120,15 @@ class Replica:
             "directory": role["directory"],
             "archive": role["archive"],
             "grace_period": spec["grace_period"],
+            "output_dir": spec["output_dir"],
+            "kept": self._kept,
         }
 
     async def _copy_output(self, name: str) -> None:
         while True:
             for kind, value in await self._keeper.read():
                 if kind == "end":
+                    self._kept = value.pop("kept", self._kept)
                     self.outcome = value
                     return
                 write_log(formats.output(name, kind, value))

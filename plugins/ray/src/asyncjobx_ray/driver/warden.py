@@ -21,6 +21,8 @@ import tempfile
 import time
 from typing import Any
 
+from . import outputs
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MACRO = re.compile(r"\$\{(\w+)\}")
 _MAX_ERROR = 16 * 1024
@@ -29,8 +31,7 @@ _MAX_ERROR = 16 * 1024
 class Command:
     """A process and all that descend from it."""
 
-    def __init__(self, order: dict[str, Any], scratch: str) -> None:
-        folder = _folder(order, scratch)
+    def __init__(self, order: dict[str, Any], folder: str, scratch: str) -> None:
         values = {**order["macros"], "img_root": folder}
 
         def fill(text: str) -> str:
@@ -83,29 +84,51 @@ def main() -> None:
     control = socket.socket(fileno=0)
     order = json.loads(control.makefile("rb").readline())
     scratch = tempfile.mkdtemp(prefix="asyncjobx-")
-    try:
-        outcome = _run(order, scratch, control)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    outcome = _attempt(order, scratch, control)
     with contextlib.suppress(OSError):
         control.sendall(json.dumps(outcome).encode())
 
 
-def _run(order: dict[str, Any], scratch: str, control: socket.socket) -> dict[str, Any]:
+def _attempt(order: dict[str, Any], scratch: str, control: socket.socket) -> dict[str, Any]:
+    """Run the command and keep its files. `scratch` is removed, unless it has their only copy."""
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    output_dir, kept = order["output_dir"], order["kept"]
     try:
-        command = Command(order, scratch)
+        folder = _folder(order, scratch)
+        if output_dir:
+            os.makedirs(output_dir, exist_ok=True)
+        # A folder of the node's own is not removed, so nothing has to be saved from it.
+        before = outputs.stamps(folder) if output_dir and not order["directory"] else None
+        command = Command(order, folder, scratch)
     except Exception as error:
+        shutil.rmtree(scratch, ignore_errors=True)
         return {"cause": f"cannot start it: {error}"}
+    outcome = {**_wait(command, order["grace_period"], control, signals), "kept": kept}
+    try:
+        if before is not None:
+            outputs.keep_changes(folder, before, output_dir, kept)
+    except OSError as error:
+        left = f"{socket.gethostname()}:{folder}"
+        outcome["cause"] = f"cannot copy its files to {output_dir}, so they stay in {left}: {error}"
+        with contextlib.suppress(OSError):  # a cancelled or retried replica's cause is not shown
+            print(f"asyncjobx: {outcome['cause']}", file=sys.stderr, flush=True)
+    else:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return outcome
+
+
+def _wait(
+    command: Command, grace_period: float, control: socket.socket, signals: int
+) -> dict[str, Any]:
     while command.reap() and command.code is None:
         ready = select.select([control.fileno(), signals], [], [])[0]
         if control.fileno() in ready or signal.SIGTERM in os.read(signals, 4096):
             break
-    command.stop(order["grace_period"])
+    command.stop(grace_period)
     outcome: dict[str, Any] = {"code": command.code}
     if command.code and os.path.isfile(command.error_file):
         with contextlib.suppress(OSError), open(command.error_file, errors="replace") as file:

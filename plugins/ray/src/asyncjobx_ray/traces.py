@@ -1,0 +1,31 @@
+"""Tells waiters in other homes how a deleted run ended.
+
+A trace is an empty package, which Ray drops after ten minutes. The Jobs API says only whether a
+package exists, so the outcome is in its name.
+"""
+
+from __future__ import annotations
+
+import io
+
+from asyncjobx import AppState, AppStatus
+from asyncjobx.plugins import short_name
+from asyncjobx_ray.client import Client
+
+_OUTCOMES = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
+
+
+async def leave(client: Client, uid: str, state: AppState) -> None:
+    if not await client.hold_package(name := _name(uid, state)):
+        await client.upload_package(name, io.BytesIO())
+
+
+async def find(client: Client, uid: str) -> AppStatus | None:
+    for state in _OUTCOMES:
+        if await client.hold_package(_name(uid, state)):
+            return AppStatus(state, msg="it was deleted, and only its state is known", uid=uid)
+    return None
+
+
+def _name(uid: str, state: AppState) -> str:
+    return f"asyncjobx_1_{short_name(uid)}_{state.name}.zip"
