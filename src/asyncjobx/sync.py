@@ -6,12 +6,14 @@ import atexit
 import builtins
 import functools
 import logging
+import os
 import time
 import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, cast, overload
 
 from asyncjobx._portal import Portal
@@ -227,8 +229,15 @@ class Runner:
         """Another name for `cancel`."""
         self.cancel(app_handle)
 
-    def delete(self, app_handle: str) -> None:
-        self._if_known(lambda: self._runner.delete(app_handle))
+    def delete(self, app_handle: str, *, outputs: bool = False) -> str | None:
+        """Returns where the app's outputs are kept, unless `outputs` removes them too."""
+        return self._if_known(lambda: self._runner.delete(app_handle, outputs=outputs))
+
+    def pull(
+        self, app_handle: str, to: str | os.PathLike[str], *, include: str | Iterable[str] = ()
+    ) -> Path:
+        """Copy the app's outputs to `to/APP_ID`, and return that folder."""
+        return self._portal.call(lambda: self._runner.pull(app_handle, to, include=include))
 
     def log_lines(
         self,

@@ -221,4 +221,4 @@ def test_any_cursor_is_read_or_refused(text):
 
 def test_a_stored_cursor_still_opens():
     assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0") == ({"k": (1, 2)}, None)
-    assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0.1700") == ({"k": (1, 2)}, 1700)
+    assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0.1700") == ({"k": (1, 2)}, "1700")

@@ -22,7 +22,7 @@ async def run(args: argparse.Namespace) -> int:
             if status.is_terminal():
                 say(f"{handle} had ended already: {status.state}")
             else:
-                await runner.cancel(handle)
+                await runner.cancel(handle, uid=status.uid)
                 say(f"Cancelling {handle}")
 
         selection = await Selection.of(runner, args.apps)

@@ -12,11 +12,12 @@ GROUPS = {
         "wait": "Wait for apps to end",
         "list": "List apps",
         "describe": "Print an app as it was submitted",
+        "pull": "Copy the outputs of apps to this machine",
         "tracker": "Query what apps have recorded",
     },
     "stop": {
         "cancel": "Stop apps, and keep their records and logs",
-        "delete": "Stop apps, and remove their records and logs",
+        "delete": "Stop apps, and remove all but their outputs",
     },
     "set up": {
         "builtins": "List the components",

@@ -1,5 +1,8 @@
 """Stop apps, and remove their records and logs. That frees their ids, where the backend allows.
 
+Their outputs are kept, and it says where. --outputs removes those too, also for an app that was
+deleted before.
+
 --finished and --older-than choose among the named apps, or else among all in this home, and
 never choose one that has not ended.
 """
@@ -14,7 +17,7 @@ from asyncjobx.cli.interrupts import on_interrupt
 from asyncjobx.cli.output import add_json_flag, print_json, say, show
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
-from asyncjobx.model.errors import UsageError
+from asyncjobx.model.errors import UnknownAppError, UsageError
 from asyncjobx.model.status import AppStatus
 
 
@@ -23,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--finished", action="store_true", help="only apps that have ended")
     add("--older-than", type=values.duration, metavar="AGE", help="that ended over, say, 7d ago")
+    add("--outputs", action="store_true", help="remove their outputs too")
     add("--dryrun", "--dry-run", action="store_true", help="print the handles, and delete nothing")
     add_json_flag(parser, "print one line an app")
 
@@ -31,27 +35,43 @@ async def run(args: argparse.Namespace) -> int:
     only_ended = args.finished or args.older_than is not None
     if not (args.apps or only_ended):
         raise UsageError("name the apps to delete, or give --finished or --older-than")
-    async with open_session(args) as (runner, _):
+    async with open_session(args) as session:
+        runner = session.runner
+        with_kept = args.outputs and not only_ended
+        kept = await session.deleted_with_outputs() if with_kept else []
+        selection = await Selection.of(runner, args.apps, kept)
+        uids: dict[str, str | None] = {}
+
+        async def choose(handle: str) -> AppStatus | None:
+            try:
+                return await runner.status(handle)
+            except UnknownAppError:
+                if only_ended or (args.dryrun and handle not in kept):
+                    raise
+                return None  # it may have left outputs, or its submit was cut short
 
         async def delete(handle: str) -> None:
+            location = None
             if not args.dryrun:
-                await runner.delete(handle)
+                location = await runner.delete(handle, outputs=args.outputs, uid=uids[handle])
             if args.json:
-                print_json({"handle": handle, "deleted": not args.dryrun})
+                print_json({"handle": handle, "deleted": not args.dryrun, "outputs": location})
             elif args.dryrun:
                 show(handle)
             else:
-                say(f"Deleted {handle}")
+                say(f"Deleted {handle}" + (f"; its outputs stay in {location}" if location else ""))
 
-        selection = await Selection.of(runner, args.apps)
-        if only_ended or args.dryrun:
-            named = [status async for _handle, status in selection.each(runner.status)]
-            statuses = named if args.apps else await runner.list()
-            selection.handles = [
-                s.handle for s in statuses if not only_ended or _has_ended(s, args.older_than)
-            ]
-            if not (selection.handles or selection.exit_code):
-                say("Nothing to delete.")
+        # Runs are chosen first, as an id may pass to a new app before its turn comes.
+        if args.apps:
+            chosen = {handle: status async for handle, status in selection.each(choose)}
+        else:
+            chosen = {status.handle: status for status in await runner.list()}
+        for handle, status in chosen.items():
+            if not only_ended or (status and _has_ended(status, args.older_than)):
+                uids[handle] = status.uid if status else None
+        selection.handles = list(uids)
+        if not (selection.handles or selection.exit_code):
+            say("Nothing to delete.")
         with on_interrupt("Interrupted. Apps that are not named above may remain, and be running."):
             await selection.do(delete)
         return selection.exit_code

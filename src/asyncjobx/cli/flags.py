@@ -57,6 +57,13 @@ def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
     add("--name", help="the app's name")
     add("--image", help="every role's image")
     add("--env", action="append", default=[], metavar="K=V", help="a variable for every role")
+    add(
+        "--secret",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a variable of yours for every role, whose value is never stored or shown",
+    )
     add("--dryrun", "--dry-run", action="store_true", help="print what would be submitted")
     add(
         "what",

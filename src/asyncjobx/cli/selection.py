@@ -43,16 +43,20 @@ def matcher(words: Sequence[str]) -> Callable[[str], object]:
 class Selection:
     """A command's apps. One app's trouble is reported and sets `exit_code`; the others go on."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, deleted: Sequence[str] = ()) -> None:
+        """`deleted` are more handles that ids and globs may mean."""
         self.handles: list[str] = []
         self.exit_code = 0
         self._runner = runner
+        self._deleted = deleted
         self._home: dict[str, list[str]] | None = None
         self._reported: set[str] = set()
 
     @classmethod
-    async def of(cls, runner: Runner, words: Iterable[str]) -> Selection:
-        selection = cls(runner)
+    async def of(
+        cls, runner: Runner, words: Iterable[str], deleted: Sequence[str] = ()
+    ) -> Selection:
+        selection = cls(runner, deleted)
         handles = [handle for word in words for handle in await selection.try_resolve(word)]
         selection.handles = list(dict.fromkeys(handles))
         return selection
@@ -115,6 +119,6 @@ class Selection:
     async def _handles_by_id(self) -> dict[str, list[str]]:
         if self._home is None:
             self._home = {}
-            for handle in await self._runner.handles():
+            for handle in dict.fromkeys([*await self._runner.handles(), *self._deleted]):
                 self._home.setdefault(app_id(handle), []).append(handle)
         return self._home

@@ -25,6 +25,16 @@ class Session(NamedTuple):
     engine: Engine
     """Has the `config`, the `registry` and the `home`."""
 
+    async def deleted_with_outputs(self) -> list[str]:
+        """The handles of the deleted apps whose outputs are still kept."""
+        import asyncio
+
+        from asyncjobx.home.deleted import KEPT_OUTPUTS
+        from asyncjobx.runner.listing import home_handles
+
+        home, router = self.engine.home, self.engine.router
+        return await asyncio.to_thread(home_handles, home, router, KEPT_OUTPUTS) if home else []
+
 
 @contextlib.asynccontextmanager
 async def open_session(

@@ -57,6 +57,8 @@ def _render(status: AppStatus, roles: list[str] | None) -> str:
         "Started": values.format_time(status.start_time),
         "Ended": values.format_time(status.end_time),
         "Run time": values.run_time(status),
+        "Native id": status.native_id,
+        "Outputs": status.output_dir,
         "URL": status.ui_url,
         "Metadata": "\n".join(f"{key}={value}" for key, value in status.metadata.items()),
         "Replicas": "\n".join(map(_replica, replicas)),

@@ -42,23 +42,23 @@ async def run(args: argparse.Namespace) -> int:
             statuses = [status async for _, status in selection.each(runner.status)]
         else:
             statuses = [status for status in await runner.list() if not status.is_terminal()]
-        handles = [status.handle for status in statuses]
         stream = runner.watch(
-            handles, logs=not args.no_logs, forever=args.forever, regex=args.regex, last=args.last
+            logs=not args.no_logs, forever=args.forever, regex=args.regex, last=args.last
         )
-        if not handles and (selection.exit_code or not args.forever):
+        if not statuses and (selection.exit_code or not args.forever):
             if not args.apps:
                 say("No app is unfinished. Name one to see it again, or wait with --forever.")
             return selection.exit_code
 
         out = stdout()
         view = JsonView(out, ids=True) if args.json else text_view(out, ids=True, table=True)
-        for status in statuses:
-            view.expect(status)
 
         def add(status: AppStatus) -> None:
             view.expect(status)
-            stream.add(status.handle)
+            stream.add(status.handle, uid=status.uid)
+
+        for status in statuses:
+            add(status)
 
         with on_interrupt("Stopped watching. The jobs keep running."), while_read(), view:
             async with stream as events:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from asyncjobx.cli.output import show
 from asyncjobx.model.app import AppDef, Role
 from asyncjobx.model.errors import UnknownPluginError, UsageError
+from asyncjobx.model.secrets import Secret
 from asyncjobx.model.validation import checked_copy
 
 if TYPE_CHECKING:
@@ -72,6 +73,11 @@ def apply_flags(app: AppDef, args: argparse.Namespace) -> AppDef:
             raise UsageError(f"--env: expected NAME=VALUE, not {assignment!r}")
         for role in app.roles:
             role.env[name] = value
+    for name in args.secret:
+        if not name or "=" in name:  # what follows may be the secret, so it is not repeated
+            raise UsageError("--secret takes a variable's name alone; export its value first")
+        for role in app.roles:
+            role.env[name] = Secret.from_env(name)
     return app
 
 

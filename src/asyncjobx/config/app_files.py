@@ -44,7 +44,7 @@ _ROLE = {
     **dict.fromkeys(("name", "image", "entrypoint", "retry_policy"), _name),
     **dict.fromkeys(("num_replicas", "min_replicas", "max_retries"), _number),
     "args": {"*": _text},
-    "env": {"*": _text},
+    "env": {"*": {"": _text, "*": _name}},
     "port_map": {"*": _number},
     "resource": {**dict.fromkeys(("cpu", "gpu", "memMB"), _number), "devices": {"*": _number}},
     "mounts": {"*": _MOUNT},

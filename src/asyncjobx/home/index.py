@@ -1,25 +1,28 @@
 """The record of apps that run elsewhere. Every function here blocks.
 
-Each Runner appends JSON lines to a journal of its own in the app's folder, so no lock is needed,
-even on NFS. `begin` is written before the backend is called, then `accepted` or `refused`, then
-a `status` for each new state.
+Every journal in an app's folder has one writer, so no lock is needed, even on NFS.
+
+    RANDOM.jsonl      `begin`, written before the backend is called, and removed once it answers
+    RUNNER.RUN.jsonl  `begin` and `accepted`, if that Runner submitted; a `status` for each state
+
+RUN stands for the run's uid. So deleting one run removes no record of the next with its id.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
-import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncjobx.home.layout import home_errors
-from asyncjobx.model.status import AppState, AppStatus, status_from_json
+from asyncjobx.model.status import AppState, AppStatus, other_run, status_from_json
 
 _MARKER = ".index"
 _SUFFIX = ".jsonl"
@@ -35,6 +38,23 @@ class Record:
     connection: dict[str, Any]
     status: AppStatus | None = None
     """The last one seen. None as long as nothing shows that the backend has the app."""
+    uid: str | None = None
+    """Of the run that `definition` belongs to, if the backend has told it."""
+
+    @property
+    def run(self) -> str | None:
+        """The uid of the run that `status` is of."""
+        return self.uid or (self.status.uid if self.status else None)
+
+
+class Begun(NamedTuple):
+    """A submit whose answer has not come."""
+
+    app_id: str
+    journal: str
+    entry: dict[str, Any]
+    earlier: Record | None
+    """What was recorded under the id before."""
 
 
 class Index:
@@ -42,54 +62,71 @@ class Index:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._journal = f"{os.urandom(8).hex()}{_SUFFIX}"
+        self._writer = os.urandom(8).hex()
 
     def exists(self) -> bool:
         """False for the folder of a scheduler that keeps its own records."""
         return os.path.exists(self._folder / _MARKER)
 
-    def begin(self, app_id: str, record: Record) -> Record | None:
-        """Note that a submit is about to be sent. Returns what was recorded before."""
-        earlier = self.read(app_id)
-        entry = {
-            "handle": record.handle,
-            "fingerprint": record.fingerprint,
-            "definition": record.definition,
-            "connection": record.connection,
-        }
+    def begin(self, app_id: str, record: Record) -> Begun:
+        """Note that a submit is about to be sent."""
+        fields = ("handle", "fingerprint", "definition", "connection")
+        entry = _entry("begin", **{key: getattr(record, key) for key in fields})
+        begun = Begun(app_id, f"{os.urandom(8).hex()}{_SUFFIX}", entry, self.read(app_id))
         with home_errors("record the app"):
             if not self.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 (self._folder / _MARKER).touch()
-            while True:
-                (self._folder / app_id).mkdir(0o700, exist_ok=True)
-                with contextlib.suppress(FileNotFoundError):  # a rival's refusal took the folder
-                    self._append(app_id, "begin", entry)
-                    return earlier
+            self._create(app_id, begun.journal, entry)
+        return begun
 
-    def settle(self, app_id: str, fingerprint: str, *, accepted: bool) -> None:
-        with home_errors("record the app"), contextlib.suppress(FileNotFoundError):
-            self._append(
-                app_id, "accepted" if accepted else "refused", {"fingerprint": fingerprint}
-            )
-            if not accepted and self.read(app_id) is None:
-                os.unlink(self._folder / app_id / self._journal)
-                with contextlib.suppress(OSError):  # another journal is in it
-                    os.rmdir(self._folder / app_id)
+    def accept(self, begun: Begun, uid: str | None) -> None:
+        """Write the whole record again: a delete of the id's last run may have taken `begin`."""
+        accepted = _entry("accepted", fingerprint=begun.entry["fingerprint"])
+        with home_errors("record the app"):
+            self._create(begun.app_id, self._journal(uid), {**begun.entry, "uid": uid}, accepted)
+            self._unlink(begun.app_id, [begun.journal])
+
+    def withdraw(self, begun: Begun) -> None:
+        """The submit has started nothing."""
+        with home_errors("record the app"):
+            self._unlink(begun.app_id, [begun.journal])
+            self._remove_if_empty(begun.app_id)
 
     def note(self, app_id: str, status: AppStatus) -> None:
-        """Keep a new state of an app that is recorded here."""
+        """Keep a new state of the run that is recorded here."""
         record = self.read(app_id)
-        if record and (record.status is None or record.status.state is not status.state):
+        if record is None or other_run(record.run, status.uid):
+            return
+        if not record.status or record.status.state is not status.state or status.uid != record.run:
             with home_errors("record a status"), contextlib.suppress(FileNotFoundError):
-                self._append(app_id, "status", {"status": status.to_json()})
+                entry = _entry("status", status=status.to_json())
+                self._append(app_id, self._journal(status.uid), entry)
 
-    def remove(self, app_id: str) -> None:
-        # Renamed first, so that nobody reads half a record or appends to one that is going.
-        doomed = self._folder / f".deleted-{os.urandom(8).hex()}"
-        with home_errors("remove the record"), contextlib.suppress(FileNotFoundError):
-            os.rename(self._folder / app_id, doomed)
-            shutil.rmtree(doomed)
+    def journals(self, app_id: str) -> list[str]:
+        with home_errors("read the record"):
+            try:
+                names = os.listdir(f"{self._folder}/{app_id}")
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        return [name for name in names if name.endswith(_SUFFIX)]
+
+    def remove(
+        self, app_id: str, uid: str | None, earlier: Collection[str], *, is_latest: bool
+    ) -> None:
+        """Remove a run's journals. `earlier` are those that were there before it was deleted.
+
+        If it was the id's latest run, all of those are outdated. If not, some may be its heir's.
+        """
+        doomed = [name for name in earlier if is_latest or name.count(".") == 1]
+        with home_errors("remove the record"):
+            while True:  # a watcher may be adding the run's last status
+                self._unlink(app_id, doomed)
+                if self._remove_if_empty(app_id):
+                    return
+                doomed = [name for name in self.journals(app_id) if name.endswith(_ending(uid))]
+                if not doomed:
+                    return
 
     def read(self, app_id: str) -> Record | None:
         begun: dict[tuple[str, str], Record] = {}
@@ -102,11 +139,7 @@ class Index:
     def _entries(self, app_id: str) -> Iterator[tuple[float, str, dict[str, Any]]]:
         folder = f"{self._folder}/{app_id}"
         with home_errors("read the record"):
-            try:
-                journals = [name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
-            except (FileNotFoundError, NotADirectoryError):
-                return
-            for journal in journals:
+            for journal in self.journals(app_id):
                 with (
                     contextlib.suppress(FileNotFoundError),
                     open(f"{folder}/{journal}", "rb") as lines,
@@ -118,11 +151,40 @@ class Index:
                         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
                             continue  # torn by a crash or a full disk
 
-    def _append(self, app_id: str, kind: str, fields: dict[str, Any]) -> None:
-        line = json.dumps({"type": kind, "at": time.time(), **fields}, default=str)
+    def _journal(self, uid: str | None) -> str:
+        return self._writer + _ending(uid)
+
+    def _create(self, app_id: str, journal: str, *entries: dict[str, Any]) -> None:
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (self._folder / app_id).mkdir(0o700)
+            with contextlib.suppress(FileNotFoundError):  # another process took the empty folder
+                return self._append(app_id, journal, *entries)
+
+    def _append(self, app_id: str, journal: str, *entries: dict[str, Any]) -> None:
         # The newline comes first, so that a torn entry cannot swallow the next one.
-        with open(f"{self._folder}/{app_id}/{self._journal}", "a") as journal:
-            journal.write(f"\n{line}")
+        text = "".join(f"\n{json.dumps(entry, default=str)}" for entry in entries)
+        with open(f"{self._folder}/{app_id}/{journal}", "a") as file:
+            file.write(text)
+
+    def _unlink(self, app_id: str, journals: Collection[str]) -> None:
+        for journal in journals:
+            (self._folder / app_id / journal).unlink(missing_ok=True)
+
+    def _remove_if_empty(self, app_id: str) -> bool:
+        try:
+            os.rmdir(self._folder / app_id)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
+
+
+def _entry(kind: str, **fields: object) -> dict[str, Any]:
+    return {"type": kind, "at": time.time(), **fields}
+
+
+def _ending(uid: str | None) -> str:
+    return f".{hashlib.sha256(str(uid).encode()).hexdigest()[:12]}{_SUFFIX}"
 
 
 def _fold(
@@ -139,20 +201,28 @@ def _fold(
                 entry["fingerprint"],
                 dict(entry["definition"]),
                 dict(entry["connection"]),
+                uid=entry.get("uid"),
             )
         case "refused":
             del begun[journal, entry["fingerprint"]]
-        case "accepted" if current is None or current.fingerprint != entry["fingerprint"]:
+        case "accepted":
             record = begun[journal, entry["fingerprint"]]
+            same_app = current and current.fingerprint == record.fingerprint
+            if current and same_app and not other_run(current.run, record.uid):
+                current.uid = current.uid or record.uid
+                return current
             record.status = AppStatus(
                 AppState.SUBMITTED,
                 name=str(record.definition["name"]),
                 submit_time=datetime.fromtimestamp(min(max(at, 0), 2**33), UTC),
+                uid=record.uid,
             )
             return record
         case "status" if current or begun:
             # With no `accepted`, the submitter died waiting for the reply, and the app did start.
             record = current or next(reversed(begun.values()))
-            record.status = status_from_json(entry["status"])
-            return record
+            status = status_from_json(entry["status"])
+            if not other_run(record.run, status.uid):
+                record.status = status
+                return record
     return current

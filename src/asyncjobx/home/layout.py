@@ -2,6 +2,7 @@
 
 FORMAT                                     the version of this layout
 apps/SCHEDULER@DISTRIBUTION/@LOCATION/ID/  one app
+deleted/                                   what is kept of deleted runs; see `deleted.py`
 workspaces/BUILDER/  trackers/TRACKER/     those plugins' own folders
 
 LOCATION is percent-encoded. One that is too long for a file name goes on in subfolders, as in
@@ -74,23 +75,23 @@ class Home:
             draft.rename(self.path / "FORMAT")
         self.exists = True
 
-    def folder(self, place: Place) -> Path:
+    def folder(self, place: Place, tree: str = "apps") -> Path:
         # The `@` keeps a location such as `..` from meaning anything to the file system.
         provider = f"{place.scheduler}@{place.distribution}"
         text = quote(place.location, safe="")
         pieces = [text[at : at + _LONGEST_NAME] for at in range(0, len(text), _LONGEST_NAME)]
-        return self.path / "apps" / provider / f"@{'+/@'.join(pieces)}"
+        return self.path / tree / provider / f"@{'+/@'.join(pieces)}"
 
-    def places(self) -> list[Place]:
+    def places(self, tree: str = "apps") -> list[Place]:
         places = []
-        for provider in _names(self.path / "apps"):
+        for provider in _names(self.path / tree):
             scheduler, at, distribution = provider.partition("@")
-            for location in _locations(self.path / "apps" / provider) if at else ():
+            for location in _locations(self.path / tree / provider) if at else ():
                 places.append(Place(scheduler, distribution, unquote(location)))
         return sorted(places)
 
-    def app_ids(self, place: Place) -> list[str]:
-        return [name for name in _names(self.folder(place)) if is_app_id(name)]
+    def app_ids(self, place: Place, tree: str = "apps") -> list[str]:
+        return [name for name in _names(self.folder(place, tree)) if is_app_id(name)]
 
 
 def _locations(folder: Path) -> Iterator[str]:

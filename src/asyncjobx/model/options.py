@@ -187,9 +187,10 @@ def _convert_union(value: object, annotation: Any) -> Any:
 def _convert_container(value: object, kind: type, arguments: tuple[Any, ...]) -> Any:
     item = arguments[-1] if arguments else Any
     if isinstance(value, str):
-        value = _from_json(value, kind) or (
-            grammar.parse_list(value) if kind is list else grammar.parse_dict(value)
-        )
+        parsed = _from_json(value, kind)
+        if parsed is None:
+            parsed = grammar.parse_list(value) if kind is list else grammar.parse_dict(value)
+        value = parsed
     if kind is list and isinstance(value, list | tuple):
         return [convert(v, item) for v in value]
     if kind is dict and isinstance(value, Mapping):

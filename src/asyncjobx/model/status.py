@@ -43,6 +43,11 @@ def is_terminal(state: AppState) -> bool:
     return state in _TERMINAL
 
 
+def other_run(uid: str | None, other: str | None) -> bool:
+    """Whether two uids are known to be of different runs."""
+    return uid is not None and other is not None and uid != other
+
+
 def is_started(state: AppState) -> bool:
     return state is AppState.RUNNING or state in _TERMINAL
 

@@ -17,6 +17,7 @@ from asyncjobx.runner.splitter import START, Position
 from asyncjobx.runner.tail import find_tail
 from asyncjobx.runner.tasks import translated
 
+DELETED_LOGS = "lines may be missing: the app was deleted"
 _READ_IN_TURN = 16  # up to this many sources are read one after another, in a fixed order
 
 

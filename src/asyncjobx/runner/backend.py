@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import (
     AppExistsError,
     AsyncJobXError,
+    BackendError,
     BackendUnavailableError,
     PluginError,
     SubmitUnknownError,
@@ -19,16 +21,16 @@ from asyncjobx.model.errors import (
     UnsupportedError,
 )
 from asyncjobx.model.serial import app_from_dict
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.pacing import Backoff, retrying
 from asyncjobx.plugins.scheduler import Scheduler, Submission
-from asyncjobx.runner.observer import Observer, Sighting
+from asyncjobx.runner.observer import Observer
 from asyncjobx.runner.records import Records
+from asyncjobx.runner.sightings import Sighting
 from asyncjobx.runner.tasks import translated
 
 T = TypeVar("T")
 _SUBMIT_ATTEMPTS = 5
-_STOP_TIMEOUT = 180  # for a cancelled app to end before it is deleted anyway
 
 
 class Backend:
@@ -36,7 +38,7 @@ class Backend:
         self,
         scheduler: Scheduler[Any],
         prefix: str,
-        records: Records | None,
+        records: Records,
         on_change: Callable[[AppStatus], None],
     ) -> None:
         self.scheduler = scheduler
@@ -46,6 +48,8 @@ class Backend:
         self.records = records
         self.observer = Observer(scheduler, prefix, records, on_change)
         self.submit_slots = asyncio.Semaphore(self.capabilities.max_concurrent_submits)
+        self.output_urls: dict[str | None, str] = {}
+        """The values of `output_url` that the user has given, by their `output_root`."""
 
     async def call(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """A call that is safe to repeat. Only our own errors come out."""
@@ -59,33 +63,48 @@ class Backend:
     async def submit(
         self, submission: Submission[Any], request: object, connection: dict[str, Any]
     ) -> str | None:
-        app_id, fingerprint = submission.app_id, submission.fingerprint
-        if self.records:
-            record = Record(submission.handle, fingerprint, submission.definition, connection)
-            earlier = await self.records.begin(app_id, record)
-            ended = earlier and earlier.status and earlier.status.is_terminal()
-            if earlier and ended and earlier.fingerprint == fingerprint:
-                return (
-                    earlier.status.uid
-                )  # the backend may have forgotten it, and would run it again
+        """Returns the uid of the run that has the id."""
+        app_id = submission.app_id
+        record = Record(
+            submission.handle, submission.fingerprint, submission.definition, connection
+        )
+        begun = await self.records.begin(app_id, record)
         try:
+            if (
+                begun
+                and begun.earlier
+                and await self._has_ended_before(app_id, record, begun.earlier)
+            ):
+                await self.records.withdraw(begun)
+                return (
+                    begun.earlier.run
+                )  # the backend may have forgotten it, and would run it again
             uid = await self._send(submission, request)
         except (SubmitUnknownError, PluginError):
             raise  # the record stays open, so the app is found if it did start
         except AsyncJobXError:
-            if self.records:
-                await self.records.settle(app_id, fingerprint, accepted=False)
+            await self.records.withdraw(begun)
             raise
-        if self.records:
-            await self.records.settle(app_id, fingerprint, accepted=True)
+        uid = uid if self.capabilities.uids else None
+        await self.records.accept(begun, uid)
         name, now = submission.app.name, datetime.now(UTC)
-        self.observer.submitted(app_id, AppStatus(AppState.SUBMITTED, name=name, submit_time=now))
+        accepted = AppStatus(AppState.SUBMITTED, name=name, submit_time=now, uid=uid)
+        self.observer.submitted(app_id, accepted)
         return uid
+
+    async def _has_ended_before(self, app_id: str, record: Record, earlier: Record) -> bool:
+        """Whether the home knows the end of this same submit, and no other run has the id."""
+        ended = earlier.status and earlier.status.is_terminal()
+        if not ended or earlier.fingerprint != record.fingerprint:
+            return False
+        return not (earlier.run and other_run((await self.status(app_id)).uid, earlier.run))
 
     async def _send(self, submission: Submission[Any], request: object) -> str | None:
         backoff = Backoff(0.2)
         in_doubt: SubmitUnknownError | None = None
-        for attempt in range(1, _SUBMIT_ATTEMPTS + 1):
+        attempt = 0
+        while True:
+            attempt += 1
             try:
                 return await self.scheduler.submit(submission, request)
             except (SubmitUnknownError, BackendUnavailableError) as error:
@@ -104,74 +123,86 @@ class Backend:
             finally:
                 submission.id_is_new = False
 
-    async def status(self, app_id: str) -> AppStatus:
-        async def ask() -> AppStatus:
+    async def status(self, app_id: str, uid: str | None = None) -> AppStatus:
+        """Of the run `uid`, or else of whichever has the id."""
+        return (await self.sight(app_id, uid))[0]
+
+    async def sight(self, app_id: str, uid: str | None = None) -> tuple[AppStatus, bool]:
+        """The status, and whether the run has been deleted."""
+
+        async def ask() -> tuple[AppStatus, bool]:
             sighting = (await self.observer.query([app_id]))[app_id]
+            if uid and (sighting.status is None or other_run(sighting.status.uid, uid)):
+                sighting = await self._follow(app_id, uid, until=lambda _: True)
             if sighting.status is None or sighting.is_failure():
                 raise sighting.error or UnknownAppError(self.prefix + app_id)
-            return sighting.status
+            return sighting.status, sighting.deleted
 
         return await retrying(ask)
 
-    async def wait(self, app_id: str, seen: Callable[[AppStatus], None] | None = None) -> AppStatus:
+    async def wait(
+        self, app_id: str, uid: str | None = None, seen: Callable[[AppStatus], None] | None = None
+    ) -> AppStatus:
         """The final status. An outage is waited out once the app is known to exist."""
+
+        def is_over(sighting: Sighting) -> bool:
+            if seen and sighting.status:
+                seen(sighting.status)
+            return sighting.is_failure() or sighting.is_last()
+
         while True:
-            status, error = await self._last_sighting(app_id, seen)
+            status, error, _ = await self._follow(app_id, uid, until=is_over)
             if status and status.is_terminal():
                 return status
             if not isinstance(error, BackendUnavailableError):
                 raise error or UnknownAppError(self.prefix + app_id)
-            await self.status(app_id)  # raises unless a retry finds the app
+            uid = (await self.status(app_id, uid)).uid  # raises unless a retry finds the app
 
-    async def _last_sighting(
-        self, app_id: str, seen: Callable[[AppStatus], None] | None
+    async def _follow(
+        self, app_id: str, uid: str | None, until: Callable[[Sighting], bool]
     ) -> Sighting:
         result: asyncio.Future[Sighting] = asyncio.get_running_loop().create_future()
 
         def subscriber(sighting: Sighting) -> None:
-            if seen and sighting.status:
-                seen(sighting.status)
-            if (sighting.is_failure() or sighting.is_last()) and not result.done():
+            if not result.done() and until(sighting):
                 result.set_result(sighting)
 
-        self.observer.subscribe(app_id, subscriber)
+        self.observer.subscribe(app_id, subscriber, uid)
         try:
             return await result
         finally:
             self.observer.unsubscribe(app_id, subscriber)
 
-    async def cancel(self, app_id: str) -> bool:
-        """Returns whether the app was still going."""
-        if (await self.status(app_id)).is_terminal():
-            return False
-        await self.call(self.scheduler.cancel, app_id)
-        self.observer.refresh([app_id])
-        return True
+    async def cancel(self, app_id: str, status: AppStatus) -> None:
+        """Cancel the run that `status` is of, unless it has ended."""
+        if not status.is_terminal():
+            await self.call_for_run(self.scheduler.cancel, app_id, status.uid)
+            self.observer.refresh([app_id])
 
-    async def delete(self, app_id: str) -> None:
-        try:
-            if await self.cancel(app_id):
-                # Waiting lets watchers see CANCELLED, not an app that vanished.
-                async with asyncio.timeout(_STOP_TIMEOUT):
-                    await self.wait(app_id)
-        except TimeoutError:
-            pass
-        except UnknownAppError:
-            # A submit that was cut short may have left a claim and a record behind.
-            await self.call(self.scheduler.delete, app_id)
-            if not (self.records and await self.records.read([app_id])):
-                raise
-        await self.call(self.scheduler.delete, app_id)
-        if self.records:
-            await self.records.remove(app_id)
-        self.observer.forget(app_id)
+    async def call_for_run(
+        self, method: Callable[..., Awaitable[T]], app_id: str, uid: str | None
+    ) -> T:
+        """Only a scheduler that tells runs apart takes a uid."""
+        return await self.call(method, *((app_id, uid) if self.capabilities.uids else (app_id,)))
+
+    async def record(self, app_id: str, uid: str | None) -> Record | None:
+        """The home's record of this run, and not of another that had its id."""
+        record = (await self.records.read([app_id])).get(app_id)
+        return record if record and record.status and not other_run(record.run, uid) else None
 
     async def describe(self, app_id: str) -> AppDef:
-        record = (await self.records.read([app_id])).get(app_id) if self.records else None
-        if record and record.status:
+        uid = None
+        if self.capabilities.uids:  # another home may have used the id since
+            with contextlib.suppress(BackendError):  # then this home's record is the best guess
+                uid = (await self.status(app_id)).uid
+        record = await self.record(app_id, uid)
+        if record and (uid is None or record.uid == uid):
             return app_from_dict(record.definition)
-        if app := await self.call(self.scheduler.describe, app_id):
-            return app
+        with contextlib.suppress(*[BackendError] if record else []):
+            if app := await self.call(self.scheduler.describe, app_id):
+                return app
+        if record:
+            return app_from_dict(record.definition)
         await self.status(app_id)
         raise UnsupportedError(
             f"{self.prefix}{app_id} was submitted from another home, and the backend does not "
@@ -180,6 +211,5 @@ class Backend:
 
     async def close(self) -> None:
         await self.observer.close()
-        if self.records:
-            await self.records.flush()
+        await self.records.flush()
         await self.scheduler.close()

@@ -10,6 +10,10 @@ from asyncjobx.model.errors import InvalidAppError, InvalidHandleError, Unsuppor
 from asyncjobx.model.handles import is_app_id
 from asyncjobx.plugins.scheduler import Capabilities
 
+# No Linux or macOS starts a process with more, whatever its page size and stack limit.
+_MAX_TEXT = 2 << 20
+_MAX_COMMAND = 6 << 20
+
 
 def check_app_id(app_id: object, scheduler: str, capabilities: Capabilities) -> None:
     if not (
@@ -34,6 +38,7 @@ def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[s
         if limit is not None and count > limit:
             raise UnsupportedError(f"the app has {count} {what}; {scheduler} runs at most {limit}")
     for index, role in enumerate(app.roles):
+        _check_size(role, f"roles[{index}]")
         if capabilities.needs_image and not role.image:
             raise InvalidAppError(f"roles[{index}].image", f"{scheduler} needs an image")
         for number, mount in enumerate(role.mounts):
@@ -46,6 +51,17 @@ def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[s
     if app.time_limit and not capabilities.time_limit:
         warnings.append(f"{scheduler} does not enforce time_limit")
     return warnings
+
+
+def _check_size(role: Role, at: str) -> None:
+    sizes = {f"env.{k}": len(k) + len(v) for k, v in role.env.items() if isinstance(v, str)}
+    sizes |= {f"args[{index}]": len(argument) for index, argument in enumerate(role.args)}
+    advice = "and no system starts such a process; put the data in a file"
+    for field, size in sizes.items():
+        if size > _MAX_TEXT:
+            raise InvalidAppError(f"{at}.{field}", f"it has {size:,} characters, {advice}")
+    if (total := sum(sizes.values())) > _MAX_COMMAND:
+        raise InvalidAppError(at, f"its args and env have {total:,} characters, {advice}")
 
 
 def _role_warnings(

@@ -1,16 +1,19 @@
-"""A log cursor: the version, a check of the app's id, a position per source, and the submit time.
+"""A log cursor: the version, a check of the app's id, a position per source, and the run.
 
-The time, which is left out where it is not known, tells the app from a later one with its id.
+The run tells the app from a later one with its id. It is `r` and a check of the uid, or the submit
+time where there is no uid, and is left out where neither is known.
 """
 
 from __future__ import annotations
 
 import base64
 import json
+import re
 import zlib
 from typing import NamedTuple
 
 from asyncjobx.model.errors import InvalidCursorError
+from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.splitter import START, Position
 
 _VERSION = "1"
@@ -18,23 +21,44 @@ _VERSION = "1"
 
 class Cursor(NamedTuple):
     positions: dict[str, Position]
-    submitted_ms: int | None = None
+    run: str | None = None
+
+    def is_of_another_run(self, status: AppStatus) -> bool:
+        if self.run is None:
+            return False
+        if self.run.startswith("r"):
+            return status.uid is not None and self.run != run_mark(status)
+        return (_submitted_ms(status) or 0) > int(self.run)
+
+
+def run_mark(status: AppStatus) -> str | None:
+    if status.uid:
+        return f"r{_check(status.uid)}"
+    return str(submitted) if (submitted := _submitted_ms(status)) else None
+
+
+def _submitted_ms(status: AppStatus) -> int | None:
+    """The backend's own time. Until it has shown a replica, the time may be the submitter's."""
+    if status.submit_time is None or not status.roles:
+        return None
+    return int(status.submit_time.timestamp() * 1000)
 
 
 def encode_cursor(app_id: str, cursor: Cursor) -> str:
     moved = {key: position for key, position in cursor.positions.items() if position != START}
     body = base64.urlsafe_b64encode(json.dumps(moved, separators=(",", ":")).encode())
-    submitted = "" if cursor.submitted_ms is None else f".{cursor.submitted_ms}"
-    return f"{_VERSION}.{_check(app_id)}.{body.decode().rstrip('=')}{submitted}"
+    run = f".{cursor.run}" if cursor.run else ""
+    return f"{_VERSION}.{_check(app_id)}.{body.decode().rstrip('=')}{run}"
 
 
 def decode_cursor(app_id: str, text: str) -> Cursor:
     try:
-        version, check, body, *submitted = text.split(".")
+        version, check, body, *run = text.split(".")
         data = json.loads(base64.urlsafe_b64decode(body + "=" * (-len(body) % 4)))
         positions = {key: (time, count) for key, (time, count) in data.items()}
         sound = all(type(n) is int and 0 <= n < 2**63 for p in positions.values() for n in p)
-        cursor = Cursor(positions, *map(int, submitted))
+        cursor = Cursor(positions, *run)
+        sound = sound and all(re.fullmatch(r"r[0-9a-f]{8}|-?[0-9]{1,20}", mark) for mark in run)
     except (ValueError, TypeError, AttributeError, RecursionError):
         sound = False
     if not sound or version != _VERSION:
@@ -44,5 +68,5 @@ def decode_cursor(app_id: str, text: str) -> Cursor:
     return cursor
 
 
-def _check(app_id: str) -> str:
-    return f"{zlib.crc32(app_id.encode()):08x}"
+def _check(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"

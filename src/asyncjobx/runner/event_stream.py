@@ -18,11 +18,11 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.events import LogLine, Notice, StatusChange
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
-from asyncjobx.runner.app_logs import AppLogs
+from asyncjobx.runner.app_logs import DELETED_LOGS, AppLogs
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.lines import LogQuery
-from asyncjobx.runner.observer import Sighting, addressed
 from asyncjobx.runner.outbox import StatusSlot
+from asyncjobx.runner.sightings import Sighting, addressed
 from asyncjobx.runner.streams import TURN, LineStream, Opener
 from asyncjobx.runner.tasks import shielded
 
@@ -42,19 +42,19 @@ class EventStream(LineStream[StatusChange | LogLine | Notice]):
         self._with_logs = query is not None
         self._forever = forever
         self._apps: dict[str, _Watch | None] = {}
-        self._unrouted: deque[str] = deque()
+        self._unrouted: deque[tuple[str, str | None]] = deque()
         self._routing: asyncio.Task[None] | None = None
         for handle in [handles] if isinstance(handles, str) else handles:
             self.add(handle)
 
-    def add(self, handle: str) -> None:
-        """Watch one more app. One that is being watched already is passed over."""
+    def add(self, handle: str, *, uid: str | None = None) -> None:
+        """Watch one more app, or its run `uid`. One that is being watched is passed over."""
         parse_handle(handle)
         if self._closed:
             raise UsageError("this stream is closed")
         if handle not in self._apps:
             self._apps[handle] = None
-            self._unrouted.append(handle)
+            self._unrouted.append((handle, uid))
             if self._engine and (self._routing is None or self._routing.done()):
                 self._routing = self._tasks.spawn(self._route(self._engine))
 
@@ -76,7 +76,7 @@ class EventStream(LineStream[StatusChange | LogLine | Notice]):
     async def _route(self, engine: Engine) -> None:
         turn_ends = time.monotonic() + TURN
         while self._unrouted:
-            handle = self._unrouted.popleft()
+            handle, uid = self._unrouted.popleft()
             try:
                 backend, app_id = await engine.router.route(handle)
             except AsyncJobXError as error:
@@ -84,7 +84,7 @@ class EventStream(LineStream[StatusChange | LogLine | Notice]):
                 self._drop(handle)
             else:
                 watch = self._apps[handle] = _Watch(self, handle, backend, app_id)
-                backend.observer.subscribe(app_id, watch)
+                backend.observer.subscribe(app_id, watch, uid)
             if time.monotonic() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = time.monotonic() + TURN
@@ -124,7 +124,11 @@ class _Watch:
             stream._outbox.put(Notice(self.handle, kind, str(error)))
             stream._drop(self.handle)
             return
-        if sighting.status:
+        if sighting.status and sighting.deleted:
+            if stream._with_logs:
+                stream._outbox.put(Notice(self.handle, "gap", DELETED_LOGS))
+            self._end(addressed(sighting.status, self.handle))
+        elif sighting.status:
             self._advance(addressed(sighting.status, self.handle))
         # A slow reader gets one notice for all the outages that it has not caught up with.
         unread = self._troubled and self._slot is not None and self._slot.open
@@ -142,7 +146,7 @@ class _Watch:
         if not status.is_terminal():
             self._report(status)
         if self._stream._with_logs and not self._logs:
-            reading = self._stream._reading(self.backend, self.app_id, self.handle)
+            reading = self._stream._reading(self.backend, self.app_id, self.handle, status.uid)
             self._logs = AppLogs(reading, self._after_logs, follow=True)
         if self._logs and not self._logs.ended:
             self._logs.update(status)

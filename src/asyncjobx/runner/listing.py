@@ -8,17 +8,17 @@ from dataclasses import replace
 from asyncjobx.home.index import Index, Record
 from asyncjobx.home.layout import Home, Place
 from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UnknownAppError
-from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.runner.observer import Sighting, addressed
+from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.runner.routing import Router
+from asyncjobx.runner.sightings import Sighting, addressed
 
 
-def home_handles(home: Home, router: Router) -> list[str]:
+def home_handles(home: Home, router: Router, tree: str = "apps") -> list[str]:
     """Asks no backend, and opens no app's folder. Blocks."""
     handles = []
-    for place in home.places():
+    for place in home.places(tree):
         prefix = router.prefix(place)
-        handles += [prefix + app_id for app_id in sorted(home.app_ids(place))]
+        handles += [prefix + app_id for app_id in sorted(home.app_ids(place, tree))]
     return handles
 
 
@@ -40,13 +40,18 @@ async def _statuses_at(home: Home, router: Router, place: Place) -> list[AppStat
         try:
             backend = await router.reader(place, unfinished[0])
             sightings = {**await backend.observer.query(unfinished), **sightings}
+            for app_id in unfinished:
+                record, status = records[app_id], sightings[app_id].status
+                if record and status and other_run(record.run, status.uid):
+                    # Another home has used the id since, and its run is not ours to list.
+                    sightings[app_id] = Sighting(await backend.status(app_id, record.run))
         except RunnerClosedError:
             raise
         except AsyncJobXError as error:  # such as a plugin that is no longer installed
             sightings |= dict.fromkeys(unfinished, Sighting(None, error))
     statuses = []
     for count, (app_id, record) in enumerate(records.items(), 1):
-        status, problem = sightings[app_id]
+        status, problem, _ = sightings[app_id]
         if isinstance(problem, UnknownAppError):
             continue  # a submit that never arrived, or an app deleted meanwhile
         if status is None:

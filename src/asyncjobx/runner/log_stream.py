@@ -15,10 +15,10 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.events import LogLine, Notice
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
-from asyncjobx.runner.app_logs import AppLogs
-from asyncjobx.runner.cursors import Cursor, decode_cursor, encode_cursor
+from asyncjobx.runner.app_logs import DELETED_LOGS, AppLogs
+from asyncjobx.runner.cursors import Cursor, decode_cursor, encode_cursor, run_mark
 from asyncjobx.runner.lines import Lines, LogQuery
-from asyncjobx.runner.observer import Sighting, addressed
+from asyncjobx.runner.sightings import Sighting, addressed
 from asyncjobx.runner.streams import LineStream, Opener
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ class LogStream(LineStream[LogLine | Notice]):
         self._handle = handle
         self._app_id = parse_handle(handle).app_id
         self._follow = follow
-        self._positions, self._submitted_ms = (
-            decode_cursor(self._app_id, cursor) if cursor else Cursor({})
-        )
+        self._positions, self._run = decode_cursor(self._app_id, cursor) if cursor else Cursor({})
         self._current: tuple[Lines, Iterator[str]] | None = None
         self._logs: AppLogs | None = None
         self._unsubscribe: Callable[[], None] = lambda: None
@@ -50,7 +48,7 @@ class LogStream(LineStream[LogLine | Notice]):
             lines, unread = self._current
             if read := len(lines.texts) - length_hint(unread):
                 positions = {**positions, lines.source.key: lines.position(read - 1, after=True)}
-        return encode_cursor(self._app_id, Cursor(positions, self._submitted_ms))
+        return encode_cursor(self._app_id, Cursor(positions, self._run))
 
     def _unpack(self, lines: Lines) -> Iterator[LogLine]:
         if self._current:
@@ -64,12 +62,15 @@ class LogStream(LineStream[LogLine | Notice]):
         status = addressed(await backend.status(app_id), self._handle)
         _check_selection(status, self._query)
         self._check_cursor(status)
-        reading = self._reading(backend, app_id, self._handle)
+        reading = self._reading(backend, app_id, self._handle, status.uid)
         logs = AppLogs(reading, self._stop, follow=self._follow, positions=self._positions)
 
         def subscriber(sighting: Sighting) -> None:
-            if sighting.status:
-                self._submitted_ms = self._submitted_ms or _submitted_ms(sighting.status)
+            if sighting.deleted:
+                self._outbox.put(Notice(self._handle, "gap", DELETED_LOGS))
+                self._stop()
+            elif sighting.status:
+                self._run = self._run or run_mark(sighting.status)
                 logs.update(addressed(sighting.status, self._handle))
             elif isinstance(sighting.error, UnknownAppError):
                 self._outbox.put(Notice(self._handle, "unknown", str(sighting.error)))
@@ -81,15 +82,14 @@ class LogStream(LineStream[LogLine | Notice]):
         logs.update(status)
         if self._follow and not status.is_terminal():
             self._unsubscribe = functools.partial(backend.observer.unsubscribe, app_id, subscriber)
-            backend.observer.subscribe(app_id, subscriber)
+            backend.observer.subscribe(app_id, subscriber, status.uid)
 
     def _check_cursor(self, status: AppStatus) -> None:
-        earlier, present = self._submitted_ms, _submitted_ms(status)
-        if earlier and present and present > earlier:
+        if Cursor(self._positions, self._run).is_of_another_run(status):
             message = "the cursor is from an earlier app with this id; reading from the start"
             self._outbox.put(Notice(self._handle, "gap", message))
             self._positions.clear()
-        self._submitted_ms = present or earlier
+        self._run = run_mark(status) or self._run
 
     def _is_complete(self) -> bool:
         return self._logs is None or self._logs.ended
@@ -99,13 +99,6 @@ class LogStream(LineStream[LogLine | Notice]):
         if self._logs:
             self._logs.close()
         self._outbox.wake()
-
-
-def _submitted_ms(status: AppStatus) -> int | None:
-    """The backend's own time. Until it has shown a replica, the time may be the submitter's."""
-    if status.submit_time is None or not status.roles:
-        return None
-    return int(status.submit_time.timestamp() * 1000)
 
 
 def _check_selection(status: AppStatus, query: LogQuery) -> None:

@@ -8,8 +8,8 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from asyncjobx.home.index import Record
 from asyncjobx.model.errors import (
@@ -21,35 +21,17 @@ from asyncjobx.model.errors import (
     RunnerClosedError,
     UnknownAppError,
 )
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.pacing import Backoff
 from asyncjobx.plugins.scheduler import Scheduler
-from asyncjobx.runner.records import Records
+from asyncjobx.runner.records import Records, Run
+from asyncjobx.runner.sightings import Evidence, Sighting, addressed, as_deleted
 from asyncjobx.runner.tasks import Tasks, log, translated, wait_for
 
 _REMEMBERED = 1000  # statuses of apps that nobody watches, to have one in an outage
 _POLL_TIMEOUT = 120
 _REFUSAL_PATIENCE = 60  # a server that is restarting refuses some calls, which must end no wait
 _APPS_PER_TURN = 100  # of the event loop
-LOST = "the backend no longer has this app, and its outcome was not recorded"
-
-
-class Sighting(NamedTuple):
-    """A status, an error, or both: then the status is stale, and the error says why."""
-
-    status: AppStatus | None
-    error: AsyncJobXError | None = None
-
-    def is_last(self) -> bool:
-        if self.status:
-            return self.status.is_terminal()
-        return isinstance(self.error, UnknownAppError | RunnerClosedError)
-
-    def is_failure(self) -> bool:
-        """Whether a caller gets the error. A refusal says what to mend, so no status hides it."""
-        refused = isinstance(self.error, BackendRefusedError)
-        return self.status is None or (refused and not self.status.is_terminal())
-
 
 Subscriber = Callable[[Sighting], None]
 
@@ -57,8 +39,16 @@ Subscriber = Callable[[Sighting], None]
 @dataclass(slots=True)
 class _Watched:
     subscribers: dict[Subscriber, None] = field(default_factory=dict)
+    """They follow the run that `last` is of."""
     last: Sighting | None = None
     answered_at: float = -math.inf
+    joining: dict[Subscriber, tuple[str | None, int]] | None = None
+    """They wait for a poll to tell which run has the id: with the uid that each wants, if any,
+    and the number of the last poll that had begun when it came."""
+
+    @property
+    def status(self) -> AppStatus | None:
+        return self.last.status if self.last else None
 
     def softened(self, sighting: Sighting) -> Sighting:
         """A refusal soon after an answer is an outage."""
@@ -76,7 +66,7 @@ class Observer:
         self,
         scheduler: Scheduler[Any],
         prefix: str,
-        records: Records | None,
+        records: Records,
         on_change: Callable[[AppStatus], None],
     ) -> None:
         self._scheduler = scheduler
@@ -92,6 +82,7 @@ class Observer:
         self._tasks = Tasks()
         self._polling = self._listening = self._closed = False
         self._refreshing = False  # all watched apps are about to be polled
+        self._polls = 0
         self._next_round = 0.0
         self._interval = scheduler.capabilities.poll_interval
 
@@ -110,8 +101,11 @@ class Observer:
             raise RunnerClosedError
         return answers
 
-    def subscribe(self, app_id: str, subscriber: Subscriber) -> None:
-        """Call `subscriber` with the present sighting and each new one, up to the last."""
+    def subscribe(self, app_id: str, subscriber: Subscriber, uid: str | None = None) -> None:
+        """Call `subscriber` with one run's present sighting and each new one, up to the last.
+
+        That is the run `uid`, or else the one that has the id now.
+        """
         if self._closed:
             subscriber(Sighting(None, RunnerClosedError()))
             return
@@ -124,21 +118,28 @@ class Observer:
             self._interval = self._scheduler.capabilities.poll_interval
             self._next_round = time.monotonic() + self._interval
         watched = self._watched.setdefault(app_id, _Watched())
-        watched.subscribers[subscriber] = None
-        if watched.last:
+        same_run = watched.status and watched.status.uid == uid
+        if watched.last and same_run:
+            watched.subscribers[subscriber] = None
             subscriber(watched.last)
-        elif not self._refreshing:
+            return
+        watched.joining = watched.joining or {}
+        watched.joining[subscriber] = uid, self._polls
+        if not self._refreshing:
             self._poll_soon([app_id])
 
     def unsubscribe(self, app_id: str, subscriber: Subscriber) -> None:
         if watched := self._watched.get(app_id):
             watched.subscribers.pop(subscriber, None)
-            if not watched.subscribers:
+            if watched.joining:
+                watched.joining.pop(subscriber, None)
+            if not (watched.subscribers or watched.joining):
                 del self._watched[app_id]
 
     def submitted(self, app_id: str, status: AppStatus) -> None:
         """Know of an app that the backend has accepted, even before it lists it."""
-        if app_id not in self._recent:
+        known = self._recent.get(app_id)
+        if known is None or other_run(known.uid, status.uid):
             self._remember(app_id, status)
 
     def refresh(self, app_ids: Collection[str]) -> None:
@@ -146,16 +147,19 @@ class Observer:
         if not self._closed and (due := [app_id for app_id in app_ids if app_id in self._watched]):
             self._poll_soon(due)
 
-    def forget(self, app_id: str) -> None:
-        self._recent.pop(app_id, None)
+    def forget(self, app_id: str, uid: str | None) -> None:
+        if (known := self._recent.get(app_id)) and not other_run(known.uid, uid):
+            del self._recent[app_id]
         self.refresh([app_id])
 
     async def close(self) -> None:
         self._closed = True
         await self._tasks.cancel()
         _answer(self._queries, None)
-        for app_id in list(self._watched):
-            self._publish(app_id, Sighting(None, RunnerClosedError()))
+        while self._watched:
+            _, watched = self._watched.popitem()
+            for subscriber in [*watched.subscribers, *(watched.joining or ())]:
+                subscriber(Sighting(None, RunnerClosedError()))
 
     def _poll_soon(self, app_ids: Collection[str]) -> None:
         self._due.update(app_ids)
@@ -216,24 +220,24 @@ class Observer:
     async def _round(self, app_ids: Sequence[str]) -> tuple[dict[str, Sighting], bool, float]:
         """Poll and publish. Also tells whether anything changed, and how long to pause."""
         began, pause = time.time(), 0.0
+        self._polls += 1
         replies: Mapping[str, object]
         try:
             replies = await self._poll(app_ids)
         except AsyncJobXError as error:
             replies = dict.fromkeys(app_ids, error)
             pause = getattr(error, "retry_after", None) or 0.0
-        records: dict[str, Record] = {}
-        unanswered = [i for i in app_ids if not isinstance(replies.get(i), AppStatus)]
-        if unanswered and self._records:
-            try:
-                records = await self._records.read(unanswered)
-            except HomeError as error:
-                replies = {**dict.fromkeys(unanswered, error), **replies}
+        unusual = [i for i in app_ids if not self._is_plain(i, replies.get(i))]
+        evidence = await self._gather_evidence(unusual, replies, began) if unusual else {}
         sightings, changed = {}, False
         for count, app_id in enumerate(app_ids, 1):
-            sighting = self._interpret(app_id, replies.get(app_id), records.get(app_id), began)
+            if app_id in evidence:
+                changed |= self._see_off(app_id, evidence[app_id])
+                sighting = evidence[app_id].present()
+            else:
+                sighting = Sighting(cast(AppStatus, replies[app_id]))
             sightings[app_id] = sighting
-            changed |= self._publish(app_id, sighting)
+            changed |= self._publish(app_id, sighting, evidence.get(app_id))
             if count % _APPS_PER_TURN == 0:
                 await asyncio.sleep(0)
         return sightings, changed, pause
@@ -249,60 +253,153 @@ class Observer:
         except Exception as error:
             raise translated(error, self._prefix) from error
 
-    def _interpret(
-        self, app_id: str, reply: object, record: Record | None, began: float
-    ) -> Sighting:
-        if isinstance(reply, AppStatus):
-            return Sighting(reply)
-        watched = self._watched.get(app_id)
-        seen = watched.last.status if watched and watched.last else None
-        recent, recorded = self._recent.get(app_id), record.status if record else None
-        if reply is not None and not isinstance(reply, UnknownAppError):
-            if not isinstance(reply, AsyncJobXError):
-                reply = PluginError(f"{self._prefix} gave {reply!r:.200} as a status")
-            known = recorded if recorded and recorded.is_terminal() else seen or recent or recorded
-            return Sighting(known and replace(known, stale=True), reply)
+    def _is_plain(self, app_id: str, reply: object) -> bool:
+        """Whether the reply is a status of the one run that is known or wanted under the id."""
+        if not isinstance(reply, AppStatus):
+            return False
+        recent = self._recent.get(app_id)
+        return not (recent and other_run(recent.uid, reply.uid)) and not any(
+            other_run(uid, reply.uid) for uid in self._followed_runs(app_id)
+        )
 
-        # The backend answered, and has no such app. If the home has none either, it was deleted.
+    def _followed_runs(self, app_id: str) -> list[str | None]:
+        if (watched := self._watched.get(app_id)) is None:
+            return []
+        wanted = [uid for uid, _ in watched.joining.values()] if watched.joining else []
+        return [watched.status.uid, *wanted] if watched.status else wanted
+
+    async def _gather_evidence(
+        self, app_ids: list[str], replies: Mapping[str, object], began: float
+    ) -> dict[str, Evidence]:
+        records: dict[str, Record] = {}
+        try:
+            records = await self._records.read(app_ids)
+        except HomeError as error:
+            replies = {**dict.fromkeys(app_ids, error), **replies}
         capabilities = self._scheduler.capabilities
-        if not recorded and (self._records or capabilities.keeps_records):
-            recent = None
-        candidates = [status for status in (seen, recent, recorded) if status]
-        if not candidates:
-            return Sighting(None, UnknownAppError(self._prefix + app_id))
-        known = next((s for s in candidates if s.is_terminal()), candidates[0])
-        known = replace(known, stale=False)
-        accepted = known.submit_time.timestamp() if known.submit_time else 0
-        too_new = known.state is AppState.SUBMITTED and began < accepted + capabilities.listing_lag
-        if known.is_terminal() or too_new:
-            return Sighting(known)
-        return Sighting(replace(known, state=AppState.FAILED, msg=LOST, roles=[]))
+        evidence, gone = {}, set[Run]()
+        for app_id in app_ids:
+            reply, watched = self._checked(replies.get(app_id)), self._watched.get(app_id)
+            recent, record = self._recent.get(app_id), records.get(app_id)
+            recorded = record.status if record else None
+            has_home = self._records.has_index or capabilities.keeps_records
+            if reply is None and has_home and not recorded:
+                recent = None  # neither the backend nor the home has it, so it was deleted
+            seen = watched.status if watched else None
+            just_submitted = recent and seen and other_run(recent.uid, seen.uid)
+            order = (recent, seen, recorded) if just_submitted else (seen, recent, recorded)
+            known = [status for status in order if status]
+            evidence[app_id] = Evidence(
+                self._prefix + app_id, reply, known, began - capabilities.listing_lag
+            )
+            if not isinstance(reply, AsyncJobXError):
+                uids = {*self._followed_runs(app_id), *(s.uid for s in known)}
+                uids -= {s.uid for s in known if s.is_terminal()} | {reply and reply.uid}
+                gone.update((app_id, uid) for uid in uids if uid)
+        for (app_id, uid), outcome in (await self._outcomes(gone) if gone else {}).items():
+            if isinstance(outcome, AppStatus):
+                evidence[app_id].outcomes[uid] = outcome
+            else:  # giving up now would turn a success into a cancellation
+                evidence[app_id].reply = outcome
+        return evidence
 
-    def _publish(self, app_id: str, sighting: Sighting) -> bool:
+    def _checked(self, reply: object) -> AppStatus | AsyncJobXError | None:
+        if reply is None or isinstance(reply, UnknownAppError):
+            return None
+        if isinstance(reply, AppStatus | AsyncJobXError):
+            return reply
+        return PluginError(f"{self._prefix} gave {reply!r:.200} as a status")
+
+    async def _outcomes(self, runs: set[Run]) -> dict[Run, AppStatus | AsyncJobXError]:
+        """How deleted runs ended, as this home or else the backend tells."""
+        found: dict[Run, AppStatus | AsyncJobXError] = {**await self._records.outcomes(runs)}
+
+        async def ask(run: Run) -> None:
+            try:
+                async with asyncio.timeout(_POLL_TIMEOUT):
+                    if status := await self._scheduler.final_status(*run):
+                        found[run] = as_deleted(status)
+            except TimeoutError:
+                found[run] = BackendUnavailableError(f"{self._prefix} did not answer in time")
+            except Exception as error:
+                found[run] = translated(error, self._prefix)
+
+        await asyncio.gather(*map(ask, runs - found.keys()))
+        return found
+
+    def _see_off(self, app_id: str, evidence: Evidence) -> bool:
+        """If the run that was being followed has been deleted, tell its subscribers its end."""
+        watched = self._watched.get(app_id)
+        if not (watched and (seen := watched.status) and seen.uid):
+            return False
+        sighting = evidence.of(seen.uid)
+        if not (sighting.status and sighting.is_last() and sighting.status is not evidence.reply):
+            return False
+        if not sighting.deleted and not other_run(evidence.known[0].uid, seen.uid):
+            return False  # it is lost, and as no other run is known that is the present status
+        evidence.known = [status for status in evidence.known if status is not seen]
+        self._changed(app_id, sighting.status)
+        self._tell(app_id, watched, sighting)
+        return True
+
+    def _publish(self, app_id: str, sighting: Sighting, evidence: Evidence | None) -> bool:
         watched = self._watched.get(app_id)
         last = watched.last if watched else None
         sighting = watched.softened(sighting) if watched else sighting
         status = sighting.status
-        same = last and last.status == status and type(last.error) is type(sighting.error)
-        if same and not sighting.is_last():
+        if watched and watched.status and status and other_run(watched.status.uid, status.uid):
+            # A newer run is known, but the backend has yet to tell how the followed one ended.
+            self._admit(app_id, watched, sighting, evidence)
             return False
-        if status and not status.stale:
+        same = last and last.status == status and type(last.error) is type(sighting.error)
+        news = not same or sighting.is_last()
+        if news and status and not status.stale:
             before = (last and last.status) or self._recent.get(app_id)
             self._remember(app_id, status)
-            if before is None or before.state is not status.state:
-                if self._records:
-                    self._records.note(app_id, status)
-                self._on_change(addressed(status, self._prefix + app_id))
+            if before is None or before.state is not status.state or before.uid != status.uid:
+                self._changed(app_id, status)
         elif status is None and sighting.is_last():
             self._recent.pop(app_id, None)
         if watched is None:
             return False
-        watched.last = sighting
+        if news:
+            self._tell(app_id, watched, sighting)
+        if watched.joining:
+            self._admit(app_id, watched, sighting, evidence)
+        return news
+
+    def _tell(self, app_id: str, watched: _Watched, sighting: Sighting) -> None:
+        subscribers, watched.last = list(watched.subscribers), sighting
         if sighting.is_last():
-            del self._watched[app_id]
-        for subscriber in list(watched.subscribers):
+            watched.subscribers, watched.last = {}, None
+            if not watched.joining:
+                del self._watched[app_id]
+        for subscriber in subscribers:
             subscriber(sighting)
-        return True
+
+    def _admit(
+        self, app_id: str, watched: _Watched, present: Sighting, evidence: Evidence | None
+    ) -> None:
+        """Give their first sighting to the subscribers that came before this poll began."""
+        joining = watched.joining or {}
+        for subscriber, (uid, came_in) in list(joining.items()):
+            if came_in == self._polls or subscriber not in joining:
+                continue
+            follows_present = uid is None or (present.status and present.status.uid in (uid, None))
+            sighting = present if follows_present or not evidence else evidence.of(uid)
+            if sighting.is_last():
+                if sighting.status and sighting is not present:
+                    self._records.note(app_id, sighting.status)
+                self.unsubscribe(app_id, subscriber)
+            elif watched.last and watched.status == sighting.status and follows_present:
+                del joining[subscriber]
+                watched.subscribers[subscriber] = None
+            subscriber(sighting)
+        watched.joining = watched.joining or None
+
+    def _changed(self, app_id: str, status: AppStatus) -> None:
+        self._records.note(app_id, status)
+        self._on_change(addressed(status, self._prefix + app_id))
 
     def _remember(self, app_id: str, status: AppStatus) -> None:
         self._recent[app_id] = status
@@ -314,13 +411,6 @@ class Observer:
                 if age < self._scheduler.capabilities.listing_lag:
                     break  # forgetting it now would make it unknown
             self._recent.popitem(last=False)
-
-
-def addressed(status: AppStatus, handle: str) -> AppStatus:
-    """A shallow copy for one reader, under the handle as that reader spells it."""
-    copy = object.__new__(AppStatus)
-    vars(copy).update(vars(status), handle=handle)
-    return copy
 
 
 def _answer(queries: list[asyncio.Future[Any]], sightings: dict[str, Sighting] | None) -> None:

@@ -1,51 +1,102 @@
-"""The home's index, from the event loop: concurrent calls share one trip to a thread."""
+"""The home's records, from the event loop: concurrent calls share one trip to a thread."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from typing import TypeVar
 
-from asyncjobx.home.index import Index, Record
+from asyncjobx.home.deleted import DeletedRuns, KeptOutputs
+from asyncjobx.home.index import Begun, Index, Record
 from asyncjobx.model.errors import HomeError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.pacing import calls_in_a_thread
 from asyncjobx.runner.tasks import log
 
+T = TypeVar("T")
+Run = tuple[str, str]
+"""An app's id and a uid."""
+
 
 class Records:
-    """Calls take effect in the order in which they were made."""
+    """Calls take effect in the order in which they were made.
 
-    def __init__(self, index: Index) -> None:
+    There is no `index` where the scheduler keeps its own records, and no `deleted` without a
+    home. Then writes do nothing, and reads find nothing.
+    """
+
+    def __init__(self, index: Index | None, deleted: DeletedRuns | None) -> None:
         self._index = index
-        self._call = calls_in_a_thread(size=200)
+        self._deleted = deleted
+        self._calls = calls_in_a_thread(size=200)
 
-    async def begin(self, app_id: str, record: Record) -> Record | None:
-        earlier: Record | None = await self._call(partial(self._index.begin, app_id, record))
-        return earlier
+    @property
+    def has_index(self) -> bool:
+        return self._index is not None
 
-    async def read(self, app_ids: Iterable[str]) -> dict[str, Record]:
-        def read_all() -> dict[str, Record]:
-            return {app_id: record for app_id in app_ids if (record := self._index.read(app_id))}
+    async def begin(self, app_id: str, record: Record) -> Begun | None:
+        return await self._call(partial(self._index.begin, app_id, record)) if self._index else None
 
-        records: dict[str, Record] = await self._call(read_all)
-        return records
+    async def accept(self, begun: Begun | None, uid: str | None) -> None:
+        if self._index and begun:
+            await self._if_possible(partial(self._index.accept, begun, uid))
 
-    async def remove(self, app_id: str) -> None:
-        await self._call(partial(self._index.remove, app_id))
-
-    async def settle(self, app_id: str, fingerprint: str, *, accepted: bool) -> None:
-        write = partial(self._index.settle, app_id, fingerprint, accepted=accepted)
-        await self._call(partial(_if_possible, write))
+    async def withdraw(self, begun: Begun | None) -> None:
+        if self._index and begun:
+            await self._if_possible(partial(self._index.withdraw, begun))
 
     def note(self, app_id: str, status: AppStatus) -> None:
         """Keep a status, in the background."""
-        self._call(partial(_if_possible, partial(self._index.note, app_id, status)))
+        if self._index:
+            self._calls(partial(_try_writing, partial(self._index.note, app_id, status)))
+
+    async def read(self, app_ids: Collection[str]) -> dict[str, Record]:
+        if not (app_ids and (index := self._index)):
+            return {}
+        return await self._call(lambda: {i: record for i in app_ids if (record := index.read(i))})
+
+    async def journals(self, app_id: str) -> list[str]:
+        return await self._call(partial(self._index.journals, app_id)) if self._index else []
+
+    async def remove(
+        self, app_id: str, uid: str | None, earlier: Collection[str], *, is_latest: bool
+    ) -> None:
+        if self._index:
+            await self._call(partial(self._index.remove, app_id, uid, earlier, is_latest=is_latest))
+
+    async def add_outcome(self, app_id: str, status: AppStatus) -> None:
+        if self._deleted:
+            await self._if_possible(partial(self._deleted.add_outcome, app_id, status))
+
+    async def outcomes(self, runs: Iterable[Run]) -> dict[Run, AppStatus]:
+        if not (deleted := self._deleted):
+            return {}
+        return await self._call(lambda: {r: end for r in runs if (end := deleted.outcome(*r))})
+
+    async def add_outputs(self, app_id: str, kept: KeptOutputs) -> None:
+        if self._deleted:
+            await self._if_possible(partial(self._deleted.add_outputs, app_id, kept))
+
+    async def outputs(self, app_id: str) -> list[KeptOutputs]:
+        return await self._call(partial(self._deleted.outputs, app_id)) if self._deleted else []
+
+    async def forget_outputs(self, app_id: str, uid: str | None) -> None:
+        if self._deleted:
+            await self._call(partial(self._deleted.forget_outputs, app_id, uid))
 
     async def flush(self) -> None:
-        await self._call(lambda: None)
+        if self._index:
+            await self._call(lambda: None)
+
+    async def _call(self, call: Callable[[], T]) -> T:
+        result: T = await self._calls(call)
+        return result
+
+    async def _if_possible(self, write: Callable[[], None]) -> None:
+        await self._call(partial(_try_writing, write))
 
 
-def _if_possible(write: Callable[[], None]) -> None:
+def _try_writing(write: Callable[[], None]) -> None:
     """The backend has the truth, so a full disk must not turn its answer into an error."""
     try:
         write()

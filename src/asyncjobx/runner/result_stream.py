@@ -17,14 +17,15 @@ from asyncjobx.model.errors import (
     UnknownAppError,
     UsageError,
 )
+from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.options import Cfg
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.runner.capabilities import check_app_id
-from asyncjobx.runner.observer import addressed
 from asyncjobx.runner.planner import Launch, WorkspaceLike
 from asyncjobx.runner.routing import Target
+from asyncjobx.runner.sightings import addressed
 from asyncjobx.runner.streams import Opener, Stream
 from asyncjobx.runner.workspaces import Shared
 
@@ -84,6 +85,8 @@ class ResultStream(Stream[Result]):
             "parent_run_id": parent_run_id,
             "shared": shared,
         }
+        self._dependencies: dict[str, tuple[str | None, bool]] = {}
+        """By id: the uid of each run in `after`, and whether it has succeeded."""
         self._unfinished = asyncio.Semaphore(limit) if limit else None
         self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
         self._results: deque[Result] = deque()
@@ -132,13 +135,17 @@ class ResultStream(Stream[Result]):
         try:
             try:
                 app_id = None if self._prefix is None else await self._choose_id(target, key)
-                plan = await engine.planner.plan(app, target, app_id=app_id, **self._plan_arguments)
+                succeeded = await self._succeeded_dependencies(target)
+                plan = await engine.planner.plan(
+                    app, target, app_id=app_id, succeeded=succeeded, **self._plan_arguments
+                )
                 handle = await self._submit(plan)
             finally:
                 self._starting.release()
+            uid = plan._launch.uid
             del plan, app  # waiting for many apps should not keep all their requests
             app_id = handle.removeprefix(backend.prefix)
-            status = await (backend.wait(app_id) if self._wait else backend.status(app_id))
+            status = await (backend.wait if self._wait else backend.status)(app_id, uid)
             self._results.append((key, addressed(status, handle)))
         except AsyncJobXError as error:
             self._results.append((key, error))
@@ -149,6 +156,20 @@ class ResultStream(Stream[Result]):
                 self._unfinished.release()
             self._pending -= 1
             self._changed.set()
+
+    async def _succeeded_dependencies(self, target: Target) -> list[str]:
+        """Later apps wait for the same runs as the first, which may have been deleted by then."""
+        backend = target.backend
+        for handle in self._plan_arguments["after"] if backend.capabilities.uids else ():
+            app_id = handle.removeprefix(backend.prefix)
+            uid, succeeded = self._dependencies.get(app_id, (None, False))
+            if succeeded or not (target.capabilities.after and is_app_id(app_id)):
+                continue  # the plan refuses what cannot be waited for
+            status, deleted = await backend.sight(app_id, uid)
+            self._dependencies[app_id] = status.uid, status.state is AppState.SUCCEEDED
+            if deleted and status.state is not AppState.SUCCEEDED:
+                raise UsageError(f"after: {handle} ended {status.state}, and was deleted")
+        return [app_id for app_id, (_, succeeded) in self._dependencies.items() if succeeded]
 
     async def _submit(self, plan: Plan) -> str:
         """A sweep is resumed even though its folder has changed, as by its own output."""

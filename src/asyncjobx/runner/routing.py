@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import os
+import posixpath
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from asyncjobx.config.settings import Config
+from asyncjobx.home.deleted import DeletedRuns
 from asyncjobx.home.index import Index
 from asyncjobx.home.layout import Home, Place
-from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UsageError
+from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError, RunnerClosedError, UsageError
 from asyncjobx.model.handles import Handle, is_app_id, parse_handle
 from asyncjobx.model.options import Cfg, option_set, read_cfg
 from asyncjobx.model.status import AppStatus
@@ -143,6 +146,7 @@ class Router:
             if spec.connection and not spec.secret and spec.key in resolved.explicit
         }
         backend = self._backend(entry, place, options)
+        connection |= _learn_output_url(backend, resolved)
         shown = {**resolved.values, **specs.dump(options)}
         capabilities = backend.scheduler.capabilities_for(options)
         return Target(
@@ -174,10 +178,19 @@ class Router:
     def _make_reader(self, place: Place, app_id: str) -> Backend:
         entry = self._registry.find("schedulers", f"{place.scheduler}@{place.distribution}")
         specs = option_set(entry.load_class(Scheduler).Options)
-        record = Index(self._home.folder(place)).read(app_id) if self._home else None
-        cfg = {k: v for k, v in record.connection.items() if specs.find(k)} if record else {}
+        cfg = {k: v for k, v in self._connection(place, app_id).items() if specs.find(k)}
         resolved = resolve_options(self._config, self._registry, entry, cfg)
-        return self._backend(entry, place, specs.build(resolved.values, partial=True))
+        backend = self._backend(entry, place, specs.build(resolved.values, partial=True))
+        _learn_output_url(backend, resolved)
+        return backend
+
+    def _connection(self, place: Place, app_id: str) -> Mapping[str, Any]:
+        """The options with which the app was submitted from here, also if it has been deleted."""
+        if self._home is None:
+            return {}
+        if record := Index(self._home.folder(place)).read(app_id):
+            return record.connection
+        return next((k.connection for k in DeletedRuns(self._home, place).outputs(app_id)), {})
 
     def _backend(self, entry: Entry, place: Place, options: object) -> Backend:
         cls: type[Scheduler[Any]] = entry.load_class(Scheduler)
@@ -189,7 +202,22 @@ class Router:
             if own_records and folder is None:
                 raise UsageError(f"scheduler {place.scheduler} needs a home, and home is False")
             context = SchedulerContext(location=place.location, options=options, directory=folder)
-            records = Records(Index(folder)) if folder and not own_records else None
+            index = Index(folder) if folder and not own_records else None
+            records = Records(index, DeletedRuns(self._home, place) if self._home else None)
             backend = Backend(cls(context), self.prefix(place), records, self._on_change)
             self._backends.setdefault(key, backend)
         return self._backends[key]
+
+
+def _learn_output_url(backend: Backend, resolved: ResolvedOptions) -> dict[str, str]:
+    """Have the backend know where its outputs are read. Returns what the home should keep."""
+    root, url = resolved.values.get("output_root"), resolved.values.get("output_url")
+    if backend.capabilities.outputs != "root" or not url:
+        return {}
+    if "://" not in url:
+        url = os.path.abspath(os.path.expanduser(url))
+    elif re.search(r"://[^/@]*:[^/]*@", url):
+        problem = "it is stored and shown, so put its password in fsspec's own configuration"
+        raise InvalidOptionError("output_url", f"option output_url: {problem}")
+    backend.output_urls[posixpath.normpath(root) if root else None] = url
+    return {"output_url": url}

@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import functools
 import math
+import os
 import re
 import time
 import warnings
@@ -14,6 +15,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, Self
 
 from asyncjobx.config.settings import ConfigSource
@@ -24,14 +26,16 @@ from asyncjobx.model.options import Cfg
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.workspace import Progress
+from asyncjobx.runner import deleting
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.event_stream import EventStream
 from asyncjobx.runner.lines import LogQuery
 from asyncjobx.runner.listing import home_handles, home_statuses
 from asyncjobx.runner.log_stream import LogStream
-from asyncjobx.runner.observer import addressed
+from asyncjobx.runner.outputs import RunOutputs
 from asyncjobx.runner.planner import WorkspaceLike
 from asyncjobx.runner.result_stream import ResultStream
+from asyncjobx.runner.sightings import addressed
 from asyncjobx.runner.tasks import SharedCalls, shielded
 
 
@@ -40,7 +44,10 @@ class Runner:
 
     `config` is a TOML file or a mapping of that shape, and replaces the usual files. `home` is a
     folder, or False to keep nothing on disk, which `local` cannot do. `plugins` are added to the
-    installed ones. `progress` hears of long workspace builds, from any thread.
+    installed ones. `progress` hears of long workspace builds and pulls, from any thread.
+
+    An id can be used again after `delete`. A call stays with the run that it first sees, or with
+    the one that `uid` names.
 
     Every call is safe to cancel. A submit that has reached the backend goes on without its
     caller, so choose an `app_id` if you need to find it afterwards.
@@ -56,6 +63,7 @@ class Runner:
         progress: Progress | None = None,
     ) -> None:
         self._make_engine = functools.partial(Engine, config, home, [*plugins], profile, progress)
+        self._progress = progress or (lambda what, done, total: None)
         self._engine: Engine | None = None
         self._starting = SharedCalls()
         self._closing: asyncio.Task[None] | None = None
@@ -148,43 +156,70 @@ class Runner:
             target = await call.engine.router.target(scheduler, cfg, partial=True)
             return await call.engine.planner.build_workspace(app, target, workspace)
 
-    async def status(self, handle: str) -> AppStatus:
+    async def status(self, handle: str, *, uid: str | None = None) -> AppStatus:
         """The status now; in an outage the last one known, marked `stale`. A refusal raises."""
         async with _Call(self, "status", handle) as call:
             backend, app_id = await call.engine.router.route(handle)
-            return addressed(await backend.status(app_id), handle)
+            return addressed(await backend.status(app_id, uid), handle)
 
-    async def wait(self, handle: str, timeout: float | None = None) -> AppStatus:
+    async def wait(
+        self, handle: str, timeout: float | None = None, *, uid: str | None = None
+    ) -> AppStatus:
         """The final status. `WaitTimeoutError` leaves the app running."""
         async with _Call(self, "wait", handle) as call:
             backend, app_id = await call.engine.router.route(handle)
             if timeout is None:
-                return addressed(await backend.wait(app_id), handle)
+                return addressed(await backend.wait(app_id, uid), handle)
             if not isinstance(timeout, int | float) or math.isnan(timeout):
                 raise UsageError(f"timeout: expected a number of seconds, not {timeout!r}")
             latest: dict[str, AppStatus] = {}
             # A timeout of 0 asks whether it has ended, which takes one answer.
-            if timeout <= 0 and latest.setdefault("", await backend.status(app_id)).is_terminal():
-                return addressed(latest[""], handle)
+            if timeout <= 0:
+                latest[""] = await backend.status(app_id, uid)
+                if latest[""].is_terminal():
+                    return addressed(latest[""], handle)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    final = await backend.wait(app_id, functools.partial(latest.__setitem__, ""))
-                    return addressed(final, handle)
+                    seen = functools.partial(latest.__setitem__, "")
+                    return addressed(await backend.wait(app_id, uid, seen), handle)
             raise WaitTimeoutError(
                 handle, timeout, addressed(latest[""], handle) if latest else None
             )
 
-    async def cancel(self, handle: str) -> None:
+    async def cancel(self, handle: str, *, uid: str | None = None) -> None:
         """Returns once the backend has accepted it. The record and the logs stay."""
         async with _Call(self, "cancel", handle) as call:
             backend, app_id = await call.engine.router.route(handle)
-            await backend.cancel(app_id)
+            await backend.cancel(app_id, await backend.status(app_id, uid))
 
-    async def delete(self, handle: str) -> None:
-        """Cancel the app, and remove its record and logs. That frees its id, where possible."""
+    async def delete(
+        self, handle: str, *, outputs: bool = False, uid: str | None = None
+    ) -> str | None:
+        """Cancel the app, and remove its record and logs. That frees its id, where possible.
+
+        Its outputs are kept, and their location is returned. `outputs` removes them too; if no
+        app has the id, it removes what deleted ones have left.
+        """
         async with _Call(self, "delete", handle) as call:
             backend, app_id = await call.engine.router.route(handle)
-            await backend.delete(app_id)
+            status, location = await deleting.delete(backend, app_id, uid, outputs=outputs)
+            await call.engine.deleted(backend.prefix + app_id, status.uid if status else None)
+            return location
+
+    async def pull(
+        self, handle: str, to: str | os.PathLike[str], *, include: str | Iterable[str] = ()
+    ) -> Path:
+        """Copy the app's outputs to `to/APP_ID`, and return that folder.
+
+        It works while the app runs and after it was deleted, and skips the files that it has.
+        With `include`, only files whose path, name or folder matches one of those globs come.
+        """
+        from asyncjobx.runner.pulling import pull
+
+        async with _Call(self, "pull", handle) as call:
+            run = await RunOutputs.latest(*await call.engine.router.route(handle))
+            globs = [include] if isinstance(include, str) else [*include]
+            return await pull(run, Path(to).expanduser(), globs, self._progress)  # noqa: ASYNC240
 
     async def describe(self, handle: str) -> AppDef:
         """The app as it was submitted."""

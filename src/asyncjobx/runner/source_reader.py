@@ -31,6 +31,7 @@ class Reading:
     backend: Backend
     app_id: str
     handle: str
+    uid: str | None
     query: LogQuery
     outbox: Outbox
     tasks: Tasks
@@ -167,6 +168,7 @@ class SourceReader:
             follow=follow,
             offset=0 if splitter.time else splitter.count,
             since_ns=max(splitter.time, reading.query.since_ns or 0) or None,
+            uid=reading.uid,
         )
         return contextlib.aclosing(reading.backend.scheduler.logs(request))
 

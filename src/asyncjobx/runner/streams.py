@@ -108,8 +108,8 @@ class LineStream(Stream[T]):
             for line in self._lines:
                 return line
 
-    def _reading(self, backend: Backend, app_id: str, handle: str) -> Reading:
-        return Reading(backend, app_id, handle, self._query, self._outbox, self._tasks)
+    def _reading(self, backend: Backend, app_id: str, handle: str, uid: str | None) -> Reading:
+        return Reading(backend, app_id, handle, uid, self._query, self._outbox, self._tasks)
 
     def _unpack(self, lines: Lines) -> Iterator[LogLine]:
         return lines.objects()

@@ -26,6 +26,7 @@ async def find_tail(
             since_ns=reading.query.since_ns,
             last_bytes=size,
             last_lines=records,
+            uid=reading.uid,
         )
         tail = await retrying(functools.partial(_scan, reading, request, wanted, ended))
         position = tail.start()

@@ -73,10 +73,12 @@ class SharedCalls(Tasks):
 def shielded() -> contextlib.AbstractContextManager[object]:
     """Lets clean-up wait inside a cancelled anyio scope, which would cancel every `await`.
 
-    A program that has not imported anyio has no such scope, and is spared the slow import.
+    A program that has not imported anyio has no such scope, and is spared the slow import. Nor
+    has one in which another thread is still importing anyio or its asyncio backend.
     """
-    anyio = sys.modules.get("anyio")
-    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()
+    backend = sys.modules.get("anyio._backends._asyncio")
+    scope = getattr(backend, "backend_class", None) and sys.modules["anyio"].CancelScope
+    return scope(shield=True) if scope else contextlib.nullcontext()
 
 
 def translated(error: Exception, owner: object) -> AsyncJobXError:

@@ -27,6 +27,7 @@ from asyncjobx import (
     RoleStatus,
     Stream,
     SubmitUnknownError,
+    UnknownAppError,
     VolumeMount,
 )
 from asyncjobx.plugins import (
@@ -54,6 +55,9 @@ _CAPABILITIES = Capabilities(
     time_limit=True,
     workspace="dir",
     overlays="fake",
+    secrets=True,
+    uids=True,
+    outputs="root",
     max_poll_interval=60,
     log_poll_interval=0.01,
 )
@@ -107,8 +111,11 @@ class FakeJob:
     ) -> None:
         self.submission = submission
         self.request = request
+        self.secrets = submission.secret_values
+        """The values that the job was given, by role and variable."""
         self.state = AppState.PENDING
         self.attempt = 0
+        self._has_uid = True
         self._changed = changed
         self._failure: tuple[str, int, int] | None = None
         self._times: dict[str, Any] = {"submit_time": datetime.now(UTC)}
@@ -181,6 +188,8 @@ class FakeJob:
             ],
             name=app.name,
             metadata={key: v for key, v in app.metadata.items() if isinstance(v, str)},
+            uid=self.submission.uid if self._has_uid else None,
+            output_dir=self.submission.output_dir,
             **self._times,
         )
 
@@ -294,7 +303,7 @@ class _Connection(Scheduler[_Options]):
     def plan(self, submission: Submission[_Options]) -> dict[str, Any]:
         return {"id": submission.app_id, "queue": submission.options.queue}
 
-    async def submit(self, submission: Submission[_Options], request: Any) -> None:
+    async def submit(self, submission: Submission[_Options], request: Any) -> str:
         fake = self.fake
         fake._call("submit")
         fault = fake._submit_faults.pop(0) if fake._submit_faults else ""
@@ -302,6 +311,7 @@ class _Connection(Scheduler[_Options]):
             raise BackendRefusedError(fault)
         if (job := fake.jobs.get(submission.app_id)) is None:
             job = fake.jobs[submission.app_id] = FakeJob(submission, request, fake._changed)
+            job._has_uid = self.capabilities.uids
             fake.calls["start"] += 1
             if fake.on_submit:
                 fake.on_submit(job)
@@ -309,6 +319,7 @@ class _Connection(Scheduler[_Options]):
             raise SubmitUnknownError(submission.handle, "the reply was lost")
         if job.submission.fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
+        return job.submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus]:
         self.fake._call("poll")
@@ -318,14 +329,14 @@ class _Connection(Scheduler[_Options]):
         self.fake._call("list")
         return await self._statuses([*self.fake.jobs])
 
-    async def cancel(self, app_id: str) -> None:
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
         self.fake._call("cancel")
-        if job := self.fake.jobs.get(app_id):
+        if job := self._job(app_id, uid):
             job.cancel()
 
-    async def delete(self, app_id: str) -> None:
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
         self.fake._call("delete")
-        if app_id in self.fake.jobs:
+        if (uid or not self.capabilities.uids) and self._job(app_id, uid):
             self.fake.forget(app_id)
 
     async def describe(self, app_id: str) -> AppDef | None:
@@ -344,13 +355,15 @@ class _Connection(Scheduler[_Options]):
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         self.fake._call("log_sources")
-        job = self.fake.jobs.get(app_id)
+        job = self._job(app_id, status.uid)
         return job._sources() if job else []
 
     async def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         fake = self.fake
         fake._call("logs")
-        if (job := fake.jobs.get(request.app_id)) is None:
+        if (job := self._job(request.app_id, request.uid)) is None:
+            if request.app_id in fake.jobs:
+                raise UnknownAppError(request.app_id)
             return
         cuts, since = fake._cuts, (request.since_ns or 0) // _SECOND * _SECOND
         records = job._logs.setdefault(request.source.key, [])
@@ -375,6 +388,10 @@ class _Connection(Scheduler[_Options]):
             elif time_ns >= since:
                 yield LogChunk(data, time_ns=time_ns)
             sent += 1
+
+    def _job(self, app_id: str, uid: str | None) -> FakeJob | None:
+        job = self.fake.jobs.get(app_id)
+        return job if job and uid in (None, job.submission.uid) else None
 
     async def _statuses(self, app_ids: Sequence[str]) -> dict[str, AppStatus]:
         statuses = {}

@@ -34,6 +34,7 @@ from asyncjobx import (
     UnsupportedError,
     parse_handle,
 )
+from asyncjobx.testing.safety import SafetyChecks
 from asyncjobx.testing.subject import Bench, Subject, new_id
 
 _LONG = "echo started; sleep 900"
@@ -58,7 +59,7 @@ asyncio.run(main())
 
 @pytest.mark.asyncio
 @pytest.mark.filterwarnings("ignore::asyncjobx.PlanWarning")
-class SchedulerConformance:
+class SchedulerConformance(SafetyChecks):
     """Inherit it in a class named `Test...`, with a fixture `subject` that gives a `Subject`.
 
     A test is skipped where the scheduler refuses its app or warns about it, as the promises allow.

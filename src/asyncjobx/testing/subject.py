@@ -25,6 +25,7 @@ from asyncjobx import (
     StatusChange,
     UnsupportedError,
 )
+from asyncjobx.model.mounts import Mount
 from asyncjobx.plugins import Capabilities
 from asyncjobx.runner.runner import engine_of
 
@@ -52,6 +53,10 @@ class Subject:
     """The backend cannot be reached inside the block, while its jobs go on."""
     cut_streams: Callable[[], Awaitable[object]] | None = None
     """Breaks the open connections to the backend."""
+    mounts: Sequence[Mount] = ()
+    """Given to every role, as for the storage that holds `output_root`."""
+    dump: Callable[[], Awaitable[str]] | None = None
+    """All that the backend shows of its jobs, but for where it keeps secrets private."""
 
 
 @dataclass
@@ -91,10 +96,14 @@ class Bench:
     async def __aexit__(self, *exc_info: object) -> None:
         async def delete(handle: str) -> None:
             with suppress(AsyncJobXError):
-                await self.runner.delete(handle)
+                await self.runner.delete(handle, outputs=self.has_outputs)
 
         async with self.runner, self.deadline():
             await asyncio.gather(*map(delete, await self.runner.handles()))
+
+    @property
+    def has_outputs(self) -> bool:
+        return self.capabilities.outputs == "own" or "output_url" in self.subject.cfg
 
     def new_runner(self) -> Runner:
         return Runner(self.subject.config, self.home, self.subject.plugins)
@@ -112,6 +121,7 @@ class Bench:
 
     def role(self, script: str, *args: str, name: str = "main", **fields: Any) -> Role:
         defaults: dict[str, Any] = {"image": self.subject.image, "resource": self.subject.resource}
+        defaults["mounts"] = [*self.subject.mounts]
         return Role(name, entrypoint="sh", args=["-c", script, "sh", *args], **defaults | fields)
 
     def app(self, script: str, *args: str, **fields: Any) -> AppDef:

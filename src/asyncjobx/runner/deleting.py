@@ -1,0 +1,81 @@
+"""Deletes one run: never a later one with its id, and its outputs only when asked."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from asyncjobx.home.deleted import KeptOutputs
+from asyncjobx.model.errors import OutputError, UnknownAppError
+from asyncjobx.model.status import AppStatus, other_run
+from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.outputs import RunOutputs
+from asyncjobx.runner.sightings import as_deleted
+
+_STOP_TIMEOUT = 180  # for a cancelled app to end before it is deleted anyway
+
+
+async def delete(
+    backend: Backend, app_id: str, uid: str | None, *, outputs: bool
+) -> tuple[AppStatus | None, str | None]:
+    """Returns the run's last status, if there was a run, and where its outputs are kept."""
+    records = backend.records
+    # Listed before the status is asked, so that none of them is of a run that came after it.
+    journals = await records.journals(app_id)
+    try:
+        status, is_gone = await backend.sight(app_id, uid)
+    except UnknownAppError:
+        found = outputs and await _remove_kept_outputs(backend, app_id, uid)
+        if uid is None:  # a submit that was cut short may have left a claim and a record
+            await backend.call_for_run(backend.scheduler.delete, app_id, None)
+            await records.remove(app_id, None, journals, is_latest=True)
+        if found or (journals and uid is None):
+            return None, None
+        raise
+    if not status.is_terminal():
+        await backend.cancel(app_id, status)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_TIMEOUT):
+                status = await backend.wait(app_id, status.uid)
+    status, record = as_deleted(status), await backend.record(app_id, status.uid)
+    kept = await records.outputs(app_id) if is_gone else []
+    connection = next(
+        (k.connection for k in kept if k.status.uid == status.uid),
+        record.connection if record else {},
+    )
+    run = RunOutputs(backend, app_id, status, connection)
+
+    if outputs:  # first, so that it makes room on a full disk
+        await run.remove()
+    if status.uid:  # before the run goes, so that no waiter finds it gone without a word
+        await records.add_outcome(app_id, status)
+    location = await backend.call_for_run(backend.scheduler.delete, app_id, status.uid)
+    if outputs:
+        if location:
+            await run.remove()
+        location = None
+        await records.forget_outputs(app_id, status.uid)
+    elif backend.capabilities.outputs != "own":
+        location = status.output_dir if await _may_have_files(run) else None
+    if location:
+        await records.add_outputs(app_id, KeptOutputs(status, location, connection))
+    await records.remove(app_id, status.uid, journals, is_latest=not is_gone)
+    backend.observer.forget(app_id, status.uid)
+    return status, location
+
+
+async def _remove_kept_outputs(backend: Backend, app_id: str, uid: str | None) -> bool:
+    kept = [k for k in await backend.records.outputs(app_id) if not other_run(k.status.uid, uid)]
+    for status, _, connection in kept:
+        await RunOutputs(backend, app_id, status, connection).remove()
+        await backend.records.forget_outputs(app_id, status.uid)
+    return bool(kept)
+
+
+async def _may_have_files(run: RunOutputs) -> bool:
+    if not run.status.output_dir:
+        return False
+    try:
+        return bool(await run.list())
+    except OutputError:  # this machine cannot look
+        return True

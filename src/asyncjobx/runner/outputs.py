@@ -1,0 +1,86 @@
+"""Finds the outputs of a run: through its scheduler, or under the option `output_url`."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import re
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError, UnsupportedError
+from asyncjobx.model.status import AppStatus
+from asyncjobx.plugins.outputs import FolderOutputs, OutputFile, Outputs, Piece
+from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.tasks import translated
+
+
+@dataclass
+class RunOutputs:
+    backend: Backend
+    app_id: str
+    status: AppStatus
+    connection: dict[str, Any]
+    """The options that the home has recorded for the run."""
+
+    @classmethod
+    async def latest(cls, backend: Backend, app_id: str) -> RunOutputs:
+        """Of the run that has the id, or else of the last deleted one that left any."""
+        try:
+            status = await backend.status(app_id)
+        except UnknownAppError:
+            for kept in await backend.records.outputs(app_id):
+                return cls(backend, app_id, kept.status, kept.connection)
+            raise
+        record = await backend.record(app_id, status.uid)
+        return cls(backend, app_id, status, record.connection if record else {})
+
+    @property
+    def handle(self) -> str:
+        return self.backend.prefix + self.app_id
+
+    async def list(self) -> Sequence[OutputFile]:
+        return await self.backend.call(lambda: self._storage().list())
+
+    async def read(self, files: Sequence[OutputFile]) -> AsyncGenerator[Piece, None]:
+        try:
+            async with contextlib.aclosing(self._storage().read(files)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except AsyncJobXError:
+            raise
+        except Exception as error:
+            raise translated(error, self.backend.prefix) from error
+
+    async def remove(self) -> None:
+        if self.backend.capabilities.outputs == "own" or self.status.output_dir:
+            await self.backend.call(lambda: self._storage().remove())
+
+    def _storage(self) -> Outputs:
+        kind, folder = self.backend.capabilities.outputs, self.status.output_dir
+        if kind == "own":
+            return self.backend.scheduler.outputs(self.app_id, self.status)
+        if kind is None:
+            raise UnsupportedError(f"{self.handle}: this scheduler keeps no outputs")
+        if not folder:
+            raise UnsupportedError(
+                f"{self.handle} has no output folder. Submit it with the options output_root, a "
+                "folder on storage that the jobs have mounted, and output_url, the path or URL at "
+                "which this machine reads that folder"
+            )
+        root, name = posixpath.split(folder)
+        # The backend tells the name, and it must not lead a removal to any other folder.
+        if not re.fullmatch(rf"{re.escape(self.app_id)}-[0-9a-f]{{16}}", name):
+            raise OutputError(f"{self.handle} names {folder}, which is not a run's output folder")
+        urls = self.backend.output_urls
+        url = self.connection.get("output_url") or urls.get(
+            posixpath.normpath(root), urls.get(None)
+        )
+        if not url:
+            raise OutputError(
+                f"the outputs of {self.handle} are in {folder}. To reach them from here, set "
+                f'output_root = "{root}" and output_url, the path or URL at which this machine '
+                f"reads that folder, under [schedulers.{self.handle.partition('://')[0]}]"
+            )
+        return FolderOutputs(f"{url.rstrip('/')}/{name}")

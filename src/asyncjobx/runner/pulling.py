@@ -1,0 +1,71 @@
+"""Copies a run's outputs to this machine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fnmatch
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from asyncjobx.model.errors import OutputError
+from asyncjobx.plugins.outputs import OutputFile, Piece, place_outputs
+from asyncjobx.plugins.pacing import retrying
+from asyncjobx.plugins.workspace import Progress
+from asyncjobx.runner.destination import Destination
+from asyncjobx.runner.outputs import RunOutputs
+from asyncjobx.runner.tasks import shielded
+
+T = TypeVar("T")
+_BATCH_BYTES = 1 << 20
+_BATCH_PIECES = 256  # small files share one trip to a thread
+
+
+async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Progress) -> Path:
+    destination = Destination(to, run.app_id, run.status)
+
+    async def on_disk(step: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await asyncio.to_thread(step, *arguments)
+        except OSError as error:
+            raise OutputError(f"cannot write to {destination.folder}: {error}") from error
+
+    async def copy_what_is_missing() -> None:
+        files = await asyncio.to_thread(_chosen, await run.list(), include)
+        missing = await on_disk(destination.prepare, files)
+        what, done, total = f"pulling {run.app_id}", 0, sum(file.size for file in missing)
+        if not missing:
+            return
+        batch: list[Piece] = []
+        size = 0
+        try:
+            async with contextlib.aclosing(run.read(missing)) as pieces:
+                async for piece in pieces:
+                    batch.append(piece)
+                    size += len(piece[1])
+                    if size >= _BATCH_BYTES or len(batch) == _BATCH_PIECES:
+                        await on_disk(destination.write, batch)
+                        done, batch, size = done + size, [], 0
+                        progress(what, min(done, total), total)
+            await on_disk(destination.write, batch)
+            await on_disk(destination.finish)
+        finally:
+            with shielded():
+                await on_disk(destination.discard)
+        progress(what, total, total)
+
+    await retrying(copy_what_is_missing)
+    return destination.folder
+
+
+def _chosen(files: Sequence[OutputFile], include: Sequence[str]) -> list[OutputFile]:
+    """A glob may match a file's path or name, or those of a folder that it is in."""
+    globs = [glob.removeprefix("./").rstrip("/") for glob in include]
+
+    def matches(file: OutputFile) -> bool:
+        names = file.path.split("/")
+        paths = {"/".join(names[:depth]) for depth in range(1, len(names) + 1)}
+        return any(fnmatch.filter({*names, *paths}, glob) for glob in globs)
+
+    return [file for file in place_outputs(files) if not globs or matches(file)]
