@@ -128,9 +128,10 @@ async def test_every_upload_has_a_reference_that_expires(runner, proxy, tmp_path
 async def test_a_changed_snapshot_is_not_uploaded(runner, proxy, tmp_path):
     (tmp_path / "train.py").write_text(f"# {uuid.uuid4()}")
     app = await runner.build_workspace(doomed(), "ray", workspace=tmp_path)
+    plan = await runner.dryrun(app)
     Path(app.roles[0].workspace.directory, "train.py").write_text("edited")
     with pytest.raises(WorkspaceError, match="changed"):
-        await runner.submit(app)
+        await runner.schedule(plan)
     assert proxy.count(UPLOAD) == 0
 
 

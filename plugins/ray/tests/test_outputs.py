@@ -100,3 +100,10 @@ async def test_files_that_cannot_be_kept_fail_the_app_and_stay_on_the_node(runne
     left = Path(status.msg.partition("so they stay in ")[2].split(":")[1])
     assert read(left) == {"last.pt": "model\n"}
     shutil.rmtree(left.parent)
+
+
+@pytest.mark.service("ray")
+async def test_a_run_that_writes_nothing_leaves_no_folder(runner, cfg):
+    app = AppDef("a", [sh("main", "test -d $ASYNCJOBX_OUTPUT_DIR")])
+    (await runner.wait(await runner.submit(app, "ray", cfg))).raise_for_status()
+    assert os.listdir(cfg["output_root"]) == []

@@ -43,7 +43,9 @@ def configured(**options):
 @pytest.mark.parametrize("call", ["status", "wait", "describe", "cancel", "delete"])
 async def test_a_handle_alone_gets_no_token(head, options, call):
     async with configured(**options) as runner:
-        with pytest.raises(BackendRefusedError, match=f'dashboard_address .* "{head.address}"'):
+        with pytest.raises(
+            BackendRefusedError, match=f'dashboard_address .* "http://{head.address}"'
+        ):
             await getattr(runner, call)(head.handle)
     assert head.seen
     assert TOKEN not in str(head.seen)

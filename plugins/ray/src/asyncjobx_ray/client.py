@@ -141,9 +141,10 @@ class Client:
         status = response.status
         if status in (401, 403) and not self._is_configured:
             self._token = None  # the address may be in the environment by the next call
+            advice = endpoint.how_to_configure(self._location, self.url)
             return BackendRefusedError(
                 f"Ray at {self.url} needs a token, which is sent only to an address that your "
-                f"configuration names. If you trust it, {endpoint.how_to_configure(self._location)}"
+                f"configuration names. If you trust it, {advice}"
             )
         if status in (401, 403):
             self._token = None  # it may have been renewed by the next call

@@ -39,12 +39,11 @@ def is_configured(location: str, options: RayOptions) -> bool:
     return (location if location.startswith(_LAUNCHED) else _normal(location)) in named
 
 
-def how_to_configure(location: str) -> str:
+def how_to_configure(location: str, url: str) -> str:
     table = "under [schedulers.ray] in asyncjobx.toml"
     if location.startswith(_LAUNCHED):
         return f'set cluster_name = "{location.removeprefix(_LAUNCHED)}" {table}'
-    address = _normal(location)
-    return f'set $RAY_API_SERVER_ADDRESS, or dashboard_address {table}, to "{address}"'
+    return f'set $RAY_API_SERVER_ADDRESS, or dashboard_address {table}, to "{url}"'
 
 
 def base_url(location: str, options: RayOptions) -> str:

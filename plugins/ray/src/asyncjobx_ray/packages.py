@@ -17,8 +17,8 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Any
 
-from asyncjobx import InvalidOptionError, Workspace, WorkspaceError
-from asyncjobx.plugins import IgnoreRules, Submission, digest_files, list_workspace
+from asyncjobx import InvalidOptionError, WorkspaceError
+from asyncjobx.plugins import Submission
 from asyncjobx_ray.client import Client
 from asyncjobx_ray.options import RayOptions
 from asyncjobx_ray.request import DRIVER_PACKAGE, archive_name
@@ -52,7 +52,7 @@ class Packages:
         return job
 
     async def _workspace(self, digest: str, folder: str) -> str:
-        # Earlier releases uploaded unchecked content, under the hash of the archive's name alone.
+        # The Runner has verified the folder. The first release did not, so its names are avoided.
         name = _package_name(f"verified {archive_name(digest)}".encode())
         async with self._turn:
             if not await self._client.hold_package(name):
@@ -98,22 +98,11 @@ def _pack_workspace(digest: str, folder: str) -> IO[bytes]:
         ):
             for name in sorted(os.listdir(folder)):
                 archive.add(os.path.join(folder, name), name, filter=anonymous)
-        _verify(digest, folder)  # afterwards, to notice a change during the packing too
-    except (OSError, WorkspaceError) as error:
+    except OSError as error:
         file.close()
         raise WorkspaceError(f"cannot pack the workspace: {error}") from error
     file.seek(0)
     return file
-
-
-def _verify(digest: str, folder: str) -> None:
-    # This is how `dir` names a snapshot. Another builder's digest cannot be worked out here.
-    if os.path.basename(folder) == digest and re.fullmatch("[0-9a-f]{32}", digest):
-        files = list_workspace(Workspace({folder: ""}), rules=IgnoreRules)
-        if digest_files(files) != digest:
-            raise WorkspaceError(
-                f"its snapshot has been changed; remove {folder}, and submit again"
-            )
 
 
 def _requirements(named: str | None, folders: list[str]) -> list[str]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -36,6 +38,9 @@ def main() -> int:
     record = cluster.Record(spec["macros"]["app_id"])
     write_log(formats.heading(record.run))
     succeeded = asyncio.run(run(spec, record))
+    if spec["output_dir"]:
+        with contextlib.suppress(OSError):  # it goes only if the run wrote nothing
+            os.rmdir(spec["output_dir"])
     cluster.disconnect()
     return 0 if succeeded else 1
 
