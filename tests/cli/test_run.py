@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import signal
@@ -6,8 +7,11 @@ import sys
 import pytest
 
 from asyncjobx.cli import interrupts, progress
+from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.planner import Planner
 from asyncjobx.testing import FakeScheduler
 
+WORKSPACE = "Workspace: 1 file, 0 B. Left out: nothing\n"
 AWKWARD = ["two words", "it's", "$HOME", "$$5", "$(date)", "", "a\nb", "--", "-d", "--json"]
 
 
@@ -47,7 +51,7 @@ def test_a_signal_passed_on_by_a_wrapper_is_one_ctrl_c(cli, fake, monkeypatch):
 
 
 def test_a_remote_run_returns_at_once_and_ctrl_c_leaves_it(cli, fake):
-    assert cli("run", "-s", "fake", "--id", "a", "--", "true") == (0, "fake:///a\n", "")
+    assert cli("run", "-s", "fake", "--id", "a", "--", "true") == (0, "fake:///a\n", WORKSPACE)
     fake.on_submit = lambda job: signal.raise_signal(signal.SIGINT)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     result = cli("run", "-s", "fake", "--id", "b", "--wait", "--", "true")
@@ -67,11 +71,11 @@ def test_wait_and_log_on_a_remote_scheduler(cli, fake):
 def test_refusals_and_warnings(cli, plugins):
     plugins.append(fake := FakeScheduler(time_limit=False))
     fake.refuse_submits()
-    assert cli("run", "-s", "fake", "--", "x") == (3, "", "error: quota exceeded\n")
+    assert cli("run", "-s", "fake", "--", "x") == (3, "", f"{WORKSPACE}error: quota exceeded\n")
     result = cli("run", "-s", "fake", "--id", "a", "--time-limit", "1h30m", "--", "x")
     assert fake["a"].submission.app.time_limit == 5400
-    assert result.err.startswith("warning: ")
-    assert result.err.count("\n") == 1
+    assert result.err.startswith(f"{WORKSPACE}warning: ")
+    assert result.err.count("\n") == 2
     assert cli("run", "-s", "fake", "--id", "a", "--", "y").code == 2
 
 
@@ -103,6 +107,54 @@ def test_the_workspace_defaults_to_the_current_folder_unless_in_place(cli, fake,
     assert "=== APPLICATION ===" in text
     assert "queue: b\n\n=== WORKSPACE OF main (1 file) ===\nx.py" in text
     assert not fake.jobs
+
+
+@pytest.mark.parametrize("command", [["run"], ["sweep", "--over", "n=1,2,3"]])
+def test_one_line_tells_of_the_workspace(cli, fake, folder, command):
+    (folder / "train.py").write_text("#" * 1500)
+    (folder / ".gitignore").write_text("*.pt\n")
+    for name in (".env", "a.pt", "__pycache__/a.pyc", ".venv/pyvenv.cfg"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    said = cli(*command, "-s", "fake", "-d", "--", "x", "{n}").err.splitlines()
+    assert [line for line in said if "Workspace" in line] == [
+        "Workspace: 2 files, 1.5 kB. Left out: .env, .venv/, a.pt, __pycache__/"
+    ]
+    shown = cli(*command, "-s", "fake", "--dryrun", "--", "x", "{n}").out
+    assert "a.pt  (the rule '*.pt' at .gitignore:1)" in shown
+
+
+def test_run_stays_with_its_run_when_the_id_changes_hands(cli, fake, monkeypatch):
+    async def replace_the_app(runner, plan, as_json):
+        await runner.delete(plan.handle)
+        fake.on_submit = lambda job: job.finish(0)
+        await runner.submit(plan.app, "fake", app_id="a")
+
+    monkeypatch.setattr("asyncjobx.cli.run._print_handle", replace_the_app)
+    result = cli("run", "-s", "fake", "--id", "a", "--workspace", "", "--wait", "--", "x")
+    assert (result.code, "CANCELLED" in result.err) == (1, True)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Planner, "_create_home"), (Backend, "submit")])
+def test_ctrl_c_during_a_submit_spares_another_app_with_the_id(
+    cli, plugins, monkeypatch, owner, name
+):
+    plugins.append(fake := FakeScheduler(remote=False))
+    cli("run", "-s", "fake", "--id", "a", "-d", "--", "theirs")
+
+    real = getattr(owner, name)
+
+    async def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(0)
+        return await real(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    result = cli("run", "-s", "fake", "--id", "a", "--", "mine")
+    signal.signal(signal.SIGINT, before)
+    assert (result.code, fake.calls["cancel"]) == (130, 0)
+    assert "Nothing was submitted" in result.err
 
 
 def test_components(cli, fake, folder):

@@ -11,12 +11,16 @@ import pytest
 from asyncjobx import WorkspaceError
 from asyncjobx.builtin.dir_workspace import DirWorkspaceBuilder
 from asyncjobx.plugins import Provider, WorkspacePlan, hookimpl
+from asyncjobx.plugins.files import list_folder
 from asyncjobx.testing import Bench, Subject, WorkspaceConformance
 
 
 class TakesNoSnapshot(DirWorkspaceBuilder):
     async def plan(self, role):
         return replace(await super().plan(role), directory=str(role.workspace))
+
+    async def build(self, plan, progress):
+        pass
 
 
 class CopiesWhatIsThereLater(DirWorkspaceBuilder):
@@ -53,6 +57,30 @@ class TakesNothingForEmpty(DirWorkspaceBuilder):
             return WorkspacePlan(digest="empty", directory=str(self._folder / "empty"), ref=[])
 
 
+def adding(*names):
+    """It lists the right files, but its snapshot has these too."""
+
+    class Adding(DirWorkspaceBuilder):
+        async def plan(self, role):
+            plan = await super().plan(role)
+            files = list_folder(str(role.workspace))
+            return replace(plan, ref=[*plan.ref, *(f for f in files if f.path in names)])
+
+    Adding.__name__ = f"Adds-{names[0]}"
+    return Adding
+
+
+class DoesNotAskGit(DirWorkspaceBuilder):
+    async def plan(self, role):
+        plan = await super().plan(role)
+        return replace(plan, ref=[file for file in plan.ref if "pkg/data" not in file.path])
+
+
+class HidesWhatIsLeftOut(DirWorkspaceBuilder):
+    async def plan(self, role):
+        return replace(await super().plan(role), left_out=[])
+
+
 def digesting(*facts):
     class Digesting(DirWorkspaceBuilder):
         async def plan(self, role):
@@ -77,6 +105,11 @@ BREAKS = [  # the builder, the test that catches it and a part of the failing li
     (CopiesWhatIsThereLater, "a_build_is_of_what_was_planned", "says"),
     (BuildsInPlan, "a_dry_run_lists_the_files_and_builds_nothing", "home.exists"),
     (TakesNothingForEmpty, "a_missing_source_is_an_error", "raises(WorkspaceError"),
+    (adding("secret-gitignore"), "ignore_files_are_obeyed", "secret-*"),
+    (adding("secret-torchxignore"), "ignore_files_are_obeyed", "secret-*"),
+    (adding(".env"), "secrets_and_environments_stay_behind", "_found"),
+    (DoesNotAskGit, "tracked_files_travel", "pkg/data/*"),
+    (HidesWhatIsLeftOut, "a_script_that_is_left_out_is_refused", "raises(WorkspaceError"),
     (digesting("name", "content", "mode", "time"), DIGEST, "moved"),
     (digesting("name", "size", "mode"), DIGEST, "digests"),
     (digesting("name", "content"), DIGEST, "digests"),

@@ -25,7 +25,7 @@ def new_runner(home, **arguments):
 
 @pytest.fixture
 def store(tmp_path):
-    return tmp_path / "home/workspaces/dir"
+    return tmp_path / "home/workspaces/dir/2"
 
 
 @pytest.fixture
@@ -74,9 +74,9 @@ async def test_200_trials_read_a_file_to_name_it_and_to_copy_it(tree, runner, st
     project = tree("a.py")
     await until(lambda: time.time() - (project / "a.py").stat().st_ctime > _tick(project / "a.py"))
     opened, real = [], WorkspaceFile.open
-    monkeypatch.setattr(WorkspaceFile, "open", lambda f: opened.append(f.path) or real(f))
+    monkeypatch.setattr(WorkspaceFile, "open", lambda f: opened.append(f.source) or real(f))
     await asyncio.gather(*(runner.submit(app_of(project)) for _ in range(200)))
-    assert opened == ["a.py", "a.py"]
+    assert opened.count(str(project / "a.py")) == 2
     assert [path.parent.parent for path in store.rglob("a.py")] == [store]
 
 
@@ -107,14 +107,12 @@ async def test_a_change_between_plan_and_build_is_refused(tree, runner, store, t
     assert list(store.iterdir()) == []
 
 
-async def test_a_job_may_add_to_its_snapshot_but_a_change_is_pointed_out(tree, runner):
-    app = app_of(tree("a.py", "b.py"))
-    snapshot = snapshot_of(await runner.build_workspace(app))
-    (snapshot / "output").write_text("x")
-    assert (await runner.dryrun(app)).warnings == []
-    (snapshot / "a.py").write_text("edited")
-    (snapshot / "b.py").unlink()
-    assert "an earlier job changed a.py, b.py" in (await runner.dryrun(app)).warnings[0]
+async def test_a_snapshot_that_changes_after_the_plan_is_refused(tree, runner):
+    app = app_of(tree("a.py"))
+    plan = await runner.dryrun(app)
+    (snapshot_of(await runner.build_workspace(app)) / "a.py").write_text("edit")
+    with pytest.raises(WorkspaceError, match="changed after the plan"):
+        await runner.schedule(plan)
 
 
 async def test_without_a_home_the_folder_is_private_and_temporary(tree, tmp_path, monkeypatch):
@@ -133,7 +131,7 @@ async def test_without_a_home_the_folder_is_private_and_temporary(tree, tmp_path
 
 async def test_a_cancelled_build_leaves_nothing(tree, store):
     builder = DirWorkspaceBuilder(
-        WorkspaceContext(options=NoOptions(), remote=False, directory=store)
+        WorkspaceContext(options=NoOptions(), remote=False, directory=store.parent)
     )
     plan = await builder.plan(app_of(tree("a", "b")).roles[0])
     started, go_on = threading.Event(), threading.Event()
@@ -168,7 +166,7 @@ asyncio.run(main(*sys.argv[1:]))
 
 async def test_racing_and_killed_processes_leave_one_whole_snapshot(tree, store, runner):
     project = tree("a", "b", "c")
-    command = [sys.executable, "-c", RACER, project, store]
+    command = [sys.executable, "-c", RACER, project, store.parent]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     racers = [subprocess.Popen(command, **pipes) for _ in range(3)]
     assert [racer.stdout.readline() for racer in racers] == [b"copying\n"] * 3

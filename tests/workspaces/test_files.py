@@ -106,8 +106,9 @@ def test_a_builder_may_bring_its_own_rules(tree):
         def enters(self, folder):
             return True
 
-    project = tree(*FILES, {"wanted": "src/m/b.csv", ".gitignore": "*"})
+    project = tree(*FILES, {"wanted": "src/m/b.csv"})
     assert [file.path for file in listed(project, rules=Only)] == ["src", "src/m", "src/m/b.csv"]
+    assert listed(tree({".gitignore": "*.csv"}), rules=Only) == []  # the usual ones still apply
 
 
 def test_later_projects_cover_earlier_ones(tree, tmp_path):

@@ -1,10 +1,12 @@
 """The builder, on Podman's API and real registries."""
 
 import base64
+import io
 import json
 import os
 import socket
 import subprocess
+import tarfile
 import time
 import urllib.request
 import uuid
@@ -16,14 +18,17 @@ from asyncjobx_docker.builder import DockerBuilder
 from asyncjobx_docker.options import BuilderOptions
 
 from asyncjobx import (
+    AppDef,
     BackendUnavailableError,
     ConfigError,
     InvalidOptionError,
     Role,
+    Runner,
     Workspace,
     WorkspaceError,
 )
 from asyncjobx.plugins import WorkspaceContext
+from asyncjobx.testing import FakeScheduler
 
 live = pytest.mark.service("podman", "registry")
 
@@ -86,7 +91,7 @@ FILES = ["a.csv", "keep.csv", "data/x", "data/deep/y.csv", "src/main.py", "src/d
     [
         ("data/", ["data/x", "data/deep/y.csv"]),
         ("/data\r\n", ["data/x", "data/deep/y.csv"]),
-        ("# old Mac line ends\ra.csv\r", ["a.csv"]),
+        ("# a bare carriage return ends no line\ra.csv\n", []),
         ("**/data", ["data/x", "data/deep/y.csv", "src/data/z"]),
         ("*.csv\n!keep.csv", ["a.csv"]),
         ("!keep.csv\n*.csv", ["a.csv", "keep.csv"]),
@@ -106,6 +111,14 @@ FILES = ["a.csv", "keep.csv", "data/x", "data/deep/y.csv", "src/main.py", "src/d
 async def test_dockerignore(builder, project, rules, left_out):
     plan = await builder().plan(project({**dict.fromkeys(FILES, ""), ".dockerignore": rules}))
     assert set(plan.files) == {*FILES, ".dockerignore"} - set(left_out)
+
+
+async def test_the_other_ignore_files_apply_too_but_spare_the_dockerfile(builder, project):
+    rules = {".dockerignore": "!a\nb", ".gitignore": "a\nDocker*\n.*", ".asyncjobxignore": "!b"}
+    files = dict.fromkeys(["a", "b", "c", "Dockerfile.torchx"], "")
+    plan = await builder().plan(project(files | rules))
+    assert plan.files == ["Dockerfile.torchx", "c"]
+    assert plan.left_out[-1].rule == "the rule 'b' at .dockerignore:2"
 
 
 async def test_a_byte_order_mark_hides_no_base(builder, project):
@@ -226,6 +239,47 @@ async def test_push_reaches_the_registry(builder, project, busybox):
     assert steps(heard) == {"building", "pushing"}
     with urllib.request.urlopen(f"http://{registry}/v2/team/jobs/tags/list") as reply:
         assert image.rpartition(":")[2] in json.load(reply)["tags"]
+
+
+def fetch(path):
+    accept = "application/vnd.oci.image.manifest.v1+json, "
+    accept += "application/vnd.docker.distribution.manifest.v2+json"
+    url = f"http://{os.environ['ASYNCJOBX_TEST_REGISTRY']}/v2/{path}"
+    with urllib.request.urlopen(urllib.request.Request(url, headers={"Accept": accept})) as reply:
+        return reply.read()
+
+
+@live
+async def test_no_secret_is_pushed_and_delete_clears_the_daemon(project, busybox, podman, tmp_path):
+    secrets = {".env": "canary", "key": "canary", ".gitignore": "key"}
+    role, fake = project({"a": uuid.uuid4().hex, **secrets}, busybox), FakeScheduler()
+    role.entrypoint = "true"
+    repository = f"{os.environ['ASYNCJOBX_TEST_REGISTRY']}/clean"
+    cfg = {"workspace_type": "docker", "image_repo": repository}
+    async with Runner({}, tmp_path / "home", [fake]) as runner:
+        handle = await runner.submit(AppDef("a", [role]), "fake", cfg, app_id="a")
+    tag = fake["a"].submission.app.roles[0].workspace.digest
+    assert tag in podman("images")
+    async with Runner({}, tmp_path / "home", [fake]) as runner:
+        await runner.delete(handle)
+    assert tag not in podman("images")
+    layer = json.loads(fetch(f"clean/manifests/{tag}"))["layers"][-1]["digest"]
+    with tarfile.open(fileobj=io.BytesIO(fetch(f"clean/blobs/{layer}"))) as files:
+        assert {file.name for file in files if file.isfile()} == {"a", ".gitignore"}
+
+
+@live
+async def test_a_home_removes_only_its_own_images(project, busybox, podman, tmp_path):
+    role, fake = project({"a": uuid.uuid4().hex}, busybox), FakeScheduler(remote=False)
+    role.entrypoint = "true"
+    app, cfg = AppDef("a", [role]), {"workspace_type": "docker"}
+    async with Runner({}, tmp_path / "1", [fake]) as one, Runner({}, tmp_path / "2", [fake]) as two:
+        handles = [await runner.submit(app, "fake", cfg) for runner in (one, two)]
+        images = [job.submission.app.roles[0].image for job in fake.jobs.values()]
+        for runner, handle, left in zip((one, two), handles, ([images[1]], []), strict=True):
+            await runner.delete(handle)
+            listed = podman("images", "--format", "{{.Repository}}:{{.Tag}}")
+            assert [image for image in images if image in listed] == left
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Prints a dry run."""
+"""Prints a dry run, and the line about a workspace."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-from asyncjobx.cli.output import printable, show, to_yaml, warn
+from asyncjobx.cli.output import one_line, printable, say, show, to_yaml, warn
 from asyncjobx.cli.values import plural
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.serial import app_to_dict
+from asyncjobx.plugins.ignore import BYTECODE, ENV_FILE
+
+_NAMES_SHOWN = 5
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
@@ -21,7 +24,44 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "request": _plain(plan.request),
         "warnings": plan.warnings,
         "files": plan.files,
+        "left_out": plan.left_out,
     }
+
+
+class WorkspaceLines:
+    """Says what each workspace holds and leaves out, once however many plans share it."""
+
+    def __init__(self) -> None:
+        self._seen: set[str | None] = set()
+
+    def __call__(self, plan: Plan) -> None:
+        for role in plan.app.roles:
+            digest = None if role.workspace is None else role.workspace.digest
+            if role.name in plan.files and digest not in self._seen:
+                self._seen.add(digest)
+                say(one_line(_workspace_line(plan, role.name)))
+
+
+def _workspace_line(plan: Plan, role: str) -> str:
+    size, left_out = plan.sizes.get(role), plan.left_out.get(role, {})
+    line = f"Workspace: {plural(len(plan.files[role]), 'file')}"
+    line += "." if size is None else f", {_size(size)}."
+    # What a job is most likely to miss comes first, and bytecode last and only once.
+    paths = sorted(
+        left_out, key=lambda path: (left_out[path] != ENV_FILE, path.strip("/").count("/"))
+    )
+    names = [path for path in paths if left_out[path] != BYTECODE]
+    names += ["__pycache__/"] if len(names) < len(paths) else []
+    if more := names[_NAMES_SHOWN:]:
+        names[_NAMES_SHOWN:] = [f"and {len(more):,} more (--dryrun lists them)"]
+    return f"{line} Left out: {', '.join(names) or 'nothing'}"
+
+
+def _size(size: float) -> str:
+    units = ["B", "kB", "MB", "GB", "TB"]
+    while size >= 999.5 and units[1:]:
+        size, units = size / 1000, units[1:]
+    return f"{size:.3g} {units[0]}"
 
 
 def print_plan(plan: Plan) -> None:
@@ -35,6 +75,9 @@ def print_plan(plan: Plan) -> None:
     }
     for role, files in plan.files.items():
         sections[f"WORKSPACE OF {role} ({plural(len(files), 'file')})"] = "\n".join(files)
+        if left_out := plan.left_out.get(role):
+            lines = (f"{path}  ({rule})" for path, rule in left_out.items())
+            sections[f"LEFT OUT OF THE WORKSPACE OF {role}"] = "\n".join(lines)
     show(printable("\n\n".join(f"=== {title} ===\n{text}" for title, text in sections.items())))
     for warning in plan.warnings:
         warn(warning)

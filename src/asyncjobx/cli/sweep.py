@@ -16,6 +16,7 @@ from asyncjobx.cli.flags import add_launch_flags
 from asyncjobx.cli.interrupts import on_interrupt
 from asyncjobx.cli.launch import Launch, prepare
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
+from asyncjobx.cli.plans import WorkspaceLines, plan_json, print_plan
 from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.trial_logs import TrialLogs
@@ -72,6 +73,7 @@ async def run(args: argparse.Namespace) -> int:
             wait=not args.detach,
             **launch.arguments,
         )
+        results.on_plan = WorkspaceLines()
         say(f"Sweep {prefix}: {values.plural(len(apps), 'trial')}. Ctrl-C leaves them running.")
         rows: dict[str, dict[str, Any]] = {}
         code = 0
@@ -118,8 +120,6 @@ async def _dry_run(
     *,
     as_json: bool,
 ) -> None:
-    from asyncjobx.cli.plans import plan_json, print_plan
-
     for key, app in apps.items():
         plan = await runner.dryrun(app, app_id=f"{prefix}-{key}", **launch.arguments)
         if not as_json:

@@ -6,7 +6,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncjobx.model.options import NoOptions, option
     from asyncjobx.model.serial import app_from_dict
-    from asyncjobx.plugins.files import WorkspaceFile, digest_files, list_workspace
+    from asyncjobx.plugins.files import (
+        LeftOut,
+        WorkspaceFile,
+        digest_files,
+        left_out_of,
+        list_workspace,
+    )
     from asyncjobx.plugins.hooks import Provider, hookimpl
     from asyncjobx.plugins.ignore import IgnoreRules
     from asyncjobx.plugins.job_record import JobRecord
@@ -38,6 +44,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.role_command import RoleCommand
     from asyncjobx.plugins.scheduler import Capabilities, Scheduler, SchedulerContext, Submission
     from asyncjobx.plugins.shared_logs import SharedLogs
+    from asyncjobx.plugins.snapshots import Snapshots
     from asyncjobx.plugins.tracker import Tracker, TrackerArtifact, TrackerContext, TrackerSource
     from asyncjobx.plugins.workspace import (
         Progress,
@@ -51,7 +58,9 @@ else:
         {
             "asyncjobx.model.options": "NoOptions option",
             "asyncjobx.model.serial": "app_from_dict",
-            "asyncjobx.plugins.files": "WorkspaceFile digest_files list_workspace",
+            "asyncjobx.plugins.files": (
+                "LeftOut WorkspaceFile digest_files left_out_of list_workspace"
+            ),
             "asyncjobx.plugins.hooks": "Provider hookimpl",
             "asyncjobx.plugins.ignore": "IgnoreRules",
             "asyncjobx.plugins.job_record": "JobRecord",
@@ -66,6 +75,7 @@ else:
             "asyncjobx.plugins.role_command": "RoleCommand",
             "asyncjobx.plugins.scheduler": ("Capabilities Scheduler SchedulerContext Submission"),
             "asyncjobx.plugins.shared_logs": "SharedLogs",
+            "asyncjobx.plugins.snapshots": "Snapshots",
             "asyncjobx.plugins.tracker": ("Tracker TrackerArtifact TrackerContext TrackerSource"),
             "asyncjobx.plugins.workspace": (
                 "Progress WorkspaceBuilder WorkspaceContext WorkspacePlan"
@@ -82,6 +92,7 @@ __all__ = [
     "FolderOutputs",
     "IgnoreRules",
     "JobRecord",
+    "LeftOut",
     "LogChunk",
     "LogEnd",
     "LogGap",
@@ -100,6 +111,7 @@ __all__ = [
     "SchedulerContext",
     "SharedLogs",
     "ShellExpression",
+    "Snapshots",
     "Submission",
     "Tracker",
     "TrackerArtifact",
@@ -113,6 +125,7 @@ __all__ = [
     "describe_exit",
     "digest_files",
     "hookimpl",
+    "left_out_of",
     "list_workspace",
     "option",
     "paged",

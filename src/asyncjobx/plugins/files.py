@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 import posixpath
@@ -11,11 +12,12 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 
 from asyncjobx.model.errors import WorkspaceError
 from asyncjobx.model.workspace import Workspace
-from asyncjobx.plugins.ignore import DefaultIgnoreRules, IgnoreRules
+from asyncjobx.plugins.git_index import GitIndex
+from asyncjobx.plugins.ignore import IgnoreRules, ProjectRules
 
 _CHUNK = 1 << 20
 _SECOND = 10**9
@@ -58,17 +60,37 @@ class WorkspaceFile:
         self.sha256 = content.hexdigest()
 
 
+class LeftOut(NamedTuple):
+    """A file, or a whole folder, that a rule keeps out of a workspace."""
+
+    path: str
+    """Where it would have been in the workspace. A folder's ends in a slash."""
+    source: str
+    rule: str
+
+
+class Listing(list[WorkspaceFile]):
+    """The files of a workspace, and what a user should be told about the choice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left_out: list[LeftOut] = []
+        self.warnings: list[str] = []
+
+
 def list_workspace(
     workspace: Workspace,
     *,
     home: str | os.PathLike[str] | None = None,
-    rules: Callable[[Callable[[str], str | None]], IgnoreRules] = DefaultIgnoreRules,
-) -> list[WorkspaceFile]:
+    rules: Callable[[Callable[[str], str | None]], IgnoreRules] = IgnoreRules,
+) -> Listing:
     """All projects merged, sorted so that each folder comes before what is in it.
 
-    Nothing lies below a link, so the list is safe to write out in order. `.git`, `home`, sockets,
-    pipes and devices are always left out. Raises `WorkspaceError`.
+    Nothing lies below a link, so the list is safe to write out in order. The usual ignore files
+    and defaults always apply, and `rules` may leave out more. `.git`, `home`, sockets, pipes and
+    devices are never listed. Raises `WorkspaceError`.
     """
+    listing = Listing()
     merged: dict[str, WorkspaceFile] = {}
     for source, place in workspace.projects.items():
         folder = "/".join(name for name in place.split("/") if name not in ("", "."))
@@ -78,13 +100,49 @@ def list_workspace(
             if root.kind == "folder":
                 if folder:
                     _add(merged, dataclasses.replace(root, path=folder))
-                for file in _walk(project, rules(project.read), root):
-                    _add(merged, dataclasses.replace(file, path=posixpath.join(folder, file.path)))
+                for file, rule in _walk(project, rules, root, listing.warnings):
+                    path = posixpath.join(folder, file.path)
+                    if rule:
+                        path += "/" if file.kind == "folder" else ""
+                        listing.left_out.append(LeftOut(path, file.source, rule))
+                    else:
+                        _add(merged, dataclasses.replace(file, path=path))
                 continue
         if not folder or place.endswith("/") or _is_folder(merged, folder):
             folder = posixpath.join(folder, posixpath.basename(source))
         _add(merged, dataclasses.replace(root, path=folder))
-    return sorted(merged.values(), key=lambda file: file.path.split("/"))
+    listing += _in_order(merged.values())
+    listing.left_out = sorted(x for x in listing.left_out if x.path.rstrip("/") not in merged)
+    return listing
+
+
+def list_folder(folder: str | os.PathLike[str]) -> list[WorkspaceFile]:
+    """Everything in a local folder, whatever its ignore files say. Raises `WorkspaceError`."""
+    with _reading(os.fspath(folder)):
+        project = _LocalProject(os.fspath(folder), None)
+        files = list(project.children(project.root()))
+        for file in files:  # the list grows as the loop goes
+            if file.kind == "folder":
+                files.extend(project.children(file))
+    return _in_order(files)
+
+
+def left_out_of(source: str, tracked: Iterable[str]) -> list[LeftOut]:
+    """Which of these tracked files the ignore files in the folder `source` leave out.
+
+    It is for a builder that takes its files from a repository, and not from the folder.
+    """
+    left_out = {}
+    with _reading(source):
+        project = _LocalProject(source, None)
+        root, rules = project.root().source, ProjectRules(project.read, lambda path: True)
+        excluding = functools.cache(rules.excluding)
+        for path in tracked:
+            for part in [*(path[: i + 1] for i, c in enumerate(path) if c == "/"), path]:
+                if rule := excluding(part.rstrip("/"), part.endswith("/")):
+                    left_out[part] = LeftOut(part, os.path.join(root, part.rstrip("/")), rule)
+                    break
+    return list(left_out.values())
 
 
 def digest_files(files: Iterable[WorkspaceFile], cache: dict[str, Any] | None = None) -> str:
@@ -108,6 +166,10 @@ def digest_files(files: Iterable[WorkspaceFile], cache: dict[str, Any] | None = 
     return digest.hexdigest()[:32]
 
 
+def _in_order(files: Iterable[WorkspaceFile]) -> list[WorkspaceFile]:
+    return sorted(files, key=lambda file: file.path.split("/"))
+
+
 def _is_folder(merged: dict[str, WorkspaceFile], path: str) -> bool:
     return path in merged and merged[path].kind == "folder"
 
@@ -124,18 +186,44 @@ def _add(merged: dict[str, WorkspaceFile], file: WorkspaceFile) -> None:
 
 
 def _walk(
-    project: _LocalProject | _RemoteProject, rules: IgnoreRules, root: WorkspaceFile
-) -> Iterator[WorkspaceFile]:
-    folders = [root]
+    project: _LocalProject | _RemoteProject,
+    builder_rules: Callable[[Callable[[str], str | None]], IgnoreRules],
+    root: WorkspaceFile,
+    warnings: list[str],
+) -> Iterator[tuple[WorkspaceFile, str | None]]:
+    """Each file, with the rule that leaves it out if one does."""
+
+    def read(path: str) -> str | None:
+        text = project.read(path)
+        if text and path.endswith("ignore") and "\r" in text.rstrip() and "\n" not in text.rstrip():
+            warnings.append(
+                f"{posixpath.join(root.source, path)} is read as one line, because a bare "
+                "carriage return does not end a line; save it with LF or CRLF line ends"
+            )
+        return text
+
+    if isinstance(project, _LocalProject):
+        index = GitIndex(root.source, warnings)
+        usual = ProjectRules(read, index.tracks, index.base)
+    else:
+        usual = ProjectRules(read, lambda path: False)
+    extra, folders = builder_rules(read), [root]
     while folders:
         for file in project.children(folders.pop()):
-            if posixpath.basename(file.path) == ".git":
+            path, is_folder = file.path, file.kind == "folder"
+            if posixpath.basename(path) == ".git":
                 continue
-            ignored = rules.ignores(file.path, file.kind == "folder")
-            if not ignored:
-                yield file
-            if file.kind == "folder" and (not ignored or rules.enters(file.path)):
+            if path in extra.required and not is_folder:
+                yield file, None
+            elif rule := usual.excluding(path, is_folder):
+                yield file, rule
+            elif not extra.ignores(path, is_folder):
+                yield file, None
+                folders += [file] if is_folder else []
+            elif is_folder and extra.enters(path):
                 folders.append(file)
+            else:
+                yield file, extra.explain(path)
 
 
 def _project(source: str, home: str | os.PathLike[str] | None) -> _LocalProject | _RemoteProject:

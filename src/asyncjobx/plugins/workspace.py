@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from asyncjobx.model.app import Role
 from asyncjobx.model.options import NoOptions
+
+if TYPE_CHECKING:
+    from asyncjobx.plugins.files import LeftOut
 
 OptionsT = TypeVar("OptionsT")
 
@@ -44,6 +47,10 @@ class WorkspacePlan:
     warnings: Sequence[str] = ()
     ref: Any = None
     """For the builder's own use."""
+    size: int | None = None
+    """Of all files together, in bytes."""
+    left_out: Sequence[LeftOut] | None = field(default=None, repr=False)
+    """What the rules left out. If it is None, the Runner lists the local sources to find out."""
 
 
 class WorkspaceBuilder(abc.ABC, Generic[OptionsT]):
@@ -66,6 +73,14 @@ class WorkspaceBuilder(abc.ABC, Generic[OptionsT]):
         """Make the result, unless it is there already. Raises `WorkspaceError`.
 
         Other processes may build the same plan at once, and a half-made result is never used.
+        """
+
+    async def remove(self, plan: WorkspacePlan) -> None:
+        """Remove the result, which no app of this home uses any more. By default it stays.
+
+        Another process may have built it, so `plan` has only `digest`, `image` and `directory`,
+        and the options have no secrets. No submit from this home uses it during the call, and it
+        may be gone already. Keep what a job has written to, and what another home may use.
         """
 
     async def close(self) -> None:

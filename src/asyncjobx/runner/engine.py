@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncjobx.config.settings import Config, ConfigSource
 from asyncjobx.home.layout import Home, default_home
+from asyncjobx.model.errors import AsyncJobXError, UnknownAppError
 from asyncjobx.model.events import CallEvent, StatusChange
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.registry import Registry
@@ -67,6 +68,23 @@ class Engine:
 
     async def deleted(self, handle: str, uid: str | None) -> None:
         """A run has been deleted, so what was kept for it alone can go."""
+        if self._workspaces.cleanup is None:
+            return
+        backend, app_id = await self.router.route(handle)
+
+        async def is_taken() -> bool:
+            if backend.records.has_index:
+                return bool(await backend.records.read([app_id]))
+            try:
+                await backend.status(app_id)
+            except UnknownAppError:
+                return False
+            return True
+
+        try:
+            await self._workspaces.cleanup.deleted(backend.prefix + app_id, uid, is_taken)
+        except AsyncJobXError as error:
+            log.warning("%s is deleted, but its workspace stays: %s", handle, error)
 
     async def close(self) -> None:
         self.closed = True

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import os
 import posixpath
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from asyncjobx.home.layout import Home
 from asyncjobx.model.app import AppDef, Role
-from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError, UnsupportedError, UsageError
+from asyncjobx.model.errors import (
+    AsyncJobXError,
+    InvalidOptionError,
+    PluginError,
+    SubmitUnknownError,
+    UnsupportedError,
+    UsageError,
+)
 from asyncjobx.model.handles import generate_app_id, parse_handle
 from asyncjobx.model.options import option_set
 from asyncjobx.model.plan import Plan
@@ -53,7 +62,11 @@ class Launch:
     builds: dict[str, Build]
     shared: Shared | None
     parent_run_id: str | None
+    originals: dict[str, str] = field(default_factory=dict)
+    """The snapshot of each role that gets a copy for this run alone."""
     sent: bool = False
+    refused: bool = False
+    """The submit was sent, and is known to have started nothing."""
     uid: str | None = None
     """Of the run that has the id, once the backend has accepted the submit."""
 
@@ -122,6 +135,7 @@ class Planner:
         )
         submission.output_dir = _output_dir(submission, target)
         pin(app, builds)
+        originals = self._workspaces.name_copies(app, target, submission.uid)
         for warning in (w for build in builds.values() for w in build.plan.warnings):
             submission.warn(warning)
         tracking_env = self._tracking.env(capabilities, parent_run_id)
@@ -146,8 +160,10 @@ class Planner:
 
         listed = {role: list(build.plan.files) for role, build in builds.items()}
         shown = with_secrets(app, submission.secrets)
-        launch = Launch(self, target, submission, builds, shared, parent_run_id)
+        launch = Launch(self, target, submission, builds, shared, parent_run_id, originals)
         plan = Plan(submission.handle, shown, dict(target.shown), request, warnings, listed, launch)
+        for name, build in builds.items():
+            plan.sizes[name], plan.left_out[name] = build.plan.size, build.left_out
         for role in app.roles:
             plan = role.pre_proc(target.name, plan)
         return plan
@@ -163,14 +179,19 @@ class Planner:
             values = await asyncio.to_thread(read_secrets, submission.secrets)
             submission = replace(submission, secret_values=values)
         await self._create_home()
-        await self._workspaces.build(launch.builds, launch.shared)
-        self._router.use(launch.target)
-        # Up to here a cancelled caller leaves nothing. From here the submit goes on without it.
-        slots = launch.target.backend.submit_slots
-        await slots.acquire()
+        with contextlib.ExitStack() as holds:
+            keys = await self._workspaces.build(
+                submission.app, launch.builds, launch.originals, launch.shared, holds
+            )
+            self._router.use(launch.target)
+            slots = launch.target.backend.submit_slots
+            await slots.acquire()
+            holds.callback(slots.release)
+            # Up to here a cancelled caller leaves nothing. From here the submit goes on without it.
+            until_sent = holds.pop_all()
         launch.sent = True
-        sending = self._submits.spawn(self._send(launch, submission, request))
-        sending.add_done_callback(lambda _: slots.release())
+        sending = self._submits.spawn(self._send(launch, submission, request, keys))
+        sending.add_done_callback(lambda _: until_sent.close())
         await asyncio.shield(sending)
 
     async def build_workspace(
@@ -179,8 +200,11 @@ class Planner:
         app = await self._own_copy(app, workspace)
         builds = await self._workspaces.plan(app, target, None)
         await self._create_home()
-        await self._workspaces.build(builds, None)
         pin(app, builds)
+        with contextlib.ExitStack() as holds:
+            keys = await self._workspaces.build(app, builds, {}, None, holds)
+            if self._workspaces.cleanup:  # any process may submit the app, at any later time
+                await self._workspaces.cleanup.pin(keys)
         return app
 
     async def close(self) -> None:
@@ -206,11 +230,18 @@ class Planner:
         finally:
             self._turnstile.unlock()
 
-    async def _send(self, launch: Launch, submission: Submission[Any], request: object) -> None:
-        target = launch.target
+    async def _send(
+        self, launch: Launch, submission: Submission[Any], request: object, keys: list[str]
+    ) -> None:
+        target, cleanup = launch.target, self._workspaces.cleanup
+        send = functools.partial(target.backend.submit, submission, request, target.connection)
         try:
-            launch.uid = await target.backend.submit(submission, request, target.connection)
+            if cleanup and keys:
+                launch.uid = await cleanup.submit(submission.handle, submission.uid, keys, send)
+            else:
+                launch.uid = await send()
         except AsyncJobXError as error:
+            launch.refused = not isinstance(error, SubmitUnknownError | PluginError)
             redact(error, submission.secret_values)
             raise
         finally:

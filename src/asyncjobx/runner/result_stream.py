@@ -78,12 +78,14 @@ class ResultStream(Stream[Result]):
         self._warned = False
         self._rerun_failed = rerun_failed
         self._wait = wait
-        shared: Shared = {}
+        self._shared = Shared()
+        self.on_plan: Callable[[Plan], object] = lambda plan: None
+        """Hears of each plan before it is submitted."""
         self._plan_arguments: dict[str, Any] = {
             "workspace": workspace,
             "after": [after] if isinstance(after, str) else list(after or ()),
             "parent_run_id": parent_run_id,
-            "shared": shared,
+            "shared": self._shared,
         }
         self._dependencies: dict[str, tuple[str | None, bool]] = {}
         """By id: the uid of each run in `after`, and whether it has succeeded."""
@@ -109,6 +111,7 @@ class ResultStream(Stream[Result]):
         self._tasks.spawn(self._launch_all(engine, target))
 
     def _stop(self) -> None:
+        self._shared.holds.close()
         self._changed.set()
 
     async def _launch_all(self, engine: Engine, target: Target) -> None:
@@ -139,6 +142,7 @@ class ResultStream(Stream[Result]):
                 plan = await engine.planner.plan(
                     app, target, app_id=app_id, succeeded=succeeded, **self._plan_arguments
                 )
+                self.on_plan(plan)
                 handle = await self._submit(plan)
             finally:
                 self._starting.release()

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import os
 import shutil
+import subprocess
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,37 @@ class WorkspaceConformance:
             [handle] = set(await asyncio.gather(*submits))
         assert (await bench.outcome(handle)).said("says") == ["first"]
 
+    async def test_ignore_files_are_obeyed(self, bench: Bench, project: Path) -> None:
+        for name in ("gitignore", "asyncjobxignore", "torchxignore"):
+            (project / f".{name}").write_text(f"secret-{name}\n")
+            (project / f"secret-{name}").write_text("canary\n")
+        self.prepare(project)
+        assert await _found(bench, project, "secret-* run.sh") == ["run.sh"]
+
+    async def test_secrets_and_environments_stay_behind(self, bench: Bench, project: Path) -> None:
+        names = [".env", ".env.local", "my-env/pyvenv.cfg", "__pycache__/a.pyc"]
+        for name in names:  # with no `prepare`, so that they are not tracked
+            (project / name).parent.mkdir(exist_ok=True)
+            (project / name).write_text("canary\n")
+        assert await _found(bench, project, " ".join([*names, "run.sh"])) == ["run.sh"]
+
+    async def test_tracked_files_travel(self, bench: Bench, project: Path) -> None:
+        if not shutil.which("git"):
+            pytest.skip("needs git")
+        (project / "pkg" / "data").mkdir(parents=True)
+        for name in ("pkg/data/__init__.py", "pkg/data/big"):
+            (project / name).write_text("text\n")
+        (project / ".gitignore").write_text("data/\n")
+        await asyncio.to_thread(_track, project, "pkg/data/__init__.py")
+        self.prepare(project)
+        assert await _found(bench, project, "pkg/data/*") == ["pkg/data/__init__.py"]
+
+    async def test_a_script_that_is_left_out_is_refused(self, bench: Bench, project: Path) -> None:
+        (project / ".asyncjobxignore").write_text("# scripts\n*.sh\n")
+        self.prepare(project)
+        with pytest.raises(WorkspaceError, match=r"run\.sh.*\.asyncjobxignore:2"):
+            await bench.submit(bench.app("./run.sh"), workspace=project)
+
     async def test_a_missing_source_is_an_error(self, bench: Bench, tmp_path: Path) -> None:
         with pytest.raises(WorkspaceError, match="nowhere"):
             await bench.submit(bench.app("true"), workspace=tmp_path / "nowhere")
@@ -110,6 +142,18 @@ class WorkspaceConformance:
 
 def _rewrite(project: Path) -> None:
     (project / "a folder" / "data").write_text("says later\n")  # the same size
+
+
+def _track(project: Path, name: str) -> None:
+    env = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+    for command in (["init", "-q"], ["add", "-f", name]):
+        subprocess.run(["git", *command], cwd=project, env=env, check=True)
+
+
+async def _found(bench: Bench, project: Path, globs: str) -> list[str]:
+    """What a job finds, as a plan's list of files may say otherwise."""
+    script = f'for name in {globs}; do if [ -e "$name" ]; then echo "found $name"; fi; done'
+    return (await bench.run(bench.app(script), workspace=project)).said("found")
 
 
 async def _dryrun(bench: Bench, project: Path) -> Any:

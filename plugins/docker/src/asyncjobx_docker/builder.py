@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import socket
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -30,7 +31,7 @@ from asyncjobx.plugins import (
 )
 from asyncjobx_docker import images
 from asyncjobx_docker.build_context import BuildContext
-from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.daemon import Daemon, NotFoundError
 from asyncjobx_docker.dockerignore import DOCKERFILE, DockerIgnoreRules
 from asyncjobx_docker.endpoint import find_host
 from asyncjobx_docker.options import BuilderOptions
@@ -52,13 +53,8 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         self._pushed: dict[str, float] = {}
 
     async def plan(self, role: Role) -> WorkspacePlan:
-        repository = self._repository()
-        source, content = await asyncio.to_thread(
-            self._read, role.workspace or Workspace({}), role.image
-        )
-        digest = hashlib.sha256(json.dumps([1, role.image, content]).encode()).hexdigest()[:32]
-        files = [file.path for file in source.files if file.kind != "folder"]
-        return WorkspacePlan(digest=digest, image=f"{repository}:{digest}", files=files, ref=source)
+        workspace = role.workspace or Workspace({})
+        return await asyncio.to_thread(self._plan, workspace, role.image, self._repository())
 
     async def build(self, plan: WorkspacePlan, progress: Progress) -> None:
         image = str(plan.image)
@@ -70,12 +66,22 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
             step, now = "push", time.monotonic()
             self._pushed = {name: at for name, at in self._pushed.items() if now < at + _PUSH_LASTS}
             if self.context.remote and image not in self._pushed:
-                await retrying(lambda: images.push(self._daemon, image, progress))
+                await self._push(image, plan.ref, progress)
                 self._pushed[image] = time.monotonic()
         except BackendRefusedError as error:
             raise WorkspaceError(f"cannot {step} {image}: {error}") from error
         except BackendError as error:
             raise BackendUnavailableError(f"cannot {step} {image}: {error}; {_TURN_OFF}") from error
+
+    async def remove(self, plan: WorkspacePlan) -> None:
+        """Only from the daemon, which refuses while a container uses the image."""
+        image = str(plan.image)
+        # Jobs of other homes on this daemon may wait for an image with an `image_repo` name. One
+        # that was built for a push is only a copy of what the registry has.
+        if self.context.remote or image.startswith(f"{_LOCAL_REPOSITORY}/"):
+            self._pushed.pop(image, None)
+            with contextlib.suppress(NotFoundError):
+                await self._daemon.call("DELETE", f"images/{image}")
 
     async def close(self) -> None:
         await self._daemon.close()
@@ -94,9 +100,13 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
                 f"image_repo is [HOST[:PORT]/]NAME, in lower case and with no tag, "
                 f"not {repository!r}",
             )
-        return repository or _LOCAL_REPOSITORY
+        if repository or self.context.home is None:
+            return repository or _LOCAL_REPOSITORY
+        # Several homes may share a daemon, and each removes only the images with its own name.
+        owner = json.dumps([socket.gethostname(), str(self.context.home)])
+        return f"{_LOCAL_REPOSITORY}/{hashlib.sha256(owner.encode()).hexdigest()[:12]}"
 
-    def _read(self, workspace: Workspace, image: str | None) -> tuple[BuildContext, str]:
+    def _plan(self, workspace: Workspace, image: str | None, repository: str) -> WorkspacePlan:
         files = list_workspace(workspace, home=self.context.home, rules=DockerIgnoreRules)
         content, dockerfile = digest_files(files, self._digests), None
         if own := next((file for file in files if file.path == DOCKERFILE), None):
@@ -107,7 +117,25 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         if image and not images.REFERENCE.fullmatch(image):
             raise WorkspaceError(f"{image!r} is not the name of an image")
         arguments = {"WORKSPACE": str(workspace), **({"IMAGE": image} if image else {})}
-        return BuildContext(files, arguments, dockerfile), content
+        digest = hashlib.sha256(json.dumps([1, image, content]).encode()).hexdigest()[:32]
+        return WorkspacePlan(
+            digest=digest,
+            image=f"{repository}:{digest}",
+            files=[file.path for file in files if file.kind != "folder"],
+            warnings=files.warnings,
+            ref=BuildContext(files, arguments, dockerfile),
+            size=sum(file.size for file in files),
+            left_out=files.left_out,
+        )
+
+    async def _push(self, image: str, source: BuildContext, progress: Progress) -> None:
+        try:
+            await retrying(lambda: images.push(self._daemon, image, progress))
+        except BackendRefusedError:
+            # Another home on this daemon may have removed the image since it was built.
+            if not await retrying(lambda: self._make(image, source, progress)):
+                raise
+            await retrying(lambda: images.push(self._daemon, image, progress))
 
     async def _make(self, image: str, source: BuildContext, progress: Progress) -> bool:
         """Returns whether it had to be built."""

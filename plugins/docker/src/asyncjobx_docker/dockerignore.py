@@ -18,19 +18,29 @@ class _Pattern(NamedTuple):
     regex: re.Pattern[str]
     negated: bool
     fixed_start: str
+    rule: str
 
 
 class DockerIgnoreRules(IgnoreRules):
     """Patterns start at the root and cover all that is below a match. The last match wins."""
 
+    required = (DOCKERFILE,)
+
     def __init__(self, read: Callable[[str], str | None]) -> None:
         super().__init__(read)
-        lines = (read(".dockerignore") or "").splitlines()
-        self._patterns = [_pattern(x.strip()) for x in lines if x.strip() and x[0] != "#"]
+        lines = (read(".dockerignore") or "").split("\n")
+        self._patterns = [
+            _pattern(line.strip(), f".dockerignore:{number}")
+            for number, line in enumerate(lines, 1)
+            if line.strip() and line[0] != "#"
+        ]
 
     def ignores(self, path: str, is_folder: bool) -> bool:
+        return bool(self.explain(path))
+
+    def explain(self, path: str) -> str:
         matches = (p for p in reversed(self._patterns) if p.regex.fullmatch(path))
-        return path != DOCKERFILE and next((not p.negated for p in matches), False)
+        return next(("" if p.negated else p.rule for p in matches), "")
 
     def enters(self, folder: str) -> bool:
         inside = f"{folder}/"
@@ -40,7 +50,7 @@ class DockerIgnoreRules(IgnoreRules):
         )
 
 
-def _pattern(line: str) -> _Pattern:
+def _pattern(line: str, place: str) -> _Pattern:
     glob = posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
     try:
         if line == "!":
@@ -49,8 +59,9 @@ def _pattern(line: str) -> _Pattern:
         regex = "".join(_regex(token, i == len(tokens)) for i, token in enumerate(tokens, 1))
         compiled = re.compile(f"{regex}(?:/.*)?", re.DOTALL)
     except re.error as error:
-        raise WorkspaceError(f".dockerignore: {line!r} is no pattern: {error.msg}") from None
-    return _Pattern(compiled, line.startswith("!"), re.split(r"[*?[\\]", glob)[0])
+        raise WorkspaceError(f"{place}: {line!r} is no pattern: {error.msg}") from None
+    fixed_start = re.split(r"[*?[\\]", glob)[0]
+    return _Pattern(compiled, line.startswith("!"), fixed_start, f"the rule {line!r} at {place}")
 
 
 def _regex(token: str, is_last: bool) -> str:
