@@ -59,6 +59,7 @@ def test_the_grammar(text, pairs):
         ("prepend_cwd=1", {"prepend_cwd": True}),
         ("prependCwd=No", {"prepend_cwd": False}),
         ("names=a,b", {"names": ["a", "b"]}),
+        ("names=[],env={}", {"names": [], "env": {}}),
         ("names=a;", {"names": ["a"]}),
         ("env=A:1;B:x:y", {"env": {"A": "1", "B": "x:y"}}),
         ("env=A:'1,C:2',B:0,1", {"env": {"A": "1,C:2", "B": "0,1"}}),

@@ -1,11 +1,21 @@
 """Calls that are wrong or are refused get a clear error, and never a hang or a silent change."""
 
 import asyncio
+import sys
+import types
 from datetime import timedelta
 
 import pytest
 
-from asyncjobx import AppState, BackendRefusedError, InvalidHandleError, Notice, UsageError
+from asyncjobx import (
+    AppState,
+    BackendRefusedError,
+    InvalidAppError,
+    InvalidHandleError,
+    Notice,
+    RunnerClosedError,
+    UsageError,
+)
 
 
 def test_a_runner_refuses_a_second_event_loop(new_runner, app):
@@ -55,3 +65,26 @@ async def test_a_refusal_is_not_hidden_behind_a_stale_status(runner, fake, app, 
     async with runner.watch(going) as events:
         assert (await anext(events)).status.stale
         assert await anext(events) == Notice(going, "unavailable", "set the token")
+
+
+@pytest.mark.parametrize(
+    ("env", "field"),
+    [({"A": "x" * 20_000_000}, "env.A"), ({f"V{n}": "x" * 100_000 for n in range(200)}, r"0\]: ")],
+    ids=["one", "many"],
+)
+async def test_sizes_that_no_system_runs_are_refused(runner, app, env, field):
+    app.roles[0].env = env
+    with pytest.raises(InvalidAppError, match=f"{field}.*put the data in a file"):
+        await runner.dryrun(app)
+
+
+@pytest.mark.parametrize("half_made", ["anyio", "anyio._backends._asyncio"])
+async def test_closing_while_another_thread_imports_anyio(new_runner, app, monkeypatch, half_made):
+    runner = new_runner()
+    await runner.submit(app)
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "anyio._backends._asyncio", raising=False)
+        patch.setitem(sys.modules, half_made, types.ModuleType(half_made))
+        await runner.aclose()
+    with pytest.raises(RunnerClosedError):
+        await runner.handles()

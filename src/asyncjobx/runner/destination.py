@@ -34,9 +34,6 @@ class Destination:
 
     def prepare(self, files: Sequence[OutputFile]) -> list[OutputFile]:
         """Make the folder and the links, and return the files that are not there as they are."""
-        for file in files:
-            if "\0" in file.path or {"", ".", ".."} & set(file.path.split("/")):
-                raise OutputError(f"the backend lists {file.path!r}, which is no output's path")
         self._made.clear()
         self._claim(files)
         for file in files:

@@ -61,6 +61,9 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
 
 def _chosen(files: Sequence[OutputFile], include: Sequence[str]) -> list[OutputFile]:
     """A glob may match a file's path or name, or those of a folder that it is in."""
+    for file in files:
+        if "\0" in file.path or {"", ".", ".."} & set(file.path.split("/")):
+            raise OutputError(f"the backend lists {file.path!r}, which is no output's path")
     globs = [glob.removeprefix("./").rstrip("/") for glob in include]
 
     def matches(file: OutputFile) -> bool:

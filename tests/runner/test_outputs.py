@@ -1,0 +1,207 @@
+import os
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from asyncjobx import (
+    BackendUnavailableError,
+    InvalidOptionError,
+    OutputError,
+    Runner,
+    UnknownAppError,
+    UnsupportedError,
+)
+from asyncjobx.plugins import FolderOutputs, OutputFile, place_outputs
+
+
+def files(folder):
+    found = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
+    return {str(path.relative_to(folder)): path.read_text() for path in found}
+
+
+@pytest.fixture
+def cfg(tmp_path):
+    return {"output_root": "/mnt/results", "output_url": str(tmp_path / "storage")}
+
+
+@pytest.fixture
+def job(runner, fake, app, cfg, tmp_path):
+    """Submits `a`, writes these files as its job would, and gives the folder."""
+
+    async def run(content):
+        await runner.submit(app, cfg=cfg, app_id="a")
+        seen_by_job = fake["a"].submission.app.roles[0].env["ASYNCJOBX_OUTPUT_DIR"]
+        folder = tmp_path / "storage" / Path(seen_by_job).relative_to("/mnt/results")
+        for name, text in content.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+        return folder
+
+    return run
+
+
+A = "fake:///a"
+
+
+async def test_a_pull_copies_only_what_is_new(new_runner, job, tmp_path):
+    source = await job({"a.pt": "1", "logs/é \n*": "2", "big": "x" * 3_000_000})
+    async with new_runner() as runner:
+        pulled = await runner.pull(A, tmp_path / "to")
+        assert (pulled, files(pulled)) == (tmp_path / "to/a", files(source))
+        inode = (pulled / "big").stat().st_ino
+        (source / "a.pt").write_text("3")
+        os.utime(source / "a.pt", (1, 1))
+        assert files(await runner.pull(A, tmp_path / "to")) == files(source)
+    assert (pulled / "big").stat().st_ino == inode
+
+
+@pytest.mark.parametrize(
+    ("include", "expected"),
+    [
+        ("*.pt", {"last.pt", "ckpt/1.pt"}),
+        (["ckpt/"], {"ckpt/1.pt", "ckpt/log"}),
+        (["log", "./last.pt"], {"ckpt/log", "last.pt"}),
+        (["nothing"], set()),
+    ],
+)
+async def test_include(runner, job, tmp_path, include, expected):
+    await job({"last.pt": "", "ckpt/1.pt": "", "ckpt/log": ""})
+    assert files(await runner.pull(A, tmp_path / "to", include=include)).keys() == expected
+
+
+async def test_a_pull_shows_progress(fake, job, tmp_path):
+    await job({"big": "x" * 3_000_000})
+    heard = []
+    async with Runner({}, tmp_path / "home", [fake], progress=lambda *a: heard.append(a)) as runner:
+        await runner.pull(A, tmp_path / "to")
+    assert heard[0][1] < heard[-1][1] == heard[-1][2] == 3_000_000
+
+
+async def test_a_pull_writes_only_inside_its_folder(runner, job, tmp_path, caplog):
+    source, outside = await job({"sub/real": "mine"}), tmp_path / "outside"
+    outside.mkdir()
+    output_dir = (await runner.status(A)).output_dir
+    (source / "last").symlink_to(f"{output_dir}/sub/real")
+    (source / "away").symlink_to(outside)
+    (source / "sub/up").symlink_to("../../..")
+    os.mkfifo(source / "pipe")
+    (tmp_path / "to/a").mkdir(parents=True)
+    (tmp_path / "to/a/sub").symlink_to(outside)
+    pulled = await runner.pull(A, tmp_path / "to")
+    assert sorted(str(p.relative_to(pulled)) for p in pulled.rglob("*")) == [
+        "last",
+        "sub",
+        "sub/real",
+    ]
+    assert ((pulled / "last").read_text(), os.listdir(outside)) == ("mine", [])
+    assert "away is not pulled" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["../up", "/etc/x", "a//b"])
+async def test_a_path_from_the_backend_is_checked(runner, job, tmp_path, monkeypatch, path):
+    await job({})
+    monkeypatch.setattr(FolderOutputs, "files", lambda self: [OutputFile(path)])
+    with pytest.raises(OutputError, match="no output's path"):
+        await runner.pull(A, tmp_path / "to")
+    assert not (tmp_path / "to").exists()
+
+
+async def test_a_broken_pull_leaves_no_half_file_and_goes_on(runner, job, tmp_path, monkeypatch):
+    source, read, reads = (
+        await job({"1": "x" * 2_500_000, "2": "y" * 2_500_000}),
+        FolderOutputs.read,
+        [],
+    )
+
+    async def breaking(self, wanted):
+        reads.append([file.path for file in wanted])
+        async for file, data in read(self, wanted):
+            yield file, data
+            if len(reads) == 1 and file.path == "2":
+                raise BackendUnavailableError("cut")
+
+    monkeypatch.setattr(FolderOutputs, "read", breaking)
+    assert files(await runner.pull(A, tmp_path / "to")) == files(source)
+    assert reads == [["1", "2"], ["2"]]
+
+
+async def test_two_runs_are_never_mixed_and_no_other_file_is_replaced(runner, job, tmp_path):
+    await job({"last.pt": "first", "only": "first"})
+    await runner.pull(A, tmp_path)
+    await runner.delete(A)
+    await job({"last.pt": "second"})
+    assert files(await runner.pull(A, tmp_path)) == {"last.pt": "second"}
+    assert files(tmp_path / "a~1") == {"last.pt": "first", "only": "first"}
+
+    (tmp_path / "mine/a").mkdir(parents=True)
+    (tmp_path / "mine/a/last.pt").write_text("by hand")
+    with pytest.raises(OutputError, match="no pull wrote it"):
+        await runner.pull(A, tmp_path / "mine")
+    assert files(tmp_path / "mine") == {"a/last.pt": "by hand"}
+
+
+async def test_delete_keeps_outputs_until_it_is_asked(runner, new_runner, job, tmp_path):
+    first = await job({"last.pt": "first"})
+    assert await runner.delete(A) == f"/mnt/results/{first.name}"
+    second = await job({"last.pt": "second"})
+    assert await runner.delete(A, outputs=True) is None
+    assert (first.exists(), second.exists()) == (True, False)
+    async with new_runner() as later:
+        assert files(await later.pull(A, tmp_path / "to")) == {"last.pt": "first"}
+        await later.delete(A, outputs=True)
+        assert not first.exists()
+        with pytest.raises(UnknownAppError):
+            await later.pull(A, tmp_path / "to")
+
+
+async def test_a_url_is_read_through_fsspec(runner, fake, app, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    await runner.submit(app, cfg={"output_root": "/out", "output_url": url}, app_id="a")
+    folder = f"{url}/{Path(fake['a'].submission.output_dir).name}"
+    fsspec.filesystem("memory").pipe_file(f"{folder}/x/y", b"z")
+    assert files(await runner.pull(A, tmp_path)) == {"x/y": "z"}
+    await runner.delete(A, outputs=True)
+    assert not fsspec.filesystem("memory").exists(folder)
+
+
+async def test_pull_says_what_to_set(runner, new_runner, fake, app, job, cfg, tmp_path):
+    handle = await runner.submit(app)
+    assert "ASYNCJOBX_OUTPUT_DIR" not in fake[handle].submission.app.roles[0].env
+    with pytest.raises(UnsupportedError, match=r"output_root.*output_url"):
+        await runner.pull(handle, tmp_path)
+    await job({"x": "1"})
+    async with new_runner(home=False) as stranger:
+        for call in (lambda: stranger.pull(A, tmp_path), lambda: stranger.delete(A, outputs=True)):
+            with pytest.raises(OutputError, match=r"output_url.*\[schedulers.fake\]"):
+                await call()
+    async with new_runner(home=False, schedulers={"fake": cfg}) as stranger:
+        assert files(await stranger.pull(A, tmp_path)) == {"x": "1"}
+
+
+@pytest.mark.parametrize(
+    ("cfg", "problem"),
+    [
+        ({"output_url": "/x"}, "needs output_root"),
+        ({"output_root": "results"}, "absolute"),
+        ({"output_root": "/x", "output_url": "sftp://me:hunter2@host/x"}, "password"),
+    ],
+)
+async def test_wrong_options_are_refused(runner, app, cfg, problem):
+    with pytest.raises(InvalidOptionError, match=problem) as refusal:
+        await runner.dryrun(app, cfg=cfg)
+    assert "hunter2" not in str(refusal.value)
+
+
+async def test_the_backend_cannot_aim_a_removal_elsewhere(runner, fake, job):
+    folder = await job({"x": "1"})
+    fake["a"].submission.output_dir = "/mnt/results/."
+    with pytest.raises(OutputError, match="not a run's output folder"):
+        await runner.delete(A, outputs=True)
+    assert files(folder) == {"x": "1"}
+
+
+def test_names_that_collide_are_numbered():
+    paths = ["a", "d/x", "a", "d/x", "d/y", "a/b", "a/c", "d"]
+    placed = [file.path for file in place_outputs(map(OutputFile, paths))]
+    assert placed == ["a", "d/x", "a~2", "d/x~2", "d/y", "a~3/b", "a~3/c", "d~2"]
