@@ -61,6 +61,23 @@ class Lab:
         handle = await self.submit(app, **cfg)
         return await self.wait(handle), await self.texts(handle)
 
+    async def pull(self, handle):
+        """Each pulled file's text, or where a link points."""
+        folder = await self.runner.pull(handle, tempfile.mkdtemp(dir=self.folder))
+        return {
+            str(path.relative_to(folder)): f"-> {path.readlink()}"
+            if path.is_symlink()
+            else path.read_text()
+            for path in folder.rglob("*")
+            if path.is_symlink() or path.is_file()
+        }
+
+    def image_with(self, *lines):
+        (self.folder / "image").mkdir()
+        (self.folder / "image/Dockerfile").write_text("\n".join([f"FROM {self.image}", *lines]))
+        self.image = f"localhost/{self.id}:1"
+        self.podman("build", "-q", "-t", self.image, str(self.folder / "image"))
+
     async def until(self, condition):
         async with asyncio.timeout(PATIENCE):
             while not (result := await asyncio.to_thread(condition)):
@@ -92,4 +109,4 @@ async def lab(busybox, podman, tmp_path):
     async with Runner() as runner:
         yield Lab(runner, busybox, podman, tmp_path)
         for handle in await runner.handles():
-            await runner.delete(handle)
+            await runner.delete(handle, outputs=True)

@@ -1,7 +1,10 @@
 import asyncio
 import contextlib
+import json
+import os
 
 import pytest
+from asyncjobx_docker.daemon import Daemon
 
 from asyncjobx.testing import SchedulerConformance, Subject, WorkspaceConformance
 
@@ -18,9 +21,21 @@ class TestDocker(SchedulerConformance):
             finally:
                 await asyncio.to_thread(control, "start", "podman")
 
+        async def dump():
+            """Only the inspection of a container, which is left out, shows its environment."""
+            daemon, paths = (
+                Daemon(os.environ["DOCKER_HOST"]),
+                ["volumes", "networks", "containers/json"],
+            )
+            try:
+                return json.dumps([await daemon.call("GET", path, all=True) for path in paths])
+            finally:
+                await daemon.close()
+
         return Subject(
             "docker",
             image=busybox,
+            dump=dump,
             outage=outage,
             cut_streams=lambda: asyncio.to_thread(control, "restart", "podman"),
         )

@@ -92,7 +92,7 @@ def test_format_1_is_read_and_a_newer_one_spoils_only_its_app():
         '"name":"app","metadata":{},"time":100.0,"time_limit":null,"grace_period":10,'
         '"roles":{"w":[2,0,"APPLICATION"]},"replicas":[["w",0,"h0"],["w",1,"h1"]]}}'
     )
-    texts = {"a": text, "b": '{"format": 2}'}
+    texts = {"a": text, "b": '{"format": 3}'}
     apps = state.read_steps(
         [{"Labels": {"asyncjobx.app": key, "asyncjobx.step": texts[key]}} for key in texts]
     )

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from asyncjobx import AppDef, ConfigError, InvalidAppError, Resource, Role, Runner
+from asyncjobx import AppDef, ConfigError, InvalidAppError, Resource, Role, Runner, Secret
 
 
 async def plan(*roles, app_id="id", **cfg):
@@ -32,7 +32,8 @@ async def test_resources_and_devices():
 
 async def test_an_open_resource_sets_no_limit_and_a_lone_replica_needs_no_network():
     request = (await plan(role(resource=Resource(-1, -1, -1)))).request
-    assert (request["network"], request["containers"][0]["HostConfig"]) == (None, {"Init": True})
+    assert request["network"] is None
+    assert set(request["containers"][0]["HostConfig"]) == {"Init", "Mounts"}
 
 
 async def test_hostnames_are_labels_and_differ():
@@ -73,6 +74,16 @@ async def test_the_handle_names_the_daemon_and_no_secret():
         with pytest.raises(ConfigError, match="unix://PATH") as refusal:
             await plan(role(), docker_host=host)
         assert "secret" not in str(refusal.value)
+
+
+async def test_what_copy_env_passes_on_is_shown_only_as_a_reference(monkeypatch):
+    for name in "PASS_A", "PASS_B", "PASS_C":
+        monkeypatch.setenv(name, "canary")
+    planned = await plan(role(env={"PASS_C": "role"}), copy_env=["PASS_*"], env={"PASS_B": "cfg"})
+    assert "canary" not in f"{planned!r} {planned} {planned.request} {planned.app}"
+    env = planned.app.roles[0].env
+    assert (env["PASS_A"], env["PASS_C"]) == (Secret.from_env("PASS_A"), "role")
+    assert "PASS_B=cfg" in planned.request["containers"][0]["Env"]
 
 
 def test_a_dry_run_imports_no_client(tmp_path):

@@ -70,6 +70,12 @@ async def test_mounts_env_user_and_shared_memory(lab, monkeypatch):
     await lab.until(lambda: lab.traces() == [f"data-{lab.id}"])
 
 
+async def test_a_user_who_is_not_root_can_write_to_the_streams_by_name(lab):
+    script = "echo 1; echo 2 > /dev/stdout; echo 3 >&2; echo 4 > /dev/stderr"
+    _, texts = await lab.run(lab.app(script), user="1234")
+    assert sorted(texts) == ["1", "2", "3", "4"]
+
+
 async def test_a_port_is_published_and_the_status_says_where(lab):
     script = "echo served > index.html; httpd -p 8080; echo up; sleep 900"
     handle = await lab.submit(lab.app(script, port_map={"http": 8080}))

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
-from asyncjobx import AppExistsError, AppState, BackendError, BackendRefusedError
+from asyncjobx import (
+    AppExistsError,
+    AppState,
+    BackendError,
+    BackendRefusedError,
+    OutputError,
+    WorkspaceError,
+)
 from asyncjobx.plugins import Submission, describe_exit
 from asyncjobx_docker import images, policy
 from asyncjobx_docker.daemon import Daemon
 from asyncjobx_docker.options import DockerOptions
+from asyncjobx_docker.outputs import RunOutputs
 from asyncjobx_docker.request import Body, for_attempt
 from asyncjobx_docker.state import (
     REPLICA_LABEL,
@@ -24,23 +31,33 @@ from asyncjobx_docker.state import (
     RoleRules,
     Rules,
     Step,
+    container_name,
+    environment,
     is_waiting,
     was_started,
 )
 from asyncjobx_docker.store import Store
 from asyncjobx_docker.tasks import all_of
 from asyncjobx_docker.turns import Turn, turn
+from asyncjobx_docker.volumes import OUTPUT_DIR, Volume, Volumes, output_volume, workspace_volume
 from asyncjobx_docker.wire import reading
 
 _AT_ONCE = 8  # containers of one app that are made or started together
 _NAME_TAKEN = re.compile("already (in use|used|exists)")
 _CLASH_PAUSES = (0.5, 2, 5)  # seconds
+_Attempt = tuple[Body, int, Mapping[str, str]]
+"""A container to make: its stored body, its attempt and its secrets."""
 
 
 class Control:
     def __init__(self, daemon: Daemon, store: Store) -> None:
         self._daemon = daemon
         self._store = store
+        self._volumes = Volumes(daemon)
+        self._deletes = asyncio.Semaphore(_AT_ONCE)
+
+    def outputs(self, app_id: str, uid: str) -> RunOutputs:
+        return RunOutputs(self._daemon, self._store, self._volumes, app_id, uid)
 
     async def pull(self, submission: Submission[DockerOptions], request: dict[str, Any]) -> None:
         built = {role.image for role in submission.app.roles if role.workspace is not None}
@@ -68,11 +85,29 @@ class Control:
         self, submission: Submission[DockerOptions], request: dict[str, Any], held: Turn
     ) -> None:
         if not submission.id_is_new:
-            await self._store.purge(submission.app_id)  # what a dead submit or delete has left
-        async with self._undone_if_refused(submission.app_id):
+            await self._clear(submission.app_id, held)  # what a dead submit or delete has left
+        bodies, secrets = request["containers"], submission.secret_values
+        async with self._undone_if_refused(submission):
             if request["network"]:
                 await self._daemon.call("POST", "networks/create", request["network"])
-            await self._create_all([(body, 0) for body in request["containers"]], held)
+            attempts = [(b, 0, secrets.get(b["Labels"][ROLE_LABEL], {})) for b in bodies]
+            await self._create_all(attempts, held)
+            await held.during(self._fill_volumes(submission, bodies))
+
+    async def _fill_volumes(
+        self, submission: Submission[DockerOptions], bodies: list[Body]
+    ) -> None:
+        def having(volume: Volume) -> str | None:
+            """A container that mounts it, unless the caller has edited that out of the request."""
+            found = (b for b in bodies if volume.mount in b.get("HostConfig", {}).get("Mounts", ()))
+            return next((container_name(body["Hostname"], 0) for body in found), None)
+
+        if container := having(output_volume(submission.app_id, submission.uid)):
+            await self._volumes.make_output_folder(container)
+        if container := having(workspace_volume(submission.app_id, submission.uid)):
+            workspaces = (role.workspace for role in submission.app.roles)
+            for workspace in {w.digest: w for w in workspaces if w and w.directory}.values():
+                await self._volumes.copy_workspace(container, workspace)
 
     def rules(self, submission: Submission[DockerOptions], request: dict[str, Any]) -> Rules:
         """The replicas are the request's, which the caller may have edited."""
@@ -89,7 +124,7 @@ class Control:
                 least = count if role.min_replicas is None else min(role.min_replicas, count)
                 roles[role.name] = RoleRules(max(1, least), role.max_retries, role.retry_policy)
         return Rules(
-            life=os.urandom(6).hex(),
+            life=submission.uid,
             fingerprint=submission.fingerprint,
             name=app.name,
             metadata={key: value for key, value in app.metadata.items() if isinstance(value, str)},
@@ -98,12 +133,15 @@ class Control:
             grace_period=submission.options.grace_period,
             roles=roles,
             replicas=replicas,
+            output_dir=OUTPUT_DIR,
+            has_secrets=bool(submission.secrets),
         )
 
     async def begin(self, submission: Submission[DockerOptions], request: dict[str, Any]) -> None:
         """From here on the app exists, and whoever finds it will start it."""
         kept = {"definition": submission.definition, "containers": request["containers"]}
-        async with self._undone_if_refused(submission.app_id):
+        kept["secrets"] = {role: sorted(names) for role, names in submission.secrets.items()}
+        async with self._undone_if_refused(submission):
             await self._store.begin(submission.app_id, self.rules(submission, request), kept)
 
     async def existing(self, submission: Submission[DockerOptions]) -> App | None:
@@ -123,7 +161,7 @@ class Control:
                 await held.keep()
                 await all_of(map(self._start, group))
         except BackendRefusedError as error:
-            return await self.end(app_id, AppState.FAILED, str(error))
+            return await self.end(app_id, app.rules.life, AppState.FAILED, str(error))
         return app
 
     async def restart(self, app_id: str) -> None:
@@ -137,13 +175,14 @@ class Control:
                 await self._create_all(await self._next_attempts(app, step), held)
             except BackendRefusedError as error:
                 failure = step.msg.removeprefix(policy.RESTARTED)
-                await self.end(app_id, AppState.FAILED, f"{failure}; cannot restart: {error}")
+                msg = f"{failure}; cannot restart: {error}"
+                await self.end(app_id, app.rules.life, AppState.FAILED, msg)
             else:
                 await self._store.write(app, step)
 
-    async def end(self, app_id: str, state: AppState, msg: str) -> App | None:
-        """Give the app this verdict, unless it has one or has earned another."""
-        app = await self._store.read_one(app_id)
+    async def end(self, app_id: str, uid: str | None, state: AppState, msg: str) -> App | None:
+        """Give the run this verdict, unless it has one or has earned another."""
+        app = await self._store.read_one(app_id, uid)
         while app and app.step.verdict is None:
             step = policy.next_step(app, self._daemon.now())
             if not step or step.verdict is None:
@@ -156,54 +195,96 @@ class Control:
         if not app.waiting():
             return app
         async with turn(self._daemon, app.id):
-            now = await self._store.read_one(app.id)
-            if not now or now.rules.life != app.rules.life:
+            if not (now := await self._store.read_one(app.id, app.rules.life)):
                 return None
-            paths = [f"containers/{container.id}" for container in now.waiting()]
-            await all_of(self._daemon.remove(path, force=True, v=True) for path in paths)
-            return await self._store.read_one(app.id)
+            await self._store.remove_containers(now.waiting())
+            return await self._store.read_one(app.id, app.rules.life)
 
-    async def stop(self, app: App, containers: Iterable[Container]) -> None:
+    async def delete(self, app_id: str, uid: str | None) -> str | None:
+        """Returns where the run's outputs are kept."""
+        async with self._deletes, turn(self._daemon, app_id) as held:
+            app = await self._store.read_one(app_id)
+            if not app or app.rules.life == uid:
+                if app := app and await self.end(app_id, uid, AppState.CANCELLED, ""):
+                    await self._store.leave_trace(app)
+                await self._clear(app_id, held, uid)
+        return await self.outputs(app_id, uid).place() if uid else None
+
+    async def _clear(self, app_id: str, held: Turn, uid: str | None = None) -> None:
+        """Remove all that has this id, having first saved the outputs in its containers."""
+        containers = await self._store.containers(app_id)
+        await self.stop([container for container in containers if container.running], 0)
+        runs: dict[str, list[Container]] = {uid: []} if uid else {}
+        for container in containers:
+            runs.setdefault(container.uid or uid or containers[0].id[:12], []).append(container)
+        outputs = {self.outputs(app_id, run): own for run, own in runs.items()}
+        try:
+            kept = {each: await held.during(each.keep(own)) for each, own in outputs.items()}
+        except BackendRefusedError as error:
+            problem = f"cannot keep the outputs of {app_id}, so it was not deleted: {error}"
+            raise OutputError(problem) from error
+        await self._store.purge(app_id)
+        for each, has_files in kept.items():
+            await each.remove_volumes(keep_outputs=has_files)
+
+    async def stop(self, containers: Iterable[Container], grace_period: int) -> None:
         """SIGTERM, then SIGKILL. Once asked, the daemon goes through with it on its own."""
 
         async def stop_one(container: Container) -> None:
             path = f"containers/{container.id}/stop"
             # As a stream, since it lasts. A refusal means that it was not running any more.
             with contextlib.suppress(BackendRefusedError):
-                async for _ in self._daemon.stream("POST", path, t=app.rules.grace_period):
+                async for _ in self._daemon.stream("POST", path, t=grace_period):
                     pass
 
         await all_of(map(stop_one, containers))
 
     @contextlib.asynccontextmanager
-    async def _undone_if_refused(self, app_id: str) -> AsyncIterator[None]:
+    async def _undone_if_refused(
+        self, submission: Submission[DockerOptions]
+    ) -> AsyncIterator[None]:
         try:
             yield
-        except BackendRefusedError as error:
+        except (BackendRefusedError, WorkspaceError) as error:
             with contextlib.suppress(BackendError):
-                await self._store.purge(app_id)
+                await self._store.purge(submission.app_id)
+                outputs = self.outputs(submission.app_id, submission.uid)
+                await outputs.remove_volumes(keep_outputs=await outputs.keep([]))
+            if isinstance(error, WorkspaceError):
+                raise
             raise BackendRefusedError(f"Docker refused the app: {error}") from error
 
-    async def _next_attempts(self, app: App, step: Step) -> list[tuple[Body, int]]:
+    async def _next_attempts(self, app: App, step: Step) -> list[_Attempt]:
         submission = await self._store.submission(app)
+        attempts: list[_Attempt] = []
         with reading("the stored submission"):
             replicas = zip(submission["containers"], app.current(), step.attempts, strict=True)
-            # By id, since the image's tag may have moved.
-            return [
-                ({**body, "Image": last.image_id or body["Image"]}, attempt)
-                for body, last, attempt in replicas
-                if last and attempt != last.attempt
-            ]
+            for body, last, attempt in replicas:
+                if last and attempt != last.attempt:
+                    secrets = await self._secrets(
+                        last, submission.get("secrets", {}).get(last.role)
+                    )
+                    # By id, since the image's tag may have moved.
+                    image = last.image_id or body["Image"]
+                    attempts.append(({**body, "Image": image}, attempt, secrets))
+        return attempts
 
-    async def _create_all(self, attempts: list[tuple[Body, int]], held: Turn) -> None:
+    async def _secrets(self, container: Container, names: list[str] | None) -> dict[str, str]:
+        """Their values are stored nowhere but in the environment of the attempt before."""
+        if not names:
+            return {}
+        env = environment(await self._daemon.call("GET", f"containers/{container.id}/json"))
+        return {name: env[name] for name in names if name in env}
+
+    async def _create_all(self, attempts: list[_Attempt], held: Turn) -> None:
         for group in _groups(attempts):
             await held.keep()
-            await all_of(self._create(body, attempt) for body, attempt in group)
+            await all_of(self._create(*attempt) for attempt in group)
 
-    async def _create(self, body: Body, attempt: int) -> None:
-        name = f"{body['Hostname']}.{attempt}"
+    async def _create(self, body: Body, attempt: int, secrets: Mapping[str, str]) -> None:
+        name = container_name(body["Hostname"], attempt)
         try:
-            body = for_attempt(body, attempt)
+            body = for_attempt(body, attempt, secrets)
             await self._daemon.call("POST", "containers/create", body, name=name)
         except BackendRefusedError:
             # It may be there from a restart that was cut short.

@@ -27,6 +27,7 @@ _CALLS_AT_ONCE = 16
 _CALL_TIMEOUT = 90
 _CONNECT_TIMEOUT = 20
 _TRY_AGAIN = (408, 429, 502, 503, 504, 900)  # 900 is aiodocker's "cannot connect"
+_REDIRECTS = (301, 302, 303, 307, 308)
 _CLOCK_TOLERANCE = 5  # seconds: the Date header is rounded, and takes time to arrive
 
 
@@ -35,10 +36,14 @@ class NotFoundError(BackendRefusedError):
 
 
 class Daemon:
-    """Calls share a small pool; each stream has its own connection, and so never delays one."""
+    """Calls share a small pool; each stream has its own connection, and so never delays one.
 
-    def __init__(self, host: str) -> None:
+    `trusted` is false for a daemon that only a handle names; see `tls_context`.
+    """
+
+    def __init__(self, host: str, *, trusted: bool = True) -> None:
         self.host = host
+        self.trusted = trusted
         self._clients: dict[bool, aiodocker.Docker] = {}
         self._connecting = asyncio.Lock()
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
@@ -93,6 +98,12 @@ class Daemon:
             while chunk := await response.content.read(1 << 16):
                 yield chunk
 
+    def response(
+        self, method: str, path: str, /, **params: Any
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """A stream, for a reader that needs its headers too."""
+        return self._request(True, method, path, params, None, {})
+
     async def objects(
         self, method: str, path: str, **more: Any
     ) -> AsyncGenerator[list[dict[str, Any]], None]:
@@ -107,7 +118,7 @@ class Daemon:
         while self._clients:
             _, client = self._clients.popitem()
             await client.close()
-            await client.connector.close()
+            await client.session.close()
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -143,12 +154,25 @@ class Daemon:
                 url = "http://docker"
                 connector = aiohttp.UnixConnector(address, limit=0, force_close=streaming)
             else:
-                tls = await asyncio.to_thread(tls_context, self.host)
+                tls = await asyncio.to_thread(tls_context, self.host, self.trusted)
                 url = f"{'https' if tls else 'http'}://{address}"
                 connector = aiohttp.TCPConnector(ssl=tls or True, limit=0, force_close=streaming)
             timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT)
-            self._clients[streaming] = aiodocker.Docker(url, connector, timeout=timeout)
+            session = aiohttp.ClientSession(connector=connector, middlewares=[self._no_redirect])
+            self._clients[streaming] = aiodocker.Docker(url, connector, session, timeout)
             return self._clients[streaming]
+
+    async def _no_redirect(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """A redirect would take the certificate, logins and secrets to another address."""
+        response = await send(request)
+        if response.status in _REDIRECTS:
+            response.close()
+            raise BackendRefusedError(
+                f"{self.host} answered with a redirect, which is not followed"
+            )
+        return response
 
     @contextlib.contextmanager
     def _translated(self, method: str) -> Iterator[None]:
@@ -176,6 +200,8 @@ class Daemon:
         if isinstance(cause, PermissionError):
             return BackendRefusedError(f"this user may not use the Docker daemon at {self.host}")
         text = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+        if not self.trusted and not self.host.startswith("unix:"):
+            text += "; if it wants your client certificate, name it in $DOCKER_HOST or docker_host"
         return BackendUnavailableError(f"cannot reach the Docker daemon at {self.host}: {text}")
 
     def _set_clock(self, date: str | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -50,8 +51,20 @@ def checked_host(host: str) -> str:
     )
 
 
-def tls_context(host: str) -> ssl.SSLContext | None:
-    """From the context that names `host`, or else from the environment."""
+def is_configured(host: str, given: str | None) -> bool:
+    """Whether the user's own settings name `host`. Anyone can write one into a handle."""
+    for named in given, None:
+        with contextlib.suppress(ConfigError):
+            if find_host(named) == host:
+                return True
+    return False
+
+
+def tls_context(host: str, trusted: bool) -> ssl.SSLContext | None:
+    """From the context that names `host`, or else from the environment.
+
+    The environment's client certificate is shown only to a `trusted` host.
+    """
     import ssl
 
     folder, verify = None, True
@@ -60,6 +73,7 @@ def tls_context(host: str) -> ssl.SSLContext | None:
         certificates = config_folder() / "contexts/tls" / meta.parent.name / "docker"
         if endpoint.get("Host") == host and certificates.is_dir():
             folder, verify = certificates, not endpoint.get("SkipTLSVerify")
+            trusted = True
     if not folder and (os.environ.get("DOCKER_TLS_VERIFY") or host.startswith("https:")):
         folder = Path(os.environ.get("DOCKER_CERT_PATH") or config_folder())
     if not folder:
@@ -67,7 +81,7 @@ def tls_context(host: str) -> ssl.SSLContext | None:
     authority, certificate = folder / "ca.pem", folder / "cert.pem"
     try:
         context = ssl.create_default_context(cafile=authority if authority.exists() else None)
-        if certificate.exists():
+        if trusted and certificate.exists():
             context.load_cert_chain(certificate, folder / "key.pem")
     except OSError as error:
         raise ConfigError(f"cannot use the certificates in {folder}: {error}") from None

@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncjobx import BackendError
 from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.state import environment
 from asyncjobx_docker.wire import reading
 
 ERROR_FILE_ENV = "TORCHELASTIC_ERROR_FILE"
@@ -19,9 +20,8 @@ _LONGEST = 32 << 10  # it goes into the app's record, and so into every list
 async def read_error_file(daemon: Daemon, inspection: Any) -> str:
     """Empty if there is none, or it cannot be had: a status never waits for it."""
     with contextlib.suppress(BackendError, tarfile.TarError), reading("an error file"):
-        env = dict(entry.partition("=")[::2] for entry in inspection["Config"]["Env"])
         path, archive = f"containers/{inspection['Id']}/archive", b""
-        stream = daemon.stream("GET", path, path=env[ERROR_FILE_ENV])
+        stream = daemon.stream("GET", path, path=environment(inspection)[ERROR_FILE_ENV])
         async with contextlib.aclosing(stream) as chunks:
             async for chunk in chunks:
                 if len(archive := archive + chunk) > _LONGEST:

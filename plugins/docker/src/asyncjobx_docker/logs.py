@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from asyncjobx import UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest
 from asyncjobx_docker.daemon import Daemon, NotFoundError
 from asyncjobx_docker.state import has_ended
+from asyncjobx_docker.store import Store
 from asyncjobx_docker.wire import LogFrames
 
 REMOVED = "the container was removed"
@@ -18,14 +20,15 @@ _TAIL_WIDENINGS = (2, 16, 256)
 
 
 class Logs:
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: Daemon, store: Store) -> None:
         self._daemon = daemon
+        self._store = store
         self._followed = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         """`request.source.ref` is the container's id, or None if it is gone."""
         if request.source.ref is None:
-            yield LogGap(REMOVED)
+            yield await self._removed(request)
             yield LogEnd()
             return
         try:
@@ -44,9 +47,14 @@ class Logs:
                     self._followed -= follow
         except NotFoundError:
             whole = True
-            yield LogGap(REMOVED)
+            yield await self._removed(request)
         if whole:
             yield LogEnd()
+
+    async def _removed(self, request: LogRequest) -> LogGap:
+        if request.uid and await self._store.current_uid(request.app_id) not in (None, request.uid):
+            raise UnknownAppError(request.app_id)
+        return LogGap(REMOVED)
 
     async def _tail(self, request: LogRequest, wanted: int) -> list[LogChunk]:
         """The last records. The daemon's `tail` only serves to find a time to read from.

@@ -17,9 +17,9 @@ Pull = Literal["missing", "always", "never"]
 
 @dataclass(frozen=True)
 class DockerOptions:
-    docker_host: str | None = option(None, help=_HOST_HELP)
+    docker_host: str | None = option(None, help=_HOST_HELP, connection=True)
     copy_env: list[str] = option(
-        [], help="Globs of this shell's variables to pass on, such as WANDB_*."
+        [], help="Globs of this shell's variables to pass on as secrets, such as WANDB_*."
     )
     env: dict[str, str] = option(
         {}, help="Variables for every replica. They beat copy_env; a role's own beat both."

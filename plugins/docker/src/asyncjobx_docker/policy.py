@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from asyncjobx import AppState, AppStatus, ReplicaStatus, RetryPolicy, RoleStatus
 from asyncjobx.plugins import describe_exit
 from asyncjobx.specs import NONE
-from asyncjobx_docker.state import App, Container, Step
+from asyncjobx_docker.state import App, Container, Step, container_name
 
 RESTARTED = "restarted after "
 _PORTS_SHOWN = 8
@@ -119,6 +119,9 @@ def status(app: App) -> AppStatus:
         submit_time=submitted,
         start_time=submitted if started else None,
         end_time=datetime.fromtimestamp(max(step.time, rules.time), UTC) if app.has_ended else None,
+        uid=rules.life,
+        native_id=container_name(rules.replicas[0].hostname, step.attempts[0]),
+        output_dir=rules.output_dir,
     )
 
 

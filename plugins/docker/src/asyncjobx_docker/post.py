@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -13,6 +14,12 @@ from pathlib import Path
 
 from asyncjobx import BackendRefusedError
 from asyncjobx_docker.state import FORMAT
+
+# The warden outlives the job, so it inherits none of the other variables: some may be secrets.
+_INHERITED = re.compile(
+    r"HOME|PATH|TMPDIR|TEMP|TMP|LANG|LC_\w+|(DY)?LD_LIBRARY_PATH|PYTHON(HOME|UTF8|USERBASE)"
+    r"|SSL_CERT_(FILE|DIR)|DOCKER_(CONFIG|CERT_PATH|TLS_VERIFY)"
+)
 
 
 def post_path(host: str) -> Path:
@@ -49,7 +56,7 @@ def leave_post(host: str) -> None:
     post_path(host).unlink(missing_ok=True)
 
 
-def summon(host: str) -> None:
+def summon(host: str, trusted: bool) -> None:
     """Start a warden for the daemon, unless one is on its post."""
     try:
         if (descriptor := take_post(host)) is None:
@@ -57,13 +64,15 @@ def summon(host: str) -> None:
         try:
             # The shell leaves at once, so the warden is no child that we would have to reap.
             warden = [sys.executable, "-P", "-m", "asyncjobx_docker.warden", host]
+            warden += ["--trusted"] if trusted else []
+            env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
             subprocess.run(
                 ["/bin/sh", "-c", '"$@" &', "sh", *warden],
                 stdin=subprocess.DEVNULL,
                 stdout=descriptor,
                 stderr=descriptor,
                 cwd="/",
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+                env={**env, "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
                 start_new_session=True,
                 check=True,
             )

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, VolumeMount, macros
-from asyncjobx.plugins import RANK0_ENV, Submission, replica_env, short_name
+from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, VolumeMount, macros
+from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
 from asyncjobx_docker.error_file import ERROR_FILE, ERROR_FILE_ENV
 from asyncjobx_docker.images import REFERENCE
 from asyncjobx_docker.options import DockerOptions
-from asyncjobx_docker.state import APP_LABEL, ATTEMPT_LABEL, REPLICA_LABEL, ROLE_LABEL
+from asyncjobx_docker.state import APP_LABEL, ATTEMPT_LABEL, REPLICA_LABEL, ROLE_LABEL, UID_LABEL
+from asyncjobx_docker.volumes import OUTPUT_DIR, output_volume, workspace_folder, workspace_volume
 
 Body = dict[str, Any]
 _CPU_PERIOD = 100_000  # microseconds
@@ -36,12 +37,13 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
         own_network = {
             "Name": network,
             "CheckDuplicate": True,
-            "Labels": {APP_LABEL: submission.app_id},
+            "Labels": {APP_LABEL: submission.app_id, UID_LABEL: submission.uid},
         }
     for index, role in enumerate(roles):
         if not REFERENCE.fullmatch(role.image or ""):
             problem = f"{role.image!r} is not the name of an image"
             raise InvalidAppError(f"roles[{index}].image", problem)
+        _add_copied_variables(submission, role)
     containers = [
         _container(submission, role, replica, network)
         for role in roles
@@ -52,11 +54,13 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
     return {"network": own_network, "containers": containers}
 
 
-def for_attempt(body: Body, attempt: int) -> Body:
-    env = [entry for entry in body["Env"] if not entry.startswith("ASYNCJOBX_ATTEMPT=")]
+def for_attempt(body: Body, attempt: int, secrets: Mapping[str, str]) -> Body:
+    """The result holds the values of secrets, and must go nowhere but to the daemon."""
+    added = {**secrets, "ASYNCJOBX_ATTEMPT": str(attempt)}
+    env = [entry for entry in body["Env"] if entry.partition("=")[0] not in added]
     return {
         **body,
-        "Env": [*env, f"ASYNCJOBX_ATTEMPT={attempt}"],
+        "Env": [*env, *(f"{name}={value}" for name, value in added.items())],
         "Labels": {**body["Labels"], ATTEMPT_LABEL: str(attempt)},
     }
 
@@ -69,25 +73,30 @@ def _container(
     submission: Submission[DockerOptions], role: Role, replica: int, network: str | None
 ) -> Body:
     app_id, options = submission.app_id, submission.options
-    folder = role.workspace.directory if role.workspace else None
+    folder = workspace_folder(role.workspace)
     fill = macros.Values(folder or "", app_id, str(replica), RANK0_ENV).substitute
     hostname = _hostname(app_id, role, replica)
     rank0 = "localhost" if network == "host" else _hostname(app_id, submission.app.roles[0], 0)
     env = {
         "PYTHONUNBUFFERED": "1",
         ERROR_FILE_ENV: ERROR_FILE,
-        **_copied(options.copy_env),
         **options.env,
         **{name: fill(value) for name, value in role.env.items()},
         **replica_env(replica_id=str(replica), attempt="0", rank0_host=rank0),
+        OUTPUT_ENV: OUTPUT_DIR,
     }
+    secrets = submission.secrets.get(role.name, {})
     mounts = [*role.mounts, *_devices(submission, role)]
-    mounts += [BindMount(folder, folder)] if folder else []
+    volumes = [output_volume(app_id, submission.uid)]
+    volumes += [workspace_volume(app_id, submission.uid)] if folder else []
     host_config = {
         "Init": True,  # as process 1, the job would ignore SIGTERM and collect no zombies
         "Privileged": options.privileged,
         "NetworkMode": network,
-        "Mounts": [_mount(m) for m in mounts if not isinstance(m, DeviceMount)],
+        "Mounts": [
+            *(_mount(m) for m in mounts if not isinstance(m, DeviceMount)),
+            *(volume.mount for volume in volumes),
+        ],
         "Devices": [_device(m) for m in mounts if isinstance(m, DeviceMount)],
         "PortBindings": {} if network == "host" else _published(role, replica, options),
         **_limits(role, options),
@@ -98,10 +107,15 @@ def _container(
         "Hostname": hostname,
         "Entrypoint": [fill(role.entrypoint)],
         "Cmd": [fill(argument) for argument in role.args],
-        "Env": [f"{name}={value}" for name, value in env.items()],
+        "Env": [f"{name}={value}" for name, value in env.items() if name not in secrets],
         "User": options.user,
         "WorkingDir": folder,
-        "Labels": {APP_LABEL: app_id, ROLE_LABEL: role.name, REPLICA_LABEL: str(replica)},
+        "Labels": {
+            APP_LABEL: app_id,
+            UID_LABEL: submission.uid,
+            ROLE_LABEL: role.name,
+            REPLICA_LABEL: str(replica),
+        },
         "ExposedPorts": {f"{port}/tcp": {} for port in _ports(role)},
         "HostConfig": _without_empty(host_config),
         "NetworkingConfig": named and {"EndpointsConfig": {network: {"Aliases": [hostname]}}},
@@ -113,8 +127,13 @@ def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def _copied(globs: list[str]) -> dict[str, str]:
-    return {name: os.environ[name] for g in globs for name in os.environ if fnmatchcase(name, g)}
+def _add_copied_variables(submission: Submission[DockerOptions], role: Role) -> None:
+    """What `copy_env` matches is secret. A variable that is set in any other way wins."""
+    options = submission.options
+    launcher = replica_env(replica_id="", attempt="", rank0_host="")
+    for name in sorted(os.environ.keys() - {*options.env, *role.env, *launcher, OUTPUT_ENV}):
+        if any(fnmatchcase(name, glob) for glob in options.copy_env):
+            submission.secrets.setdefault(role.name, {}).setdefault(name, Secret.from_env(name))
 
 
 def _limits(role: Role, options: DockerOptions) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from asyncjobx.plugins import (
     LogItem,
     LogRequest,
     LogSource,
+    Outputs,
     Scheduler,
     SchedulerContext,
     Submission,
@@ -34,7 +35,7 @@ from asyncjobx.plugins import (
 from asyncjobx_docker import policy
 from asyncjobx_docker.control import Control
 from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.endpoint import DEFAULT_HOST, checked_host, find_host
+from asyncjobx_docker.endpoint import DEFAULT_HOST, checked_host, find_host, is_configured
 from asyncjobx_docker.logs import Logs
 from asyncjobx_docker.options import DockerOptions
 from asyncjobx_docker.post import summon
@@ -53,6 +54,9 @@ class DockerScheduler(Scheduler[DockerOptions]):
     capabilities = Capabilities(
         mounts=(BindMount, VolumeMount, DeviceMount),
         needs_image=True,
+        secrets=True,
+        uids=True,
+        outputs="own",
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,
@@ -65,10 +69,11 @@ class DockerScheduler(Scheduler[DockerOptions]):
 
     def __init__(self, context: SchedulerContext[DockerOptions]) -> None:
         super().__init__(context)
-        self._daemon = Daemon(checked_host(context.location or DEFAULT_HOST))
+        host = checked_host(context.location or DEFAULT_HOST)
+        self._daemon = Daemon(host, trusted=is_configured(host, context.options.docker_host))
         self._store = Store(self._daemon)
         self._control = Control(self._daemon, self._store)
-        self._logs = Logs(self._daemon)
+        self._logs = Logs(self._daemon, self._store)
 
     @classmethod
     def locate(cls, options: DockerOptions) -> str:
@@ -78,23 +83,23 @@ class DockerScheduler(Scheduler[DockerOptions]):
     def plan(self, submission: Submission[DockerOptions]) -> dict[str, Any]:
         return render(submission)
 
-    async def submit(self, submission: Submission[DockerOptions], request: Any) -> None:
+    async def submit(self, submission: Submission[DockerOptions], request: Any) -> str:
         control, app_id = self._control, submission.app_id
         app = await control.existing(submission)
         if app is None:
             await control.pull(submission, request)
         elif not app.waiting():
             await self._keep_watched([app])
-            return
+            return app.rules.life
         supervised = control.rules(submission, request).need_a_warden
         if supervised:
             await self._summon()  # if none can be had, nothing is started
         async with turn(self._daemon, app_id) as held:
-            is_new = not await control.existing(submission)
-            if is_new:
+            earlier = await control.existing(submission)
+            if not earlier:
                 await control.create(submission, request, held)
             try:
-                if is_new:
+                if not earlier:
                     await control.begin(submission, request)
                 if supervised:
                     await self._try_to_summon()  # an idle one may have left since
@@ -103,6 +108,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
                 raise SubmitUnknownError(submission.handle, str(error)) from error
         if app and app.step.verdict is not None:
             await self._keep_watched([app])
+        return earlier.rules.life if earlier else submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         return await self._statuses(app_ids)
@@ -114,20 +120,27 @@ class DockerScheduler(Scheduler[DockerOptions]):
             for app_id, s in statuses.items()
         }
 
-    async def cancel(self, app_id: str) -> None:
-        app = await self._control.end(app_id, AppState.CANCELLED, "")
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        app = await self._control.end(app_id, uid, AppState.CANCELLED, "")
         if app and app.step.verdict is AppState.CANCELLED:
             # Read again: a container may have started before the verdict was stored.
-            app = await self._store.read_one(app_id)
+            app = await self._store.read_one(app_id, app.rules.life)
             if app := app and await self._control.drop_waiting(app):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._control.stop(app, app.running()), _STOP_WAIT)
+                    stopping = self._control.stop(app.running(), app.rules.grace_period)
+                    await asyncio.wait_for(stopping, _STOP_WAIT)
                     return
         await self._keep_watched([app])
 
-    async def delete(self, app_id: str) -> None:
-        async with turn(self._daemon, app_id):
-            await self._store.purge(app_id)
+    async def delete(self, app_id: str, uid: str | None = None) -> str | None:
+        return await self._control.delete(app_id, uid)
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        app = await self._store.trace(app_id, uid)
+        return policy.status(app) if app else None
+
+    def outputs(self, app_id: str, status: AppStatus) -> Outputs:
+        return self._control.outputs(app_id, str(status.uid))
 
     async def describe(self, app_id: str) -> AppDef | None:
         if not (app := await self._store.read_one(app_id)):
@@ -141,7 +154,9 @@ class DockerScheduler(Scheduler[DockerOptions]):
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         containers = {
-            (c.role, c.replica, c.attempt): c for c in await self._store.containers(app_id)
+            (c.role, c.replica, c.attempt): c
+            for c in await self._store.containers(app_id)
+            if c.belongs_to(status.uid)
         }
         sources = []
         for number, role in enumerate(status.roles):
@@ -200,4 +215,4 @@ class DockerScheduler(Scheduler[DockerOptions]):
             await self._summon()
 
     async def _summon(self) -> None:
-        await asyncio.to_thread(summon, self._daemon.host)
+        await asyncio.to_thread(summon, self._daemon.host, self._daemon.trusted)

@@ -19,8 +19,10 @@ APP_LABEL = "asyncjobx.app"
 ROLE_LABEL = "asyncjobx.role"
 REPLICA_LABEL = "asyncjobx.replica"
 ATTEMPT_LABEL = "asyncjobx.attempt"
+UID_LABEL = "asyncjobx.uid"
 _STEP_LABEL = "asyncjobx.step"
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. Format 1 lacks secrets, and is written for apps that have none."""
 _EXITED = re.compile(r"Exited \((\d+)\)")
 _NOT_STARTED = ("created", "configured", "initialized")
 _ENDED = ("exited", "stopped", "dead", "removing")
@@ -40,7 +42,7 @@ class RoleRules(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    """What was settled at the submit. `life` tells the app from a deleted one of the same id."""
+    """What was settled at the submit. `life` is the run's uid."""
 
     life: str
     fingerprint: str
@@ -51,6 +53,8 @@ class Rules:
     grace_period: int
     roles: dict[str, RoleRules]
     replicas: list[Replica]
+    output_dir: str | None = None
+    has_secrets: bool = False
 
     @property
     def need_a_warden(self) -> bool:
@@ -87,6 +91,8 @@ class Container:
     ended: bool = False
     exit_code: int | None = None
     ports: tuple[str, ...] = ()
+    uid: str | None = None
+    """None if the first release made it."""
     # Only an inspection tells these.
     end_time: float = 0.0
     cause: str = ""
@@ -95,6 +101,9 @@ class Container:
     @property
     def running(self) -> bool:
         return not self.waiting and not self.ended
+
+    def belongs_to(self, uid: str | None) -> bool:
+        return self.uid in (None, uid)
 
 
 @dataclass(frozen=True)
@@ -133,10 +142,15 @@ class App:
 
 
 def step_labels(app_id: str, rules: Rules, step: Step) -> dict[str, str]:
-    content = {"format": FORMAT, "life": rules.life, "step": asdict(step)}
-    if step.number == 0:
+    return {APP_LABEL: app_id, _STEP_LABEL: step_text(rules, step, with_rules=step.number == 0)}
+
+
+def step_text(rules: Rules, step: Step, *, with_rules: bool) -> str:
+    # A warden that knows only format 1 would restart an app without its secrets.
+    content = {"format": 2 if rules.has_secrets else 1, "life": rules.life, "step": asdict(step)}
+    if with_rules:
         content["rules"] = asdict(rules)
-    return {APP_LABEL: app_id, _STEP_LABEL: json.dumps(content, separators=(",", ":"))}
+    return json.dumps(content, separators=(",", ":"))
 
 
 def read_steps(volumes: Any) -> dict[str, tuple[Rules, Step] | AsyncJobXError]:
@@ -151,15 +165,16 @@ def read_steps(volumes: Any) -> dict[str, tuple[Rules, Step] | AsyncJobXError]:
     for app_id, steps in texts.items():
         try:
             with reading(f"the record of {app_id}"):
-                if latest := _latest([json.loads(text) for text in steps]):
+                if latest := latest_step(steps):
                     apps[app_id] = latest
         except AsyncJobXError as error:
             apps[app_id] = error
     return apps
 
 
-def _latest(entries: list[dict[str, Any]]) -> tuple[Rules, Step] | None:
-    if any(entry["format"] != FORMAT for entry in entries):
+def latest_step(texts: list[str]) -> tuple[Rules, Step] | None:
+    entries = [json.loads(text) for text in texts]
+    if any(entry["format"] > FORMAT for entry in entries):
         raise BackendRefusedError("a newer release of asyncjobx-docker made this app; upgrade it")
     first = next((entry for entry in entries if "rules" in entry), None)
     if first is None:
@@ -187,6 +202,8 @@ def _rules(data: dict[str, Any]) -> Rules:
             for name, (least, retries, policy) in data["roles"].items()
         },
         replicas=[Replica(str(role), int(id), str(host)) for role, id, host in data["replicas"]],
+        output_dir=str(data.get("output_dir") or "") or None,
+        has_secrets=bool(data.get("has_secrets")),
     )
 
 
@@ -238,6 +255,7 @@ def _container(entry: dict[str, Any]) -> Container:
         ended=entry["State"] in _ENDED,
         exit_code=int(exited[1]) if exited else None,
         ports=tuple(sorted(ports)),
+        uid=str(labels.get(UID_LABEL) or "") or None,
     )
 
 
@@ -254,6 +272,15 @@ def with_details(container: Container, inspection: Any) -> Container:
             end_time=_time(max(0, parse_time(state["FinishedAt"])) / 1e9),
             cause="out of memory" if state.get("OOMKilled") else str(state.get("Error") or ""),
         )
+
+
+def environment(inspection: Any) -> dict[str, str]:
+    with reading("a container"):
+        return dict(entry.partition("=")[::2] for entry in inspection["Config"]["Env"])
+
+
+def container_name(hostname: str, attempt: int) -> str:
+    return f"{hostname}.{attempt}"
 
 
 def was_started(inspection: Any) -> bool:

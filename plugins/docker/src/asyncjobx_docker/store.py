@@ -13,12 +13,17 @@ from asyncjobx_docker import state
 from asyncjobx_docker.daemon import Daemon
 from asyncjobx_docker.error_file import read_error_file
 from asyncjobx_docker.request import network_name
-from asyncjobx_docker.state import APP_LABEL, App, Container, Rules, Step
+from asyncjobx_docker.state import APP_LABEL, UID_LABEL, App, Container, Rules, Step
 from asyncjobx_docker.tasks import all_of
 from asyncjobx_docker.wire import reading
 
 _SUBMISSION_LABEL = "asyncjobx.submission"
 _OWNER_LABEL = "asyncjobx.submission-of"
+_TRACE_LABEL = "asyncjobx.trace"
+_DELETED_LABEL = "asyncjobx.deleted"
+_TRACE_LASTS = 3600  # seconds
+_TRACES_KEPT = 300  # Podman has 2,048 locks for all its volumes and containers
+_EXPIRY_INTERVAL = 10  # seconds, so that a burst of deletes does not list the traces each time
 _LISTED_APART = 3  # up to this many apps are asked for by name; for more, all are listed
 _INSPECTIONS_KEPT = 10_000
 _REPLAY = 2  # seconds of past events, to cover the time that subscribing takes
@@ -29,6 +34,7 @@ class Store:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._inspected: dict[str, Container] = {}
+        self._next_expiry = 0.0
 
     async def read(self, app_ids: Collection[str] | None) -> dict[str, App | AsyncJobXError]:
         """Those of the apps that exist; with None, all."""
@@ -37,11 +43,17 @@ class Store:
         parts = await all_of(self._read(app_id, {app_id}) for app_id in app_ids)
         return {app_id: app for part in parts for app_id, app in part.items()}
 
-    async def read_one(self, app_id: str) -> App | None:
+    async def read_one(self, app_id: str, uid: str | None = None) -> App | None:
+        """With `uid`, None also if another run has the id."""
         app = (await self._read(app_id, {app_id})).get(app_id)
         if isinstance(app, AsyncJobXError):
             raise app
-        return app
+        return app if app and uid in (None, app.rules.life) else None
+
+    async def current_uid(self, app_id: str) -> str | None:
+        first = await self._daemon.find(f"volumes/{_volume(app_id, 'launch')}")
+        found = state.read_steps([first] if first else []).get(app_id)
+        return found[0].life if isinstance(found, tuple) else None
 
     async def containers(self, app_id: str | None) -> list[Container]:
         reply = await self._daemon.call("GET", "containers/json", all=True, filters=_of(app_id))
@@ -81,28 +93,56 @@ class Store:
         name = _volume(app.id, f"step-{app.rules.life}-{step.number}")
         labels = state.step_labels(app.id, app.rules, step)
         stored = await self._create(name, labels)
-        first = await self._daemon.find(f"volumes/{_volume(app.id, 'launch')}")
-        found = state.read_steps([first] if first else []).get(app.id)
-        if not isinstance(found, tuple) or found[0].life != app.rules.life:
+        if await self.current_uid(app.id) != app.rules.life:
             await self._daemon.remove(f"volumes/{name}")
         elif stored == labels:
             return replace(app, step=step)
-        return await self.read_one(app.id)
+        return await self.read_one(app.id, app.rules.life)
 
     async def purge(self, app_id: str) -> None:
-        """Remove all of an app. It ceases to exist first, so that no reader sees it fall apart."""
+        """Remove all but an app's outputs. It ceases to exist first, so nobody sees it in part."""
         remove = self._daemon.remove
         await remove(f"volumes/{_volume(app_id, 'launch')}")
-        containers = await self.containers(app_id)
-        await all_of(remove(f"containers/{c.id}", force=True, v=True) for c in containers)
-        await self.remove_network(app_id)
+        await self.remove_containers(await self.containers(app_id))
+        await remove(f"networks/{network_name(app_id)}")
         for volume in [*await self._volumes(app_id), *await self._volumes(app_id, _OWNER_LABEL)]:
             with reading("a volume"):
                 path = f"volumes/{volume['Name']}"
             await remove(path)
 
-    async def remove_network(self, app_id: str) -> None:
-        await self._daemon.remove(f"networks/{network_name(app_id)}")
+    async def remove_containers(self, containers: Collection[Container]) -> None:
+        paths = [f"containers/{container.id}" for container in containers]
+        await all_of(self._daemon.remove(path, force=True, v=True) for path in paths)
+
+    async def remove_network(self, app_id: str, uid: str) -> None:
+        """By its id, since the next run's network has the same name."""
+        if network := await self._daemon.find(f"networks/{network_name(app_id)}"):
+            with reading("a network"):
+                path, owner = f"networks/{network['Id']}", network["Labels"].get(UID_LABEL, uid)
+            if owner == uid:
+                await self._daemon.remove(path)
+
+    async def leave_trace(self, app: App) -> None:
+        """Keep the outcome of a run that is about to be deleted, for those who wait on it."""
+        text = state.step_text(app.rules, replace(app.step, error=""), with_rules=True)
+        now = self._daemon.now()
+        await self._create(_trace(app.rules.life), {_TRACE_LABEL: text, _DELETED_LABEL: str(now)})
+        if now >= self._next_expiry:
+            self._next_expiry = now + _EXPIRY_INTERVAL
+            with reading("the list of volumes"):
+                volumes = await self._volumes(None, _TRACE_LABEL)
+                ages = sorted(
+                    (now - float(v["Labels"][_DELETED_LABEL]), v["Name"]) for v in volumes
+                )
+            for rank, (age, name) in enumerate(ages):
+                if rank >= _TRACES_KEPT or age > _TRACE_LASTS:
+                    await self._daemon.remove(f"volumes/{name}")
+
+    async def trace(self, app_id: str, uid: str) -> App | None:
+        volume = await self._daemon.find(f"volumes/{_trace(uid)}")
+        with reading("a deleted run"):
+            found = volume and state.latest_step([volume["Labels"][_TRACE_LABEL]])
+        return App(app_id, found[0], found[1], []) if found else None
 
     async def _read(
         self, app_id: str | None, wanted: set[str] | None
@@ -114,10 +154,13 @@ class Store:
         containers: dict[str, list[Container]] = {}
         for container in await self.containers(app_id) if steps else ():
             containers.setdefault(container.app_id, []).append(container)
-        apps = {
-            key: App(key, *found, containers.get(key, [])) if isinstance(found, tuple) else found
-            for key, found in steps.items()
-        }
+        apps: dict[str, App | AsyncJobXError] = {}
+        for key, found in steps.items():
+            if isinstance(found, tuple):  # the id may have changed hands between the two lists
+                own = [c for c in containers.get(key, []) if c.belongs_to(found[0].life)]
+                apps[key] = App(key, *found, own)
+            else:
+                apps[key] = found
         undecided = [a for a in apps.values() if isinstance(a, App) and a.step.verdict is None]
         apps |= {app.id: app for app in await all_of(map(self._detailed, undecided))}
         return apps
@@ -166,6 +209,10 @@ class Store:
 
 def _volume(app_id: str, part: str) -> str:
     return f"asyncjobx.{app_id}.{part}"
+
+
+def _trace(uid: str) -> str:
+    return f"asyncjobx.deleted-{uid}"
 
 
 def _of(app_id: str | None, label: str = APP_LABEL) -> dict[str, list[str]]:

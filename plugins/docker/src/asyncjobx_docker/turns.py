@@ -13,13 +13,15 @@ import json
 import os
 import socket
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any, TypeVar
 
 from asyncjobx import BackendError, BackendUnavailableError
 from asyncjobx.plugins import Backoff, retrying
 from asyncjobx_docker.daemon import Daemon
 from asyncjobx_docker.wire import reading
+
+T = TypeVar("T")
 
 _TURN_LABEL = "asyncjobx.turn"
 _HOLDER_LABEL = "asyncjobx.holder"
@@ -42,6 +44,18 @@ class Turn:
             raise BackendUnavailableError(f"{self._daemon.host} took too long to answer")
         if age > _LEASE / 4:
             await self._issue()
+
+    async def during(self, work: Awaitable[T]) -> T:
+        """Keep the turn through one long step, such as a copy. If it is lost, the step stops."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not task.done():
+                await asyncio.wait([task], timeout=_LEASE / 8)
+                await self.keep()
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
     async def take(self) -> None:
         backoff = Backoff(0.05, 2)

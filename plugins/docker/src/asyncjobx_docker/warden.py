@@ -122,7 +122,7 @@ class Warden:
         if app and app.has_ended and len(app.rules.replicas) > 1:
             # Docker has addresses for few networks. Podman refuses while the containers exist.
             with contextlib.suppress(BackendRefusedError):
-                await self._store.remove_network(app_id)
+                await self._store.remove_network(app_id, app.rules.life)
         if not app or not app.needs_a_warden:
             return None
         rules, step = app.rules, policy.next_step(app, now)
@@ -132,12 +132,12 @@ class Warden:
             if app.step.verdict is AppState.CANCELLED and wait > 0:
                 return wait
             if left := await self._control.drop_waiting(app):
-                await self._control.stop(left, left.running())
+                await self._control.stop(left.running(), rules.grace_period)
         elif step and step.verdict is not None:
             await self._store.write(app, step)
             return 0
         elif superseded := app.superseded():
-            await self._control.stop(app, superseded)
+            await self._control.stop(superseded, rules.grace_period)
         elif app.waiting():
             async with turn(self._daemon, app_id) as held:
                 await self._control.start(app_id, held)
@@ -149,15 +149,15 @@ class Warden:
         return 1  # as a rule, the event that follows comes sooner
 
 
-async def main(host: str) -> None:
-    daemon = Daemon(host)
+async def main(host: str, trusted: bool) -> None:
+    daemon = Daemon(host, trusted=trusted)
     try:
         warden = Warden(daemon)
         await warden.serve()
         await asyncio.to_thread(leave_post, host)
         # An app that came just now found the post still held.
         if await warden.apps_in_need():
-            await asyncio.to_thread(summon, host)
+            await asyncio.to_thread(summon, host, trusted)
     finally:
         await daemon.close()
 
@@ -165,4 +165,4 @@ async def main(host: str) -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
     log.info("warden %d serves %s", os.getpid(), sys.argv[1])
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(sys.argv[1], "--trusted" in sys.argv[2:]))

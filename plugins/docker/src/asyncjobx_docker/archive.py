@@ -1,0 +1,140 @@
+"""Reads and writes a container's files, which the daemon carries as tar streams."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import io
+import json
+import posixpath
+import tarfile
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from asyncjobx import BackendUnavailableError
+from asyncjobx_docker.daemon import Daemon, NotFoundError
+
+if TYPE_CHECKING:
+    import aiohttp
+
+END = bytes(2 * tarfile.BLOCKSIZE)
+CHUNK = 1 << 20
+_STAT_HEADER = "X-Docker-Container-Path-Stat"
+_LINK_MODE = 1 << 27  # Go's fs.ModeSymlink
+_EXTENSIONS = (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+
+
+class Member:
+    """One entry of a stream. Its content can be read until the next entry is asked for."""
+
+    def __init__(self, path: str, info: tarfile.TarInfo, stream: aiohttp.StreamReader) -> None:
+        self.path = path
+        """Absolute, in the container."""
+        self.info = info
+        self._stream = stream
+        self._left = info.size if info.isreg() else 0
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        while self._left:
+            data = await self._stream.readexactly(min(self._left, CHUNK))
+            self._left -= len(data)
+            if not self._left:
+                await self._stream.readexactly(len(padding(self.info.size)))
+            yield data
+
+
+@contextlib.asynccontextmanager
+async def download(
+    daemon: Daemon, container: str, path: str
+) -> AsyncIterator[AsyncGenerator[Member, None]]:
+    """`path` and all below it; nothing if it does not exist. Links are not followed."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            request = daemon.response("GET", f"containers/{container}/archive", path=path)
+            response = await stack.enter_async_context(request)
+        except NotFoundError:
+            await daemon.call("GET", f"containers/{container}/json")  # raises if that is gone
+            response = None
+        try:
+            yield await stack.enter_async_context(contextlib.aclosing(_members(path, response)))
+        except (EOFError, tarfile.TarError) as error:
+            raise BackendUnavailableError(f"Docker's copy of {path} was cut short") from error
+
+
+async def upload(daemon: Daemon, container: str, folder: str, tar: AsyncIterator[bytes]) -> None:
+    headers = {"Content-Type": "application/x-tar"}
+    path = f"containers/{container}/archive"
+    async for _ in daemon.stream("PUT", path, data=tar, headers=headers, path=folder):
+        pass
+
+
+async def resolve(daemon: Daemon, container: str, path: str) -> str:
+    """Where `path` leads, if it is a link."""
+    with contextlib.suppress(NotFoundError):
+        async with daemon.response("HEAD", f"containers/{container}/archive", path=path) as reply:
+            return str(_stat(reply).get("linkTarget") or path)
+    return path
+
+
+def header(name: str, **fields: Any) -> bytes:
+    info = tarfile.TarInfo(name)
+    for key, value in fields.items():
+        setattr(info, key, value)
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)
+
+
+async def in_one_piece(*parts: bytes) -> AsyncIterator[bytes]:
+    yield b"".join([*parts, END])
+
+
+async def _members(
+    root: str, response: aiohttp.ClientResponse | None
+) -> AsyncGenerator[Member, None]:
+    if response is None:
+        return
+    stream, stat = response.content, _stat(response)
+    if not (first := await _next_header(stream)):
+        return
+    if stat["mode"] & _LINK_MODE and not first.issym():  # Podman sends what the link leads to
+        first.type = tarfile.SYMTYPE
+        first.linkname = posixpath.relpath(stat["linkTarget"], posixpath.dirname(root))
+        yield Member(root, first, stream)
+        return
+
+    def absolute(name: str) -> str:
+        """The first entry is `root`, which Podman names `/` if it is a mount point."""
+        return posixpath.normpath(f"{root}/{posixpath.relpath(f'/{name}', f'/{first.name}')}")
+
+    info: tarfile.TarInfo | None = first
+    while info:
+        if info.islnk():
+            info.linkname = absolute(info.linkname)
+        member = Member(absolute(info.name), info, stream)
+        yield member
+        async for _ in member.chunks():
+            pass
+        info = await _next_header(stream)
+
+
+async def _next_header(stream: aiohttp.StreamReader) -> tarfile.TarInfo | None:
+    """`tarfile` reads only blocking files, so it is given the blocks of one header at a time."""
+    blocks = b""
+    while any(block := await stream.readexactly(tarfile.BLOCKSIZE)):
+        blocks += block
+        info = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+        if info.type not in _EXTENSIONS:
+            with tarfile.TarFile(fileobj=io.BytesIO(blocks), encoding="utf-8") as tar:
+                return tar.next()
+        if len(blocks) + info.size > CHUNK:
+            raise tarfile.ReadError("a header has no end")
+        blocks += await stream.readexactly(info.size + len(padding(info.size)))
+    return None
+
+
+def _stat(response: aiohttp.ClientResponse) -> dict[str, Any]:
+    # Podman uses the URL-safe alphabet, and Docker the usual one. This reads both.
+    return dict(json.loads(base64.urlsafe_b64decode(response.headers[_STAT_HEADER])))

@@ -1,0 +1,63 @@
+"""A call that is meant for one run never touches the next run of the same id."""
+
+import pytest
+from asyncjobx_docker import store
+from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.options import DockerOptions
+from asyncjobx_docker.scheduler import DockerScheduler
+
+from asyncjobx import AppState, UnknownAppError
+from asyncjobx.plugins import LogRequest, SchedulerContext
+
+pytestmark = pytest.mark.service("podman")
+
+
+@pytest.fixture
+async def scheduler():
+    options = DockerOptions()
+    context = SchedulerContext(
+        location=DockerScheduler.locate(options), options=options, directory=None
+    )
+    scheduler = DockerScheduler(context)
+    yield scheduler
+    await scheduler.close()
+
+
+@pytest.mark.parametrize(
+    ("method", "before"),
+    [("cancel", "containers/json"), ("cancel", "volumes/create"), ("delete", "volumes/create")],
+)
+async def test_the_id_changes_hands_during_a_call(lab, scheduler, monkeypatch, method, before):
+    handle = await lab.submit(lab.app("exec sleep 900"))
+    old, call, pending = await lab.runner.status(handle), Daemon.call, [before]
+
+    async def overtaken(daemon, verb, path, body=None, **params):
+        if daemon is scheduler._daemon and path in pending:
+            pending.clear()
+            await lab.runner.delete(handle)
+            await lab.submit(lab.app("exec sleep 901"))
+        return await call(daemon, verb, path, body, **params)
+
+    monkeypatch.setattr(Daemon, "call", overtaken)
+    await getattr(scheduler, method)(lab.id, old.uid)
+    new = await lab.runner.status(handle)
+    assert (pending, new.state, new.msg, new.uid != old.uid) == ([], AppState.RUNNING, "", True)
+    assert (await scheduler.final_status(lab.id, old.uid)).state is AppState.CANCELLED
+
+
+async def test_a_deleted_run_shows_no_other_logs_and_its_trace_expires(lab, scheduler, monkeypatch):
+    old, _ = await lab.run(lab.app("exit 3"))
+    await lab.runner.delete(old.handle)
+    new, _ = await lab.run(lab.app("echo new"))
+    [source, _] = await scheduler.log_sources(lab.id, old)
+    with pytest.raises(UnknownAppError):
+        await anext(scheduler.logs(LogRequest(app_id=lab.id, source=source, uid=old.uid)))
+    await scheduler.delete(lab.id, None)
+    assert await lab.texts(new.handle) == ["new"]
+
+    trace = await scheduler.final_status(lab.id, old.uid)
+    assert (trace.state, trace.msg, trace.roles) == (old.state, old.msg, old.roles)
+    monkeypatch.setattr(store, "_TRACES_KEPT", 1)
+    await scheduler.delete(lab.id, new.uid)
+    assert await scheduler.final_status(lab.id, old.uid) is None
+    assert (await scheduler.final_status(lab.id, new.uid)).state is AppState.SUCCEEDED
