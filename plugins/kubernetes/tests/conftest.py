@@ -97,6 +97,31 @@ class Cluster:
     async def jobs(self):
         return await self.list("jobs", "batch/v1")
 
+    async def dump(self):
+        """All that the namespace shows of its apps, but for Secrets."""
+        kinds = ("pods", "services", "events", "configmaps")
+        return json.dumps([await self.jobs(), *[await self.list(kind) for kind in kinds]])
+
+    async def restore(self, kind, plural="jobs", cut_after=None):
+        """Launches the app `old` as commit 0d3ee57 did, and returns its definition."""
+        saved = Path(__file__).with_name("released") / f"{kind}.json"
+        objects = json.loads(
+            saved.read_text().replace('pace": "default', f'pace": "{self.namespace}')
+        )
+        service = await self.call("POST", self.path("services"), objects[0])
+        owners = []
+        for workload in objects[1:cut_after]:
+            workload["spec"] |= {"suspend": True} if cut_after else {}
+            made = await self.call("POST", self.path(plural, api=workload["apiVersion"]), workload)
+            owner = {key: made["metadata"][key] for key in ("name", "uid")}
+            owners.append(owner | {key: made[key] for key in ("apiVersion", "kind")})
+        if not cut_after:
+            patch = {"metadata": {"ownerReferences": owners}}
+            await self.call("PATCH", self.path("services", service["metadata"]["name"]), patch)
+        names = ["main", "helper"][: len(objects) - 1]
+        roles = [self.role("echo started; sleep 900", name) for name in names]
+        return AppDef("old", roles, metadata={"team": "a"})
+
     async def until(self, probe):
         async with asyncio.timeout(DEADLINE):
             while not (result := await probe()):
@@ -153,11 +178,11 @@ class Cluster:
     def app(self, script, **fields):
         return AppDef("test", [self.role(script, **fields)])
 
-    def runner(self, **cfg):
-        """With no home, so that all it knows comes from the cluster."""
+    def runner(self, home=False, **cfg):
+        """By default with no home, so that all it knows comes from the cluster."""
         options = {**self.cfg, **cfg}
         schedulers = {"kubernetes": options, "kubernetes_mcad": options}
-        return Runner({"scheduler": "kubernetes", "schedulers": schedulers}, home=False)
+        return Runner({"scheduler": "kubernetes", "schedulers": schedulers}, home=home)
 
     async def ended(self, runner, handle):
         return await runner.wait(handle, DEADLINE)
@@ -222,6 +247,9 @@ class Proxy:
         """Given each request; may return a reply, and may call `forward`."""
         self.frozen = False
         """Open streams stay open, and lose what they would deliver."""
+        self.flowing = asyncio.Event()
+        """While it is clear, open streams hold back what they would deliver."""
+        self.flowing.set()
         self._streams = {}
 
     def count(self, plural):
@@ -265,6 +293,7 @@ class Proxy:
                 with contextlib.suppress(aiohttp.ClientError, ConnectionError):
                     await reply.prepare(request)
                     async for data in upstream.content.iter_any():
+                        await self.flowing.wait()
                         if not self.frozen:
                             await reply.write(data)
             finally:

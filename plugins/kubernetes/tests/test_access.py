@@ -30,7 +30,7 @@ NEEDED = {
     "services": ["get", "list", "create", "patch", "delete"],
     "pods": [*READ, "patch"],
     "pods/log": ["get"],
-    "events": ["list"],
+    "events": ["list", "create"],
 }
 LOGIN = """#!/bin/sh
 cd "$(dirname "$0")"; echo >>logins

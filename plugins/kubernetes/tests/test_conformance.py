@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from asyncjobx import BindMount
 from asyncjobx.testing import SchedulerConformance, Subject
 
 pytestmark = pytest.mark.service("kubernetes")
@@ -49,13 +50,16 @@ class TestKubernetes(SchedulerConformance):
         wire = Wire(cluster.url)
         server = await asyncio.start_server(wire.serve, "127.0.0.1", 0)
         url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        results = cluster.folder / "results"
         yield Subject(
             "kubernetes",
-            {"grace_period": 0},
+            {"grace_period": 0, "output_root": "/results", "output_url": str(results)},
             config={
                 "schedulers": {"kubernetes": {"kubeconfig": cluster.write_kubeconfig(server=url)}}
             },
             image=cluster.image,
+            mounts=[BindMount(str(results), "/results")],
+            dump=cluster.dump,
             timeout=240,  # the Job controller's own pauses between retries take 30 s of it
             outage=wire.outage,
             cut_streams=wire.cut,

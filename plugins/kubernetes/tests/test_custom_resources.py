@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import pytest
 import yaml
+from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
+from asyncjobx_kubernetes.options import KubernetesOptions
 
 from asyncjobx import (
     AppDef,
@@ -22,8 +24,10 @@ from asyncjobx import (
     BindMount,
     Resource,
     RetryPolicy,
+    Secret,
     UnknownAppError,
     VolumeMount,
+    parse_handle,
 )
 
 pytestmark = [
@@ -313,6 +317,90 @@ async def test_templates_run_fail_cancel_and_are_deleted(cluster, controller):
     await cluster.until_none("pods")
 
 
+async def test_a_run_has_its_uid_secret_and_outputs_and_leaves_its_outcome(
+    cluster, controller, monkeypatch
+):
+    runner, kind = controller.runner, controller.kind
+    monkeypatch.setenv("LAB_TOKEN", "canary")
+    app = cluster.app(
+        "echo $TOKEN $ASYNCJOBX_UID >$ASYNCJOBX_OUTPUT_DIR/said",
+        env={"TOKEN": Secret.from_env("LAB_TOKEN")},
+        mounts=[BindMount(str(cluster.folder), "/data")],
+    )
+    cfg = {"output_root": "/data", "output_url": str(cluster.folder)}
+    handle = await controller.submit(app, "app", **cfg)
+    await controller.dispatch("app")
+    await cluster.seen(runner, handle, lambda now: states(now) == [SUCCEEDED])
+    await controller.report("app", next(p for p, s in kind.phases.items() if s is SUCCEEDED))
+    first = await cluster.ended(runner, handle)
+    assert (first.native_id, first.output_dir) == ("app", f"/data/app-{first.uid}")
+    pulled = await runner.pull(handle, cluster.folder / "pulled")
+    assert (pulled / "said").read_text() == f"canary {first.uid}\n"
+    owner, [secret] = await controller.object("app"), await cluster.list("secrets")
+    assert [o["uid"] for o in secret["metadata"]["ownerReferences"]] == [owner["metadata"]["uid"]]
+    assert "canary" not in f"{owner}{await cluster.dump()}"
+
+    await runner.delete(handle)
+    await controller.submit(app, "app", **cfg)
+    async with cluster.runner() as stranger:
+        assert await stranger.wait(handle, uid=first.uid) == first
+        second = await stranger.status(handle)
+    assert (second.state, states(second)) == (PENDING, [PENDING])
+    assert second.output_dir == f"/data/app-{second.uid}" != first.output_dir
+
+    # The server words a refused precondition differently for a custom resource.
+    client = Client(KubernetesOptions(), parse_handle(handle).location)
+    stale = schema.Kind(kind.api, owner["kind"], kind.plural), "app", owner["metadata"]["uid"]
+    assert not await client.patch(*stale, {"metadata": {"labels": {"late": "yes"}}})
+    await client.delete(*stale)
+    await client.close()
+    assert "late" not in (await controller.object("app"))["metadata"]["labels"]
+
+
+async def test_an_app_of_the_first_release_is_read_whole(cluster, controller):
+    runner, kind = controller.runner, controller.kind
+    app = await cluster.restore(next(name for name in KINDS if KINDS[name] is kind), kind.plural)
+    await controller.dispatch("old")
+    [listed] = await runner.list(kind.scheduler)
+    await cluster.printed(runner, listed.handle, "started")
+    assert await runner.describe(listed.handle) == app
+    assert await controller.submit(app, "old") == listed.handle
+    await runner.cancel(listed.handle)
+    if kind is KINDS["volcano"]:
+        await cluster.call("DELETE", cluster.path("pods"))
+        await controller.report("old", "Aborted")
+    status = await cluster.ended(runner, listed.handle)
+    assert (status.state, status.metadata) == (CANCELLED, {"team": "a"})
+    assert (len(status.uid), status.uid) == (16, listed.uid)
+    await runner.delete(listed.handle)
+    assert await cluster.list(kind.plural, kind.api) == await cluster.list("services") == []
+
+
+@pytest.mark.parametrize("controller", ["volcano"], indirect=True)
+async def test_a_log_is_not_that_of_a_later_pod_with_the_same_name(cluster, controller, proxy):
+    runner = controller.runner
+
+    async def run(word):
+        handle = await controller.submit(cluster.app(f"echo {word}"), "app")
+        await controller.dispatch("app")
+        await cluster.seen(runner, handle, lambda now: states(now) == [SUCCEEDED])
+        await controller.report("app", "Completed")
+        return await cluster.ended(runner, handle)
+
+    async def hand_over(request):
+        if request.path.endswith("/log") and len(runs) == 1:
+            await runner.delete(runs[0].handle)
+            await cluster.until_none("pods")
+            runs.append(await run("second"))
+
+    runs = [await run("first")]
+    proxy.intercept = hand_over
+    async with cluster.runner(kubeconfig=proxy.kubeconfig) as reader:
+        [listed] = await reader.list("kubernetes")
+        lines, notices = await cluster.log(reader, listed.handle)
+    assert (len(runs), lines, len(notices)) == (2, [], 1)
+
+
 @pytest.mark.parametrize("controller", ["jobset", "v1beta2"], indirect=True)
 async def test_a_cancel_gives_kueue_nothing_to_resume(cluster, controller):
     runner, kind = controller.runner, controller.kind
@@ -349,7 +437,7 @@ async def test_a_cancel_outlasts_a_restart_that_drops_commands(cluster, controll
 
     monkeypatch.setattr(Client, "find", end_the_restart)
     await runner.cancel(handle)
-    assert meanwhile == [[]]
+    assert meanwhile == [[], []]
     # Should the next restart swallow this one, a reader sends another.
     assert len((await cluster.call("DELETE", commands))["items"]) == 1
     assert (await runner.status(handle)).msg == "stopping"

@@ -1,15 +1,21 @@
 """What is rendered, warned about and refused. No cluster is involved."""
 
+import contextlib
+import functools
 import json
 import re
 import subprocess
 import sys
 import traceback
+from urllib.parse import quote
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from asyncjobx import (
     DEL,
+    JOIN,
     PUT,
     AppDef,
     BackendRefusedError,
@@ -23,6 +29,7 @@ from asyncjobx import (
     RetryPolicy,
     Role,
     Runner,
+    UnknownAppError,
     UnsupportedError,
     VolumeMount,
     parse_handle,
@@ -184,11 +191,13 @@ async def test_an_overlay_changes_the_pod_but_not_whose_it_is(plan, kind):
         "metadata": {PUT("labels"): {"run": "${app_id}"}},
         "spec": {"containers": [{"name": "sidecar", "image": "other"}], DEL("volumes"): None},
     }
-    [pod] = pods((await plan(role(metadata={"kubernetes": overlay}), kind=kind)).request)
+    planned = await plan(role(metadata={"kubernetes": overlay}), kind=kind)
+    [pod] = pods(planned.request)
     assert pod["metadata"]["labels"] == {
         "run": "app",
         "asyncjobx/app-id": "app",
         "asyncjobx/scheduler": KINDS[kind][0],
+        "asyncjobx/uid": env(planned)["ASYNCJOBX_UID"],
     }
     assert [c["name"] for c in pod["spec"]["containers"]] == ["main", "sidecar"]
     assert "volumes" not in pod["spec"]
@@ -320,6 +329,95 @@ async def test_what_cannot_run_is_refused(plan):
     async with Runner({}, home=False) as runner:
         with pytest.raises(BackendRefusedError, match="no Kubernetes cluster is configured"):
             await runner.submit(AppDef("test", [role()]), "kubernetes")
+
+
+def mounted(source, **mount):
+    """A role that has /data through an overlay."""
+    container = {"name": "main", "volumeMounts": [{"name": "v", "mountPath": "/data/", **mount}]}
+    spec = {"volumes": [{"name": "v", **source}], JOIN("containers", on="name"): [container]}
+    return role(metadata={"kubernetes": {"spec": spec}})
+
+
+NFS = {"nfs": {"server": "store", "path": "/"}}
+
+
+@pytest.mark.parametrize(
+    ("member", "volume", "key", "parent"),
+    [
+        (
+            role(mounts=[BindMount("/a", "/data"), VolumeMount("c", "/data/runs")]),
+            "mount-1",
+            "subPath",
+            "",
+        ),
+        (mounted(NFS, subPath="team"), "v", "subPath", "team/runs/"),
+        (mounted(NFS, subPathExpr="$(TEAM)"), "v", "subPathExpr", "$(TEAM)/runs/"),
+    ],
+)
+async def test_the_output_folder_is_a_sub_path_of_the_nearest_mount(
+    plan, member, volume, key, parent
+):
+    planned = await plan(member, output_root="/data/runs")
+    mount = container(planned)["volumeMounts"][-1]
+    assert (mount["name"], mount[key]) == (volume, f"{parent}app-{env(planned)['ASYNCJOBX_UID']}")
+
+
+@pytest.mark.parametrize(
+    ("member", "problem"),
+    [
+        (role(), "under none of its mounts"),
+        (role(mounts=[BindMount("/a", "/dat"), BindMount("/a", "/data/runs/x")]), "under none"),
+        (role(mounts=[VolumeMount("c", "/data", read_only=True)]), "/data, which is read-only"),
+        (mounted({"nfs": {"readOnly": True}}), "/data, which is read-only"),
+        (mounted({"emptyDir": {}}), "/data, which goes with the pod"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["jobs", "v1beta2"])
+async def test_an_output_root_that_would_not_last_is_refused(plan, member, problem, kind):
+    fine = role("first", mounts=[VolumeMount("c", "/data")])
+    with pytest.raises(UnsupportedError, match=f"role main: output_root /data/runs is .*{problem}"):
+        await plan(fine, member, kind=kind, output_root="/data/runs")
+
+
+async def test_credentials_go_only_to_the_server_that_they_are_paired_with(tmp_path):
+    heard, urls = {"own": set(), "second": set(), "stranger": set()}, {}
+
+    async def serve(name, request):
+        heard[name].add(request.headers.get("Authorization"))
+        if "redirected" in request.path:
+            return web.Response(status=307, headers={"Location": urls["stranger"] + request.path})
+        return web.json_response({"items": []})
+
+    async with contextlib.AsyncExitStack() as stack:
+        for name in heard:
+            server = RawTestServer(functools.partial(serve, name), host="127.0.0.1")
+            urls[name] = f"http://127.0.0.1:{(await stack.enter_async_context(server)).port}"
+        names = ["own", "second"]
+        config = {
+            "clusters": [{"name": n, "cluster": {"server": urls[n]}} for n in names],
+            "users": [{"name": n, "user": {"token": n}} for n in names],
+            "contexts": [{"name": n, "context": {"cluster": n, "user": n}} for n in names],
+            "current-context": "own",
+        }
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+
+        async def ask(location, **cfg):
+            cfg["kubeconfig"] = str(tmp_path / "kubeconfig")
+            async with Runner({"schedulers": {"kubernetes": cfg}}, home=False) as runner:
+                await runner.status(f"kubernetes://{quote(location, safe='')}/app")
+
+        own, stranger = urls["own"], urls["stranger"].removeprefix("http://")
+        for server in (urls["stranger"], f"{own}@{stranger}", f"{own}/../{stranger}"):
+            for cfg in ({}, {"context": "own"}):
+                with pytest.raises(BackendRefusedError, match="no context in"):
+                    await ask(f"{server}/default", **cfg)
+        with pytest.raises(BackendRefusedError, match="307"):
+            await ask(f"{own}/redirected")
+        with pytest.raises(UnknownAppError):
+            await ask(f"{urls['second']}/default", context="own")
+        with pytest.raises(UnknownAppError):
+            await ask(f"{urls['stranger']}/default", cluster_url=urls["stranger"])
+    assert heard == {"own": {"Bearer own"}, "second": {"Bearer second"}, "stranger": set()}
 
 
 async def test_the_handle_names_server_and_namespace_and_no_secret(plan, tmp_path):

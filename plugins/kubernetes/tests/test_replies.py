@@ -14,6 +14,7 @@ from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.fields import decode_list
 from asyncjobx_kubernetes.read.lines import StampedLines
 from asyncjobx_kubernetes.read.objects import read_object
+from asyncjobx_kubernetes.read.outcomes import read_outcome, write_outcome
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -179,6 +180,23 @@ def test_damaged_objects_give_a_status_or_our_own_error(data):
 def test_a_damaged_summary_gives_a_status_or_our_own_error(data):
     with contextlib.suppress(BackendRefusedError):
         json.dumps(status_of(top(schema.JOB, {}, damaged(data, SUMMARY))).to_json())
+
+
+@pytest.mark.parametrize("objects", [o for o, state, _ in CASES if state is AppState.FAILED])
+def test_an_outcome_is_read_as_it_was_written(objects):
+    status = status_of(*objects)
+    assert read_outcome(write_outcome(status)) == status
+    status.roles[0].replicas *= 5000
+    stored = write_outcome(status)
+    assert (len(stored) < 1000, read_outcome(stored).msg) == (True, status.msg)
+
+
+@fuzz
+@given(st.data())
+def test_a_damaged_outcome_is_an_end_or_none(data):
+    stored = json.loads(write_outcome(status_of(*CASES[5][0])))
+    status = read_outcome(json.dumps(damaged(data, stored)))
+    assert status is None or (status.is_terminal() and json.dumps(status.to_json()))
 
 
 @fuzz

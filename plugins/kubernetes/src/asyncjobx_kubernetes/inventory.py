@@ -17,6 +17,7 @@ from asyncjobx_kubernetes.schema import Kind
 Found = dict[str, App | AsyncJobXError]
 _NAMED_IDS = 100  # at most, in one selector; for more, all apps are listed
 _TRUSTED_SILENCE = 0.5  # seconds
+_WATCH_LAG = 2  # seconds that a watch gets to catch up with a list
 APPS_PER_TURN = 250  # of the event loop
 
 
@@ -69,7 +70,7 @@ class Inventory:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def expect(self, app_id: str, uid: str | None) -> None:
-        """Distrust the mirrors about an app until they show this object, or with None no app."""
+        """Distrust the mirrors about an app until they show this run, or with None no app."""
         if self._mirrors:
             self._awaited[app_id] = uid
             self._is_awaited(app_id)
@@ -78,6 +79,17 @@ class Inventory:
         if self._is_current() and not self._is_awaited(app_id):
             return self._from_mirrors(app_id)
         return None
+
+    async def last_seen(self, app_id: str, uid: str) -> App | None:
+        """A deleted run's own workloads, as a watch saw them go."""
+        deadline = time.monotonic() + _WATCH_LAG
+        while (app := self._from_mirrors(app_id)) and app.uid == uid:
+            if not self._is_current() or time.monotonic() > deadline:
+                return None
+            await asyncio.sleep(0.02)
+        seen = [top for mirror in self._mirrors for top in mirror.deleted if top.app_id == app_id]
+        app = App.of([top for top in seen if top.run == uid] or [t for t in seen if not t.run])
+        return app if app and app.uid == uid else None
 
     async def read(self, app_ids: Sequence[str]) -> Found:
         if len(app_ids) > _NAMED_IDS:  # mirrors that are starting are making the same list
@@ -104,6 +116,7 @@ class Inventory:
             if not app_ids:
                 return {}
         barred: dict[Kind, AsyncJobXError] = {}
+        awaited = self._awaited.copy()
         tables = await self._list([schema.JOB, schema.POD], app_ids, barred)
         found = await _gather(tables, app_ids)
         if app_ids is None or (others := app_ids - found.keys()):
@@ -120,6 +133,15 @@ class Inventory:
                 raise barred[schema.JOB]
         elif barred and (missing := app_ids - found.keys()):
             found |= await self._hidden(missing, barred)
+        # A watch that lags must not bring back the run that had an id before. A submit or a delete
+        # that ended during these lists knows better than they do.
+        for app_id in (app_ids or found) if self._mirrors else ():
+            app, overtaken = (
+                found.get(app_id),
+                self._awaited.get(app_id, "") != awaited.get(app_id, ""),
+            )
+            if not (overtaken or isinstance(app, AsyncJobXError)):
+                self.expect(app_id, app.uid if app else None)
         return found
 
     async def _list(
@@ -174,7 +196,7 @@ class Inventory:
         if app_id not in self._awaited:
             return False
         app, uid = self._from_mirrors(app_id), self._awaited[app_id]
-        if (uid in {top.uid for top in app.tops}) if app else (uid is None and self._is_current()):
+        if (app.uid == uid) if app else (uid is None and self._is_current()):
             del self._awaited[app_id]
         return app_id in self._awaited
 

@@ -1,19 +1,21 @@
-"""Creates an app's objects, all or none, and removes them.
+"""Creates an app's objects, all or none.
 
-The Service comes first and claims the id. It gets its owners last, so it also tells whether the
-launch was completed, and goes when someone deletes the workload with kubectl.
+The Service comes first and claims the id, for a run whose uid it carries. It gets its owners last,
+so it also tells whether the launch was completed, and goes when someone deletes the workload with
+kubectl. The Secret comes after the workloads, so that it is never without an owner.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from asyncjobx import (
     AppExistsError,
+    BackendError,
     BackendRefusedError,
     BackendUnavailableError,
     SubmitUnknownError,
@@ -21,11 +23,10 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import Submission
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused, is_barred
+from asyncjobx_kubernetes.api.client import Client, Refused
 from asyncjobx_kubernetes.read.fields import flag, items, mapping, text
+from asyncjobx_kubernetes.render.secrets import run_secret, secret_data
 from asyncjobx_kubernetes.schema import Json, Kind
-
-_CASCADE = {"propagationPolicy": "Background"}  # by default a Job's pods would stay
 
 
 class Launch:
@@ -47,15 +48,18 @@ class Launch:
             raise UsageError("plan.request['items'] has to hold the Service and the workloads")
         self._service = next(o for o in objects if self._kind(o) is schema.SERVICE)
         self._workloads = [o for o in objects if o is not self._service]
+        self._secrets = secret_data(submission)
+        self._uid = submission.uid
 
     async def run(self) -> str:
-        """Returns the uid of a workload."""
+        """Returns the uid of the run."""
         if self._submission.options.validate_spec:
             await self._try_wrapped_jobs()
         claim = await self._claim()
         try:
             if owners := items(claim, "metadata", "ownerReferences"):
                 return await self._confirm(claim, owners[0])
+            self._join(claim)
             try:
                 created = await self._start()
             except (AppExistsError, BackendRefusedError):
@@ -66,7 +70,15 @@ class Launch:
             raise
         except BackendUnavailableError as error:
             raise SubmitUnknownError(self._submission.handle, str(error)) from error
-        return text(created[0], "metadata", "uid")
+        return self._uid
+
+    def _join(self, existing: Json) -> None:
+        """Continues the run that an earlier submit began. A uid's text is nothing but the uid."""
+        uid = _run_uid(existing)
+        if uid != self._uid and schema.DNS_LABEL.fullmatch(uid):
+            objects = json.dumps([self._service, *self._workloads]).replace(self._uid, uid)
+            self._service, *self._workloads = json.loads(objects)
+            self._uid = uid
 
     async def _try_wrapped_jobs(self) -> None:
         """An AppWrapper's schema takes anything, and its controller would fail much later."""
@@ -97,9 +109,9 @@ class Launch:
         path = self._client.path(self._kind(owner), text(owner, "name"))
         workload = await self._client.find("GET", path)
         if text(workload, "metadata", "uid") == text(owner, "uid"):
-            return text(owner, "uid")
-        if len(items(claim, "metadata", "ownerReferences")) > 1:
-            return text(owner, "uid")  # the other roles may remain
+            return _run_uid(workload)
+        if len(items(claim, "metadata", "ownerReferences")) > 1:  # the other roles may remain
+            return schema.run_uid(text(claim, "metadata", "labels", schema.UID), text(owner, "uid"))
         await self._delete(claim)
         raise _StillThere(self._submission.handle)
 
@@ -108,15 +120,42 @@ class Launch:
         held = len(self._workloads) > 1 and not any(
             flag(workload, "spec", "suspend") for workload in self._workloads
         )
-        created = []
-        for workload in self._workloads:
+        await self._create_secret([], {"dryRun": "All"})  # a refusal comes before anything starts
+        created: list[Json] = []
+        for index in range(len(self._workloads)):
+            workload = self._workloads[index]
             if held:
                 workload = copy.deepcopy(workload)
                 workload["spec"]["suspend"] = True
             created.append(await self._create(workload))
+            self._join(created[0])
+        await self._create_secret(created, {})
         for workload in created if held else ():
-            await self._client.call("PATCH", self._path(workload), {"spec": {"suspend": False}})
+            if not await self._patch(workload, {"spec": {"suspend": False}}):
+                raise BackendRefusedError(
+                    f"{self._submission.handle} was deleted during its launch"
+                )
         return created
+
+    async def _create_secret(self, owners: list[Json], query: dict[str, str]) -> None:
+        if not self._secrets:
+            return
+        labels, references = mapping(self._service, "metadata", "labels"), map(reference, owners)
+        secret = run_secret(
+            self._submission.app_id, self._uid, labels, [*references], self._secrets
+        )
+        try:
+            await self._client.call("POST", self._client.path(schema.SECRET), secret, query)
+        except BackendError as error:
+            message = str(error)
+            for value in filter(None, self._secrets.values()):  # the Runner masks only plain text
+                message = message.replace(value, "***")
+            if not isinstance(error, Refused):
+                raise BackendUnavailableError(message) from None
+            # Its name holds the uid, so one that exists is from an earlier try. A full quota
+            # refuses before the name is looked at.
+            if error.code != 409 and not (error.code == 403 and await self._exists(secret)):
+                raise BackendRefusedError(f"{_NO_SECRET}: {message}") from None
 
     async def _create(self, wanted: Json) -> Json:
         """The new object, or the one that the same submit has made before."""
@@ -146,9 +185,10 @@ class Launch:
         return existing
 
     async def _complete(self, claim: Json, created: list[Json]) -> None:
-        owners = {"ownerReferences": [reference(workload) for workload in created]}
+        owners: Json = {"ownerReferences": [reference(workload) for workload in created]}
+        owners["labels"] = mapping(self._service, "metadata", "labels")
         with contextlib.suppress(Refused):  # the app runs, and only `delete` will remove this
-            if await self._client.find("PATCH", self._path(claim), {"metadata": owners}) is None:
+            if not await self._patch(claim, {"metadata": owners}):
                 # A rival submit of the same app was refused, and has taken the claim back.
                 service = {**self._service, "metadata": self._service["metadata"] | owners}
                 await self._client.call("POST", self._client.path(schema.SERVICE), service)
@@ -160,17 +200,25 @@ class Launch:
                     continue
                 with contextlib.suppress(Refused):
                     existing = await self._client.call("GET", self._path(wanted))
-                    if _identity(existing) == _identity(wanted):
+                    # If the claim has gone meanwhile, the same app may have begun a later run.
+                    later = text(existing, "metadata", "labels", schema.UID) not in ("", self._uid)
+                    if _identity(existing) == _identity(wanted) and not later:
                         await self._delete(existing)
             await self._delete(claim)
 
+    async def _exists(self, secret: Json) -> bool:
+        path = self._client.path(schema.SECRET, secret["metadata"]["name"])
+        with contextlib.suppress(BackendRefusedError):
+            return await self._client.find("GET", path) is not None
+        return False
+
     async def _delete(self, existing: Json) -> None:
-        options = {**_CASCADE, "preconditions": {"uid": text(existing, "metadata", "uid")}}
-        try:
-            await self._client.find("DELETE", self._path(existing), options)
-        except Refused as error:
-            if error.code != 409:  # another has taken its place
-                raise
+        name, uid = (text(existing, "metadata", key) for key in ("name", "uid"))
+        await self._client.delete(self._kind(existing), name, uid)
+
+    async def _patch(self, existing: Json, patch: Json) -> bool:
+        name, uid = (text(existing, "metadata", key) for key in ("name", "uid"))
+        return await self._client.patch(self._kind(existing), name, uid, patch)
 
     def _kind(self, data: object) -> Kind:
         key = text(data, "apiVersion"), text(data, "kind")
@@ -187,6 +235,10 @@ class _StillThere(BackendUnavailableError):
         super().__init__(f"an earlier {handle} is still being deleted", retry_after=1)
 
 
+_NO_SECRET = (
+    "cannot create the Kubernetes Secret for this app's secrets (that takes the verb create on "
+    "secrets; without it, name an existing Secret in the option secret_env)"
+)
 _HINTS = {
     schema.SERVICE: "is that an API server?",
     schema.JOB: "is that an API server?",
@@ -201,6 +253,11 @@ def _note(data: Json, key: str) -> str:
     return text(data, "metadata", "annotations", key)
 
 
+def _run_uid(data: object) -> str:
+    metadata = mapping(data, "metadata")
+    return schema.run_uid(text(metadata, "labels", schema.UID), text(metadata, "uid"))
+
+
 def _identity(data: Json) -> tuple[str, str, str]:
     labels = mapping(data, "metadata", "labels")
     return (
@@ -213,23 +270,3 @@ def _identity(data: Json) -> tuple[str, str, str]:
 def reference(data: Json) -> Json:
     names = {key: text(data, "metadata", key) for key in ("name", "uid")}
     return {"apiVersion": text(data, "apiVersion"), "kind": text(data, "kind"), **names}
-
-
-async def remove(client: Client, kinds: Sequence[Kind], selector: str) -> None:
-    """Object by object, as deleting a collection takes a permission that fewer users have."""
-    for kind in (*kinds, schema.JOB, schema.POD, schema.SERVICE):  # owners first, the claim last
-        try:
-            names = [
-                text(item, "metadata", "name")
-                async for page in client.pages(kind, {"labelSelector": selector})
-                for item in items(page, "items")
-            ]
-        except Refused as error:
-            if is_barred(error):
-                continue
-            raise
-        calls = (client.find("DELETE", client.path(kind, n), _CASCADE) for n in names if n)
-        for reply in await asyncio.gather(*calls, return_exceptions=True):
-            # Pods go with their owner anyway, only later.
-            if isinstance(reply, BaseException) and not (kind is schema.POD and is_barred(reply)):
-                raise reply

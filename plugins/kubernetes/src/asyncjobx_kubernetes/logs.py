@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-from asyncjobx import AppState, AppStatus, BackendUnavailableError, Stream
+from asyncjobx import AppState, AppStatus, BackendUnavailableError, Stream, UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest, LogSource
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client, Pool, Query, Refused
@@ -14,6 +15,9 @@ from asyncjobx_kubernetes.inventory import Inventory
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.lines import StampedLines
 from asyncjobx_kubernetes.read.objects import Pod, read_object
+
+if TYPE_CHECKING:
+    import aiohttp
 
 _MAX_FOLLOWERS = 600  # further logs are polled, so that 1,024 descriptors are enough
 _READ_SIZE = 64 * 1024
@@ -38,14 +42,18 @@ def log_sources(app: App | None, status: AppStatus) -> Iterator[LogSource]:
 
 
 class LogReader:
-    def __init__(self, client: Client, inventory: Inventory) -> None:
+    def __init__(
+        self, client: Client, inventory: Inventory, fetch: Callable[[str], Awaitable[App | None]]
+    ) -> None:
         self._client = client
         self._inventory = inventory
+        self._fetch = fetch
         self._followers = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         pod = await self._now(request.source.ref) if request.source.ref else None
         if pod is None:
+            await self._check_run(request)
             yield LogGap(_GONE)
             yield LogEnd()
             return
@@ -82,6 +90,7 @@ class LogReader:
                 raise
             if error.code == 400 and not ended:
                 raise BackendUnavailableError(str(error)) from error
+            await self._check_run(request)
             if pod.started:  # a container that never ran has no log to miss
                 yield LogGap(_GONE if error.code == 404 else str(error))
             ended = True
@@ -93,8 +102,8 @@ class LogReader:
     async def _chunks(
         self, pod: Pod, query: Query, pool: Pool
     ) -> AsyncGenerator[list[LogChunk] | LogGap, None]:
-        lines, path = StampedLines(), self._client.path(schema.POD, f"{pod.name}/log")
-        async with self._client.open("GET", path, query=query, pool=pool) as response:
+        lines = StampedLines()
+        async with self._open(pod, query, pool) as response:
             async for data in response.content.iter_chunked(_READ_SIZE):
                 if chunks := lines.feed(data):
                     yield chunks
@@ -104,20 +113,37 @@ class LogReader:
 
     async def _tail(self, pod: Pod, query: Query, count: int) -> list[LogChunk] | None:
         """One chunk a line, or None where the server's way of counting lines differs from ours."""
-        path = self._client.path(schema.POD, f"{pod.name}/log")
         query = {**query, "tailLines": count, "limitBytes": _MAX_TAIL}
-        async with self._client.open("GET", path, query=query, pool="reads") as response:
+        async with self._open(pod, query, "reads") as response:
             data = await response.read()
         lines = StampedLines()
         chunks = lines.feed(data)
         split = any(len(chunk.data) >= _RUNTIME_LINE for chunk in chunks)
         return None if split or len(data) >= _MAX_TAIL or lines.complaint() else chunks
 
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, pod: Pod, query: Query, pool: Pool
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        path = self._client.path(schema.POD, f"{pod.name}/log")
+        async with self._client.open("GET", path, query=query, pool=pool) as response:
+            # A log is asked for by name alone. It is this pod's if the pod has that name still.
+            if pod.fixed_name and not await self._from_server(pod):
+                raise Refused(_GONE, 404)
+            yield response
+
+    async def _check_run(self, request: LogRequest) -> None:
+        if request.uid and (app := await self._fetch(request.app_id)) and app.uid != request.uid:
+            raise UnknownAppError(request.app_id)
+
     async def _now(self, pod: Pod) -> Pod | None:
         """The pod as it is by now. A restart may have given its name to another."""
         app = self._inventory.mirrored(pod.app_id)
         if known := next((p for p in app.pods if p.uid == pod.uid), None) if app else None:
             return pod if known.state is AppState.PENDING else known
+        return await self._from_server(pod)
+
+    async def _from_server(self, pod: Pod) -> Pod | None:
         data = await self._client.find("GET", self._client.path(schema.POD, pod.name))
         found = read_object(schema.POD, data)
         return found if isinstance(found, Pod) and found.uid == pod.uid else None

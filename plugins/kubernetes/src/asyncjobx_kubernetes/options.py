@@ -65,6 +65,11 @@ class ClusterOptions:
         help="Have the server refuse unknown fields, and try out the Jobs that an AppWrapper "
         "holds. This happens at submit: a dry run asks no server.",
     )
+    output_mkdir: bool = option(
+        False,
+        help="Create the output folder with the image's own `mkdir`, as the container's user. "
+        "By default kubelet creates it, as root.",
+    )
 
     def __post_init__(self) -> None:
         for key in ("grace_period", "reserved_millicpu", "reserved_memmb", "efa_device_count"):

@@ -35,6 +35,7 @@ from asyncjobx.plugins import (
 from asyncjobx_kubernetes import launching, schema, stopping
 from asyncjobx_kubernetes.api.client import Client, Refused
 from asyncjobx_kubernetes.api.location import locate
+from asyncjobx_kubernetes.deleting import Deleter
 from asyncjobx_kubernetes.events import Events
 from asyncjobx_kubernetes.inventory import APPS_PER_TURN, Found, Inventory
 from asyncjobx_kubernetes.logs import LogReader, log_sources
@@ -56,9 +57,12 @@ _COMMON = Capabilities(
     max_id_length=63,
     mounts=(BindMount, VolumeMount, DeviceMount),
     needs_image=True,
+    secrets=True,
     time_limit=True,
     workspace="docker",
     overlays="kubernetes",
+    uids=True,
+    outputs="root",
     poll_interval=5,
     log_poll_interval=0.5,
     log_source_interval=30,
@@ -73,9 +77,10 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         super().__init__(context)
         self._client = Client(context.options, context.location)
         self._inventory = Inventory(self._client, self._name, self._custom_kinds)
-        self._logs = LogReader(self._client, self._inventory)
-        self._events = Events(self._client)
         self._fetch = Batcher(self._fetch_batch)
+        self._logs = LogReader(self._client, self._inventory, self._fetch)
+        self._deleter = Deleter(self._client, self._inventory, self._fetch)
+        self._events = Events(self._client)
 
     @classmethod
     def locate(cls, options: OptionsT) -> str:
@@ -85,16 +90,17 @@ class _ClusterScheduler(Scheduler[OptionsT]):
     def _render(self, draft: Draft, options: OptionsT) -> builtins.list[Json]: ...
 
     def plan(self, submission: Submission[OptionsT]) -> Json:
-        """A list that `kubectl create -f` takes too."""
+        """A list that `kubectl create -f` takes too. It lacks the Secret of an app with secrets."""
         draft = Draft(submission, self._name, self._client.namespace)
         workloads = self._render(draft, submission.options)
         service = draft.service(workloads[0]["apiVersion"])
         return {"apiVersion": "v1", "kind": "List", "items": [service, *workloads]}
 
-    async def submit(self, submission: Submission[OptionsT], request: Any) -> None:
+    async def submit(self, submission: Submission[OptionsT], request: Any) -> str:
         kinds = (schema.JOB, *self._custom_kinds)
         uid = await launching.Launch(self._client, submission, request, kinds).run()
         self._inventory.expect(submission.app_id, uid)
+        return uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         return await self._statuses(await self._inventory.read(app_ids))
@@ -106,22 +112,25 @@ class _ClusterScheduler(Scheduler[OptionsT]):
     def changes(self) -> AsyncGenerator[Collection[str], None]:
         return self._inventory.changes()
 
-    async def cancel(self, app_id: str) -> None:
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
         # An app that ends in this very moment keeps its own outcome, but a busy one must stop too.
         for left in reversed(range(_EXACT_CANCELS + 1)):
             try:
-                if app := await self._fetch(app_id):
+                if (app := await self._fetch(app_id)) and app.uid == (uid := uid or app.uid):
                     await stopping.cancel(self._client, app, exact=bool(left))
                 return
             except Refused as error:
                 if error.code != 409 or not left:
                     raise
 
-    async def delete(self, app_id: str) -> None:
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
         if schema.DNS_LABEL.fullmatch(app_id):
-            selector = self._inventory.selector([app_id])
-            await launching.remove(self._client, self._custom_kinds, selector)
-            self._inventory.expect(app_id, None)
+            await self._deleter.delete(app_id, uid)
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        if schema.DNS_LABEL.fullmatch(app_id) and schema.DNS_LABEL.fullmatch(uid):
+            return await self._deleter.final_status(app_id, uid)
+        return None
 
     async def describe(self, app_id: str) -> AppDef | None:
         path = self._client.path(schema.SERVICE, schema.service_name(app_id))
@@ -134,9 +143,9 @@ class _ClusterScheduler(Scheduler[OptionsT]):
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         app = self._inventory.mirrored(app_id)
-        if app is None or app.status().roles != status.roles:
+        if app is None or app.uid != status.uid or app.status().roles != status.roles:
             app = await self._fetch(app_id)
-        return [*log_sources(app, status)]
+        return [*log_sources(app if app and app.uid == status.uid else None, status)]
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)

@@ -15,6 +15,7 @@ FORMAT = 1
 # Labels.
 SCHEDULER = "asyncjobx/scheduler"
 APP_ID = "asyncjobx/app-id"
+UID = "asyncjobx/uid"  # of the run; the first release wrote none
 KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
 
 # Annotations.
@@ -22,6 +23,8 @@ SUMMARY = "asyncjobx/app"  # what a status needs: name, metadata and roles
 DEFINITION = "asyncjobx/definition"  # on the Service alone, which keeps lists small
 FINGERPRINT = "asyncjobx/fingerprint"
 KIND = "asyncjobx/kind"  # on the Service: what runs the app
+OUTPUT_DIR = "asyncjobx/output-dir"
+OUTCOME = "asyncjobx/outcome"  # the final status, written just before a delete
 ROLE = "asyncjobx/role"
 REPLICA = "asyncjobx/replica"  # where the controller gives no index
 CONTAINER = "asyncjobx/container"  # the one that runs the role's command
@@ -64,6 +67,7 @@ class Kind(NamedTuple):
 
 POD = Kind("v1", "Pod", "pods")
 SERVICE = Kind("v1", "Service", "services")
+SECRET = Kind("v1", "Secret", "secrets")
 EVENT = Kind("v1", "Event", "events")
 JOB = Kind("batch/v1", "Job", "jobs")
 VOLCANO_JOB = Kind("batch.volcano.sh/v1alpha1", "Job", "jobs")
@@ -76,3 +80,13 @@ APPWRAPPER_2 = Kind("workload.codeflare.dev/v1beta2", "AppWrapper", "appwrappers
 def service_name(app_id: str) -> str:
     """The app's headless Service. Creating it claims the id, whatever kind runs the app."""
     return short_name(f"peers-{app_id}")
+
+
+def run_name(app_id: str, uid: str) -> str:
+    """The name of a run's Secret, and of the Event that its deletion leaves."""
+    return f"{app_id}.{uid}"
+
+
+def run_uid(label: str, object_uid: str) -> str:
+    """A run's uid: its label, or for a run without one, part of its first workload's own uid."""
+    return label or object_uid.replace("-", "")[:16]

@@ -12,7 +12,7 @@ from asyncjobx_kubernetes.api.client import Client, Refused
 from asyncjobx_kubernetes.launching import reference
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.fields import items, mapping, text
-from asyncjobx_kubernetes.read.objects import Workload
+from asyncjobx_kubernetes.read.objects import Record, Workload
 from asyncjobx_kubernetes.schema import Json
 
 _NO_QUEUE = "asyncjobx-cancelled"  # Kueue never admits from a queue that does not exist
@@ -48,14 +48,14 @@ async def _stop_job(client: Client, app: App, job: Workload, *, exact: bool = Fa
     The Job's own deadline is the net below, in case this process dies halfway.
     """
     reason = schema.OTHER_ROLE_FAILED if app.has_failed() else schema.CANCELLED
-    path, patch = client.path(schema.JOB, job.name), _mark(job, reason, exact)
+    patch = _mark(job, reason, exact)
     at_once = {"activeDeadlineSeconds": 0}  # it also keeps a suspended Job from ever starting a pod
     pods = [pod for pod in app.pods_of(job) if pod.live]
     whole = len(pods) + job.succeeded == job.completions
     running = pods and all(pod.state is AppState.RUNNING and not pod.deleting for pod in pods)
     # An owner would take a pod's end for a failure, and restart.
     if app.owner or not (whole and running and job.started):
-        await client.find("PATCH", path, {**patch, "spec": at_once})
+        await _patch(client, job, {**patch, "spec": at_once})
         return
     age = max(0, int((datetime.now(UTC) - job.started).total_seconds()))
     deadline = age + max(pod.grace_period for pod in pods) + _KUBELET_DELAY
@@ -65,11 +65,11 @@ async def _stop_job(client: Client, app: App, job: Workload, *, exact: bool = Fa
         "backoffLimit": job.failed if job.retries else schema.INT32_MAX,
         "maxFailedIndexes": None,
     }
-    await client.find("PATCH", path, {**patch, "spec": spec})
+    await _patch(client, job, {**patch, "spec": spec})
     expired = {"spec": {"activeDeadlineSeconds": 1}}
-    calls = (client.find("PATCH", client.path(schema.POD, pod.name), expired) for pod in pods)
+    calls = (_patch(client, pod, expired) for pod in pods)
     if any(isinstance(r, Exception) for r in await asyncio.gather(*calls, return_exceptions=True)):
-        await client.find("PATCH", path, {"spec": at_once})
+        await _patch(client, job, {"spec": at_once})
 
 
 async def _cancel_owner(client: Client, owner: Workload, exact: bool) -> None:
@@ -91,7 +91,7 @@ async def _cancel_owner(client: Client, owner: Workload, exact: bool) -> None:
             # With no time for pods to start, it also fails over Jobs that it is yet to make.
             impatient = dict.fromkeys(schema.APPWRAPPER_WAITS, "0s")
             patch["metadata"]["annotations"] |= {schema.APPWRAPPER_RETRIES: "0", **impatient}
-    await client.find("PATCH", path, patch)
+    await _patch(client, owner, patch)
 
 
 async def _outwait_restart(client: Client, job: Workload) -> None:
@@ -105,6 +105,12 @@ async def _outwait_restart(client: Client, job: Workload) -> None:
 
 
 async def _abort(client: Client, job: Workload) -> None:
+    # A command takes no precondition, so look first whether the name is still this job's.
+    if (
+        text(await client.find("GET", client.path(job.kind, job.name)), "metadata", "uid")
+        != job.uid
+    ):
+        return
     target = reference(job.kind.new({"name": job.name, "uid": job.uid}))
     metadata = {"name": f"abort-{job.uid}", "ownerReferences": [target]}
     command = schema.VOLCANO_COMMAND.new(metadata, action="AbortJob", target=target)
@@ -113,6 +119,10 @@ async def _abort(client: Client, job: Workload) -> None:
     except Refused as error:
         if error.code != 409:
             raise
+
+
+async def _patch(client: Client, record: Record, patch: Json) -> None:
+    await client.patch(record.kind, record.name, record.uid, patch)
 
 
 def _disarmed(wrapped: list[object]) -> Json:

@@ -37,6 +37,7 @@ _LOGIN_PAUSE = 10
 _REFUSAL_PATIENCE = 60  # seconds
 _LOGGING_IN = "login"
 _OBJECT_NAME = re.compile(r"(/namespaces/[^/]+/[^/]+/)[^/]+")
+_OTHER_UID = re.compile(r"metadata\.uid: Invalid value|UID in precondition")
 
 
 class Refused(BackendRefusedError):
@@ -93,6 +94,27 @@ class Client:
             if error.code != 404:
                 raise
             return None
+
+    async def patch(self, kind: Kind, name: str, uid: str, patch: Json) -> bool:
+        """Patches the object with this uid and no other. False if it is gone."""
+        patch = {**patch, "metadata": {**patch.get("metadata", {}), "uid": uid}}
+        try:
+            return await self.find("PATCH", self.path(kind, name), patch) is not None
+        except Refused as error:
+            if error.code not in (409, 422) or not _OTHER_UID.search(str(error)):
+                raise
+            return False
+
+    async def delete(self, kind: Kind, name: str, uid: str, version: str = "") -> None:
+        """Deletes the object with this uid, and with this version if one is given, and no other."""
+        preconditions = {"uid": uid, **({"resourceVersion": version} if version else {})}
+        # By default a Job's pods would stay.
+        options = {"propagationPolicy": "Background", "preconditions": preconditions}
+        try:
+            await self.find("DELETE", self.path(kind, name), options)
+        except Refused as error:
+            if error.code != 409:
+                raise
 
     async def pages(self, kind: Kind, query: Query) -> AsyncGenerator[Json, None]:
         """A list, a few objects at a time. The last page has its version."""

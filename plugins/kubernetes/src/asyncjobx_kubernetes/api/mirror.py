@@ -5,19 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from asyncjobx import AsyncJobXError
 from asyncjobx.plugins import Backoff
 from asyncjobx_kubernetes.api.client import Client, Unavailable, failure, is_barred
 from asyncjobx_kubernetes.read.fields import decode, items, mapping, number, text
-from asyncjobx_kubernetes.read.objects import Record, read_object
+from asyncjobx_kubernetes.read.objects import Record, Workload, read_object
 from asyncjobx_kubernetes.schema import Kind
 
 Table = dict[str, dict[str, Record]]
 """Records by app id and uid."""
 _WATCH_SECONDS = 50  # below the patience of our client, and of most load balancers
 _BARRED_PAUSE = 60
+_REMEMBERED_DELETIONS = 1000
 
 
 async def list_records(client: Client, kind: Kind, selector: str) -> tuple[Table, str]:
@@ -38,6 +40,8 @@ class Mirror:
         self, client: Client, kind: Kind, selector: str, changed: Callable[[Iterable[str]], None]
     ) -> None:
         self.table: Table = {}
+        self.deleted: deque[Workload] = deque(maxlen=_REMEMBERED_DELETIONS)
+        """The last state of the apps' own workloads that the watch saw deleted."""
         self.current = False
         """The table can be believed: it is being watched, or the kind is barred and it is empty."""
         self.heard = 0.0
@@ -117,5 +121,7 @@ class Mirror:
             records[record.uid] = record
         elif not records:
             del self.table[record.app_id]
+        if action == "DELETED" and isinstance(record, Workload) and record.summary:
+            self.deleted.append(record)
         if action == "DELETED" or record != before:
             self._changed([record.app_id])

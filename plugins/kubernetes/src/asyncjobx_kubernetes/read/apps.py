@@ -21,6 +21,7 @@ from asyncjobx.plugins import describe_exit
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.read.fields import decode, items, mapping, number, text
 from asyncjobx_kubernetes.read.objects import TIME_LIMIT, Pod, Record, Workload
+from asyncjobx_kubernetes.read.outcomes import read_outcome
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
 _MAX_REPLICAS = 10_000
@@ -36,7 +37,7 @@ class Summary(NamedTuple):
 @dataclass(slots=True)
 class App:
     tops: list[Workload]
-    """What we created: a Job per role, or one custom resource."""
+    """What we created: a Job per role, the first role's first, or one custom resource."""
     jobs: list[Workload]
     pods: list[Pod]
     """Oldest first."""
@@ -54,13 +55,19 @@ class App:
         tops = [workload for workload in workloads if workload.summary]
         if not tops:
             return None
-        jobs = tops
-        if custom := [top for top in tops if top.kind is not schema.JOB]:
-            tops = [max(custom, key=_age)]
-            jobs = [w for w in workloads if w.kind is schema.JOB and w.owner in ("", tops[0].uid)]
+        if len(tops) > 1:
+            tops = _of_newest_run(tops)
+        jobs, top = tops, tops[0]
+        if top.kind is not schema.JOB:
+            jobs = [w for w in workloads if w.kind is schema.JOB and w.owner in ("", top.uid)]
+            jobs = [job for job in jobs if job.run == top.run or job.owner]
         owners = {workload.uid for workload in (*tops, *jobs)}
         pods = sorted((pod for pod in pods if pod.owner in owners), key=_age)
         return cls(tops, sorted(jobs, key=_age), pods)
+
+    @property
+    def uid(self) -> str:
+        return schema.run_uid(self.tops[0].run, self.tops[0].uid)
 
     @property
     def owner(self) -> Workload | None:
@@ -93,6 +100,10 @@ class App:
     def status(self) -> AppStatus:
         """Raises if the app was stored in a format that this release cannot read."""
         summary = read_summary(self.tops[0].summary)
+        for top in self.tops:
+            # What remains of an app that is being deleted would tell another story.
+            if top.outcome and (outcome := read_outcome(top.outcome)) and outcome.uid == self.uid:
+                return outcome
         owner, latest = self.owner, self._latest_pods()
         state, msg = self._verdict()
         restarts = sum(pod.attempt for pod in latest.values())
@@ -104,6 +115,9 @@ class App:
             metadata=dict(summary.metadata),
             submit_time=min((top.created for top in self.tops if top.created), default=None),
             start_time=min((pod.started for pod in self.pods if pod.started), default=None),
+            uid=self.uid,
+            native_id=self.tops[0].name,
+            output_dir=self.tops[0].output_dir or None,
         )
         if status.is_terminal():
             ends = (record.ended for record in (*self.tops, *self.jobs, *self.pods))
@@ -233,6 +247,19 @@ class App:
         if (owner := self.owner) and owner.kind.name == "AppWrapper":
             replica.attempt = owner.restarts
         return replica
+
+
+def _of_newest_run(tops: list[Workload]) -> list[Workload]:
+    if custom := [top for top in tops if top.kind is not schema.JOB]:
+        return [max(custom, key=_age)]
+    newest = max(tops, key=_age)
+    try:
+        first = next(iter(read_summary(newest.summary).roles))
+    except BackendRefusedError:  # `status` reports it, for this app alone
+        first = ""
+    # The Jobs of a run from the first release have no label, until they get it one by one.
+    jobs = [job for job in tops if job.run in ("", newest.run) or not newest.run]
+    return sorted(jobs, key=lambda job: (job.role != first, job.name))
 
 
 def _state_without_pod(state: AppState, owner: Workload | None) -> AppState:

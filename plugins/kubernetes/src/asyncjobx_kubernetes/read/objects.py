@@ -57,7 +57,10 @@ class Record:
     kind: Kind
     name: str
     uid: str
+    """Kubernetes' uid of this object."""
     app_id: str
+    run: str
+    """The uid of its run, if it is labelled with one."""
     owner: str
     """The uid of its controller, if it has one."""
     role: str
@@ -82,14 +85,18 @@ class Pod(Record):
     live: bool = True
     """Something in it runs, or is yet to."""
     grace_period: int = 0
+    fixed_name: bool = False
+    """A restart, or a later run of the same id, may give its name to another pod."""
 
 
 @dataclass(slots=True)
 class Workload(Record):
-    """A Job, or a custom resource."""
+    """A Job, a custom resource, or the Service."""
 
     version: str = ""
     summary: str = ""
+    output_dir: str = ""
+    outcome: str = ""
     stopped: str = ""
     suspended: bool = False
     queue: str = ""
@@ -129,6 +136,7 @@ def read_object(kind: Kind, data: object) -> Record:
         name=text(metadata, "name"),
         uid=text(metadata, "uid"),
         app_id=text(labels, schema.APP_ID),
+        run=text(labels, schema.UID),
         owner=text(owners[0], "uid") if owners else "",
         role=text(notes, schema.ROLE),
         created=moment(metadata, "creationTimestamp"),
@@ -137,11 +145,15 @@ def read_object(kind: Kind, data: object) -> Record:
     if isinstance(record, Pod):
         _place_pod(record, text(metadata, "namespace"), notes, spec)
         _read_pod(record, status)
+        record.fixed_name = "generateName" not in metadata
     elif isinstance(record, Workload):
         record.version = text(metadata, "resourceVersion")
         record.summary, record.stopped = text(notes, schema.SUMMARY), text(notes, schema.STOPPED)
         record.suspended, record.queue = flag(spec, "suspend"), text(labels, schema.KUEUE_QUEUE)
-        (_read_job if kind is schema.JOB else _read_custom)(record, spec, status)
+        record.output_dir = text(notes, schema.OUTPUT_DIR)
+        record.outcome = text(notes, schema.OUTCOME)
+        if kind is not schema.SERVICE:
+            (_read_job if kind is schema.JOB else _read_custom)(record, spec, status)
     return record
 
 

@@ -40,6 +40,10 @@ class Draft:
     def selector(self) -> dict[str, str]:
         return {schema.SCHEDULER: self.scheduler, schema.APP_ID: self.submission.app_id}
 
+    @property
+    def run_labels(self) -> dict[str, str]:
+        return {**self.selector, schema.UID: self.submission.uid}
+
     def rank0_host(self, hostname: str) -> str:
         """A lone pod has its bare name in /etc/hosts, and so need not wait for DNS."""
         alone = sum(role.num_replicas for role in self.roles) == 1
@@ -55,7 +59,7 @@ class Draft:
             "app.kubernetes.io/instance": self.submission.app_id,
             "app.kubernetes.io/managed-by": "asyncjobx",
             **self.options.labels,
-            **self.selector,
+            **self.run_labels,
         }
         return {"labels": labels, "annotations": self.options.annotations | (annotations or {})}
 
@@ -69,6 +73,8 @@ class Draft:
             "roles": [[role.name, role.num_replicas] for role in app.roles],
         }
         stored = {schema.SUMMARY: _json(summary), schema.FINGERPRINT: self.submission.fingerprint}
+        if self.submission.output_dir:
+            stored[schema.OUTPUT_DIR] = self.submission.output_dir
         metadata = self.metadata(stored | (annotations or {}))
         if self.options.kueue_queue:
             metadata["labels"][schema.KUEUE_QUEUE] = self.options.kueue_queue

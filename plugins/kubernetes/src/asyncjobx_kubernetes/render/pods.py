@@ -23,6 +23,8 @@ from asyncjobx.plugins import RANK0_ENV, replica_env, short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import ClusterOptions
 from asyncjobx_kubernetes.render.metadata import Draft
+from asyncjobx_kubernetes.render.outputs import create_output_dir
+from asyncjobx_kubernetes.render.secrets import secret_variables
 from asyncjobx_kubernetes.schema import Json
 
 _FIELD_PATH = "[FIELD_PATH]"
@@ -57,7 +59,7 @@ def pod_template(draft: Draft, role: Role, place: Place, defaults: Json | None =
         "image": role.image,
         "imagePullPolicy": options.image_pull_policy,
         "command": [_literal(text, values) for text in (role.entrypoint, *role.args)],
-        "env": _env(role, place, options, values),
+        "env": _env(draft, role, place, values),
         "envFrom": [{"secretRef": {"name": name}} for name in options.env_from_secrets],
         "resources": _resources(role.resource or Resource(-1, -1, -1), options),
         "ports": _ports(role),
@@ -92,7 +94,10 @@ def pod_template(draft: Draft, role: Role, place: Place, defaults: Json | None =
     for overlay in (app_overlay, get_overlay(role, "kubernetes", "V1Pod")):
         if overlay:
             apply_overlay(template, values.apply(replace(role, metadata=overlay)).metadata)
-    return _claimed(template, draft, role)
+    template = _claimed(template, draft, role)
+    if draft.submission.output_dir:
+        create_output_dir(template, draft, role, draft.submission.output_dir)
+    return template
 
 
 def _claimed(template: Json, draft: Draft, role: Role) -> Json:
@@ -104,7 +109,7 @@ def _claimed(template: Json, draft: Draft, role: Role) -> Json:
         metadata, spec = template.setdefault("metadata", {}), template["spec"]
         names, own = [container["name"] for container in spec["containers"]], short_name(role.name)
         stored = {schema.ROLE: role.name, schema.CONTAINER: own if own in names else names[0]}
-        metadata.setdefault("labels", {}).update(draft.selector)
+        metadata.setdefault("labels", {}).update(draft.run_labels)
         metadata.setdefault("annotations", {}).update(stored)
     except (LookupError, TypeError, AttributeError):
         message = (
@@ -129,19 +134,20 @@ def _filled(text: str, values: macros.Values) -> str:
     return f"${text}" if filled == text else filled
 
 
-def _env(role: Role, place: Place, options: ClusterOptions, values: macros.Values) -> list[Json]:
+def _env(draft: Draft, role: Role, place: Place, values: macros.Values) -> list[Json]:
+    options, secrets = draft.options, secret_variables(draft.submission, role.name)
     # Ours come first: a value can refer only to variables before it.
     own = replica_env(**vars(place))
     env: list[Json] = []
     for name, text in {**own, "PYTHONUNBUFFERED": "1", **role.env, **own}.items():
-        if name in options.secret_env:
+        if name in options.secret_env or name in secrets:
             continue
         if text.startswith(_FIELD_PATH):
             source = {"fieldRef": {"fieldPath": text.removeprefix(_FIELD_PATH)}}
             env.append({"name": name, "valueFrom": source})
         else:
             env.append({"name": name, "value": _literal(text, values)})
-    for name, reference in options.secret_env.items():
+    for name, reference in (options.secret_env | secrets).items():
         secret, _, key = reference.partition("/")
         if not (secret and key):
             message = f"option secret_env: expected {name}:SECRET/KEY, not {name}:{reference}"

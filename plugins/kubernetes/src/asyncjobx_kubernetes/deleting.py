@@ -1,0 +1,126 @@
+"""Removes a run's objects, and leaves its outcome for those who wait on it.
+
+The outcome goes onto the run's workloads, where watches see it, and into an Event for readers
+whose watch is down. The server expires Events, so they do not pile up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from asyncjobx import AppState, AppStatus, BackendRefusedError
+from asyncjobx.plugins import together
+from asyncjobx_kubernetes import schema
+from asyncjobx_kubernetes.api.client import Client, Refused, is_barred
+from asyncjobx_kubernetes.api.mirror import list_records
+from asyncjobx_kubernetes.inventory import Inventory
+from asyncjobx_kubernetes.launching import reference
+from asyncjobx_kubernetes.read.apps import App
+from asyncjobx_kubernetes.read.fields import items, text
+from asyncjobx_kubernetes.read.objects import Record, Workload
+from asyncjobx_kubernetes.read.outcomes import read_outcome, write_outcome
+from asyncjobx_kubernetes.schema import Kind
+
+_DEPENDENTS = (schema.JOB, schema.POD, schema.SERVICE)  # in the order of deletion: the claim last
+
+
+class Deleter:
+    def __init__(
+        self, client: Client, inventory: Inventory, fetch: Callable[[str], Awaitable[App | None]]
+    ) -> None:
+        self._client = client
+        self._inventory = inventory
+        self._fetch = fetch
+
+    async def delete(self, app_id: str, uid: str | None) -> None:
+        """Object by object, as deleting a collection takes a permission that fewer users have."""
+        # These are listed before the app is read, so none belongs to a later run than the app.
+        listed = await together(self._list(kind, app_id) for kind in _DEPENDENTS)
+        records = [record for part in listed for record in part]
+        app = await self._fetch(app_id)
+        if app and app.uid == uid:
+            await self._leave_outcome(app)
+            await self._remove([*app.tops, *app.jobs, *app.pods, *records], launched=True)
+            self._inventory.expect(app_id, None)
+        elif uid:  # an earlier delete may have been cut short
+            await self._remove([record for record in records if record.run == uid], launched=True)
+        elif app is None:
+            await self._remove(records, launched=False)
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        if status := await self._from_event(app_id, uid):
+            return status
+        app = await self._inventory.last_seen(app_id, uid)
+        status = app.status() if app else None
+        return status if status and status.is_terminal() else None
+
+    async def _list(self, kind: Kind, app_id: str) -> list[Record]:
+        try:
+            table, _ = await list_records(self._client, kind, self._inventory.selector([app_id]))
+        except Refused as error:
+            if not is_barred(error):
+                raise
+            return []
+        return [*table.get(app_id, {}).values()]
+
+    async def _remove(self, records: list[Record], *, launched: bool) -> None:
+        """Unless `launched`, a claim stays if its submit has completed it since it was listed."""
+        custom = {record.kind for record in records}.difference(_DEPENDENTS)
+        for kind in (*custom, *_DEPENDENTS):
+            doomed = {record.uid: record for record in records if record.kind is kind}
+            exact = kind is schema.SERVICE and not launched
+            calls = (
+                self._client.delete(
+                    kind, r.name, r.uid, r.version if exact and isinstance(r, Workload) else ""
+                )
+                for r in doomed.values()
+            )
+            for reply in await asyncio.gather(*calls, return_exceptions=True):
+                # Pods go with their owner anyway, only later.
+                if reply and not (kind is schema.POD and is_barred(reply)):
+                    raise reply
+
+    async def _leave_outcome(self, app: App) -> None:
+        status = _as_ended(app.status())
+        metadata = {
+            "labels": {schema.UID: app.uid},  # the uid of a run without it goes with its first Job
+            "annotations": {schema.OUTCOME: write_outcome(status)},
+        }
+        top = app.tops[0]
+        subject = reference(top.kind.new({"name": top.name, "uid": top.uid}))
+        event = schema.EVENT.new(
+            {"name": schema.run_name(top.app_id, app.uid), **metadata},
+            involvedObject={**subject, "namespace": self._client.namespace},
+            type="Normal",
+            reason="Deleted",
+            message=f"Deleted as {status.state}",
+            source={"component": "asyncjobx"},
+            lastTimestamp=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        )
+        # A user who may delete an app does not need the rights to leave its outcome.
+        with contextlib.suppress(BackendRefusedError):
+            await self._client.call("POST", self._client.path(schema.EVENT), event)
+        for top in app.tops:
+            with contextlib.suppress(BackendRefusedError):
+                await self._client.patch(top.kind, top.name, top.uid, {"metadata": metadata})
+
+    async def _from_event(self, app_id: str, uid: str) -> AppStatus | None:
+        query = {"fieldSelector": f"metadata.name={schema.run_name(app_id, uid)}"}
+        with contextlib.suppress(BackendRefusedError):
+            reply = await self._client.call("GET", self._client.path(schema.EVENT), query=query)
+            for event in items(reply, "items"):
+                return read_outcome(text(event, "metadata", "annotations", schema.OUTCOME))
+        return None
+
+
+def _as_ended(status: AppStatus) -> AppStatus:
+    if status.is_terminal():
+        return status
+    for replica in (replica for role in status.roles for replica in role.replicas):
+        if replica.state in (AppState.PENDING, AppState.RUNNING):
+            replica.state = AppState.CANCELLED
+    return replace(status, state=AppState.CANCELLED, msg="", end_time=datetime.now(UTC))
