@@ -5,10 +5,11 @@ import ctypes
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
-from asyncjobx import AppState, BackendRefusedError, BindMount
+from asyncjobx import AppState, BackendRefusedError, BindMount, Secret
 
 LONG = "echo started; sleep 900"
 
@@ -77,11 +78,12 @@ async def test_a_failed_set_up_says_why_though_lsf_holds_its_output(bench_for, l
 async def test_a_role_with_an_image_runs_in_a_container(
     bench_for, local_cfg, lsf, shims, tmp_path, lab, eventually
 ):
-    shims.add("docker", 'exec podman "$@"')
+    shims.add("docker", '{ echo "$@"; env; } >>"$here/calls"; exec podman "$@"')
+    (tmp_path / "token").write_text("canary-1f9")
     lsf.set("kill-wait", "1")
     (project := tmp_path / "project").mkdir()
     (data := tmp_path / "data").mkdir()
-    say = "echo in ${LSB_JOBID:-a container} $N $(ls /in)"
+    say = 'echo "$TOKEN" >"$ASYNCJOBX_OUTPUT_DIR/$N"; echo in ${LSB_JOBID:-a container} $N $(ls /in)'
     (project / "go.sh").write_text(f"trap '' INT TERM; {say}; sleep 900")
     (data / "mounted").touch()
     bench = await bench_for("lsf", local_cfg, host_network=True)
@@ -89,14 +91,17 @@ async def test_a_role_with_an_image_runs_in_a_container(
         "exec sh go.sh",
         image=os.environ["ASYNCJOBX_TEST_BUSYBOX_IMAGE"],
         num_replicas=2,
-        env={"N": "n${replica_id}"},
+        env={"N": "n${replica_id}", "TOKEN": Secret.from_file(tmp_path / "token")},
         mounts=[BindMount(str(data), "/in", read_only=True)],
     )
     handle = await bench.submit(app, workspace=project)
     for n in range(2):
         await bench.until_line(handle, f"in a container n{n} mounted")
     await bench.runner.cancel(handle)
-    assert (await bench.wait(handle)).state is AppState.CANCELLED
+    status = await bench.wait(handle)
+    assert status.state is AppState.CANCELLED
+    assert [path.read_text() for path in Path(status.output_dir).iterdir()] == ["canary-1f9\n"] * 2
+    assert "canary-1f9" not in str(shims.calls())
 
     async def none_is_left():
         return not await lab.run("podman", "ps", "--all", "--quiet")
@@ -104,16 +109,17 @@ async def test_a_role_with_an_image_runs_in_a_container(
     await eventually(none_is_left)
 
 
-async def test_a_truncated_log_is_a_gap(bench_for, local_cfg, lsf, tmp_path):
+async def test_a_truncated_log_is_a_gap(bench_for, local_cfg, lsf, job_dir):
     bench = await bench_for("lsf", local_cfg)
-    go = tmp_path / "go"
-    script = 'echo started; until [ -e "$1" ]; do sleep 0.05; done; echo new >/dev/stdout'
-    handle = await bench.submit(bench.app(script, str(go)))
+    handle = await bench.submit(bench.app(LONG), app_id="cut")
     seen = []
     async with bench.deadline(), bench.runner.logs(handle, follow=True) as lines:
         async for line in lines:
             seen.append(getattr(line, "kind", None) or line.text)
-            go.touch()
+            if seen == ["started"]:
+                (job_dir / "lsf/cut/logs/main.0.0.out").write_text("new\n")
+            if seen[-1] == "new":
+                break
     assert seen == ["started", "gap", "new"]
 
 

@@ -1,5 +1,6 @@
 """What a dry run gives. No service is needed."""
 
+import re
 import socket
 import subprocess
 
@@ -141,7 +142,7 @@ async def test_a_workspace_in_an_image_runs_through_pyxis(sh):
     app = sh(image="nvcr.io/team/app:1", mounts=mounts, workspace=Workspace({}, "abc"))
     script = (await plan(app)).request.files["batch.sh"]
     assert "'--container-image=nvcr.io#team/app:1'" in script
-    assert '--container-mounts="$dir:$dir",/data:/in:ro' in script
+    assert '--container-mounts="$dir:$dir,$outputs:$outputs",/data:/in:ro' in script
 
 
 async def test_lsf_asks_for_a_host_per_replica(sh):
@@ -163,13 +164,14 @@ async def test_lsf_gives_docker_the_roles_limits_mounts_and_ports(sh, shims, tmp
     app = sh(image="app:1", resource=GPU, mounts=mounts, port_map={"c10d": 29500})
     script = (await plan(app, "lsf", container_workdir="/w")).request.files["role-main.sh"]
     shims.add("docker", 'printf "%s\\n" "$@"')
-    command = ["env", "CUDA_VISIBLE_DEVICES=2,3", "sh", "-c", script, "sh", "/job", "0"]
+    command = ["env", "CUDA_VISIBLE_DEVICES=2,3", "sh", "-c", script, "sh", "/j/lsf/job", "0"]
     words = subprocess.check_output(command, text=True).splitlines()
     assert words.pop(3).startswith("--name=")
+    assert re.fullmatch(r"--volume=(/j/outputs/job-\w{16}):\1", words.pop(4))
     assert words == [
-        *("run", "--rm", "--init", "--volume=/job:/job", '--gpus="device=2,3"'),
+        *("run", "--rm", "--init", "--volume=/j/lsf/job:/j/lsf/job", '--gpus="device=2,3"'),
         *("--cpus=8", "--memory=4096m", "--mount=type=bind,src=/a b,dst=/a,readonly"),
         *("--mount=type=volume,src=v,dst=/v", "--device=/d:/e:r", "--workdir=/w"),
         *("--shm-size=64m", "--publish=29500:29500", "--entrypoint=/bin/sh", "app:1"),
-        *("/job/container-main.sh", "/job", "0"),
+        *("/j/lsf/job/container-main.sh", "/j/lsf/job", "0"),
     ]

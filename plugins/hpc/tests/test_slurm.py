@@ -60,7 +60,7 @@ async def test_a_refused_job_leaves_its_id_free(bench_for, local_cfg, job_dir):
     bench = await bench_for("slurm", local_cfg, partition="nowhere")
     with pytest.raises(BackendRefusedError, match=r"(?i)invalid partition"):
         await bench.submit(bench.app("true"), app_id="refused")
-    assert os.listdir(job_dir / "slurm") == []
+    assert [path.name for path in (job_dir / "slurm").rglob("*")] == [".ended"]
 
 
 async def test_the_environment_is_the_apps_own(bench_for, local_cfg, monkeypatch, tmp_path):
@@ -167,7 +167,7 @@ async def test_outcomes_outlast_the_queue(bench_for, local_cfg, job_dir, lab, sh
 @pytest.mark.parametrize("container", ["pyxis", "apptainer"])
 async def test_a_container_runtime_gets_the_image(bench_for, local_cfg, shims, job_dir, container):
     """The runtimes are stand-ins, which note their flags and run the command."""
-    shims.add("apptainer", 'export FLAGS="${*:1:4}"; exec "${@:5}"')
+    shims.add("apptainer", 'export FLAGS="${*:1:5}"; exec "${@:6}"')
     shims.add(
         "srun",
         'for a; do [[ $a == --container* ]] && export FLAGS+=" $a" || rest+=("$a"); done\n'
@@ -176,10 +176,12 @@ async def test_a_container_runtime_gets_the_image(bench_for, local_cfg, shims, j
     bench = await bench_for("slurm", local_cfg, container=container)
     app = bench.app("echo flags $FLAGS", image="ubuntu:24.04", mounts=[BindMount("/a", "/b")])
     folder = job_dir / "slurm" / "boxed"
-    assert (await bench.run(app, app_id="boxed")).said("flags") == [
-        f"exec --bind={folder} --bind=/a:/b docker://ubuntu:24.04"
+    outcome = await bench.run(app, app_id="boxed")
+    out = outcome.status.output_dir
+    assert outcome.said("flags") == [
+        f"exec --bind={folder} --bind={out} --bind=/a:/b docker://ubuntu:24.04"
         if container == "apptainer"
-        else f"--container-image=ubuntu:24.04 --container-mounts={folder}:{folder},/a:/b"
+        else f"--container-image=ubuntu:24.04 --container-mounts={folder}:{folder},{out}:{out},/a:/b"
     ]
 
 

@@ -50,7 +50,7 @@ async def test_a_workspace_is_sent_once_and_stays_clean(
         outcomes.append(await bench.run(app, runner=stranger, workspace=project))
     assert [outcome.said("saw") for outcome in outcomes] == [["nowhere data"]] * 3
     assert shims.calls() == ["tar"]
-    assert len(os.listdir(job_dir / "workspaces")) == 1
+    assert len(os.listdir(job_dir / "uploads")) == 1
 
 
 async def test_a_greeting_that_breaks_sftp_stops_no_upload(bench_for, ssh_cfg, tmp_path, lab):

@@ -31,6 +31,7 @@ from asyncjobx.plugins import (
     LogItem,
     LogRequest,
     LogSource,
+    Outputs,
     Scheduler,
     SchedulerContext,
     Submission,
@@ -41,15 +42,22 @@ from asyncjobx_hpc.contract import BatchOptions, BatchRequest, Job, Launch
 from asyncjobx_hpc.folders import JobFolders, write_files_function
 from asyncjobx_hpc.location import Location, locate
 from asyncjobx_hpc.logs import LogFiles, sources_of
+from asyncjobx_hpc.outputs import ClusterOutputs
 from asyncjobx_hpc.polling import Poller, failure
 from asyncjobx_hpc.records import app_line
-from asyncjobx_hpc.rendering import job_files, snapshot_digest
+from asyncjobx_hpc.rendering import (
+    job_files,
+    send_function,
+    snapshot_digest,
+    write_secrets_function,
+)
 from asyncjobx_hpc.status import never_started
 from asyncjobx_hpc.transport import choose_transport
-from asyncjobx_hpc.transport.shells import ReplyLostError, Shells
+from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
 
 OptionsT = TypeVar("OptionsT", bound=BatchOptions)
-_TAKEN, _IN_DOUBT, _REFUSED = 45, 46, 47  # see `submit` in scripts/login.sh
+_TAKEN, _IN_DOUBT, _REFUSED, _NO_UPLOAD = 45, 46, 47, 48  # see `submit` in scripts/login.sh
+_UPLOAD_TRIES = 5  # a delete may remove an upload before the submit has taken hold of it
 # Takes the variables alone: a profile's functions and shell options could upset ours.
 _LOAD_PROFILE = """eval "$(bash -lc 'export -p >&3' 3>&1 >/dev/null)\""""
 
@@ -64,6 +72,9 @@ class BatchScheduler(Scheduler[OptionsT]):
     capabilities = Capabilities(
         mounts=(BindMount, VolumeMount, DeviceMount),
         after=True,
+        secrets=True,
+        uids=True,
+        outputs="own",
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,
@@ -145,27 +156,16 @@ class BatchScheduler(Scheduler[OptionsT]):
         )
         return BatchRequest([*launch.command], files)
 
-    async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> None:
-        for role in submission.app.roles:
-            if (digest := snapshot_digest(role)) and role.workspace:
-                await self._folders.upload(digest, str(role.workspace.directory))
+    async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> str:
         files = {
             **request.files,
             "fingerprint": f"{submission.fingerprint}\n",
             "app.json": json.dumps(submission.definition),
-            "state/app": f"{app_line(submission, time.time())}\n",
             "state/batch": "",
         }
-        command = await self._with_dependencies(submission, request.command, files)
-        arguments = [submission.app_id, submission.fingerprint, self.accepted, self.in_doubt]
-        script = (
-            f"{write_files_function(files)}\nsend() {{ exec {shlex.join(command)}; }}\n"
-            f"submit {shlex.join(arguments)}"
-        )
-        try:
-            result = await self._folders.create_and_run(script)
-        except ReplyLostError as error:
-            raise SubmitUnknownError(submission.handle, str(error)) from error
+        command, after_uids = await self._with_dependencies(submission, request.command, files)
+        files["state/app"] = f"{app_line(submission, after_uids, time.time())}\n"
+        result = await self._send(submission, command, files)
         if result.code == _TAKEN:
             raise AppExistsError(submission.handle)
         if result.code == _IN_DOUBT or result.code > 128:
@@ -174,6 +174,7 @@ class BatchScheduler(Scheduler[OptionsT]):
             raise failure(self, result)
         if result.code:
             raise BackendRefusedError(f"cannot make the job's folder: {result.complaint}")
+        return result.text.rpartition("\n")[2]
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         return (await self._poller.poll(app_ids)).statuses
@@ -187,14 +188,26 @@ class BatchScheduler(Scheduler[OptionsT]):
             for app_id, s in survey.statuses.items()
         }
 
-    async def cancel(self, app_id: str) -> None:
-        [result] = await self._folders.run(f"cancel {shlex.quote(app_id)}")
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        [result] = await self._folders.run(f"cancel {shlex.join([app_id, uid or ''])}")
         if result and result.code:
             raise failure(self, result)
 
-    async def delete(self, app_id: str) -> None:
+    async def delete(self, app_id: str, uid: str | None = None) -> str | None:
         self._poller.forget(app_id)
-        await self._folders.do(f"discard {shlex.quote(app_id)}")
+        if uid is None:
+            [result] = await self._folders.run(f"delete_claim {shlex.quote(app_id)}")
+            if result and result.code:
+                raise failure(self, result, may_refuse=False)
+            return None
+        said = await self._folders.do(f"delete {shlex.join([app_id, uid])}")
+        return " and ".join((said or "").split("\0")[1:-1]) or None
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        return await self._poller.deleted_status(app_id, uid)
+
+    def outputs(self, app_id: str, status: AppStatus) -> Outputs:
+        return ClusterOutputs(self._folders, self._shells, app_id, status.uid or "")
 
     async def describe(self, app_id: str) -> AppDef | None:
         path = shlex.quote(f"{app_id}/app.json")
@@ -212,18 +225,49 @@ class BatchScheduler(Scheduler[OptionsT]):
 
     async def close(self) -> None:
         await self._logs.close()
-        await self._folders.close()
         await self._shells.close()
+
+    async def _send(
+        self, submission: Submission[OptionsT], command: Sequence[str], files: dict[str, str]
+    ) -> Result:
+        """Run `submit` on the login node, and upload the workspaces if it asks for them."""
+        snapshots = {
+            digest: str(role.workspace.directory)
+            for role in submission.app.roles
+            if (digest := snapshot_digest(role)) and role.workspace
+        }
+        arguments = [submission.app_id, submission.fingerprint, self.accepted, self.in_doubt]
+        script = "\n".join(
+            [
+                write_files_function(files),
+                write_secrets_function(submission),
+                send_function(submission, command),
+                f"submit {shlex.join([*arguments, submission.uid, *snapshots])}",
+            ]
+        )
+        for _ in range(_UPLOAD_TRIES):
+            try:
+                result = await self._folders.create_and_run(script)
+            except ReplyLostError as error:
+                raise SubmitUnknownError(submission.handle, str(error)) from error
+            if result.code != _NO_UPLOAD:
+                return result
+            for digest, directory in snapshots.items():
+                await self._folders.upload(digest, directory)
+        raise BackendUnavailableError("the uploaded workspace keeps being removed")
 
     async def _with_dependencies(
         self, submission: Submission[OptionsT], command: Sequence[str], files: dict[str, str]
-    ) -> Sequence[str]:
-        """The queue may have forgotten an app that has ended, so those are settled here."""
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        """The command with its dependencies, and their uids.
+
+        The queue may have forgotten an app that has ended, so those are settled here.
+        """
         if not submission.after:
-            return command
+            return command, []
         survey = await self._poller.poll([*submission.after, submission.app_id])
         if (own := survey.records.get(submission.app_id)) and (own.job or own.end):
-            return command  # it will not be sent
+            return command, []  # it will not be sent
         jobs = []
         for app_id in submission.after:
             status = survey.statuses.get(app_id)
@@ -235,4 +279,5 @@ class BatchScheduler(Scheduler[OptionsT]):
                 if not (job := survey.records[app_id].job):
                     raise BackendUnavailableError(f"{app_id} is still being submitted")
                 jobs.append(job)
-        return [command[0], *(self.after_flags(jobs) if jobs else ()), *command[1:]]
+        uids = [survey.records[app_id].uid for app_id in submission.after]
+        return [command[0], *(self.after_flags(jobs) if jobs else ()), *command[1:]], uids

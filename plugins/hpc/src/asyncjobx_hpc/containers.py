@@ -1,4 +1,7 @@
-"""Container runtimes, as the shell words that come before a script. `$dir` is the job's folder."""
+"""Container runtimes, as the shell words that come before a script.
+
+`$dir` is the job's folder, and `$outputs` the run's output folder.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def apptainer(role: Role, flags: Sequence[str]) -> list[str]:
     words = ["--nv"] if role.resource and role.resource.gpu > 0 else []
     words += [f"--bind={bind}" for bind in _binds(role, "Apptainer")]
     words += [*flags, image, "/bin/sh"]
-    return ["apptainer", "exec", '--bind="$dir"', *map(shlex.quote, words)]
+    return ["apptainer", "exec", '--bind="$dir"', '--bind="$outputs"', *map(shlex.quote, words)]
 
 
 def pyxis(role: Role, flags: Sequence[str]) -> list[str]:
@@ -37,7 +40,8 @@ def pyxis(role: Role, flags: Sequence[str]) -> list[str]:
     mounts = "".join(f",{bind}" for bind in _binds(role, "pyxis"))
     return [
         shlex.quote(f"--container-image={image}"),
-        '--container-mounts="$dir:$dir"' + (shlex.quote(mounts) if mounts else ""),
+        '--container-mounts="$dir:$dir,$outputs:$outputs"'
+        + (shlex.quote(mounts) if mounts else ""),
         *map(shlex.quote, flags),
     ]
 
@@ -63,7 +67,8 @@ def docker(role: Role, flags: Sequence[str]) -> list[str]:
     # Docker's daemon is outside the job, so it has to be told which GPUs are the job's.
     gpus = ['"--gpus=\\"device=$CUDA_VISIBLE_DEVICES\\""'] if resource and resource.gpu > 0 else []
     run = shlex.join(["/bin/sh", "-c", _DOCKER_RUN, "sh"])
-    return [run, '--volume="$dir:$dir"', *gpus, *map(shlex.quote, words)]
+    volumes = ['--volume="$dir:$dir"', '--volume="$outputs:$outputs"']
+    return [run, *volumes, *gpus, *map(shlex.quote, words)]
 
 
 def _image(role: Role) -> str:

@@ -58,7 +58,7 @@ class Launch:
 
     `command` submits the batch script, and sends its output to `batch.log`. `job` is a shell word
     that gives the job's number in that script. `functions` is bash for it, where `$dir` is the
-    job's folder and `$job` that number. It must define:
+    job's folder, `$outputs` its output folder and `$job` that number. It must define:
 
     - `find_hosts`, which sets `rank0` to an address of the first replica's host;
     - `launch ROLE_INDEX ARG...`, which starts `/bin/sh replica.sh ARG... REPLICA` for each replica
@@ -67,14 +67,18 @@ class Launch:
 
     Such a process must fail when a replica of it does, and stop them on SIGTERM. If SIGTERM would
     kill them outright, define `warn_replicas` to pass it to all of them. Define `job_is_ending`
-    to succeed while the batch system is stopping the job, if it can be asked.
+    to succeed while the batch system is stopping the job, if it can be asked, and `job_is_over`
+    to succeed if it is then sure not to run the job again.
     """
 
     command: Sequence[str]
     job: str
     functions: str
     containers: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By role, shell words that run a command in its container; empty if `launch` does that."""
+    """By role, shell words that run a command in its container; empty if `launch` does that.
+
+    The container must see `$dir` and `$outputs` at their own paths.
+    """
 
 
 @dataclass

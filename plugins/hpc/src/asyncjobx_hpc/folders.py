@@ -7,7 +7,9 @@ import os
 import shlex
 import tarfile
 import tempfile
+import time
 from collections.abc import Mapping
+from weakref import WeakValueDictionary
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.location import Location
@@ -20,19 +22,28 @@ class JobFolders:
     def __init__(self, shells: Shells, location: Location, scheduler: str) -> None:
         self._shells = shells
         self._root = location.path(scheduler)
-        self._workspaces = location.path("workspaces")
+        self._uploads = location.path("uploads")
+        self._uploading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._exists = False
-        self._uploads: dict[str, asyncio.Task[None]] = {}
+        self.job_dir = ""
+        """As an absolute path on the cluster, once `run` has found the job folders."""
 
     async def run(self, *commands: str) -> list[Result | None]:
         """Run commands among the job folders. None where nothing was ever submitted here."""
         existed = self._exists
-        results = await self._shells.run(*(f"enter {self._root}\n{c}" for c in commands))
+        asked = commands if existed else (*commands, 'printf %s "$job_dir"')
+        results = await self._shells.run(*map(self.inside, asked))
         if all(result.code != _NO_FOLDER for result in results):
-            self._exists = True
+            if not existed and not results[-1].code:
+                self._exists, self.job_dir = True, os.fsdecode(results[-1].output)
         elif existed:  # to take that for "no such app" would end every job
             raise self.gone()
-        return [None if result.code == _NO_FOLDER else result for result in results]
+        elif results[-1].code != _NO_FOLDER:  # a first submit has made the folder just now
+            return await self.run(*commands)
+        return [None if r.code == _NO_FOLDER else r for r in results[: len(commands)]]
+
+    def inside(self, command: str) -> str:
+        return f"enter {self._root}\n{command}"
 
     async def run_outside(self, command: str) -> Result:
         [result] = await self._shells.run(command)
@@ -40,7 +51,7 @@ class JobFolders:
 
     async def create_and_run(self, command: str) -> Result:
         create = f"[ -d {self._root} ] || mkdir -p {self._root} || exit"
-        return await self.run_outside(f"{create}\nenter {self._root}\n{command}")
+        return await self.run_outside(f"{create}\n{self.inside(command)}")
 
     def gone(self) -> BackendUnavailableError:
         return BackendUnavailableError(f"{self._root} is gone: is its file system mounted?")
@@ -52,29 +63,21 @@ class JobFolders:
         return result.text if result else None
 
     async def upload(self, digest: str, directory: str) -> None:
-        """Put a snapshot on the cluster, unless it is there. Concurrent callers share the work."""
-        if digest not in self._uploads:
-            self._uploads[digest] = asyncio.create_task(self._upload(digest, directory))
-            self._uploads[digest].add_done_callback(lambda _: self._forget_upload(digest))
+        """Put a snapshot on the cluster, unless it is there. Concurrent callers take turns.
+
+        It runs in the caller's task, since `directory` may be removed once its submit has ended.
+        """
         try:
-            await asyncio.shield(self._uploads[digest])
+            async with self._uploading.setdefault(digest, asyncio.Lock()):
+                await self._upload(digest, directory)
         except ReplyLostError as error:
             raise BackendUnavailableError(str(error)) from error
 
-    async def close(self) -> None:
-        for task in self._uploads.values():
-            task.cancel()
-        await asyncio.gather(*self._uploads.values(), return_exceptions=True)
-
-    def _forget_upload(self, digest: str) -> None:
-        if not (task := self._uploads.pop(digest)).cancelled():
-            task.exception()  # its callers may be gone
-
     async def _upload(self, digest: str, directory: str) -> None:
-        name, parent = shlex.quote(digest), self._workspaces
-        found = await self.run_outside(
-            f"[ -d {parent}/{name} ] || {{ mkdir -p {self._root} && mkdir -p -m 700 {parent} &&"
-            f' cd {parent} && printf %s "$PWD"; }}'
+        name, parent = shlex.quote(digest), self._uploads
+        found = await self.create_and_run(
+            f"find_upload {name} && exit\n"
+            f'mkdir -p -m 700 {parent} && cd {parent} && printf %s "$PWD"'
         )
         if found.code:
             raise WorkspaceError(f"cannot make the folder for workspaces: {found.complaint}")
@@ -84,7 +87,7 @@ class JobFolders:
         with await asyncio.to_thread(tempfile.NamedTemporaryFile, suffix=".tar") as local:
             await asyncio.to_thread(_pack, directory, local.name)
             await self._shells.transport.put(local.name, archive)
-        result = await self.run_outside(f"unpack {shlex.quote(archive)} {parent}/{name}")
+        result = await self.run_outside(f"unpack {shlex.quote(archive)} {name}")
         if result.code:
             raise WorkspaceError(f"cannot unpack the workspace: {result.complaint}")
 
@@ -95,8 +98,15 @@ def write_files_function(files: Mapping[str, str]) -> str:
 
 
 def _pack(directory: str, archive: str) -> None:
+    # A change is told by a file's time, which some file systems keep in whole seconds.
+    latest = int(time.time()) - 2
+
+    def backdated(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.mtime = min(member.mtime, latest)
+        return member
+
     try:
         with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
-            tar.add(directory, ".")
+            tar.add(directory, ".", filter=backdated)
     except OSError as error:
         raise WorkspaceError(f"cannot pack the workspace {directory}: {error}") from None

@@ -42,12 +42,15 @@ class Location(NamedTuple):
         path = "/".join([self.folder, *parts])
         return f'"$HOME"{shlex.quote(path[1:])}' if path[0] == "~" else shlex.quote(path)
 
+    def is_named(self, options: BatchOptions) -> bool:
+        """Whether the option `host` names this login, and not only a handle."""
+        return options.host is not None and Location.parse(options.host)[:3] == self[:3]
+
     def is_here(self, options: BatchOptions) -> bool:
         """Whether this machine's own commands reach the cluster."""
         if options.transport == "local":
             return True
-        named = options.host is not None and Location.parse(options.host)[:3] == self[:3]
-        return not named and self[:3] == (None, socket.gethostname(), None)
+        return not self.is_named(options) and self[:3] == (None, socket.gethostname(), None)
 
 
 def locate(options: BatchOptions) -> str:

@@ -14,9 +14,12 @@ from asyncjobx import (
     BackendRefusedError,
     BackendUnavailableError,
     Stream,
+    UnknownAppError,
 )
 from asyncjobx.plugins import Batcher, LogChunk, LogGap, LogItem, LogRequest, LogSource
 from asyncjobx_hpc.folders import JobFolders
+from asyncjobx_hpc.records import read_records
+from asyncjobx_hpc.transport.shells import Result
 
 _CHUNK = 256 * 1024
 _SUFFIXES = {Stream.STDOUT: "out", Stream.STDERR: "err"}
@@ -42,6 +45,7 @@ class LogFiles:
         self._interval = interval
         self._size = Batcher(self._sizes, size=5000)
         self._read = Batcher(self._chunks, size=32)
+        self._uid = Batcher(self._uids, size=1000)
         self._waiting: dict[asyncio.Future[int], tuple[str, int]] = {}
         self._sweeping: asyncio.Task[None] | None = None
         self._pause = interval
@@ -51,12 +55,18 @@ class LogFiles:
         size = await self._size(path)
         if request.last_bytes is not None:
             offset = max(offset, size - request.last_bytes)
+        if size == offset:
+            _check_run(request, await self._uid(request.app_id))
         while True:
             if size < offset:
+                _check_run(request, await self._uid(request.app_id))
                 yield LogGap("its file was truncated or removed")
                 offset = 0
             while offset < size:
-                data = await self._read((path, offset, min(size - offset, _CHUNK)))
+                data, uid = await self._read((path, offset, min(size - offset, _CHUNK)))
+                _check_run(request, uid)
+                if not data or (request.uid and not uid):
+                    raise BackendUnavailableError(f"cannot read {path}")
                 yield [LogChunk(data, offset)]
                 offset += len(data)
             if not request.follow:
@@ -69,6 +79,7 @@ class LogFiles:
             await asyncio.wait([self._sweeping])
         await self._size.close()
         await self._read.close()
+        await self._uid.close()
 
     async def _new_size(self, path: str, size: int) -> int:
         future: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -105,14 +116,29 @@ class LogFiles:
         [result] = await self._folders.run(f"read_sizes {shlex.join(paths)}")
         return list(read_sizes(result.text, paths)) if result else [0] * len(paths)
 
-    async def _chunks(self, wanted: list[tuple[str, int, int]]) -> list[bytes | Exception]:
-        commands = (f"read_bytes {shlex.quote(path)} {at} {count}" for path, at, count in wanted)
-        return [
-            result.output
-            if result and result.output and not result.code
-            else BackendUnavailableError(f"cannot read {path}")
-            for (path, _, _), result in zip(wanted, await self._folders.run(*commands), strict=True)
-        ]
+    async def _uids(self, app_ids: list[str]) -> list[str | None]:
+        [apps] = await self._folders.run(f"read_apps {shlex.join(set(app_ids))}")
+        return _read_uids(apps, app_ids)
+
+    async def _chunks(self, wanted: list[tuple[str, int, int]]) -> list[tuple[bytes, str | None]]:
+        """Each with the run that had the id afterwards. An id never returns to an earlier run."""
+        app_ids = [path.partition("/")[0] for path, _, _ in wanted]
+        *results, apps = await self._folders.run(
+            *(f"read_bytes {shlex.quote(path)} {at} {count}" for path, at, count in wanted),
+            f"read_apps {shlex.join(set(app_ids))}",
+        )
+        chunks = [result.output if result and not result.code else b"" for result in results]
+        return list(zip(chunks, _read_uids(apps, app_ids), strict=True))
+
+
+def _read_uids(apps: Result | None, app_ids: Sequence[str]) -> list[str | None]:
+    records = read_records(apps.text) if apps else {}
+    return [records[app_id].uid if app_id in records else None for app_id in app_ids]
+
+
+def _check_run(request: LogRequest, uid: str | None) -> None:
+    if request.uid and uid and uid != request.uid:
+        raise UnknownAppError(request.app_id)
 
 
 def read_sizes(text: str, paths: Sequence[str]) -> list[int | AsyncJobXError]:

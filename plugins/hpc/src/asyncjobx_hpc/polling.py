@@ -22,7 +22,7 @@ from asyncjobx import (
 from asyncjobx_hpc.contract import Job
 from asyncjobx_hpc.folders import JobFolders
 from asyncjobx_hpc.records import Record, read_records, verdict_line
-from asyncjobx_hpc.status import ENDED, build_status, judge, status_of
+from asyncjobx_hpc.status import ENDED, build_status, judge, lost, status_of, with_full_disk
 from asyncjobx_hpc.transport.shells import Result
 
 if TYPE_CHECKING:
@@ -82,6 +82,17 @@ class Poller:
     def forget(self, app_id: str) -> None:
         self._queued.pop(app_id, None)
 
+    async def deleted_status(self, app_id: str, uid: str) -> AppStatus | None:
+        """From the run's trace. A run is deleted only once it has ended or was cancelled."""
+        name = f"{app_id}-{uid}"
+        [trace] = await self._folders.run(_reading_traces([name]))
+        record = read_records(trace.text).get(name) if trace else None
+        if record is None or record.error:
+            return None
+        record.output_dir, record.sending = f"{self._folders.job_dir}/outputs/{name}", None
+        outcome = judge(record, None, {}) or lost(record)
+        return status_of(record, None) or build_status(record, *outcome, record.cancelled)
+
     def _jobs(self, queue: Result) -> Mapping[str, Job] | None:
         return None if queue.code else self._system.read_queue(queue.text)
 
@@ -105,9 +116,9 @@ class Poller:
     ) -> None:
         """`earlier` has the apps whose records were read after the queue."""
         if len(files.output) > _READ_IN_LOOP:
-            records = await asyncio.to_thread(read_records, files.text)
+            records = await asyncio.to_thread(read_records, files.text, self._folders.job_dir)
         else:
-            records = read_records(files.text)
+            records = read_records(files.text, self._folders.job_dir)
         survey.records |= records
         jobs = jobs or {}
         for count, (app_id, record) in enumerate(records.items(), 1):
@@ -115,7 +126,7 @@ class Poller:
             if job and not _is_of(job, app_id):
                 job = None
             status = record.error or status_of(record, job) or survey.queue_error
-            if not status and app_id in earlier and record.job != earlier[app_id].record.job:
+            if not status and app_id in earlier and not _is_same(record, earlier[app_id].record):
                 status = build_status(record, AppState.SUBMITTED, "")
             if status is None:
                 survey.over[app_id] = job
@@ -133,39 +144,49 @@ class Poller:
         forgotten = [
             r.job for r, job in zip(before, over.values(), strict=True) if r.job and not job
         ]
-        again, history, *farewells = await self._folders.run(
+        traces = {f"{i}-{uid}" for r in before for i, uid in r.after_uids.items()}
+        again, deleted, disk, history, *farewells = await self._folders.run(
             f"read_records {shlex.join({*over, *(i for r in before for i in r.after)})}",
+            _reading_traces([*traces]),
+            ":" if all(r.cancelled for r in before) else "! disk_is_full .",
             f"list_history {' '.join(forgotten)}" if forgotten else ":",
             *(f"tail -c 8192 {shlex.quote(app_id)}/batch.log" for app_id in over),
         )
-        records = read_records(again.text) if again else {}
+        records = read_records(again.text, self._folders.job_dir) if again else {}
+        others = records | (read_records(deleted.text) if deleted else {})
         past = system.read_history(history.text) if history and forgotten else {}
         history_is_down = history and history.code and _may_pass(system, history)
-        verdicts = []
+        commands = []
         for (app_id, job), earlier, farewell in zip(over.items(), before, farewells, strict=True):
             if (record := records.get(app_id)) is None:
                 continue  # deleted meanwhile
             survey.records[app_id] = record
             status = record.error or status_of(record, None)
-            if not status and (record.job, record.submitted) != (earlier.job, earlier.submitted):
+            if not status and not _is_same(record, earlier):
                 status = build_status(record, AppState.SUBMITTED, "")
             if not status and not (record.job or record.cancelled):
                 continue  # a claim whose submit never reached the queue
             job = job or _ended(past, app_id, record)
             if not job and record.stopped and farewell:
                 job = system.read_farewell(farewell.text)
-            if not status and (outcome := judge(record, job, records)):
-                end_time = (record.last_seen if record.stopped else record.cancelled) or _now()
-                status = build_status(record, *outcome, end_time)
-                line = shlex.quote(verdict_line(*outcome, end_time))
-                verdicts.append(f"create {shlex.quote(app_id)}/state/verdict {line}")
-            if not status and history and history_is_down:
-                status = BackendUnavailableError(history.complaint)
-            lost = f"job {record.job} has left the queue, and its outcome was not recorded"
-            survey.statuses[app_id] = status or build_status(record, AppState.FAILED, lost)
-        if verdicts:  # so that they outlast the batch system's memory
+            if status:
+                survey.statuses[app_id] = status
+                continue
+            outcome = judge(record, job, others)
+            if not outcome and history and history_is_down:
+                survey.statuses[app_id] = BackendUnavailableError(history.complaint)
+                continue
+            state, msg = outcome or lost(record)
+            if disk and disk.code and state is AppState.FAILED:
+                msg = with_full_disk(msg, record)
+            end_time = (record.last_seen if record.stopped else record.cancelled) or _now()
+            survey.statuses[app_id] = build_status(record, state, msg, outcome and end_time)
+            if outcome or record.has_secrets:
+                verdict = verdict_line(state, msg, end_time) if outcome else ""
+                commands.append(f"settle {shlex.join([app_id, record.uid, verdict])}")
+        if commands:  # so that verdicts outlast the batch system's memory, and secrets do not
             with contextlib.suppress(BackendUnavailableError):
-                await self._folders.run("\n".join(verdicts))
+                await self._folders.run("\n".join(commands))
 
 
 def failure(
@@ -187,6 +208,14 @@ def _may_pass(system: BatchScheduler[Any], result: Result) -> bool:
 
 def _reading(words: Sequence[str]) -> str:
     return f"read_records {' '.join(words)}" if words else ":"
+
+
+def _reading_traces(names: Sequence[str]) -> str:
+    return f"[ ! -d .ended ] || {{ cd .ended && {_reading([*map(shlex.quote, names)])}; }}"
+
+
+def _is_same(record: Record, earlier: Record) -> bool:
+    return (record.uid, record.job) == (earlier.uid, earlier.job)
 
 
 def _is_of(job: Job, app_id: str) -> bool:

@@ -1,18 +1,22 @@
 """The records in a job's `state/` folder, each file with one writer. No I/O.
 
-app            JSON: format, name, metadata, roles, after, time
+app            JSON: format, uid, name, metadata, roles, after, after_uids, secrets, time
 sending        HOST PID TIME, while a submit is under way
 job            the job's number
 cancel         TIME
-batch          TIME begin | start ROLE | restart | stopped | end OUTCOME [DETAIL]
+batch          TIME begin | start ROLE | restart | stopped | full | end OUTCOME [DETAIL]
 replica.R.K    TIME ATTEMPT start HOST | restart | error JSON | exit CODE | stop CODE
 verdict        JSON: what the batch system said of a job that could not record its own end
+
+The first release wrote no `uid`, `after_uids` or `secrets`. Its uid is a hash of the `app` line.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -30,6 +34,7 @@ FORMAT = 1
 _MAX_REPLICAS = 10_000
 _MAX_ATTEMPTS = 1_000_000
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_UID = re.compile("[0-9a-f]+")
 _COMPLAINT = re.compile(rf"grep: ({_NAME.pattern})/state/[^:]*: (.*)", re.ASCII)
 _ENDS = {
     "succeeded": AppState.SUCCEEDED,
@@ -42,10 +47,14 @@ _ENDS = {
 class Record:
     """One app's folder. A line that cannot be read, as when torn, is skipped."""
 
+    uid: str = ""
+    output_dir: str | None = None
     name: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
     roles: dict[str, int] = field(default_factory=dict)
     after: list[str] = field(default_factory=list)
+    after_uids: dict[str, str] = field(default_factory=dict)
+    has_secrets: bool = False
     submitted: datetime | None = None
     sending: datetime | None = None
     job: str | None = None
@@ -53,6 +62,7 @@ class Record:
     began: datetime | None = None
     last_seen: datetime | None = None
     stopped: bool = False
+    disk_was_full: bool = False
     restarts: int = 0
     end: tuple[AppState, str] | None = None
     culprit: tuple[str, int] | None = None
@@ -61,20 +71,30 @@ class Record:
     error: AsyncJobXError | None = None
 
 
-def app_line(submission: Submission[Any], now: float) -> str:
+def app_line(submission: Submission[Any], after_uids: Sequence[str], now: float) -> str:
+    """`uid` comes second, where the scripts look for it."""
     app = submission.app
     metadata = {key: value for key, value in app.metadata.items() if isinstance(value, str)}
     roles = {role.name: role.num_replicas for role in app.roles}
-    after = list(submission.after)
-    fields = {"name": app.name, "metadata": metadata, "roles": roles, "after": after, "time": now}
-    return json.dumps({"format": FORMAT, **fields}, separators=(",", ":"))
+    fields = {
+        "format": FORMAT,
+        "uid": submission.uid,
+        "name": app.name,
+        "metadata": metadata,
+        "roles": roles,
+        "after": list(submission.after),
+        "after_uids": list(after_uids),
+        "secrets": bool(submission.secrets),
+        "time": now,
+    }
+    return json.dumps(fields, separators=(",", ":"))
 
 
 def verdict_line(state: AppState, msg: str, time: datetime) -> str:
     return json.dumps([state.name, msg, time.timestamp()])
 
 
-def read_records(text: str) -> dict[str, Record]:
+def read_records(text: str, job_dir: str = "") -> dict[str, Record]:
     """From the output of `read_records` in `scripts/login.sh`."""
     records: dict[str, Record] = {}
     for line in text.split("\n"):
@@ -95,6 +115,7 @@ def read_records(text: str) -> dict[str, Record]:
         else:
             raise BackendUnavailableError(f"cannot read the job folders: {line[:300]}")
     for app_id, record in records.items():
+        record.output_dir = f"{job_dir}/outputs/{app_id}-{record.uid}"
         if not record.roles and not record.error:
             record.error = BackendUnavailableError(f"the job folder of {app_id} is damaged")
     return records
@@ -102,7 +123,7 @@ def read_records(text: str) -> dict[str, Record]:
 
 def _read_line(record: Record, file: str, content: str) -> None:
     if file == "app":
-        _read_app(record, json.loads(content))
+        _read_app(record, content)
     elif file == "job":
         record.job = content if content.isascii() and content.isdigit() else None
     elif file == "batch":
@@ -120,18 +141,27 @@ def _read_line(record: Record, file: str, content: str) -> None:
             record.verdict = AppState[state], str(msg), _time(time)
 
 
-def _read_app(record: Record, app: Any) -> None:
-    if app["format"] != FORMAT:
+def _read_app(record: Record, line: str) -> None:
+    app = json.loads(line)
+    if app["format"] > FORMAT:
         record.error = BackendRefusedError("a newer asyncjobx-hpc submitted this app: upgrade it")
         return
     roles = {role: int(count) for role, count in dict(app["roles"]).items()}
     after = list(app["after"])
+    after_uids = dict(zip(after, app.get("after_uids", ()), strict=False))
+    uid = app.get("uid") or hashlib.sha256(line.encode()).hexdigest()[:16]
     if (
         all(map(_NAME.fullmatch, [*roles, *after]))
+        and all(map(_UID.fullmatch, [uid, *after_uids.values()]))
         and sum(map(abs, roles.values())) <= _MAX_REPLICAS
     ):
         record.name, record.metadata = str(app["name"]), dict(app["metadata"])
         record.submitted, record.after, record.roles = _time(app["time"]), after, roles
+        record.uid, record.after_uids, record.has_secrets = (
+            uid,
+            after_uids,
+            bool(app.get("secrets")),
+        )
 
 
 def _read_batch(record: Record, content: str) -> None:
@@ -142,6 +172,8 @@ def _read_batch(record: Record, content: str) -> None:
         record.began = record.began or record.last_seen
     elif event == "restart":
         record.restarts += 1
+    elif event == "full":
+        record.disk_was_full = True
     elif event == "end":
         outcome, _, detail = rest[0].partition(" ")
         if outcome == "replica":

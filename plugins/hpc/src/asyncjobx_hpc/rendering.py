@@ -9,7 +9,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from asyncjobx import BindMount, Role, UnsupportedError
-from asyncjobx.plugins import RANK0_ENV, ShellExpression, Submission, replica_env, shell_word
+from asyncjobx.plugins import (
+    OUTPUT_ENV,
+    RANK0_ENV,
+    ShellExpression,
+    Submission,
+    replica_env,
+    shell_word,
+)
 from asyncjobx_hpc import scripts
 from asyncjobx_hpc.contract import Launch
 
@@ -24,6 +31,27 @@ _NOT_EXPORTABLE = re.compile(
 def snapshot_digest(role: Role) -> str | None:
     """The digest of the role's workspace, if that is a folder."""
     return role.workspace.digest if role.workspace and role.workspace.directory else None
+
+
+def write_secrets_function(submission: Submission[Any]) -> str:
+    """Bash for the login node. `printf` is a builtin, so no process has a value as an argument."""
+    writes = ["mkdir -p secrets" if submission.secret_values else ":"]
+    for role, values in submission.secret_values.items():
+        text = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in values.items())
+        writes.append(f"printf %s {shlex.quote(text)} >secrets/{shlex.quote(role)}")
+    return "write_secrets() {\n" + " &&\n".join(writes) + "\n}"
+
+
+def send_function(submission: Submission[Any], command: Sequence[str]) -> str:
+    """Batch systems store the submitter's environment, where a secret may have come from."""
+    names = {
+        name
+        for secrets in submission.secrets.values()
+        for key, secret in secrets.items()
+        for name in (key, secret.name if secret.source == "from_env" else key)
+    }
+    hidden = " ".join(sorted(name for name in names if not _NOT_EXPORTABLE.fullmatch(name)))
+    return f"send() {{ {f'export -n {hidden}; ' if hidden else ''}exec {shlex.join(command)}; }}"
 
 
 def workspace_is_in_image(role: Role) -> bool:
@@ -47,9 +75,15 @@ def job_files(
         if container:
             files[f"container-{role.name}.sh"] = script
             inner = f'"$1"/{shlex.quote(f"container-{role.name}.sh")}'
-            script = f'dir=$1\nexec {" ".join(container)} {inner} "$@"\n'
+            folders = f"dir=$1\noutputs={_output_folder(submission, 'dir')}"
+            script = f'{folders}\nexec {" ".join(container)} {inner} "$@"\n'
         files[f"role-{role.name}.sh"] = script
     return {**files, "replica.sh": scripts.REPLICA}
+
+
+def _output_folder(submission: Submission[Any], variable: str) -> str:
+    """A shell word, given the variable that holds the job's folder."""
+    return f'"${{{variable}%/*/*}}"/outputs/{submission.app_id}-{submission.uid}'
 
 
 def _check_bare(submission: Submission[Any], role: Role) -> None:
@@ -80,12 +114,12 @@ def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outa
             "#!/bin/bash",
             f"dir={folder}",
             f"job={launch.job}",
-            f"fingerprint={shlex.quote(submission.fingerprint)}",
+            f"uid={submission.uid}",
+            f"outputs={_output_folder(submission, 'dir')}",
             _array("roles", (role.name for role in app.roles)),
             _array("retries", (role.max_retries for role in app.roles)),
             _array("policies", (role.retry_policy.name for role in app.roles)),
             _array("spares", spares),
-            _array("workspaces", sorted(set(filter(None, map(snapshot_digest, app.roles))))),
             _array("setup", options.setup),
             f"time_limit={math.ceil(app.time_limit or 0)}",
             f"grace_period={options.grace_period}",
@@ -122,9 +156,11 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
         "TORCHELASTIC_ERROR_FILE": '"$5"',
         **{name: shell_word(value, values) for name, value in role.env.items()},
         **replica_env(replica_id='"$2"', attempt='"$3"', rank0_host='"$4"'),
+        OUTPUT_ENV: _output_folder(submission, "1"),
     }
     odd = [f"{shlex.quote(k)}={v}" for k, v in env.items() if _NOT_EXPORTABLE.fullmatch(k)]
     lines += [f"export {k}={v}" for k, v in env.items() if not _NOT_EXPORTABLE.fullmatch(k)]
+    lines += _secret_lines(submission, role)
     command = [shell_word(word, values) for word in (role.entrypoint, *role.args)]
     if odd and "=" in role.entrypoint:
         raise UnsupportedError(
@@ -132,3 +168,16 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
         )
     prefix: Sequence[str] = ["/usr/bin/env", "--", *odd] if odd else []
     return "\n".join([*lines, " ".join(["exec", *prefix, *command]), ""])
+
+
+def _secret_lines(submission: Submission[Any], role: Role) -> list[str]:
+    """They run inside a container, so its runtime never sees a value."""
+    names = submission.secrets.get(role.name, {})
+    if odd := [name for name in names if _NOT_EXPORTABLE.fullmatch(name)]:
+        raise UnsupportedError(
+            f"role {role.name}: a shell cannot export {odd[0]!r}, and a secret is never passed "
+            "on a command line; give it another name"
+        )
+    path = f'"$1"/secrets/{shlex.quote(role.name)}'
+    gone = "its secrets were removed when the job ended: submit it again"
+    return [f"[ -e {path} ] || {{ echo '{gone}' >&2; exit 126; }}", f". {path}"] if names else []

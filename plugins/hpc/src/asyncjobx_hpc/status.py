@@ -29,12 +29,17 @@ def status_of(record: Record, job: Job | None) -> AppStatus | None:
 def judge(
     record: Record, job: Job | None, others: Mapping[str, Record]
 ) -> tuple[AppState, str] | None:
-    """The outcome of a job that ended before it could record one; None if nothing tells."""
+    """The outcome of a job that ended before it could record one; None if nothing tells.
+
+    `others` has the records of the apps in `after` by id, and those of deleted runs by ID-UID.
+    """
     if record.cancelled and not (job and job.state is AppState.FAILED and not record.stopped):
         return AppState.CANCELLED, ""
     if not record.began and (job is None or job.state is AppState.CANCELLED):
         for app_id in record.after:
-            other = others.get(app_id)
+            other, uid = others.get(app_id), record.after_uids.get(app_id)
+            if uid and not (other and other.uid == uid):
+                other = others.get(f"{app_id}-{uid}")
             if other and not other.error and (other.end or [None])[0] is not AppState.SUCCEEDED:
                 return AppState.CANCELLED, never_started(app_id)
     if job is None:
@@ -42,6 +47,16 @@ def judge(
     if job.state is AppState.SUCCEEDED:  # only the script's own record can say that
         return AppState.FAILED, f"job {record.job} ended without recording its outcome"
     return job.state, job.cause
+
+
+def lost(record: Record) -> tuple[AppState, str]:
+    return AppState.FAILED, f"job {record.job} has left the queue, and its outcome was not recorded"
+
+
+def with_full_disk(msg: str, record: Record) -> str:
+    folder = (record.output_dir or "").rpartition("/outputs/")[0]
+    note = f"the disk of {folder} was full or over quota, so logs and outputs may be incomplete"
+    return f"{msg}; {note}" if msg and note not in msg else msg or note
 
 
 def never_started(dependency: str) -> str:
@@ -58,13 +73,16 @@ def build_status(
     status = AppStatus(
         state,
         num_restarts=record.restarts,
-        msg=msg,
+        msg=with_full_disk(msg, record) if record.disk_was_full else msg,
         roles=roles,
         name=record.name,
         metadata=record.metadata,
         submit_time=record.submitted,
         start_time=record.began,
         end_time=end_time,
+        uid=record.uid,
+        native_id=record.job,
+        output_dir=record.output_dir,
     )
     if record.culprit and (culprit := record.replicas.get(record.culprit)):
         status.structured_error_msg = culprit.structured_error_msg

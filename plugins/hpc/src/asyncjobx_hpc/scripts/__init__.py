@@ -2,6 +2,11 @@
 
 from importlib.resources import files
 
-BATCH = (files(__name__) / "batch.sh").read_text()
-LOGIN = (files(__name__) / "login.sh").read_text()
-REPLICA = (files(__name__) / "replica.sh").read_text()
+
+def _read(*names: str) -> str:
+    return "\n".join((files(__name__) / f"{name}.sh").read_text() for name in names)
+
+
+BATCH = _read("shared", "batch")
+LOGIN = _read("shared", "login", "uploads", "outputs")
+REPLICA = _read("replica")

@@ -3,6 +3,8 @@
 
 # Succeeds if the batch system is stopping the job, as for a cancel, a requeue or its time limit.
 declare -F job_is_ending >/dev/null || job_is_ending() { false; }
+# Succeeds if it is stopping the job for good, and is sure not to run it again.
+declare -F job_is_over >/dev/null || job_is_over() { false; }
 # Sends SIGTERM to every replica, where that is not the same as sending it to what `launch` started.
 declare -F warn_replicas >/dev/null || warn_replicas() { false; }
 
@@ -10,8 +12,19 @@ steps=()    # by process id, the index of the role
 ending=
 outage_limit=3600 # seconds; a lasting fault can read like an outage, and would hold the nodes
 
-record() { printf '%(%s)T %s\n' -1 "$*" >>"$dir/state/batch"; }
-create() { (set -C; echo "$2" >"$1") 2>/dev/null; }
+is_this_run() { # a job may outlast its deletion, and then the folder's name may be another's
+  local app
+  read -r app <"$dir/state/app" && [[ $app == *"\"uid\":\"$uid\""* ]]
+}
+
+record() { # On a full disk it uses the reserve, and starts a new line after the torn one.
+  is_this_run || return
+  printf '%(%s)T %s\n' -1 "$*" >>"$dir/state/batch" && return
+  rm -f "$dir/reserve"
+  printf '\n%(%s)T %s\n' -1 "$*" >>"$dir/state/batch"
+}
+
+create() { (set -C; printf %s "$2" >"$1") 2>/dev/null; } # an empty file needs no room on the disk
 track() { steps[$1]=$launching; }
 
 spend_retry() { # ROLE_INDEX: replicas draw on the same tokens
@@ -80,6 +93,10 @@ stop_steps() { # [ROLE_INDEX]
 finish() { # OUTCOME [DETAIL...]
   trap - EXIT
   stop_steps
+  if [ -e "$dir/tokens/full" ] || [ ! -e "$dir/reserve" ] || disk_is_full "$dir/tokens"; then
+    record full
+  fi
+  is_this_run && rm -rf "$dir/secrets" "$dir/reserve"
   record end "$@"
   [ "$1" = succeeded ]
   exit
@@ -88,6 +105,7 @@ finish() { # OUTCOME [DETAIL...]
 give_way() { # to the batch system, which knows the outcome, and may run this script again
   trap - EXIT
   record stopped
+  [ -d "$dir/secrets" ] && job_is_over && is_this_run && rm -rf "$dir/secrets"
   await_steps 3600
   record stopped
   exit 143
@@ -103,9 +121,22 @@ give_way_if_stopped() { # since how the replicas ended then says nothing of the 
   give_way
 }
 
+find_culprit() { # ROLE_INDEX: prints REPLICA CODE [CAUSE], if a replica has failed
+  local token=$dir/tokens/failed.${roles[$1]}.${rounds[$1]} journal attempt event code
+  [ -e "$token" ] || return
+  grep -a '' "$token" && return
+  # On a full disk the token is empty, but a short journal still has room in its block.
+  for journal in "$dir/state/replica.${roles[$1]}".*; do
+    [ "${journal%.*}" = "$dir/state/replica.${roles[$1]}" ] || continue
+    read -r _ attempt event code < <(tail -n 1 "$journal")
+    [[ $event == exit && $code != 0 && $attempt -ge ${rounds[$1]} ]] &&
+      echo "${journal##*.} $code" && return
+  done
+}
+
 on_failure() { # ROLE_INDEX EXIT_CODE
-  local role=${roles[$1]} culprit= index
-  read -r culprit 2>/dev/null <"$dir/tokens/failed.$role.${rounds[$1]}"
+  local role=${roles[$1]} culprit index
+  read -r culprit < <(find_culprit "$1")
   if [ -z "$culprit" ]; then sleep 2; fi # a signal for this script may be on its way
   give_way_if_stopped
   if [ -z "$culprit" ] && met_an_outage "$1"; then
@@ -131,7 +162,7 @@ last_words() { tail -n 3 "$dir/batch.log" | tail -c 500 | tr '\n' ' '; }
 run_setup() {
   # Copies, so that set-up lines may use these names for their own ends.
   local line dir=$dir job roles retries policies spares steps time_limit grace_period
-  local outage outage_limit
+  local outage outage_limit uid=$uid outputs
   if ((${#setup[@]})) && ! type module >/dev/null 2>&1; then
     for line in /etc/profile.d/*{lmod,module}*.sh; do [ ! -r "$line" ] || . "$line"; done
   fi
@@ -140,20 +171,27 @@ run_setup() {
   done
 }
 
-copy_workspaces() { # so that a job cannot change what other jobs run
-  local digest
-  for digest in "${workspaces[@]}"; do
-    [ -d "$dir/work-$digest" ] && continue
-    rm -rf "$dir/copying" && cp -a "$dir/../../workspaces/$digest" "$dir/copying" &&
-      mv -T "$dir/copying" "$dir/work-$digest" || return
-  done
+copy_workspaces() { # so that a job cannot change what other jobs run; see uploads.sh
+  local link upload
+  [ -e "$dir/uploads" ] || return 0
+  while read -r link; do
+    upload=${dir%/*/*}/uploads/${link%%/*}
+    [ -d "$dir/work-${link%%.*}" ] && continue
+    rm -rf "$dir/copying" && cp -a "$upload/files" "$dir/copying" || return
+    if [ "$(upload_checksum "$upload")" != "$(<"$upload/checksum")" ]; then
+      create "$upload/damaged"
+      echo "its uploaded workspace has changed, as when old files are purged: submit it again"
+      return 1
+    fi
+    mv -T "$dir/copying" "$dir/work-${link%%.*}" || return
+  done <"$dir/uploads"
 }
 
 main() {
   local stored index pid code ticks=0
-  read -r stored <"$dir/fingerprint" && [ "$stored" = "$fingerprint" ] || exit 1
+  is_this_run || exit 1
   exec >>"$dir/batch.log" 2>&1 # LSF would hold it back until the job has ended
-  create "$dir/state/job" "$job"
+  create "$dir/state/job" "$job"$'\n'
   read -r stored <"$dir/state/job" || { sleep 5; read -r stored <"$dir/state/job"; }
   [ "$stored" = "$job" ] || { echo "job $stored runs this app, so job $job does not"; exit 1; }
   grep -qs '^[0-9]* end succeeded' "$dir/state/batch" && exit 0
@@ -165,7 +203,8 @@ main() {
   trap 'finish failed "the batch script exited early: $(last_words)"' EXIT
   [ ! -s "$dir/state/batch" ] || record restart
   record begin
-  cd "$dir" && copy_workspaces && run_setup && set +eu && cd "$dir" && find_hosts ||
+  cd "$dir" && mkdir -p -m 700 "$outputs" && copy_workspaces &&
+    run_setup && set +eu && cd "$dir" && find_hosts ||
     { [ -z "$ending" ] || give_way; finish failed "$(last_words)"; }
   [ -z "$ending" ] || give_way
 

@@ -2,29 +2,47 @@
 # the jobs' folders, with stderr joined to stdout. Needs bash 4.2.
 
 unset CDPATH # or `cd ID` could enter another folder of that name
+export -n request # it may hold secrets, and is exported if the user has a variable of that name
 
 list_history() { :; } # unless the batch system has its own
 
 enter() { # FOLDER: exits with 44 if there is none
-  cd -- "$1" 2>/dev/null && return
+  cd -- "$1" 2>/dev/null && job_folders=$PWD job_dir=${PWD%/*} && return
   local error; error=$(LC_ALL=C ls -d -- "$1/." 2>&1)
   [[ $error == *"No such file"* ]] && exit 44
   echo "$error"
   exit 1
 }
 
-create() { # FILE TEXT: fails if it exists
+create() { # FILE TEXT: fails if it exists. On a full disk it uses the job's reserve.
   set -C
-  echo "$2" 2>/dev/null >"$1"
+  { echo "$2" || { rm -f "${1%state/*}reserve"; echo "$2"; } || ! rm -f "$1"; } 2>/dev/null >"$1"
   local code=$?
   set +C
   return $code
+}
+
+remove_tree() { rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwx -- "$@"; rm -rf -- "$@"; }; }
+
+read_uid() { # FOLDER: sets uid, as `_read_app` in records.py does
+  local app
+  read -r app 2>/dev/null <"$1/state/app" || return
+  [[ $app =~ ^\{\"format\":[0-9]+,\"uid\":\"([0-9a-f]+)\" ]] && uid=${BASH_REMATCH[1]} && return
+  uid=$(printf %s "$app" | sha256sum) && uid=${uid::16}
+}
+
+# Relative paths then stay with that run, even if its folder is renamed and its id is used again.
+enter_run() { # ID UID: fails unless that run has the id. An empty UID means any.
+  local uid
+  cd "$job_folders/$1" 2>/dev/null && read_uid . && [ "${2:-$uid}" = "$uid" ]
 }
 
 read_records() { # ID...: prints FILE:LINE. Ids hold no spaces and no wildcards.
   local LC_ALL=C
   printf '%s\0' ${@/%//state/*} | LC_ALL=C xargs -0 grep -aH '' --
 }
+
+read_apps() { LC_ALL=C grep -aH '' -- "${@/%//state/app}"; } # ID...
 
 # NFS clients cache sizes, and that a file is missing, until the file or its folder is opened.
 read_sizes() { # FILE...
@@ -37,34 +55,93 @@ read_bytes() { # FILE OFFSET COUNT
   exec dd if="$1" iflag=skip_bytes,count_bytes skip="$2" count="$3" bs=256K 2>/dev/null
 }
 
-unpack() { # ARCHIVE FOLDER: all or nothing
-  trap '' HUP PIPE
-  mkdir "$1.d" && tar -xp --no-same-owner -f "$1" -C "$1.d" && chmod -R u+w "$1.d" &&
-    { mv -T "$1.d" "$2" 2>/dev/null || [ -d "$2" ]; }
-  local code=$?
-  rm -rf "$1" "$1.d"
-  # What uploads that were cut short have left.
-  find "${1%/*}" -maxdepth 1 -name '.*.tar*' -mtime +1 -exec rm -rf {} + 2>/dev/null
-  return $code
+# One rename frees the id and leaves the run's trace. It cannot take a later run by mistake:
+# whoever freed the id for that run has put this one in the target's place.
+retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
+  local trace=$job_folders/.ended/$1-$2 turn
+  shopt -s nullglob dotglob
+  export LC_ALL=C
+  for turn in first last; do
+    enter_run "$@" || break
+    [ $turn = first ] || rm -f reserve batch.log logs/*.[0-9]*.{out,err} # the disk may be full
+    touch state 2>/dev/null # from now on, its age is the trace's
+    mkdir -p -m 700 "${trace%/*}" && mv -T "$job_folders/$1" "$trace" && break
+    [ -d "$trace" ] && break
+    [ $turn = first ] || return 1
+  done
+  cd "$trace" 2>/dev/null || return 44
 }
 
-discard() { # ID: frees the id at once, however long its files take
-  local trash=.deleted.$HOSTNAME.$BASHPID.$RANDOM
+delete() { # ID UID: prints a NUL, and then each place that holds outputs, with a NUL
+  local outputs=$job_dir/outputs/$1-$2 left
   trap '' HUP PIPE
-  [ -d "$1" ] || return 0
-  mv -T "$1" "$trash" || { [ ! -d "$1" ]; return; }
-  rm -rf "$trash" 2>/dev/null || { chmod -R u+w "$trash"; rm -rf "$trash"; } 2>/dev/null
+  retire "$@"
+  case $? in
+    0) collect_outputs "$outputs"; left=$(find_own -o ! -type d -print -quit) ;;
+    44) ;;
+    *) return 1 ;;
+  esac
+  printf '\0'
+  [ ! -d "$outputs" ] || printf '%s\0' "$outputs"
+  [ -z "$left" ] || printf '%s\0' "$PWD" # files that we may not move
+  (sweep) >/dev/null 2>&1
   return 0
 }
 
-# The rest calls the batch system's find_job and cancel_job, and the request's write_files and send.
-
-claim() { # ID: the folder appears whole and locked, or belongs to someone else
-  local draft=.new.$HOSTNAME.$BASHPID.$RANDOM
-  mkdir -m 700 "$draft" "$draft"/{state,logs,tokens} && cd "$draft" || exit
-  write_files && echo "$me" >state/sending && cd .. || { cd ..; rm -rf "$draft"; exit 1; }
-  mv -T "$draft" "$1" 2>/dev/null || { rm -rf "$draft"; return 1; }
+sweep() { # Once a day, removes week-old traces, and finishes deletes that were killed.
+  local name count=0
+  cd "$job_folders/.ended" && [ -z "$(find .swept -mtime -1)" ] || return
+  while read -r name; do
+    ((++count <= 200)) || return # the next delete goes on
+    (
+      cd "./$name" || exit
+      [ "$(echo *)" = state ] || collect_outputs "$job_dir/outputs/$name"
+      if [ "$(find_own -o ! -type d -print -quit)" ]; then touch state; else remove_tree "$PWD"; fi
+    )
+  done < <(find . -mindepth 2 -maxdepth 2 -name state -mtime +6 -printf '%h\n' | cut -c 3-)
+  touch .swept
+  sweep_uploads
 }
+
+# The rest calls the batch system's find_job and cancel_job, and the request's write_files,
+# write_secrets and send.
+
+claim() { # ID DIGEST...: the folder appears whole and locked, or belongs to someone else
+  local draft=.new.$HOSTNAME.$BASHPID.$RANDOM code
+  mkdir -m 700 "$draft" "$draft"/{state,logs,tokens} && cd "$draft" || exit
+  # The reserve is given up when a record cannot be written, to make room on a full disk.
+  hold_uploads "$@" && write_files && printf %32768s >reserve && echo "$me" >state/sending
+  code=$?
+  ((code == 0)) && mv -T "../$draft" "../$1" 2>/dev/null && cd "$job_folders" && return
+  release_uploads
+  cd "$job_folders" && rm -rf "$draft"
+  ((code == 0)) || exit $code
+  return 1
+}
+
+withdraw_claim() { # ID: of the current folder, whose job never reached the queue
+  local uid
+  read_uid . && retire "$1" "$uid" && release_uploads
+  [ "$PWD" != "$job_folders/.ended/$1-$uid" ] || remove_tree "$PWD"
+}
+
+take_lock() { # of the current folder
+  create state/sending "$me" && return
+  lock_is_stale state/sending && rm -f state/sending
+  return 1
+}
+
+delete_claim() { # ID: removes what an interrupted submit left, and never a run
+  local me job
+  printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1
+  trap '' HUP PIPE
+  enter_run "$1" && ! is_run && { take_lock || take_lock; } || return 0
+  trap 'rm -f state/sending' EXIT
+  look_for_job "$1" || return
+  [ -n "$job" ] || is_run || withdraw_claim "$1"
+}
+
+is_run() { [ -s state/job ] || [ -s state/batch ]; } # rather than only a claim
 
 lock_is_stale() { # FILE
   local host pid since
@@ -78,47 +155,51 @@ look_for_job() { # ID: sets job, if the queue has a job of this folder
   said=$(find_job "$1" 2>&1) || { echo "$said"; return 1; }
   while read -r line; do
     [[ $line == *"$(pwd -P)"* || $line == *"$PWD"* ]] && [[ $line =~ ^[0-9]+ ]] && job=$BASH_REMATCH
-  done <<<"$said"
+  done < <(echo "$said") # a here-string may need a file, and the disk may be full
+  [ . -ef "$PWD" ] || job= # another run has the folder's name by now
   return 0
 }
 
-# Exits with 0 accepted, 45 taken by another app, 46 in doubt, 47 refused; else nothing was sent.
-submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN
-  local id=$1 me resumed= turn stored job= said code line
+accept() { read_uid . && printf '\n%s' "$uid" && exit 0; exit 46; }
+
+# Exits with 0 accepted, and prints the run's uid last. Otherwise 45 taken by another app, 46 in
+# doubt, 47 refused, 48 an upload is missing; with any other code nothing was sent.
+submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
+  local id=$1 me resumed= turn stored job= said code line uid
   printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1
   trap '' HUP PIPE # a lost connection must not stop it halfway
   for ((turn = 0; ; turn++)); do
+    cd "$job_folders" || exit
+    cd ".ended/$id-$5" 2>/dev/null && accept # an earlier try started it, and it was deleted
     if [ ! -d "$id" ]; then
-      claim "$id" && break
-    elif { read -r stored <"$id/fingerprint"; } 2>/dev/null; then
+      claim "$id" "${@:6}" && { enter_run "$id" "$5" || exit 46; } && break
+    elif { cd "$id" && read -r stored <fingerprint; } 2>/dev/null; then
       [ "$stored" = "$2" ] || exit 45
-      [ -s "$id/state/job" ] || [ -s "$id/state/batch" ] && exit 0
-      create "$id/state/sending" "$me" && resumed=1 && break
-      lock_is_stale "$id/state/sending" && rm -f "$id/state/sending"
+      is_run && accept
+      take_lock && resumed=1 && break
     elif ((turn > 10)); then
-      echo "$PWD/$id is in the way, and is not a job folder that you can read"
+      echo "$job_folders/$id is in the way, and is not a job folder that you can read"
       exit 1
     fi
     ((turn < 100)) || { echo "another process is submitting it"; exit 46; }
     sleep 0.2
   done
 
-  cd "$id" || exit 46
   trap 'rm -f state/sending' EXIT
-  [ -s state/job ] || [ -s state/batch ] && exit 0
+  is_run && accept
   [ -z "$resumed" ] || look_for_job "$id" || exit 46
   if [ -z "$job" ]; then
+    (umask 077; write_secrets) || { withdraw_claim "$id"; exit 1; }
     said=$(send <batch.sh 2>&1)
     code=$?
     while read -r line; do
       [[ $line =~ $3 ]] && job=${BASH_REMATCH[1]}
-    done <<<"$said"
+    done < <(echo "$said")
   fi
   if [ -z "$job" ]; then
     echo "$said"
     ((code == 0 || (code > 128 && code < 160))) || [[ $said =~ $4 ]] || [ -s state/job ] && exit 46
-    trap - EXIT
-    cd .. && discard "$id"
+    withdraw_claim "$id"
     exit 47
   fi
   # The batch script makes the same claim, so of two jobs only one can ever run.
@@ -126,17 +207,25 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN
   create state/job "$job" || read -r stored <state/job || exit 46
   # A cancel that came meanwhile has found no job to stop.
   [ "$stored" = "$job" ] && [ ! -e state/cancel ] || cancel_job "$job" >/dev/null 2>&1
-  exit 0
+  accept
 }
 
-cancel() { # ID
+cancel() { # ID UID
   local job= marked=
   trap '' HUP PIPE
-  cd "$1" 2>/dev/null || return 0
+  enter_run "$@" || return 0
+  # The job may still be in the queue, where a cancel would reach those that come after it.
+  grep -qs '^[0-9]* end ' state/batch && return
   # First the mark, so that the batch script does not take the signals for a failure.
   create state/cancel "$(date +%s)" && marked=1
   { read -r job 2>/dev/null <state/job || look_for_job "$1"; } &&
-    { [ -z "$job" ] || cancel_job "$job"; } && return
+    { [ -z "$job" ] || cancel_job "$job"; } && { rm -rf secrets; return 0; }
   [ -z "$marked" ] || rm -f state/cancel
   return 1
+}
+
+settle() { # ID UID [VERDICT]: for a job that has ended with no record of its own
+  enter_run "$1" "$2" || return 0
+  rm -rf secrets
+  [ -z "$3" ] || create state/verdict "$3"
 }

@@ -5,22 +5,84 @@
 
 _role=$1 _round=$2 _retries=$3 _policy=$4 _spares=$5 _rank0=$6 _replica=$7
 case $_replica in [!0-9]*) eval "_replica=\$$_replica" ;; esac
-_dir=$(cd "$(dirname "$0")" && pwd) || exit
-_journal=$_dir/state/replica.$_role.$_replica
+# Relative paths stay with this run, should it be deleted and its id be used again.
+_start=$PWD
+cd "$(dirname "$0")" || exit
+_dir=$PWD
+_journal=state/replica.$_role.$_replica
 
 # The batch system signals the program too. This shell only has to outlast it.
 _stopping=
 trap _stopping=1 TERM INT HUP
 trap : USR1 USR2
 
-record() { printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$*" >>"$_journal"; }
-create() { (set -C; printf '%s\n' "$2" >"$_dir/tokens/$1") 2>/dev/null; }
+record() { # On a full disk it uses the reserve, and starts a new line after the torn one.
+  printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$*" >>"$_journal" && return
+  rm -f reserve
+  printf '\n%s %s %s\n' "$(date +%s)" "$_attempt" "$*" >>"$_journal"
+}
+
+create() { (set -C; printf %s "$2" >"tokens/$1") 2>/dev/null; } # an empty file needs no room
+
+# The program writes to pipes, since `echo >/dev/stderr` would truncate a file.
+relay() { # FILE: appends stdin to it in the background. What cannot be written is dropped.
+  exec 3<&0
+  (
+    exec <&3 5>>"$1" >/dev/null 2>&1 3<&- 4>&-
+    until _error=$(LC_ALL=C cat 2>&1 >&5); do
+      case $?$_error in 12[67]*) exit ;; *"No space left"* | *"uota exceeded"*) create full ;; esac
+    done
+  ) &
+  echo "relay $!" >&4
+}
+
+run_program() { # prints its exit code, the relays' process ids, and what the shell had to say
+  trap '' TERM INT HUP USR1 USR2
+  exec 4>&1
+  {
+    {
+      exec 3>&2 2>&4
+      (
+        trap - TERM INT HUP USR1 USR2
+        exec </dev/null 2>&3 3>&- 4>&-
+        cd "$_start" || exit 126
+        exec /bin/sh "$_dir/role-$_role.sh" "$_dir" "$_replica" "$_attempt" "$_rank0" \
+          "$_dir/$_log.json"
+      )
+      echo "code $?" >&4
+    } | relay "$_log.out"
+  } 2>&1 | relay "$_log.err"
+}
+
+run_attempt() { # sets _code
+  _said=$(run_program) _code=137 _signalled= _relays= _word=
+  set -f
+  for _next in $_said; do
+    case $_word in
+      code) _code=$_next _word= ;;
+      relay) _relays="$_relays $_next" _word= ;;
+      *) case $_next in code | relay) _word=$_next ;; *) _signalled=1 ;; esac ;;
+    esac
+  done
+  set +f
+  # `exit 137` and SIGKILL give the same $?, but only of the signal does the shell say a word.
+  [ "$_code" -gt 128 ] && [ -n "$_signalled" ] && _code=$((128 - _code))
+  # A relay ends when it has written everything, unless a process that was left holds its pipe.
+  _n=0
+  for _next in $_relays; do
+    while is_running "$_next" && [ $((_n += 1)) -le 150 ]; do sleep 0.02; done
+  done
+}
+
+is_running() { # PID: an orphan that has ended may stay a zombie for long
+  read -r _ _ _state _ <"/proc/$1/stat" && [ "$_state" != Z ]
+} 2>/dev/null
 
 take() { # NAME COUNT: one of the tokens that the role's replicas share
   _n=1
   while [ $_n -le "$2" ]; do
     create "$1.$_n" "" && return
-    [ -e "$_dir/tokens/$1.$_n" ] || break
+    [ -e "tokens/$1.$_n" ] || break
     _n=$((_n + 1))
   done
   return 1
@@ -34,16 +96,9 @@ if [ -f "$_journal" ]; then
 fi
 
 while [ -z "$_stopping" ]; do
-  _log=$_dir/logs/$_role.$_replica.$_attempt
-  record start "$(uname -n)" || exit
-  # `exit 137` and SIGKILL give the same $?, but only of the signal does the shell say a word.
-  exec 3>&2 2>"$_log.said"
-  (exec /bin/sh "$_dir/role-$_role.sh" "$_dir" "$_replica" "$_attempt" "$_rank0" "$_log.json" \
-    </dev/null >>"$_log.out" 2>>"$_log.err" 3>&-)
-  _code=$?
-  exec 2>&3 3>&-
-  [ $_code -gt 128 ] && [ -s "$_log.said" ] && _code=$((128 - _code))
-  rm -f "$_log.said"
+  _log=logs/$_role.$_replica.$_attempt
+  record start "$(uname -n)" && true >>"$_log.out" && true >>"$_log.err" || exit
+  run_attempt
 
   if [ -n "$_stopping" ]; then
     record stop $_code
@@ -61,7 +116,7 @@ while [ -z "$_stopping" ]; do
     record restart
     continue
   fi
-  if [ "$_retries" = 0 ] || [ -e "$_dir/tokens/retry.$_role.$_retries" ]; then
+  if [ "$_retries" = 0 ] || [ -e "tokens/retry.$_role.$_retries" ]; then
     take "lost.$_role.$_round" "$_spares" && exit
   fi
   _cause=

@@ -48,6 +48,13 @@ job_is_ending() {
   [[ $said =~ PreemptTime=[0-9] || ! $said =~ JobState=(RUNNING|SUSPENDED|RESIZING|SIGNALING) ]]
 }
 
+job_is_over() { # Slurm counts a requeue before it stops the job
+  local said
+  said=$(trap '' TERM; scontrol show job "$job" 2>/dev/null) || return
+  [[ $said =~ JobState=COMPLETING && $said == *" Restarts=${SLURM_RESTART_COUNT:-0} "* ]] &&
+    [[ ! $said =~ PreemptTime=[0-9] ]]
+}
+
 warn_replicas() { scancel --signal=TERM "$job"; } # to srun, SIGTERM would mean SIGKILL
 """
 

@@ -13,4 +13,5 @@ def choose_transport(location: Location, options: BatchOptions) -> Transport:
     if location.is_here(options):
         return Local()
     kind = SystemSsh if options.transport == "ssh" else AsyncSsh
-    return kind(location, options.ssh_config)
+    # A handle can come from anyone. Its host gets only what the SSH config gives it by name.
+    return kind(location, options.ssh_config, is_named=location.is_named(options))

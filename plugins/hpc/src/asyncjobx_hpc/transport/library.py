@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.location import Location
-from asyncjobx_hpc.transport.shells import BASH, Pipe, Transport
+from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, Pipe, Transport
 
 if TYPE_CHECKING:
     import asyncssh
@@ -21,8 +21,9 @@ _CHUNK = 1 << 20
 
 
 class AsyncSsh(Transport):
-    def __init__(self, location: Location, config: str | None) -> None:
+    def __init__(self, location: Location, config: str | None, *, is_named: bool) -> None:
         self._host = location.host
+        self._is_named = is_named
         self._arguments: dict[str, Any] = {
             "port": location.port or (),
             "username": location.user or (),
@@ -116,6 +117,8 @@ class AsyncSsh(Transport):
         import asyncssh
 
         try:
+            if not self._is_named:
+                self._withhold_what_any_host_gets()
             options = asyncssh.SSHClientConnectionOptions(host=self._host, **self._arguments)
         except OSError as error:
             raise BackendRefusedError(
@@ -126,6 +129,20 @@ class AsyncSsh(Transport):
                 f"the SSH config has `UserKnownHostsFile none` for {self._host}, with which "
                 "asyncssh would accept any host key; name a file, or set transport=ssh"
             )
+
+    def _withhold_what_any_host_gets(self) -> None:
+        import asyncssh
+
+        config = self._arguments["config"]
+        general = asyncssh.SSHClientConnectionOptions(
+            host=ANY_HOST, config=config, client_keys=None
+        )
+        if general.gss_delegate_creds:
+            self._arguments["gss_delegate_creds"] = False
+        if general.env:
+            self._arguments["env"] = {}
+        if general.send_env:
+            self._arguments["send_env"] = []
 
 
 class _Channel(Pipe):

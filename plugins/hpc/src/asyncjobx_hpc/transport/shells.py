@@ -7,13 +7,18 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import contextlib
 import os
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from asyncjobx import BackendUnavailableError
 
+ANY_HOST = "any-host.invalid"
+"""Looked up in the SSH config, to learn what that gives to every host. Never contacted."""
 BASH = ("bash", "--noprofile", "--norc", "-s")
-_SHELLS = 4  # with SFTP that is 5 channels, half of sshd's default limit
+_SHELLS = 4
+_STREAMS = 2  # with the shells and SFTP that is 7 channels; sshd allows 10 by default
 _TIMEOUT = 100
 # A request runs only once all of it has arrived, and survives the loss of its connection.
 _SERVE = """
@@ -70,12 +75,46 @@ class Transport(abc.ABC):
         pass
 
 
+class Reader:
+    """Reads a pipe in pieces of the caller's choice."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._buffer = memoryview(b"")
+
+    async def some(self, most: int) -> bytes:
+        if not self._buffer:
+            try:
+                async with asyncio.timeout(_TIMEOUT):
+                    self._buffer = memoryview(await self._pipe.read())
+            except TimeoutError:
+                raise _silence() from None
+        data, self._buffer = self._buffer[:most], self._buffer[most:]
+        return bytes(data)
+
+    async def exactly(self, count: int) -> bytes:
+        parts = []
+        while count:
+            parts.append(await self.some(count))
+            count -= len(parts[-1])
+        return b"".join(parts)
+
+    async def until(self, mark: bytes) -> bytes:
+        """What comes before the mark, which is dropped."""
+        data = bytearray()
+        while (at := data.find(mark)) < 0:
+            data += await self.some(1 << 20)
+        self._buffer = memoryview(bytes(data[at + len(mark) :]) + self._buffer)
+        return bytes(data[:at])
+
+
 class Shells:
     """`preamble` runs once in each shell."""
 
     def __init__(self, transport: Transport, preamble: str) -> None:
         self.transport = transport
-        self._boot = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\necho\n{_SERVE.lstrip()}"
+        self._preamble = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\necho\n"
+        self._streams = asyncio.Semaphore(_STREAMS)
         self._turns = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []
         self._running: set[asyncio.Task[list[Result]]] = set()
@@ -88,6 +127,17 @@ class Shells:
         self._running.add(task)
         task.add_done_callback(self._finished)
         return await asyncio.shield(task)
+
+    @contextlib.asynccontextmanager
+    async def stream(self, command: str, data: bytes) -> AsyncIterator[Reader]:
+        """Run a command with much output in a shell of its own, with `data` on its stdin."""
+        async with self._streams:
+            pipe = await self.transport.spawn()
+            try:
+                pipe.write(os.fsencode(f"{self._preamble}{{\n{command}\n}}; exit\n") + data)
+                yield Reader(pipe)
+            finally:
+                await pipe.close()
 
     async def close(self) -> None:
         for task in self._running:
@@ -123,12 +173,16 @@ class Shells:
             await pipe.close()
         pipe = await self.transport.spawn()
         try:
-            pipe.write(os.fsencode(self._boot))
+            pipe.write(os.fsencode(self._preamble + _SERVE.lstrip()))
             await _exchange(pipe, ())  # so that a failed login is not taken for a lost reply
         except BaseException:
             await pipe.close()
             raise
         return pipe
+
+
+def _silence() -> BackendUnavailableError:
+    return BackendUnavailableError(f"the login node said nothing for {_TIMEOUT} s")
 
 
 async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:
@@ -143,7 +197,7 @@ async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:
                 reply += await pipe.read()
                 silence.reschedule(asyncio.get_running_loop().time() + _TIMEOUT)
     except TimeoutError:
-        raise BackendUnavailableError(f"the login node said nothing for {_TIMEOUT} s") from None
+        raise _silence() from None
     # Before the first mark comes whatever the start-up files printed.
     _, *parts = bytes(reply).split(mark.encode())
     return [Result(int(parts[n + 1][:3]), parts[n][3:]) for n in range(len(commands))]

@@ -1,0 +1,108 @@
+"""A run's outputs: listed by one request, and read from one `tar`. See scripts/outputs.sh."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import shlex
+import tarfile
+from collections.abc import AsyncGenerator, Sequence
+
+from asyncjobx import OutputError
+from asyncjobx.plugins import OutputFile, Outputs
+from asyncjobx_hpc.folders import JobFolders
+from asyncjobx_hpc.transport.shells import Reader, Shells
+
+_CHUNK = 1 << 20
+_BLOCK = tarfile.BLOCKSIZE
+_MAX_NAME = 1 << 16
+_ENTRY = re.compile(r"([0-7]+) ([fl]) (\d+) (-?[\d.]+) /(.+?)//(.*)", re.DOTALL | re.ASCII)
+# A running job may remove a file or write to it. One that shrinks is padded, and so is an error.
+_HARMLESS = re.compile(
+    r": (Cannot \w+: (No such file or directory|Not a directory)|file changed as we read it"
+    r"|File removed before we read it|Exiting with failure status due to previous errors)$"
+)
+
+
+class ClusterOutputs(Outputs):
+    """Each `ref` is a path on the cluster: absolute, or relative to the run's job folder."""
+
+    def __init__(self, folders: JobFolders, shells: Shells, app_id: str, uid: str) -> None:
+        self._folders = folders
+        self._shells = shells
+        self._run = shlex.join([app_id, uid])
+
+    async def list(self) -> Sequence[OutputFile]:
+        listing = await self._do("list", f"list_outputs {self._run}")
+        return await asyncio.to_thread(read_listing, listing)
+
+    async def read(
+        self, files: Sequence[OutputFile]
+    ) -> AsyncGenerator[tuple[OutputFile, bytes], None]:
+        if not files:
+            return
+        wanted = {os.fsencode(file.ref): file for file in files}
+        names, mark = b"".join(name + b"\0" for name in wanted), os.urandom(12).hex()
+        command = self._folders.inside(f"send_outputs {self._run} {mark} {len(names)}")
+        async with self._shells.stream(command, names) as reader:
+            await reader.until(mark.encode())  # start-up files may have printed something
+            while header := await _next_header(reader):
+                name, member = header
+                file, left = wanted.get(name) if member.isreg() else None, member.size
+                if file and not left:
+                    yield file, b""
+                while left:
+                    data = await reader.some(min(left, _CHUNK))
+                    left -= len(data)
+                    if file:
+                        yield file, data
+                await reader.exactly(-member.size % _BLOCK)
+            said = (await reader.until(mark.encode())).lstrip(b"\0").decode(errors="replace")
+        if problems := [line for line in said.split("\n") if line and not _HARMLESS.search(line)]:
+            raise OutputError(f"cannot read the outputs: {problems[0].removeprefix('tar: ')}")
+
+    async def remove(self) -> None:
+        await self._do("remove", f"remove_outputs {self._run}")
+
+    async def _do(self, action: str, command: str) -> bytes:
+        # Complaints come after the data, so that they cannot be taken for part of a name.
+        [result] = await self._folders.run(
+            f'{{ said=$({command} 2>&1 >&3); }} 3>&1 || {{ printf "\\0%s" "$said"; exit 1; }}'
+        )
+        if result and result.code:
+            cause = result.text.rpartition("\0")[2].partition("\n")[0]
+            raise OutputError(f"cannot {action} the outputs: {cause}")
+        return result.output if result else b""
+
+
+def read_listing(listing: bytes) -> list[OutputFile]:
+    """From the output of `list_outputs`."""
+    folders: dict[str, list[OutputFile]] = {}
+    folder = ""
+    for record in os.fsdecode(listing).split("\0")[:-1]:
+        if not (entry := _ENTRY.fullmatch(record)):
+            folder = record
+            continue
+        mode, kind, size, mtime, path, target = entry.groups()
+        link, ref = target if kind == "l" else None, f"{folder}/{path}"
+        file = OutputFile(path, int(size), float(mtime), int(mode, 8) & 0o777, link, ref)
+        folders.setdefault(folder, []).append(file)
+    return [file for files in folders.values() for file in sorted(files, key=lambda f: f.path)]
+
+
+async def _next_header(reader: Reader) -> tuple[bytes, tarfile.TarInfo] | None:
+    """A member's name and header, or None at the archive's end. `tarfile` itself would block."""
+    name = None
+    while any(block := await reader.exactly(_BLOCK)):
+        try:
+            member = tarfile.TarInfo.frombuf(block, "latin-1", "strict")
+        except tarfile.HeaderError as error:
+            raise OutputError(f"cannot read the outputs: tar sent no archive ({error})") from None
+        if member.type not in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
+            return name or member.name.encode("latin-1"), member
+        if member.size > _MAX_NAME:
+            raise OutputError("cannot read the outputs: tar sent a name that is too long")
+        text = (await reader.exactly(member.size + -member.size % _BLOCK)).rstrip(b"\0")
+        name = text if member.type == tarfile.GNUTYPE_LONGNAME else name
+    return None

@@ -1,0 +1,73 @@
+# Uploaded workspaces, on the login node. Each is a folder JOB_DIR/uploads/DIGEST.RANDOM:
+#
+#   files/      the workspace, which is never changed
+#   checksum    of its names, sizes and times, since sites purge old files
+#   users/      a link to each job folder that needs it; the job's file `uploads` lists them
+#
+# `rmdir users` succeeds only when no job is left, and then no link can be added, so removing an
+# upload needs no lock. A name is never used twice, so a slow removal cannot hit a newer upload.
+
+unpack() { # ARCHIVE DIGEST: all or nothing. ARCHIVE is JOB_DIR/uploads/.RANDOM.tar.
+  local random=${1##*/.}
+  trap '' HUP PIPE
+  mkdir "$1.d" "$1.d"/{files,users} && tar -xp --no-same-owner -f "$1" -C "$1.d/files" &&
+    chmod -R u+w "$1.d" && upload_checksum "$1.d" >"$1.d/checksum" &&
+    mv -T "$1.d" "${1%/*}/$2.${random%.tar}"
+  local code=$?
+  rm -rf "$1" "$1.d"
+  return $code
+}
+
+find_upload() { # DIGEST: sets upload to the name of one that can be used
+  for upload in "$job_dir/uploads/$1".*; do
+    [ -d "$upload/users" ] && [ ! -e "$upload/damaged" ] && upload=${upload##*/} && return
+  done
+  return 1
+}
+
+hold_uploads() { # ID DIGEST...: for the draft that is the current folder; 48 if one is missing
+  local digest upload link
+  for digest in "${@:2}"; do
+    find_upload "$digest" || return 48
+    link=$upload/users/${PWD##*/.new.}
+    echo "$link" >>uploads || return
+    ln -s "../../../${job_folders##*/}/$1" "$job_dir/uploads/$link" && continue
+    [ -d "$job_dir/uploads/$upload/users" ] && return 1 || return 48
+  done
+}
+
+release_uploads() { # of the job in the current folder
+  local link
+  [ -e uploads ] || return 0
+  while read -r link; do
+    rm -f "$job_dir/uploads/$link"
+    remove_upload_if_unused "$job_dir/uploads/${link%%/*}"
+  done <uploads
+}
+
+remove_upload_if_unused() { # FOLDER
+  rmdir "$1/users" 2>/dev/null && remove_tree "$1"
+}
+
+# Older jobs have no file `uploads`. Their batch.sh names folders in JOB_DIR/workspaces.
+older_uploads() { sed -n 's/^workspaces=(\([A-Za-z0-9 ]*\))$/\1/p' batch.sh 2>/dev/null; }
+
+remove_older_uploads() { # DIGEST...: those that no job names
+  local digest
+  for digest; do
+    grep -qs "^workspaces=(.*$digest" /dev/null "$job_dir"/*/{,.ended/}*/batch.sh
+    [ $? != 1 ] || remove_tree "$job_dir/workspaces/$digest"
+  done
+}
+
+sweep_uploads() { # removes what killed processes and job folders removed by hand have left
+  local upload
+  cd "$job_dir/uploads" || return
+  find . -maxdepth 1 -name '.*.tar*' -mtime +0 -exec rm -rf {} +
+  for upload in *.*; do
+    [ -e "$upload/checksum" ] && [ "$(find "$upload/checksum" -mtime +0)" ] || continue
+    [ -d "$upload/users" ] || { remove_tree "$upload"; continue; }
+    find "$upload/users" -mtime +0 -xtype l -delete
+    remove_upload_if_unused "$upload"
+  done
+}
