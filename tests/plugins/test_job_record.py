@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -38,6 +39,15 @@ def test_format_1_is_read():
     assert record.app() == AppDef("train", [Role("w", entrypoint="x")])
 
 
+def test_a_record_that_commit_0d3ee57_wrote_is_read_whole():
+    record = JobRecord.decode(Path(__file__).with_name("released_job_record.json").read_text())
+    role = Role("main", "busybox", entrypoint="sh", args=["-c", "echo up; exec sleep 900"])
+    assert record.app() == AppDef("old", [role], {"team": "vision"})
+    assert record.fingerprint == "v1-9ae8606c89881dfb93753b4ff1a6f01f277502e1"
+    assert (record.name, record.metadata, record.roles) == ("old", {"team": "vision"}, {"main": 1})
+    assert (record.uid, record.output_dir) == (None, None)
+
+
 def test_the_definition_goes_first_when_room_is_short():
     app = AppDef("é\n", [Role("w", entrypoint="x" * 500)], {"a": "b", "overlay": {"c": 1}})
     submission = Submission(
@@ -49,6 +59,7 @@ def test_the_definition_goes_first_when_room_is_short():
     assert JobRecord.decode(whole).app() == app
     short = JobRecord.decode(JobRecord.encode(submission, len(whole) - 1))
     assert (short.name, short.metadata, short.app()) == (app.name, {"a": "b"}, None)
+    assert short.uid == submission.uid
     with pytest.raises(UnsupportedError, match="room for 50"):
         JobRecord.encode(submission, 50)
 

@@ -1,11 +1,12 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from asyncjobx import Role, UnsupportedError
-from asyncjobx.plugins import RoleCommand, ShellExpression
+from asyncjobx.plugins import OUTPUT_ENV, RoleCommand, ShellExpression
 
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 PLACE = {"attempt": "0", "rank0_host": "host"}
@@ -42,3 +43,26 @@ def test_an_entrypoint_that_env_would_take_for_a_variable_is_refused():
         RoleCommand.render(
             Role("r", entrypoint="a=b", env={"a.b": ""}), "id", replica_id="0", **PLACE
         )
+
+
+@pytest.mark.parametrize("backend_sets_it", [True, False])
+def test_the_program_starts_only_once_its_output_folder_exists(tmp_path, backend_sets_it):
+    def run(folder):
+        role = Role("r", entrypoint="echo", args=["ran"], env={OUTPUT_ENV: str(folder)})
+        command = RoleCommand.render(
+            role,
+            "id",
+            replica_id="0",
+            backend_takes=lambda name, value: backend_sets_it,
+            make_output_dir=True,
+            **PLACE,
+        )
+        assert command.argv is None
+        env = command.env | {"PATH": os.defpath}
+        return subprocess.run(["sh", "-c", command.script], env=env, capture_output=True, text=True)
+
+    assert run(tmp_path / "it's $new/run").stdout == "ran\n"
+    assert (tmp_path / "it's $new/run").is_dir()
+    (tmp_path / "file").touch()
+    refused = run(tmp_path / "file/run")
+    assert (refused.returncode, refused.stdout, "file" in refused.stderr) == (1, "", True)

@@ -4,11 +4,21 @@ import subprocess
 import sys
 
 import pytest
+from aiohttp import web
 from asyncjobx_aws import client
 from asyncjobx_aws.options import AwsOptions
 from aws_standin.protocol import AwsError
+from aws_standin.server import StandIn
 
-from asyncjobx import AppState, BackendRefusedError, BackendUnavailableError, InvalidOptionError
+from asyncjobx import (
+    AppState,
+    BackendRefusedError,
+    BackendUnavailableError,
+    InvalidHandleError,
+    InvalidOptionError,
+    Runner,
+    UnknownAppError,
+)
 
 
 @pytest.fixture(params=["aws_batch", "aws_sagemaker"])
@@ -80,6 +90,31 @@ async def test_the_region_may_come_from_the_profile_or_be_missing(bench, monkeyp
     plan = await bench.runner.dryrun(bench.app("true"), scheduler, cfg)
     with pytest.raises(InvalidOptionError, match="no AWS region"):
         await bench.runner.schedule(plan)
+
+
+@pytest.mark.parametrize("handle", ["aws_batch://{}:gpu/x", "aws_sagemaker://{}/x"])
+async def test_a_handle_names_a_region_and_never_a_host(aws, monkeypatch, handle):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", aws.url)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "my-own")
+    async with Runner({}, home=False) as runner:
+        for region in ("s3", "s3-us-west-2", "host.invalid", "host.invalid%2F", "a@host.invalid"):
+            with pytest.raises(InvalidHandleError, match="not an AWS region"):
+                await runner.status(handle.format(region))
+        assert not aws.calls
+        for region in ("us-gov-west-1", "eusc-de-east-1", "my-own"):
+            with pytest.raises(UnknownAppError):
+                await runner.status(handle.format(region))
+
+
+async def test_a_redirect_is_not_followed(aws, tmp_path):
+    batch = client.Client("batch", "us-east-1", AwsOptions(endpoint_url=aws.url))
+    with StandIn(tmp_path) as elsewhere:
+        redirect = web.Response(status=307, headers={"Location": f"{elsewhere.url}/v1/listjobs"})
+        aws.script["ListJobs"].append(redirect)
+        with pytest.raises(BackendRefusedError, match="307"):
+            await batch.call("ListJobs", jobQueue="gpu")
+        await batch.close()
+    assert not elsewhere.calls
 
 
 async def test_a_refused_connection_is_known_to_have_had_no_effect():

@@ -1,15 +1,30 @@
 import pytest
 
+from asyncjobx import BindMount
 from asyncjobx.testing import SchedulerConformance
+
+
+@pytest.fixture
+def outputs(request, tmp_path):
+    """Only for the checks of outputs: with a root, no command would start without a shell."""
+    root = str(tmp_path / "kept")
+    return {"output_root": root, "output_url": root} if "output" in request.node.name else {}
 
 
 class TestBatch(SchedulerConformance):
     @pytest.fixture
-    def subject(self, subject_of):
-        return subject_of("aws_batch")
+    def subject(self, subject_of, outputs):
+        subject = subject_of("aws_batch")
+        if root := outputs.get("output_root"):
+            subject.cfg |= outputs
+            subject.mounts = [BindMount(root, root)]
+        return subject
 
 
 class TestSageMaker(SchedulerConformance):
     @pytest.fixture
-    def subject(self, subject_of):
-        return subject_of("aws_sagemaker")
+    def subject(self, subject_of, outputs):
+        subject = subject_of("aws_sagemaker")
+        if root := outputs.get("output_root"):
+            subject.cfg |= outputs | {"checkpoint_s3_uri": "s3://c", "checkpoint_local_path": root}
+        return subject

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from asyncjobx.model.app import Role
 from asyncjobx.model.errors import UnsupportedError
 from asyncjobx.model.macros import macros
+from asyncjobx.plugins.outputs import OUTPUT_ENV
 from asyncjobx.plugins.rendering import RANK0_ENV, ShellExpression, replica_env, shell_word
 
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -36,10 +37,12 @@ class RoleCommand:
         attempt: str,
         rank0_host: str,
         backend_takes: Callable[[str, str], bool] = lambda name, value: True,
+        make_output_dir: bool = False,
     ) -> RoleCommand:
         """The three values are text or `ShellExpression`s.
 
         `backend_takes` is asked of each of the role's variables; the shell sets the refused.
+        With `make_output_dir`, the shell first creates the folder that `OUTPUT_ENV` names.
         """
         own = replica_env(replica_id=replica_id, attempt=attempt, rank0_host=rank0_host)
         values = macros.Values("", app_id, replica_id, RANK0_ENV)
@@ -55,7 +58,7 @@ class RoleCommand:
             else:
                 env[name] = filled
         command = [role.entrypoint, *role.args]
-        argv = None if words else list(map(values.substitute, command))
+        argv = None if words or make_output_dir else list(map(values.substitute, command))
 
         # A shell cannot export a name such as `a.b`, and some drop those that they inherit.
         odd = {name: shlex.quote(value) for name, value in env.items() if _is_odd(name)}
@@ -67,9 +70,11 @@ class RoleCommand:
             )
         prefix = ["env", "--", *(f"{shlex.quote(k)}={v}" for k, v in odd.items())] if odd else []
         program = [shell_word(word, values.to_dict()) for word in command]
-        exports = [f"export {name}={word}" for name, word in words.items() if name not in odd]
-        last = " ".join(["exec", *prefix, *program])
-        return cls(env=env, script="; ".join([*exports, last]), argv=argv)
+        steps = [f"export {name}={word}" for name, word in words.items() if name not in odd]
+        if make_output_dir:
+            steps.append(f'mkdir -p "${OUTPUT_ENV}" || exit')
+        steps.append(" ".join(["exec", *prefix, *program]))
+        return cls(env=env, script="; ".join(steps), argv=argv)
 
 
 def _is_odd(name: str) -> bool:

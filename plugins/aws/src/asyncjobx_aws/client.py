@@ -49,6 +49,10 @@ class Client:
                     await backoff.sleep()
         return await self._send(operation, parameters)
 
+    async def call_once(self, operation: str, /, **parameters: Any) -> dict[str, Any]:
+        """For a call that relies on a check just made, which a pause would outdate."""
+        return await self._send(operation, parameters)
+
     def pages(
         self, operation: str, key: str, /, **parameters: Any
     ) -> AsyncGenerator[dict[str, Any], None]:
@@ -129,6 +133,7 @@ class Client:
             max_pool_connections=_CONNECTIONS,
             connect_timeout=10,
             read_timeout=30,
+            http_session_cls=importlib.import_module("asyncjobx_aws.http").Session,
         )
         return session.create_client(
             self._service, self._region, endpoint_url=self._options.endpoint_url, config=config

@@ -7,10 +7,12 @@ import os
 import re
 from dataclasses import dataclass
 
-from asyncjobx import InvalidOptionError
+from asyncjobx import InvalidHandleError, InvalidOptionError
 from asyncjobx.plugins import option
 
 REMEMBERED = 50_000  # apps, in each cache: a long-lived service must not grow
+
+_REGION = re.compile(r"[a-z]{2,4}(-[a-z]+)+-\d{1,2}")
 
 # Calls a second for one account and region. Where regions differ, this is the lowest quota.
 QUOTAS = {
@@ -67,6 +69,18 @@ def find_region(options: AwsOptions) -> str:
         return str(Session(profile=options.profile).get_config_variable("region") or "")
     except BotoCoreError:
         return ""  # the first call reports what is wrong with the profile
+
+
+def checked_region(region: str, options: AwsOptions) -> str:
+    """A handle's region, unless it could lead a signed request to a host that is not AWS's.
+
+    The region is part of the host name, and `batch.s3.amazonaws.com` is anyone's bucket.
+    """
+    if not region or _REGION.fullmatch(region):
+        return region
+    if options.endpoint_url or region == find_region(options):  # the user has named the host
+        return region
+    raise InvalidHandleError(f"{region!r:.100} is not an AWS region, such as us-east-1")
 
 
 def _login() -> str:

@@ -26,6 +26,7 @@ class Batch:
         self.run_jobs = True  # otherwise they stay RUNNABLE
         self.stop_delay = 20  # seconds that children live on after the main node
         self.minute = 1  # seconds, for timeouts
+        self.secrets = {}  # Secrets Manager's values, by ARN
         self._logs = logs
         self._tasks = []
         self._stops = {}
@@ -186,6 +187,8 @@ class Batch:
         container = copy.deepcopy(container)
         container["logStreamName"] = f"definition/default/{uuid.uuid4().hex}"
         env = {variable["name"]: variable["value"] for variable in container.get("environment", ())}
+        if container.get("executionRoleArn"):  # ECS fetches them with that role
+            env |= {s["name"]: self.secrets[s["valueFrom"]] for s in container.get("secrets", ())}
         env["AWS_BATCH_JOB_ATTEMPT"] = str(len(job["attempts"]) + 1)
         node = job
         if "nodeProperties" in job:

@@ -1,6 +1,7 @@
 """SageMaker training."""
 
 import asyncio
+import itertools
 import json
 import time
 
@@ -23,6 +24,7 @@ class SageMaker:
         self._folder = folder
         self._tasks = []
         self._stops = {}
+        self._epochs = itertools.count(int(time.time()))  # no real job starts within a second
 
     def CreateTrainingJob(self, Tags=(), **request):
         name = request["TrainingJobName"]
@@ -135,7 +137,7 @@ class SageMaker:
             "SM_OUTPUT_DIR": str(folder),
         }
         write = self._logs.writer(
-            "/aws/sagemaker/TrainingJobs", f"{name}/{host}-{int(time.time())}"
+            "/aws/sagemaker/TrainingJobs", f"{name}/{host}-{next(self._epochs)}"
         )
         argv = [*spec["ContainerEntrypoint"], *spec.get("ContainerArguments", ())]
         return Container(argv, env, write), folder

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
 
 from aiohttp import web
 
@@ -20,19 +21,23 @@ from aws_standin.sagemaker import SageMaker
 QUOTAS = {"SubmitJob": 50, "GetLogEvents": 10, "FilterLogEvents": 5, "ListTrainingJobs": 2}
 LOSE_REPLY = "the call takes effect, and the connection breaks"
 LOSE_REQUEST = "the connection breaks, and the call has no effect"
-_TARGETS = {"SageMaker": "sagemaker", "Logs_20140328": "logs"}
+_TARGETS = {"SageMaker": "sagemaker", "Logs_20140328": "logs", "secretsmanager": "secretsmanager"}
 
 
 class StandIn:
     """`script[operation]` holds what its next calls meet.
 
-    That is an `AwsError`, `LOSE_REPLY`, `LOSE_REQUEST`, or bytes for the reply's body.
+    That is an `AwsError`, `LOSE_REPLY`, `LOSE_REQUEST`, a reply, or bytes for its body.
     """
 
     def __init__(self, folder):
         self.logs = Logs()
         self.batch = Batch(self.logs)
         self.sagemaker = SageMaker(self.logs, folder)
+        self.secrets = self.batch.secrets
+        self.secretsmanager = SimpleNamespace(
+            GetSecretValue=lambda SecretId: {"SecretString": self.secrets[SecretId]}
+        )
         self.script = defaultdict(deque)
         self.quotas = {}
         self.calls = Counter()
@@ -89,6 +94,8 @@ class StandIn:
                 return _hang_up(request)
             if isinstance(fault, AwsError):
                 raise fault
+            if isinstance(fault, web.Response):
+                return fault
             if isinstance(fault, bytes):
                 return web.Response(body=fault)
             self._admit(request, service, operation)

@@ -57,9 +57,10 @@ def container_properties(submission: Submission[BatchOptions], role: Role) -> di
 
 
 def container_command(
-    role: Role, index: int, app_id: str, first_node: int | None, retried: bool
+    submission: Submission[BatchOptions], index: int, first_node: int | None, retried: bool
 ) -> dict[str, Any]:
     """The command and environment. `first_node` is the role's first in a multi-node job."""
+    role = submission.app.roles[index]
     for name in role.env:
         if name.startswith("AWS_BATCH"):
             raise UnsupportedError(f"role {role.name}: AWS Batch keeps the name {name} for itself")
@@ -67,10 +68,11 @@ def container_command(
     torchx_env = {"TORCHX_ROLE_IDX": str(index), "TORCHX_ROLE_NAME": role.name}
     start = RoleCommand.render(
         dataclasses.replace(role, env=torchx_env | role.env),
-        app_id,
+        submission.app_id,
         replica_id="0" if role.num_replicas == 1 else node_id,
         attempt=_ATTEMPT if retried else "0",
         rank0_host="localhost" if first_node is None else _MAIN_NODE,
+        make_output_dir=submission.output_dir is not None,
     )
     command = start.argv
     # Batch refuses an empty word, and takes Ref::NAME for a parameter.

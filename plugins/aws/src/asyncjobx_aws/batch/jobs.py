@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from asyncjobx import InvalidHandleError
 from asyncjobx.plugins import together
-from asyncjobx_aws.batch.status import is_app
+from asyncjobx_aws.batch.status import is_app, is_run, uid_of
 from asyncjobx_aws.client import Client, common_prefix
 from asyncjobx_aws.errors import Refused
 from asyncjobx_aws.options import REMEMBERED
@@ -68,6 +68,13 @@ class Jobs:
             else:
                 self.ids.pop(app_id, None)
         return found
+
+    async def find_run(self, app_id: str, uid: str) -> Job | None:
+        """The job of one run, even a deleted one."""
+        listed = await self._list(app_id) or ()
+        ids = {self.ids.get(app_id, ""), *(text(summary, "jobId") for summary in listed)}
+        jobs = filter(is_run, (await self.describe(ids - {""})).values())
+        return min((job for job in jobs if uid_of(job) == uid), key=creation_order, default=None)
 
     async def named(self, names: Collection[str]) -> dict[str, list[Job]]:
         """Our jobs of these names, the earliest first. That one is the app."""

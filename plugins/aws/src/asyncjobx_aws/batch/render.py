@@ -10,8 +10,9 @@ from asyncjobx import AppDef, UnsupportedError, apply_overlay, get_overlay, macr
 from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission
 from asyncjobx_aws.batch.containers import container_command, container_properties
 from asyncjobx_aws.batch.options import BatchOptions
-from asyncjobx_aws.replies import field
+from asyncjobx_aws.replies import field, items, text
 from asyncjobx_aws.resources import INSTANCE_TYPE
+from asyncjobx_aws.runs import outputs_are_lost
 from asyncjobx_aws.tags import FINGERPRINT_TAG, job_tags
 
 DEFINITION, JOB = "RegisterJobDefinition", "SubmitJob"
@@ -45,7 +46,7 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
         if instance_type:
             container["instanceType"] = instance_type
         first_node = first if multi_node else None
-        command = container_command(role, index, submission.app_id, first_node, retried)
+        command = container_command(submission, index, first_node, retried)
         if _size(command) > _MAX_OVERRIDES:
             container |= command
         else:
@@ -74,6 +75,12 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
             job["containerOverrides"] = overrides[0]["containerOverrides"]
     apply_overlay(definition, overlays[DEFINITION])
     apply_overlay(job, overlays[JOB])
+    for role, part in zip(app.roles, ranges, strict=False):  # an overlay may have added ranges
+        if outputs_are_lost(submission, _lasting_folders(part["container"])):
+            submission.warn(
+                f"role {role.name}: output_root is on none of its writable mounts, "
+                "so its outputs are lost with the container"
+            )
     room = min(_MAX_RECORD, (_MAX_BYTES[JOB] - _size(job)) // 2)  # quoting may double it
     job.setdefault("parameters", {})[RECORD_PARAMETER] = JobRecord.encode(submission, room)
     request = {DEFINITION: definition, JOB: job, "after": list(submission.after)}
@@ -140,6 +147,11 @@ def _instance_type(submission: Submission[BatchOptions], multi_node: bool) -> st
             f"which need not be a {types[0]}"
         )
     return types[0] if types and multi_node else None
+
+
+def _lasting_folders(container: object) -> list[str]:
+    points = items(container, "mountPoints")
+    return [text(point, "containerPath") for point in points if not field(point, "readOnly")]
 
 
 def _warn_of_main_node(submission: Submission[BatchOptions]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from cachetools import LRUCache
 
 from asyncjobx import (
     AppDef,
+    AppState,
     AppStatus,
     BackendError,
     BindMount,
@@ -34,7 +36,7 @@ from asyncjobx_aws.batch.options import BatchOptions
 from asyncjobx_aws.batch.submitter import Submitter
 from asyncjobx_aws.client import Client
 from asyncjobx_aws.cloudwatch import CloudWatch, LogStream
-from asyncjobx_aws.options import REMEMBERED, find_region
+from asyncjobx_aws.options import REMEMBERED, checked_region, find_region
 from asyncjobx_aws.replies import text
 
 
@@ -48,10 +50,17 @@ class BatchScheduler(Scheduler[BatchOptions]):
         mounts=(BindMount, VolumeMount, DeviceMount),
         after=True,
         needs_image=True,
+        secret_advice=(
+            "keep it in Secrets Manager or Parameter Store, name it under `secrets` in a "
+            "ContainerProperties overlay, and set the option execution_role_arn "
+            "(see docs/schedulers/aws_batch.md)"
+        ),
         retry_policies=(RetryPolicy.APPLICATION,),
         time_limit=True,
         workspace="docker",
         overlays="aws_batch",
+        uids=True,
+        outputs="root",
         poll_interval=3.0,
         min_poll_gap=0.2,
         listing_lag=15.0,
@@ -60,12 +69,14 @@ class BatchScheduler(Scheduler[BatchOptions]):
 
     def __init__(self, context: SchedulerContext[BatchOptions]) -> None:
         super().__init__(context)
-        self._region, _, queue = context.location.partition(":")
+        region, _, queue = context.location.partition(":")
+        self._region = checked_region(region, context.options)
         self._client = Client("batch", self._region, context.options)
         self._cloudwatch = CloudWatch(self._region, context.options)
         self._jobs = Jobs(self._client, queue)
         self._submitter = Submitter(self._client, self._jobs, self.capabilities.listing_lag)
         self._streams: LRUCache[str, list[status.Stream]] = LRUCache(REMEMBERED)
+        """By Batch's id of the job."""
 
     @classmethod
     def locate(cls, options: BatchOptions) -> str:
@@ -75,54 +86,71 @@ class BatchScheduler(Scheduler[BatchOptions]):
     def plan(self, submission: Submission[BatchOptions]) -> dict[str, Any]:
         return render.render(submission)
 
-    async def submit(self, submission: Submission[BatchOptions], request: Any) -> None:
+    async def submit(self, submission: Submission[BatchOptions], request: Any) -> str:
         render.check(submission, request)
-        await self._submitter.submit(submission, request)
+        return await self._submitter.submit(submission, request)
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus]:
         jobs = await self._jobs.find(app_ids)
         readings = await self._read(jobs)
-        for app_id in app_ids:
-            if app_id in readings:
-                self._streams[app_id] = readings[app_id].streams
-            else:
-                self._streams.pop(app_id, None)
+        for app_id, reading in readings.items():
+            self._streams[jobs[app_id]["jobId"]] = reading.streams
         # Batch lets a multi-node job run on without a child, which most jobs wait for forever.
         doomed = [jobs[app_id] for app_id, reading in readings.items() if reading.doomed]
         with contextlib.suppress(BackendError):  # a reader may lack the right; it is no outage
             await together(self._terminate(job, status.REPLICA_FAILED) for job in doomed)
         return {app_id: reading.status for app_id, reading in readings.items()}
 
-    async def cancel(self, app_id: str) -> None:
-        # CancelJob would do nothing to a job that has begun to start.
-        for job in (await self._jobs.find([app_id])).values():
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        job = (await self._jobs.find([app_id])).get(app_id)
+        if job and uid in (None, status.uid_of(job)):
+            # CancelJob would do nothing to a job that has begun to start.
             await self._terminate(job, status.CANCELLED)
 
     async def list(self) -> Mapping[str, AppStatus]:
         readings = await self._read(await self._jobs.all())
         return {app_id: reading.status for app_id, reading in readings.items()}
 
-    async def delete(self, app_id: str) -> None:
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
         """Batch cannot delete a job, so a tag gives up its name."""
+        own = (await self._jobs.find([app_id])).get(app_id)
+        if not own or status.uid_of(own) != uid:
+            return
+        # Jobs that share the name while this one still holds it are duplicates from a race of
+        # submits. They go first, or one of them would become the app.
         named = (await self._jobs.named([app_id])).get(app_id, [])
-        jobs = {job["jobId"]: job for job in (*named, *(await self._jobs.find([app_id])).values())}
+        jobs = {job["jobId"]: job for job in reversed(named)}
+        if own["jobId"] not in jobs:
+            jobs = {own["jobId"]: own}
         streams = [s for reading in (await self._read(jobs)).values() for s in reading.streams]
         await together(self._terminate(job, status.CANCELLED) for job in jobs.values())
-        for job in jobs.values():
+        for job_id, job in jobs.items():
             tags = {status.DELETED_TAG: "true"}
             await self._client.call("TagResource", resourceArn=text(job, "jobArn"), tags=tags)
-        self._jobs.ids.pop(app_id, None)
-        self._streams.pop(app_id, None)
+            self._streams.pop(job_id, None)
         # Last, so that whoever may not delete logs can still free an id.
         await self._cloudwatch.delete([LogStream(s.group, s.name) for s in streams if s.group])
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        if not (job := await self._jobs.find_run(app_id, uid)):
+            return None
+        last = (await self._read({app_id: job}))[app_id].status
+        if last.is_terminal():
+            return last
+        if status.is_app(job):
+            return None
+        return dataclasses.replace(last, state=AppState.CANCELLED, msg="it was deleted")
 
     async def describe(self, app_id: str) -> AppDef | None:
         return status.record_of((await self._jobs.find([app_id])).get(app_id)).app()
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
-        if app_id not in self._streams:
-            await self.poll([app_id])
-        if (streams := self._streams.get(app_id)) is None and status.is_terminal():
+        job_id = status.native_id
+        if job_id not in self._streams:
+            present = (await self.poll([app_id])).get(app_id)
+            if present and status.uid in (None, present.uid):
+                job_id = present.native_id
+        if (streams := self._streams.get(job_id or "")) is None and status.is_terminal():
             raise UnsupportedError("AWS Batch no longer has the job, nor the names of its logs")
         sources = []
         for key, role, replica, attempt, group, name in streams or ():

@@ -13,6 +13,7 @@ from asyncjobx.plugins import JobRecord, describe_exit
 from asyncjobx_aws.batch.render import RECORD_PARAMETER
 from asyncjobx_aws.client import console_url
 from asyncjobx_aws.replies import field, items, moment, number, text
+from asyncjobx_aws.runs import run_uid
 from asyncjobx_aws.tags import FINGERPRINT_TAG, NAME_TAG
 
 DELETED_TAG = "asyncjobx/deleted"
@@ -55,10 +56,14 @@ class Reading:
     """A replica has failed for good, and Batch would let the others run on."""
 
 
+def is_run(job: object) -> bool:
+    """Whether the job is an app, or was one until it was deleted."""
+    return bool(text(job, "tags", FINGERPRINT_TAG)) and _reason(job) != DUPLICATE
+
+
 def is_app(job: object) -> bool:
     """Whether asyncjobx submitted the job, and it still holds its name."""
-    given_up = field(job, "tags", DELETED_TAG) is not None or _reason(job) == DUPLICATE
-    return bool(text(job, "tags", FINGERPRINT_TAG)) and not given_up
+    return is_run(job) and field(job, "tags", DELETED_TAG) is None
 
 
 def has_ended(job: object) -> bool:
@@ -72,6 +77,10 @@ def progress(job: object) -> tuple[bool, int, bool]:
 
 def record_of(job: object) -> JobRecord:
     return JobRecord.decode(text(job, "parameters", RECORD_PARAMETER))
+
+
+def uid_of(job: object) -> str:
+    return run_uid(record_of(job), text(job, "jobId"))
 
 
 def node_ids(job: object) -> list[str]:
@@ -141,6 +150,9 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
         submit_time=moment(job, "createdAt"),
         start_time=moment([*items(job, "attempts"), job][0], "startedAt"),
         end_time=ended if state in _ENDED else None,
+        uid=run_uid(record, job_id),
+        native_id=job_id,
+        output_dir=record.output_dir,
     )
     going = text(job, "status") == "RUNNING" and not _was_stopped(job)
     return Reading(status, streams, going and bool(failures) and attempt == _last_attempt(job))

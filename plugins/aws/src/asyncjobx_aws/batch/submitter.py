@@ -22,7 +22,7 @@ from asyncjobx.plugins import Backoff, Batcher, Submission, together
 from asyncjobx_aws.batch.jobs import Job, Jobs, creation_order
 from asyncjobx_aws.batch.options import BatchOptions
 from asyncjobx_aws.batch.render import DEFINITION, JOB
-from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app
+from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app, uid_of
 from asyncjobx_aws.client import Client
 from asyncjobx_aws.errors import Refused, Unanswered
 from asyncjobx_aws.options import REMEMBERED
@@ -41,7 +41,8 @@ class Submitter:
         """For apps that may have been sent: when the listing would show them at the latest."""
         self._lookup = Batcher(self._look_up)
 
-    async def submit(self, submission: Submission[BatchOptions], request: dict[str, Any]) -> None:
+    async def submit(self, submission: Submission[BatchOptions], request: dict[str, Any]) -> str:
+        """Returns the uid of the run that has the id."""
         app_id = submission.app_id
         if not submission.id_is_new and (earlier := await self._earlier(app_id)):
             return await self._settle(submission, earlier)
@@ -57,6 +58,7 @@ class Submitter:
             except BackendError as error:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
         self._accept(app_id, job_id)
+        return submission.uid
 
     async def close(self) -> None:
         await self._lookup.close()
@@ -151,7 +153,7 @@ class Submitter:
         named = await self._jobs.named(set(app_ids))
         return [named.get(app_id, []) for app_id in app_ids]
 
-    async def _settle(self, submission: Submission[BatchOptions], jobs: list[Job]) -> None:
+    async def _settle(self, submission: Submission[BatchOptions], jobs: list[Job]) -> str:
         """The earliest job wins. Whoever sees a later one stops it."""
         winner, *later = jobs
         await together(
@@ -162,6 +164,7 @@ class Submitter:
         self._accept(submission.app_id, winner["jobId"])
         if text(winner, "tags", FINGERPRINT_TAG) != submission.fingerprint:
             raise AppExistsError(submission.handle)
+        return uid_of(winner)
 
     def _accept(self, app_id: str, job_id: str) -> None:
         self._jobs.ids[app_id] = job_id

@@ -38,7 +38,7 @@ class Command(NamedTuple):
     env: dict[str, str]
 
 
-def container_command(role: Role, app_id: str) -> Command:
+def container_command(role: Role, app_id: str, *, make_output_dir: bool = False) -> Command:
     """The command as it is where that fits; else a shell joins it from pieces."""
     taken: list[str] = []
 
@@ -57,6 +57,7 @@ def container_command(role: Role, app_id: str) -> Command:
         attempt="0",
         rank0_host="algo-1" if several else "localhost",
         backend_takes=service_takes,
+        make_output_dir=make_output_dir,
     )
     if start.argv and len(start.argv) <= _MAX_WORDS and all(map(_is_plain, start.argv)):
         return Command(start.argv[:1], start.argv[1:], start.env)

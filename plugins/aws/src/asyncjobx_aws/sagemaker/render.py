@@ -16,8 +16,9 @@ from asyncjobx import (
     macros,
 )
 from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission
-from asyncjobx_aws.replies import field
+from asyncjobx_aws.replies import field, items, text
 from asyncjobx_aws.resources import INSTANCE_TYPE
+from asyncjobx_aws.runs import outputs_are_lost
 from asyncjobx_aws.sagemaker.command import container_command
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
 from asyncjobx_aws.tags import job_tags
@@ -36,7 +37,9 @@ def render(submission: Submission[SageMakerOptions], region: str) -> dict[str, A
     options, role = submission.options, submission.app.roles[0]
     _check_options(submission, role)
     command = container_command(
-        dataclasses.replace(role, env={**options.environment, **role.env}), submission.app_id
+        dataclasses.replace(role, env={**options.environment, **role.env}),
+        submission.app_id,
+        make_output_dir=submission.output_dir is not None,
     )
     output_path = options.output_path or f"s3://{default_bucket(options, region)}/"
     record = JobRecord.encode(submission, _RECORD_PARTS * _PART_LENGTH)
@@ -108,6 +111,11 @@ def render(submission: Submission[SageMakerOptions], region: str) -> dict[str, A
     apply_overlay(request, get_overlay(submission.app, "aws_sagemaker", "CreateTrainingJob"))
     apply_overlay(request, get_overlay(filled, "aws_sagemaker", "CreateTrainingJob"))
     check(submission, request)
+    if outputs_are_lost(submission, _lasting_folders(request)):
+        submission.warn(
+            "aws_sagemaker: output_root is neither in the checkpoint folder nor on a writable file "
+            "system channel, so pull will not find the outputs; set the option checkpoint_s3_uri"
+        )
     return request
 
 
@@ -180,6 +188,18 @@ def _stopping_condition(submission: Submission[SageMakerOptions]) -> dict[str, i
     run = min(limits, default=_ONE_DAY)
     wait = (options.max_wait or run) if options.use_spot_instances else None
     return {"MaxRuntimeInSeconds": run, "MaxWaitTimeInSeconds": wait}
+
+
+def _lasting_folders(request: object) -> list[str]:
+    """Not /opt/ml/model: that is uploaded under the job's name, which no `output_url` can cover."""
+    folders = [
+        f"/opt/ml/input/data/{text(channel, 'ChannelName')}"
+        for channel in items(request, "InputDataConfig")
+        if text(channel, "DataSource", "FileSystemDataSource", "FileSystemAccessMode") == "rw"
+    ]
+    if text(request, "CheckpointConfig", "S3Uri"):
+        folders.append(text(request, "CheckpointConfig", "LocalPath") or "/opt/ml/checkpoints")
+    return folders
 
 
 def _model_channel(options: SageMakerOptions) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from asyncjobx import (
     AsyncJobXError,
     BackendUnavailableError,
     SubmitUnknownError,
+    UnknownAppError,
 )
 from asyncjobx.plugins import (
     Capabilities,
@@ -32,11 +33,18 @@ from asyncjobx.plugins import (
 from asyncjobx_aws.client import Client, common_prefix
 from asyncjobx_aws.cloudwatch import CloudWatch, LogStream
 from asyncjobx_aws.errors import BadCredentials, Refused, Unanswered
-from asyncjobx_aws.options import REMEMBERED, find_region
+from asyncjobx_aws.options import REMEMBERED, checked_region, find_region
 from asyncjobx_aws.replies import answer, moment, text
 from asyncjobx_aws.sagemaker import render
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
-from asyncjobx_aws.sagemaker.status import LOG_GROUP, log_sources, read_job, record_of
+from asyncjobx_aws.sagemaker.status import (
+    LOG_GROUP,
+    log_sources,
+    read_job,
+    read_last_status,
+    record_of,
+    uid_of,
+)
 
 _JOBS_PER_PAGE_COST = 10  # a page of the listing takes as much of its quota as this many describes
 _LISTED_DAYS = 30
@@ -56,9 +64,15 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         max_id_length=63,
         max_roles=1,
         needs_image=True,
+        secret_advice=(
+            "keep it in Secrets Manager, let the IAM role in the option `role` read it, and have "
+            "the job fetch it (see docs/schedulers/aws_sagemaker.md)"
+        ),
         time_limit=True,
         workspace="docker",
         overlays="aws_sagemaker",
+        uids=True,
+        outputs="root",
         poll_interval=5.0,
         min_poll_gap=0.2,
         listing_lag=5.0,
@@ -69,7 +83,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
 
     def __init__(self, context: SchedulerContext[SageMakerOptions]) -> None:
         super().__init__(context)
-        self._region = context.location
+        self._region = checked_region(context.location, context.options)
         self._client = Client("sagemaker", self._region, context.options)
         self._s3 = Client("s3", self._region, context.options)
         self._cloudwatch = CloudWatch(self._region, context.options)
@@ -85,11 +99,11 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
     def plan(self, submission: Submission[SageMakerOptions]) -> dict[str, Any]:
         return render.render(submission, self._region)
 
-    async def submit(self, submission: Submission[SageMakerOptions], request: Any) -> None:
+    async def submit(self, submission: Submission[SageMakerOptions], request: Any) -> str | None:
         render.check(submission, request)
         # Asking first also keeps a full quota from refusing the repeat of the job that fills it.
-        if not submission.id_is_new and await self._exists(submission):
-            return
+        if not submission.id_is_new and (uid := await self._earlier(submission)):
+            return uid
         await self._make_default_bucket(submission.options, request)
         try:
             if not text(await self._client.call("CreateTrainingJob", **request), "TrainingJobArn"):
@@ -99,11 +113,12 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         except BadCredentials:
             raise
         except Refused as error:
-            if await self._exists(submission):
-                return
+            if uid := await self._earlier(submission):
+                return uid
             if error.code == "ResourceInUse":
                 raise SubmitUnknownError(submission.handle, str(error)) from error
             raise
+        return submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         """Of many apps, only those are described that the listing shows to have changed."""
@@ -115,11 +130,15 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             versions = await self._versions(earliest - timedelta(seconds=1), prefix, pages)
         return await self._statuses(app_ids, versions)
 
-    async def cancel(self, app_id: str) -> None:
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        # SageMaker stops and deletes by name alone, so the run is checked right before each.
+        if not (job := await self._job_of_run(app_id, uid)):
+            return
         try:
-            await self._client.call("StopTrainingJob", TrainingJobName=app_id)
+            await self._client.call_once("StopTrainingJob", TrainingJobName=app_id)
         except Refused:
-            if text(await self._describe(app_id), "TrainingJobStatus") == "InProgress":
+            job = await self._job_of_run(app_id, uid_of(job))
+            if text(job, "TrainingJobStatus") == "InProgress":
                 raise
 
     async def list(self) -> Mapping[str, AppStatus]:
@@ -131,14 +150,21 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             raise errors[0]
         return {name: status for name, status in found.items() if isinstance(status, AppStatus)}
 
-    async def delete(self, app_id: str) -> None:
-        if read_job(await self._describe(app_id), self._region):
-            streams = await self._cloudwatch.streams(LOG_GROUP, f"{app_id}/")
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
+        if uid is None:  # a submit is one call, so an interrupted one leaves nothing
+            return
+        # Listed before the check, so that none of them is a later run's.
+        streams = await self._cloudwatch.streams(LOG_GROUP, f"{app_id}/")
+        if read_job(await self._job_of_run(app_id, uid), self._region):
             # The job goes first: if SageMaker refuses, its logs must stay.
-            await self._client.call("DeleteTrainingJob", TrainingJobName=app_id)
+            await self._client.call_once("DeleteTrainingJob", TrainingJobName=app_id)
+            self._seen.pop(app_id, None)
+            self._streams.pop(app_id, None)
             await self._cloudwatch.delete([LogStream(LOG_GROUP, name) for name in streams])
-        self._seen.pop(app_id, None)
-        self._streams.pop(app_id, None)
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        job = await self._job_of_run(app_id, uid)
+        return read_last_status(job, self._region) if job else None
 
     async def describe(self, app_id: str) -> AppDef | None:
         return record_of(await self._describe(app_id)).app()
@@ -151,7 +177,12 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         # Once every instance has its stream, only a change of status can bring another.
         expected = sum(len(role.replicas) for role in status.roles) * (status.num_restarts + 1)
         if then != status or not 0 < expected <= len(sources):
+            known = streams if then and then.uid == status.uid else {}
             streams = await self._cloudwatch.streams(LOG_GROUP, f"{app_id}/")
+            # A stream bears only the job's name, so a new one may be of a later run.
+            job = await self._describe(app_id) if status.uid and streams != known else None
+            if job and uid_of(job) != status.uid:
+                raise UnknownAppError(status.handle)
             self._streams[app_id] = status, streams
         return log_sources(streams, status)
 
@@ -163,14 +194,20 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         await self._client.close()
         await self._s3.close()
 
-    async def _exists(self, submission: Submission[SageMakerOptions]) -> bool:
+    async def _earlier(self, submission: Submission[SageMakerOptions]) -> str | None:
+        """The uid of the run that an earlier submit of the same app started."""
         job = await self._describe(submission.app_id)
         if text(job, "TrainingJobStatus") == "Deleting":
             message = f"SageMaker is still deleting an earlier {submission.app_id}"
             raise BackendUnavailableError(message, retry_after=2.0)
         if job and record_of(job).fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
-        return job is not None
+        return uid_of(job)
+
+    async def _job_of_run(self, name: str, uid: str | None) -> dict[str, Any] | None:
+        """None if the job of that name is another run's, or is not ours."""
+        job = await self._describe(name)
+        return job if (present := uid_of(job)) and uid in (None, present) else None
 
     async def _describe(self, name: str) -> dict[str, Any] | None:
         try:

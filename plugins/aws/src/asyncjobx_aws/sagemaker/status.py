@@ -11,6 +11,7 @@ from asyncjobx.plugins import JobRecord, LogSource, describe_exit
 from asyncjobx_aws.client import console_url
 from asyncjobx_aws.cloudwatch import LogStream
 from asyncjobx_aws.replies import items, moment, text
+from asyncjobx_aws.runs import run_uid
 from asyncjobx_aws.sagemaker.command import FAILED_REPLICA
 from asyncjobx_aws.sagemaker.render import RECORD_PART
 
@@ -46,6 +47,23 @@ def record_of(job: object) -> JobRecord:
     """Its fingerprint is empty for a job that is not ours."""
     parts = (text(job, "HyperParameters", RECORD_PART.format(n)) for n in itertools.count())
     return JobRecord.decode("".join(itertools.takewhile(bool, parts)))
+
+
+def uid_of(job: object) -> str | None:
+    """None for a job that is not ours. A later job of the same name has the same ARN."""
+    record = record_of(job)
+    identity = f"{text(job, 'TrainingJobArn')} {moment(job, 'CreationTime')}"
+    return run_uid(record, identity) if record.fingerprint else None
+
+
+def read_last_status(job: dict[str, object], region: str) -> AppStatus | None:
+    """How a job that is being deleted had ended."""
+    steps = [text(step, "Status") for step in items(job, "SecondaryStatusTransitions")]
+    ends = [step for step in steps if step in ("Completed", "Failed", "Stopped", *_TIMEOUTS)]
+    if not ends:
+        return None
+    native = "Stopped" if ends[-1] in _TIMEOUTS else ends[-1]
+    return read_job(job | {"TrainingJobStatus": native}, region)
 
 
 def read_job(job: object, region: str) -> AppStatus | None:
@@ -86,6 +104,9 @@ def read_job(job: object, region: str) -> AppStatus | None:
         metadata=record.metadata,
         submit_time=moment(job, "CreationTime"),
         start_time=moment(job, "TrainingStartTime"),
+        uid=uid_of(job),
+        native_id=text(job, "TrainingJobArn") or None,
+        output_dir=record.output_dir,
     )
     if status.is_terminal():
         status.end_time = moment(job, "TrainingEndTime") or moment(job, "LastModifiedTime")
