@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -169,3 +170,53 @@ async def test_a_disk_that_really_fills_up(lab, small_disk):
         async with runner.logs(running) as lines:
             assert [line.text async for line in lines] == ["before"]
     assert Path("ran").read_text() == "x\n"
+
+
+@pytest.mark.parametrize("journal", ["has room", "needs a new block"])
+@pytest.mark.parametrize(
+    ("script", "state"),
+    [
+        ("yes", AppState.RUNNING),
+        ("yes > $ASYNCJOBX_OUTPUT_DIR/full; exit 3", AppState.FAILED),
+    ],
+)
+async def test_the_job_that_filled_the_disk_is_named_and_deleted_at_once(
+    lab, small_disk, script, state, journal
+):
+    Path("code").mkdir()
+    Path("code/train.py").touch()
+    script = f"echo 1 > last.pt; echo $$ > {Path.cwd()}/up; hold {Path.cwd()}/go; {script}"
+    async with Runner(home=small_disk / "home") as runner, asyncio.timeout(60):
+        app = AppDef("job", [lab.role(script)])
+        handle = await runner.submit(app, app_id="a", workspace="code")
+        (path,) = small_disk.glob("home/apps/*/*/a/journal")
+        await lab.until(lambda: Path("up").exists() and b'"spawn"' in path.read_bytes())
+        if journal != "has room":
+            with path.open("a") as file:
+                file.write("\n" * (-path.stat().st_size % os.sysconf("SC_PAGE_SIZE")))
+        async with runner.watch(handle) as events:
+            Path("go").touch()
+            while str(small_disk) not in (status := (await anext(events)).status).msg:
+                pass
+        assert re.search("No space left|is full", status.msg)
+        if state is AppState.FAILED:
+            assert (await runner.wait(handle)).msg.startswith("w[0] exited with code 3; ")
+        assert (await runner.status(handle)).state is state
+        assert Path(await runner.delete(handle), "last.pt").read_text() == "1\n"
+        await runner.delete(handle, outputs=True)
+        (
+            await runner.wait(await runner.submit(AppDef("job", [lab.role("echo")])))
+        ).raise_for_status()
+
+
+async def test_output_waits_for_room_on_a_full_disk(lab, small_disk):
+    handle = await lab.start("touch up; hold go; seq 30000", {"log_dir": str(small_disk)})
+    await lab.until(Path("up").exists)
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "filler").write_bytes(bytes(1 << 20))
+    Path("go").touch()
+    await lab.until(lambda: any("No space" in r.get("text", "") for r in lab.records(handle)))
+    (small_disk / "filler").unlink()
+    status = await lab.wait(handle)
+    assert (status.state, status.msg) == (AppState.SUCCEEDED, "")
+    assert await lab.lines(handle) == [str(number + 1) for number in range(30_000)]

@@ -224,7 +224,7 @@ import os, stat
 real = os.write
 def write(descriptor, data):
     if os.path.exists({str(full)!r}) and stat.S_ISREG(os.fstat(descriptor).st_mode):
-        if data.startswith(b"\\n{{"):
+        if data[:2] == b"\\n{{":
             return real(descriptor, data[:9])
         open({str(refused)!r}, "w").close()
         raise OSError(28, os.strerror(28))
@@ -232,7 +232,7 @@ def write(descriptor, data):
 os.write = write
 """)
     handle = await lab.start("echo ran; hold full; exit 6", max_retries=1)
-    await lab.until(lambda: any("pid" in record for record in lab.records(handle)))
+    await lab.until(lambda: _pids(lab, handle) and _size(lab.folder(handle) / "w.0.0.stdout"))
     full.touch()
     await lab.until(refused.exists)
     with pytest.raises(HomeError, match=r"not started.*No space left"):
@@ -244,6 +244,10 @@ os.write = write
     os.kill((await lab.until(lambda: _pids(lab, handle)[1:]))[0], 9)
     assert (await lab.wait(handle)).msg == "w[0] was killed by SIGKILL"
     assert not Path("never").exists()
+
+
+def _size(path):
+    return path.exists() and path.stat().st_size
 
 
 def _pids(lab, handle):
@@ -288,6 +292,7 @@ async def test_format_1_is_read_and_a_newer_one_is_refused(lab):
     shutil.copytree(Path(__file__).with_name("format-1"), folder)
     status = await lab.runner.status("local:///old")
     assert (status.msg, status.num_restarts) == ("w[0] exited with code 3: no data", 1)
+    assert (status.uid, status.output_dir) == ("d24876931d315276-1", None)
     assert await lab.lines("local:///old") == ["attempt 0", "attempt 1"]
     assert (await lab.runner.describe("local:///old")).roles[0].max_retries == 1
     rewrite(lab, "/old", lambda records: records[0].update(format=2))

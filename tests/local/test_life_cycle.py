@@ -189,7 +189,9 @@ async def test_nothing_else_of_the_submitter_is_inherited(lab):
     with open(reader, "rb") as pipe:
         assert pipe.read() == b""
     (pid,) = await lab.until(lambda: [r["pid"] for r in lab.records(handle) if "pid" in r])
-    await lab.until(lambda: sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"])
+    await lab.until(lambda: sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2", "62", "63"])
+    for writer, reader in ((1, 62), (2, 63)):
+        assert os.path.samefile(f"/proc/{pid}/fd/{writer}", f"/proc/{pid}/fd/{reader}")
     assert os.readlink(f"/proc/{pid}/fd/0") == os.devnull
     fields = dict(
         line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
@@ -244,6 +246,26 @@ async def test_what_cannot_be_honoured_is_refused_or_warned_of(lab):
             await warnings(mounts=[mount])
     with pytest.raises(UsageError, match="grace_period"):
         await lab.start("true", {"grace_period": -1})
+
+
+@pytest.mark.parametrize(
+    ("fields", "where"),
+    [
+        ({"args": ["", "x" * 2**17]}, r"roles\[0\].args\[1\]"),
+        ({"env": {"BIG": "\xe9" * 2**16}}, r"roles\[0\].env.BIG"),
+        ({"args": ["x" * 10**5] * 30}, r"roles\[0\]: its arguments and environment"),
+    ],
+)
+async def test_what_exec_cannot_take_is_refused_at_plan(lab, monkeypatch, fields, where):
+    limits, sysconf = {"SC_ARG_MAX": 2**21, "SC_PAGE_SIZE": 4096}, os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: limits.get(name) or sysconf(name))
+    with pytest.raises(UnsupportedError, match=where):
+        await lab.runner.dryrun(AppDef("job", [Role("w", entrypoint="true", **fields)]))
+
+
+async def test_large_values_that_exec_takes_arrive(lab):
+    env = {f"V{number}": "x" * (2**17 - 4) for number in range(10)}
+    assert await lab.output("echo ${#V9}", env=env) == [str(2**17 - 4)]
 
 
 async def test_an_edited_request_runs_or_is_refused_alone(lab):

@@ -61,9 +61,10 @@ async def test_a_line_without_end_comes_in_pieces(lab):
 
 
 async def test_a_truncated_log_is_a_notice(lab):
-    handle = await lab.start("echo a long first line; hold go; echo new > /dev/stdout")
+    handle = await lab.start("echo a long first line; hold go; echo new")
     async with lab.runner.logs(handle, follow=True) as lines:
         assert (await anext(lines)).text == "a long first line"
+        (lab.folder(handle) / "w.0.0.stdout").write_text("")
         Path("go").touch()
         notice, line = [item async for item in lines]
     assert isinstance(notice, Notice)

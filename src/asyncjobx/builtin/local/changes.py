@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 from asyncjobx.builtin.local import inotify
-from asyncjobx.builtin.local.supervisor import journal, owners
-from asyncjobx.builtin.local.sweep import Sweep, size_of
+from asyncjobx.builtin.local.store import Progress, read_progress
+from asyncjobx.builtin.local.supervisor import owners
+from asyncjobx.builtin.local.sweep import Sweep
 
 # A sweep reports an app after this long, changed or not. Only one that is still watched is polled
 # and so comes back, which is how the others are forgotten.
@@ -60,15 +61,15 @@ class Changes:
             mask = inotify.ATTRIB | inotify.MOVED_FROM | inotify.DELETE
             self._watch = self._events.watch(self._directory, mask, self._on_event)
 
-    def running(self, app_id: str, owner: dict[str, Any], journal_size: int) -> None:
+    def running(self, app_id: str, owner: dict[str, Any], progress: Progress) -> None:
         if not self._listening:
             return
         expiry, is_here = time.monotonic() + _LEASE, owners.is_here(owner, self._here)
         if self._watch is None or not is_here:
-            path = f"{self._directory}/{app_id}/{journal.JOURNAL}"
+            folder = f"{self._directory}/{app_id}"
             self._journals.add(
                 app_id,
-                lambda: size_of(path) != journal_size or time.monotonic() > expiry,
+                lambda: read_progress(folder) != progress or time.monotonic() > expiry,
                 partial(self._report, [app_id]),
             )
         if is_here:

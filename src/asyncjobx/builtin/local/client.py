@@ -10,10 +10,11 @@ import socket
 import subprocess
 import sys
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from asyncjobx.builtin.local.disk import Disk
-from asyncjobx.builtin.local.supervisor import journal, owners, processes
+from asyncjobx.builtin.local.supervisor import journal, layout, owners, processes
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
 
@@ -26,7 +27,7 @@ _BOOTSTRAP = (
 _KEPT = ("LD_", "DYLD_", "LC_", "LANG", "TMPDIR")
 
 Answer = dict[str, str] | None
-"""Empty if all went well, and None if the supervisor ended first."""
+"""Without `problem` if all went well, and None if the supervisor ended first."""
 
 
 class Client:
@@ -36,7 +37,7 @@ class Client:
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[_Connection] | None = None
 
-    async def submit(self, message: bytes) -> Answer:
+    async def submit(self, message: bytes, secrets: Mapping[str, Mapping[str, str]]) -> Answer:
         """Send an app, which will inherit this process's environment as it is now."""
         connection = await self._connect()
         # Comparing the raw values takes a microsecond; decoding them takes fifty.
@@ -44,6 +45,9 @@ class Client:
         if environment != connection.environment:
             connection.environment = dict(environment)
             connection.ask(journal.encode({"event": "environment", "values": dict(os.environ)}))
+        if secrets:
+            values = {role: dict(variables) for role, variables in secrets.items()}
+            connection.ask(journal.encode({"event": "secrets", "values": values}))
         return await connection.ask(message)
 
     async def adopt(self, app_ids: list[str]) -> Answer:
@@ -87,7 +91,7 @@ class _Connection(asyncio.Protocol):
         self.closed = asyncio.Event()
         self._waiting: deque[asyncio.Future[Answer]] = deque()
         self._unsent: list[bytes] = []
-        self._partial = b""
+        self._partial = bytearray()
 
     def ask(self, message: bytes) -> asyncio.Future[Answer]:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
@@ -110,9 +114,11 @@ class _Connection(asyncio.Protocol):
         self.transport = transport
 
     def data_received(self, data: bytes) -> None:
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        for line in lines:
-            self._answer(json.loads(line) if line else {})
+        self._partial += data
+        if b"\n" in data:
+            *lines, self._partial = self._partial.split(b"\n")
+            for line in lines:
+                self._answer(json.loads(line) if line else {})
 
     def connection_lost(self, exc: Exception | None) -> None:
         while self._waiting:
@@ -130,7 +136,8 @@ def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[byte
     directory, owner_id = folder.removesuffix("/"), os.urandom(8).hex()
     lock = owners.lock_path(directory, owner_id)
     with home_errors("start a supervisor"):
-        for name in (owners.LOCKS, journal.CANCELS):
+        # All at once, as a full disk may refuse a folder when it is needed.
+        for name in (owners.LOCKS, journal.CANCELS, layout.OUTCOMES, layout.OUTPUTS):
             os.makedirs(f"{directory}/{name}", exist_ok=True)
         os.close(os.open(lock, os.O_CREAT | os.O_WRONLY, 0o600))
     env = {name: value for name, value in os.environ.copy().items() if name.startswith(_KEPT)}

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from asyncjobx.builtin.local import inotify
 from asyncjobx.builtin.local.disk import Disk
+from asyncjobx.builtin.local.supervisor import journal
 from asyncjobx.builtin.local.supervisor.state import State
 from asyncjobx.builtin.local.sweep import Sweep, size_of
-from asyncjobx.model.errors import HomeError
+from asyncjobx.model.errors import HomeError, UnknownAppError
 from asyncjobx.model.events import Stream
 from asyncjobx.plugins.logs import LogChunk, LogGap, LogIdle, LogItem, LogRequest, LogSource
 
@@ -24,15 +25,17 @@ _STREAMS = {"stdout": Stream.STDOUT, "stderr": Stream.STDERR}
 class _File(NamedTuple):
     path: str
     written_here: bool  # else inotify is blind to it
+    app_folder: str
+    token: str
 
 
 def sources_of(state: State, folder: str, *, written_here: bool) -> list[LogSource]:
-    folder, sources = state.claim.get("logs") or folder, []
+    logs, sources = state.claim.get("logs") or folder, []
     for replica in state.replicas:
         for attempt in range(replica.attempt + 1):
             for suffix, stream in _STREAMS.items():
                 name = f"{replica.file_stem(attempt)}.{suffix}"
-                file = _File(f"{folder}/{name}", written_here)
+                file = _File(f"{logs}/{name}", written_here, folder, state.token)
                 sources.append(
                     LogSource(name, replica.role_name, replica.number, attempt, stream, file)
                 )
@@ -49,18 +52,22 @@ class LogReader:
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         file: _File = request.source.ref
         offset, last_bytes = request.offset, request.last_bytes
-        end = None
+        end, uid = None, request.uid or file.token
         while True:
             try:
                 data, start, size = await self._disk.read(file.path, _read, offset, last_bytes)
+                # A run never gets its id back, so if it still has it, these bytes were its own.
+                token = await self._disk.read(file.app_folder, journal.read_token)
             except OSError as error:
                 raise HomeError(f"cannot read a log: {error}") from error
+            if token not in (uid, None):
+                raise UnknownAppError(f"local:///{request.app_id}")
             if size is None and not request.follow:
                 folder = os.path.dirname(file.path)
                 if not await self._disk.read(folder, os.path.isdir):
                     yield LogGap(f"{folder} has been removed")
             if start < offset:
-                yield LogGap("the job truncated its log; write to /dev/stderr with >>, not >")
+                yield LogGap("the log file was truncated")
             if data or start < offset:
                 yield LogChunk(data, start)
             offset, last_bytes = start + len(data), None

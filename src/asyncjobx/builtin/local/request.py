@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from asyncjobx.builtin.local.supervisor import layout
 from asyncjobx.model.app import Role
 from asyncjobx.model.errors import InvalidOptionError, UnsupportedError, UsageError
 from asyncjobx.model.macros import macros
@@ -18,6 +19,9 @@ from asyncjobx.plugins.scheduler import Submission
 
 _TORCHX_IMAGE = "ghcr.io/pytorch/torchx:"  # the default of its components, which nobody chose
 _REPLICA_ENV = replica_env(replica_id=macros.replica_id, attempt="0", rank0_host="localhost")
+_ALWAYS_FITS = 8 * 1024  # characters: most roles are smaller, and need no exact count
+_ADDED_AT_SPAWN = 2 * 1024  # bytes of the variables that the supervisor sets
+_POINTER = 8
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,30 @@ class Machine:
     cpus: int
     memory_mb: int
     has_gpu: bool
+    max_exec_bytes: int
+    """For all of a program's arguments and variables together."""
+    max_string_bytes: int
 
     @classmethod
     def inspect(cls) -> Machine:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
         has_gpu = any(map(os.path.exists, drivers)) or bool(shutil.which("nvidia-smi"))
-        return cls(os.cpu_count() or 1, memory >> 20, has_gpu or sys.platform == "darwin")
+        has_gpu = has_gpu or sys.platform == "darwin"
+        total = os.sysconf("SC_ARG_MAX")
+        string = 32 * os.sysconf("SC_PAGE_SIZE") if sys.platform == "linux" else total
+        return cls(os.cpu_count() or 1, memory >> 20, has_gpu, total, string)
 
 
-def render(submission: Submission[LocalOptions], machine: Machine) -> dict[str, Any]:
+def snapshots_of(submission: Submission[LocalOptions]) -> list[str]:
+    """The folders to copy for the run. Roles that have the same workspace share one copy."""
+    folders = (role.workspace.directory for role in submission.app.roles if role.workspace)
+    return [folder for folder in dict.fromkeys(folders) if folder]
+
+
+def render(
+    submission: Submission[LocalOptions], machine: Machine, directory: str
+) -> dict[str, Any]:
     options = submission.options
     if not options.grace_period >= 0:
         raise InvalidOptionError("grace_period", "grace_period cannot be negative")
@@ -62,8 +80,13 @@ def render(submission: Submission[LocalOptions], machine: Machine) -> dict[str, 
         raise UsageError("the working directory no longer exists") from None
     for index, role in enumerate(submission.app.roles):
         _check(submission, role, f"roles[{index}]", machine)
+        _check_size(role, f"roles[{index}]", machine)
+    copies = {
+        snapshot: f"{layout.workspace_folder(directory, submission.uid)}/{number}"
+        for number, snapshot in enumerate(snapshots_of(submission))
+    }
     return {
-        "roles": [_role(role, submission.app_id, cwd) for role in submission.app.roles],
+        "roles": [_role(role, submission.app_id, cwd, copies) for role in submission.app.roles],
         "after": list(submission.after),
         "time_limit": submission.app.time_limit,
         "grace_period": options.grace_period,
@@ -74,8 +97,9 @@ def render(submission: Submission[LocalOptions], machine: Machine) -> dict[str, 
     }
 
 
-def _role(role: Role, app_id: str, cwd: str) -> dict[str, Any]:
-    folder = (role.workspace and role.workspace.directory) or cwd
+def _role(role: Role, app_id: str, cwd: str, copies: dict[str, str]) -> dict[str, Any]:
+    snapshot = role.workspace and role.workspace.directory
+    folder = copies[snapshot] if snapshot else cwd
     return {
         "name": role.name,
         "command": [role.entrypoint, *role.args],
@@ -87,6 +111,28 @@ def _role(role: Role, app_id: str, cwd: str) -> dict[str, Any]:
         "max_retries": role.max_retries,
         "retry_policy": role.retry_policy.value,
     }
+
+
+def _check_size(role: Role, at: str, machine: Machine) -> None:
+    """Refuse what `exec` would, which an app with `after` might otherwise learn hours later."""
+    if sum(map(len, (*role.args, *role.env, *role.env.values()))) < _ALWAYS_FITS:
+        return
+    texts = {f"{at}.args[{number}]": word for number, word in enumerate(role.args)}
+    texts |= {f"{at}.env.{k}": f"{k}={v}" for k, v in {**os.environ, **role.env}.items()}
+    sizes = {where: len(os.fsencode(text)) + 1 for where, text in texts.items()}
+    advice = "pass large values in a file"
+    for where, size in sizes.items():
+        if size > machine.max_string_bytes:
+            raise UnsupportedError(
+                f"{where}: it takes {size:,} bytes, and this machine starts no program with an "
+                f"argument or variable over {machine.max_string_bytes:,}; {advice}"
+            )
+    total = sum(sizes.values()) + _POINTER * len(sizes) + _ADDED_AT_SPAWN
+    if total > machine.max_exec_bytes:
+        raise UnsupportedError(
+            f"{at}: its arguments and environment take {total:,} bytes, and this machine starts "
+            f"no program with over {machine.max_exec_bytes:,}; {advice}"
+        )
 
 
 def _check(submission: Submission[LocalOptions], role: Role, at: str, machine: Machine) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shutil
+import threading
+import time
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +16,10 @@ from asyncjobx.builtin.local.client import Client
 from asyncjobx.builtin.local.disk import Disk
 from asyncjobx.builtin.local.gpus import Gpus
 from asyncjobx.builtin.local.logs import LogReader, sources_of
-from asyncjobx.builtin.local.request import LocalOptions, Machine, render
+from asyncjobx.builtin.local.outputs import RunOutputs, copy_snapshots
+from asyncjobx.builtin.local.request import LocalOptions, Machine, render, snapshots_of
 from asyncjobx.builtin.local.store import Entry
-from asyncjobx.builtin.local.supervisor import journal, owners
+from asyncjobx.builtin.local.supervisor import journal, layout, owners
 from asyncjobx.builtin.local.sweep import Sweep
 from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import (
@@ -27,14 +31,24 @@ from asyncjobx.model.errors import (
     UnknownAppError,
     UnsupportedError,
     UsageError,
+    WorkspaceError,
 )
 from asyncjobx.model.mounts import BindMount
 from asyncjobx.model.serial import app_from_dict
-from asyncjobx.model.status import AppStatus
+from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.logs import LogItem, LogRequest, LogSource
-from asyncjobx.plugins.scheduler import Capabilities, Scheduler, SchedulerContext, Submission
+from asyncjobx.plugins.outputs import Outputs
+from asyncjobx.plugins.scheduler import (
+    Capabilities,
+    Scheduler,
+    SchedulerContext,
+    Submission,
+    new_uid,
+)
 
 _APPS_PER_TRIP = 200
+_LONG_CALLS = 2  # copies, or deletes, at a time: the loop's threads are shared with other work
+_CLEAN_UP_INTERVAL = 3600
 
 
 class LocalScheduler(Scheduler[LocalOptions]):
@@ -52,6 +66,9 @@ class LocalScheduler(Scheduler[LocalOptions]):
         in_place=True,
         remote=False,
         keeps_records=True,
+        uids=True,
+        outputs="own",
+        secrets=True,
         poll_interval=30.0,  # only a safety net: `changes` tells of everything
         max_poll_interval=60.0,
         max_concurrent_submits=128,
@@ -73,17 +90,52 @@ class LocalScheduler(Scheduler[LocalOptions]):
         self._supervisors = Sweep(disk, pause=1.0, share=0.003)
         self._changes = Changes(directory, self._here, events, self._files, self._supervisors)
         self._logs = LogReader(disk, events, self._files)
+        self._copying = asyncio.Semaphore(_LONG_CALLS)
+        self._deleting = asyncio.Semaphore(_LONG_CALLS)
+        self._next_clean_up = 0.0
 
     def plan(self, submission: Submission[LocalOptions]) -> dict[str, Any]:
-        return render(submission, self._machine)
+        return render(submission, self._machine, self._directory)
 
-    async def submit(self, submission: Submission[LocalOptions], request: Any) -> None:
+    async def submit(self, submission: Submission[LocalOptions], request: Any) -> str:
+        if not (snapshots := snapshots_of(submission)):
+            return await self._send(submission, request)
+        if (entry := await self._entry(submission.app_id)) and entry.state:  # nothing to copy
+            if entry.state.app["fingerprint"] != submission.fingerprint:
+                raise AppExistsError(submission.handle)
+            return entry.state.token
+        name = journal.DRAFT + new_uid()
+        draft = layout.workspace_folder(self._directory, name)
+        try:
+            await self._copy(snapshots, draft)
+            uid = await self._send(submission, request, draft=name)
+        except SubmitUnknownError:
+            raise  # a supervisor may yet take the draft; if not, a later clean-up removes it
+        except AsyncJobXError:
+            await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+            raise
+        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)  # left after a repeat
+        return uid
+
+    async def _copy(self, snapshots: Sequence[str], draft: str) -> None:
+        cancelled = threading.Event()
+        try:
+            async with self._copying:
+                await asyncio.to_thread(copy_snapshots, snapshots, draft, cancelled)
+        except OSError as error:
+            raise WorkspaceError(f"cannot copy the workspace to {draft}: {error}") from error
+        finally:
+            cancelled.set()
+
+    async def _send(self, submission: Submission[LocalOptions], request: Any, **more: str) -> str:
         app, handle = submission.app, submission.handle
         if submission.options.auto_set_cuda_visible_devices:
             request = await self._gpus.assign(app, request)
         record = {
             "event": "app",
             "id": submission.app_id,
+            "uid": submission.uid,
+            **more,
             "name": app.name,
             "metadata": {k: v for k, v in app.metadata.items() if isinstance(v, str)},
             "fingerprint": submission.fingerprint,
@@ -94,7 +146,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
             message = journal.encode(record)
         except journal.MALFORMED as error:
             raise UsageError(f"the request must be JSON: {error}") from None
-        answer = await self._client.submit(message)
+        answer = await self._client.submit(message, submission.secret_values)
         if answer is None:
             raise SubmitUnknownError(handle, "the supervisor ended before it answered")
         match answer.get("problem"):
@@ -106,8 +158,10 @@ class LocalScheduler(Scheduler[LocalOptions]):
                 raise UsageError(answer["detail"])
             case "disk":
                 raise HomeError(
-                    f"cannot record {handle}, so it was not started: {answer['detail']}"
+                    f"cannot record {handle} in {self._directory}, so it was not started: "
+                    f"{answer['detail']}"
                 )
+        return answer.get("uid", submission.uid)
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         self._changes.before_poll()
@@ -127,9 +181,9 @@ class LocalScheduler(Scheduler[LocalOptions]):
                         abandoned.append(app_id)
         return replies | await self._rescue(abandoned) if abandoned else replies
 
-    async def cancel(self, app_id: str) -> None:
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
         entry = await self._entry(app_id)
-        if entry and entry.state and not entry.state.end:
+        if entry and entry.state and not entry.state.end and uid in (None, entry.state.token):
             await self._disk.in_thread(
                 store.request_cancel, self._directory, entry.state, self._here
             )
@@ -138,8 +192,24 @@ class LocalScheduler(Scheduler[LocalOptions]):
         replies = await self.poll(await self._disk.in_thread(store.app_ids, self._directory))
         return {app_id: reply for app_id, reply in replies.items() if isinstance(reply, AppStatus)}
 
-    async def delete(self, app_id: str) -> None:
-        await self._disk.in_thread(store.delete, self._directory, app_id)
+    async def delete(self, app_id: str, uid: str | None = None) -> str | None:
+        if uid is None:  # an id is claimed in one step, so an interrupted submit holds none
+            return None
+        async with self._deleting:
+            kept = await asyncio.to_thread(store.delete, self._directory, app_id, uid)
+        if time.monotonic() >= self._next_clean_up:
+            self._next_clean_up = time.monotonic() + _CLEAN_UP_INTERVAL
+            await asyncio.to_thread(store.clean_up, self._directory)
+        return kept
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        state = await self._disk.in_thread(layout.deleted_outcome, self._directory, uid)
+        if state is None or state not in AppState.__members__:
+            return None
+        return AppStatus(AppState[state], msg="the app was deleted", uid=uid, native_id=uid)
+
+    def outputs(self, app_id: str, status: AppStatus) -> Outputs:
+        return RunOutputs(self._directory, app_id, status.uid or "")
 
     async def describe(self, app_id: str) -> AppDef | None:
         entry = await self._entry(app_id)
@@ -150,7 +220,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         entry = await self._entry(app_id)
-        if not (entry and entry.state):
+        if not (entry and entry.state and status.uid in (None, entry.state.token)):
             return []
         here = owners.is_here(entry.state.owner, self._here)
         return sources_of(entry.state, f"{self._directory}/{app_id}", written_here=here)
@@ -188,7 +258,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
         if entry.state and entry.state.end:
             self._changes.ended(app_id, entry.state.owner)
         elif entry.state:
-            self._changes.running(app_id, entry.state.owner, entry.size)
+            self._changes.running(app_id, entry.state.owner, entry.progress)
         return entry.status
 
     async def _is_gone(self, owner: dict[str, Any]) -> bool:

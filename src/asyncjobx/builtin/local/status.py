@@ -39,6 +39,9 @@ def status_of(state: State) -> AppStatus:
         metadata=state.app["metadata"],
         submit_time=datetime.fromtimestamp(state.claim["time"], UTC),
         start_time=datetime.fromtimestamp(launch["time"], UTC) if launch else None,
+        uid=state.token,
+        native_id=state.token,
+        output_dir=state.claim.get("outputs"),
     )
     if end:
         status.state, status.msg = _ENDS[end["state"]], end.get("cause", "")
@@ -47,6 +50,8 @@ def status_of(state: State) -> AppStatus:
             _explain_failure(status, state, end)
     elif state.after:
         status.msg = f"waiting for {', '.join(state.after)}"
+    if state.note:
+        status.msg = f"{status.msg}; {state.note}" if status.msg else state.note
     return status
 
 

@@ -11,6 +11,7 @@ from .state import STARTING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .relay_client import Relays
     from .state import Record, State
 
 
@@ -27,6 +28,7 @@ class Run:
         self.index = index
         self.pid, self.launched, self.seen = replica.pid, replica.launched, replica.seen
         self.marker = spawning.marker(app.state, index)
+        self.stem = replica.file_stem(replica.attempt)
         self.grace: float = app.state.request["grace_period"]
 
 
@@ -36,6 +38,8 @@ class App:
         self.id: str = state.app["id"]
         self.state = state
         self.environment = environment
+        self.secrets: dict[str, dict[str, str]] = {}
+        """By role and variable. They are never on disk either."""
         self.writer = journal.Writer(folder, state.token)
         self.logs: str = state.claim.get("logs") or folder
         self.runs: dict[int, Run] = {}
@@ -45,6 +49,10 @@ class App:
     def record(self, record: Record) -> None:
         self.state.apply(record)
         self.writer.add(record)
+
+    def note(self, text: str) -> None:
+        if text != self.state.note and not self.state.end:
+            self.record({"event": "note", "text": text})
 
     def stop(self, state: str, cause: str = "", replica: int | None = None) -> None:
         """Settle how the app ends, unless that is settled."""
@@ -58,6 +66,8 @@ class App:
         if code != 0:
             record |= spawning.error_report(self.state, self.state.replicas[run.index], self.logs)
         self.record(record)
+        if code and not self.state.note and _is_full(self.writer.folder):
+            self.note(f"the disk that holds {self.writer.folder} is full")
 
     def launch_if_ready(self) -> None:
         state = self.state
@@ -81,18 +91,21 @@ class App:
                 return False
         return True
 
-    def spawn_next(self) -> Run | None:
+    def spawn_next(self, relays: Relays) -> Run | None:
         index = next(iter(self.starting))
         program = self.starting.pop(index)
         if self.state.replicas[index].phase != STARTING:
             return None
+        run = Run(self, index)
         try:
-            pid = spawning.spawn(self.state, index, program, self.environment or {}, self.logs)
+            spawning.make_output_folder(self.state.claim["outputs"])
+            fields = relays.spawn(run, lambda files: spawning.spawn(self, index, program, files))
         except (OSError, *journal.MALFORMED) as error:
             self._cannot_start(index, error)
             return None
-        self.record({"event": "spawn", "replica": index, "pid": pid, "clock": clock()})
-        run = self.runs[index] = Run(self, index)
+        run.pid, run.seen = fields["pid"], clock()
+        self.record({"event": "spawn", "replica": index, **fields, "clock": run.seen})
+        self.runs[index] = run
         return run
 
     def end_if_over(self) -> None:
@@ -103,6 +116,16 @@ class App:
     def _cannot_start(self, index: int, error: Exception) -> None:
         program = self.state.roles[self.state.replicas[index].role]["command"][:1]
         why = getattr(error, "strerror", None) or f"the request is malformed ({error!r})"
+        if self.secrets and not isinstance(error, OSError):
+            why = "the request is malformed"  # the error may quote a secret
         if isinstance(error, FileNotFoundError) and error.filename and os.path.isdir(self.logs):
             why = "the interpreter that it names does not exist"
         self.stop("FAILED", f"cannot start {' '.join(map(repr, program))}: {why}", index)
+
+
+def _is_full(path: str) -> bool:
+    try:
+        disk = os.statvfs(path)
+    except OSError:
+        return False
+    return bool((disk.f_blocks and not disk.f_bavail) or (disk.f_files and not disk.f_favail))

@@ -20,7 +20,7 @@ class Channel:
         self.is_open = True
         self.lines: list[bytes] = []
         self.unsent = b""
-        self._partial = b""
+        self._partial = bytearray()
 
     def receive(self) -> None:
         try:
@@ -30,8 +30,11 @@ class Channel:
         except OSError:
             data = b""
         # The half line of a submitter that was killed is never acted on.
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        self.lines += lines
+        self._partial += data
+        if b"\n" in data:
+            *lines, rest = bytes(self._partial).split(b"\n")
+            self.lines += lines
+            self._partial = bytearray(rest)
         self.is_open = bool(data)
 
     def reply(self, answer: Record) -> None:

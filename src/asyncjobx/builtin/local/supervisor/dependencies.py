@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import journal, owners, recovery
+from . import journal, layout, owners, recovery
 from .processes import clock
 
 TYPE_CHECKING = False
@@ -42,7 +42,7 @@ class Dependencies:
             try:
                 state = journal.load(f"{engine.directory}/{app_id}")
                 if state is None or state.token != token:
-                    self._release(token, None)
+                    self._release(token, layout.deleted_outcome(engine.directory, token))
                 elif state.end:
                     self._release(token, state.end["state"])
                 elif owners.is_gone(engine.directory, state.owner, engine.owner):

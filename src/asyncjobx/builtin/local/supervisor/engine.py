@@ -8,12 +8,14 @@ import os
 from . import journal, processes
 from .dependencies import Dependencies
 from .processes import clock
+from .relay_client import Relays
 from .stopping import Stopper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .app import App, Run
-    from .state import Record
+    from .environments import Environments
+    from .state import Record, State
 
 _ROUND = 1.0  # between looks for other hosts' cancel requests, and tries at a full disk
 _ADOPTED_PAUSE = 0.1
@@ -21,11 +23,15 @@ _NEVER = float("inf")
 
 
 class Engine:
-    def __init__(self, directory: str, owner: Record, reaper: int | None) -> None:
+    def __init__(
+        self, directory: str, owner: Record, reaper: int | None, environments: Environments
+    ) -> None:
         self.directory = directory
         self.owner = owner
         self.apps: dict[str, App] = {}
         """By token, until their end is on disk."""
+        self.environments = environments
+        self.relays = Relays(self._finished, lambda run: self.touch(run.app))
         self._running: dict[int, Run] = {}
         self._stopper = Stopper(self._running, reaper)
         self._dependencies = Dependencies(self)
@@ -40,6 +46,7 @@ class Engine:
         self.apps[app.state.token] = app
         self._dependencies.add(app)
         for run in app.runs.values():
+            self.relays.inherit(run)
             if run.exited:
                 self._stopper.stop(run)
             else:
@@ -84,8 +91,7 @@ class Engine:
 
     def sweep(self) -> None:
         for run in self._stopper.sweep():
-            del run.app.runs[run.index]
-            self.touch(run.app)
+            self.relays.drain(run)
 
     def take_cancels(self) -> None:
         for token in journal.names(f"{self.directory}/{journal.CANCELS}"):
@@ -117,7 +123,7 @@ class Engine:
         # A launch that is not on disk could be repeated by whoever takes over.
         if app.starting and app.writer.flush():
             while app.starting:
-                if run := app.spawn_next():
+                if run := app.spawn_next(self.relays):
                     self._running[run.pid] = run
                     app.writer.flush(announce=False)
         while state.unwanted:
@@ -131,6 +137,7 @@ class Engine:
         app.end_if_over()
         if not app.writer.flush():
             self._unwritten[app] = None
+            app.writer.summarize(*_outcome(state))
         elif state.end:
             self._forget(app, state.end["state"])
 
@@ -144,11 +151,18 @@ class Engine:
         app = run.app
         del self._running[run.pid]
         app.exited(run, code)
-        if self._stopper.exited(run):
-            del app.runs[run.index]
+        if nothing_left := self._stopper.exited(run):
+            self.relays.drain(run)
         app.end_if_over()
-        app.writer.flush()
+        # When only the relay's answer is missing, watchers are woken once, by the next record.
+        app.writer.flush(announce=not (nothing_left and list(app.runs) == [run.index]))
         self.touch(app)
+
+    def _finished(self, run: Run) -> None:
+        """The attempt's processes are gone, and its output is in its logs."""
+        if run.app.runs.get(run.index) is run:  # a stop may have come while it was draining
+            del run.app.runs[run.index]
+            self.touch(run.app)
 
     def _poll_adopted(self) -> None:
         began = clock()
@@ -162,9 +176,21 @@ class Engine:
     def _forget(self, app: App, state: str) -> None:
         del self.apps[app.state.token]
         self._dependencies.ended(app, state)
+        if app.secrets and (key := app.state.claim["secrets"]):
+            self.environments.erase(key)
+        app.secrets = {}
         self._timed.discard(app.state.token)
         if len(self._deadlines) > 2 * len(self._timed):
             self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._timed)
+
+
+def _outcome(state: State) -> list[object]:
+    """How an app has ended, in brief: its state, and the replica that failed with its code."""
+    if not (end := state.end):
+        return []
+    index = end.get("replica")
+    code = None if index is None or end.get("cause") else state.replicas[index].code
+    return [end["state"], index, code]
 
 
 _PEEK = hasattr(os, "waitid")

@@ -1,26 +1,32 @@
-"""The submitter's environments, kept where the standby finds them and nobody else does."""
+"""Environments and secrets, kept where the standby finds them and nobody else does."""
 
 from __future__ import annotations
 
 import json
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .state import Record
+
 
 class Environments:
     """A file without a name, as environments hold secrets. A key is `[offset, length]`."""
 
     def __init__(self) -> None:
+        self.in_memory = False
         try:
             self._descriptor = os.memfd_create("environments")
+            self.in_memory = True
         except (AttributeError, OSError):
             import tempfile
 
             self._descriptor, path = tempfile.mkstemp()
             os.unlink(path)
         self._size = 0
-        self._loaded: dict[int, dict[str, str]] = {}
+        self._loaded: dict[int, Record] = {}
 
-    def store(self, environment: dict[str, str]) -> list[int] | None:
+    def store(self, environment: Record) -> list[int] | None:
         data = json.dumps(environment).encode()
         try:
             if os.pwrite(self._descriptor, data, self._size) < len(data):
@@ -30,10 +36,15 @@ class Environments:
         self._size += len(data)
         return [self._size - len(data), len(data)]
 
-    def load(self, key: list[int] | None) -> dict[str, str] | None:
+    def load(self, key: list[int] | None) -> Record | None:
         if key is None:
             return None
         offset, length = key
         if offset not in self._loaded:
             self._loaded[offset] = json.loads(os.pread(self._descriptor, length, offset))
         return self._loaded[offset]
+
+    def erase(self, key: list[int]) -> None:
+        offset, length = key
+        self._loaded.pop(offset, None)
+        os.pwrite(self._descriptor, bytes(length), offset)

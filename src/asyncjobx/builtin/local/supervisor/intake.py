@@ -6,32 +6,34 @@ import json
 import os
 import time
 
-from . import journal, recovery, spawning
+from . import journal, layout, recovery, spawning
 from .app import App
 from .state import State
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .engine import Engine
-    from .environments import Environments
     from .state import Record
 
 
 class Intake:
-    def __init__(self, engine: Engine, environments: Environments) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._environments = environments
+        self._environments = engine.environments
         self._environment: dict[str, str] = {}
         self._environment_key: list[int] | None = None
-        self._count = 0
+        self._secrets: Record = {}
 
     def handle(self, line: bytes) -> Record:
-        """The answer: nothing if all went well, else `problem` and `detail`."""
+        """The answer: `problem` and `detail`, the `uid` of an earlier submit, or else nothing."""
         try:
             message = json.loads(line)
             if message["event"] == "app":
-                return self._submit(message, line)
-            if message["event"] == "environment":
+                secrets, self._secrets = self._secrets, {}
+                return self._submit(message, line, secrets)
+            if message["event"] == "secrets":  # apart from the app's line, which is journalled
+                self._secrets = message["values"]
+            elif message["event"] == "environment":
                 self._environment = message["values"]
                 self._environment_key = self._environments.store(self._environment)
             elif message["event"] == "adopt":
@@ -39,6 +41,7 @@ class Intake:
                     recovery.adopt(self._engine, app_id)
                 # The Runner reads the journals next, and must find those ended that are over.
                 self._engine.sweep()
+                self._engine.relays.wait_until_drained()
                 self._engine.advance()
         except OSError as error:
             return {"problem": "disk", "detail": str(error)}
@@ -46,10 +49,10 @@ class Intake:
             return {"problem": "usage", "detail": f"the request is malformed ({error!r})"}
         return {}
 
-    def _submit(self, message: Record, line: bytes) -> Record:
+    def _submit(self, message: Record, line: bytes, secrets: Record) -> Record:
         folder = f"{self._engine.directory}/{message['id']}"
         try:
-            answer = self._claim(folder, message, line)
+            answer = self._claim(folder, message, line, secrets)
         except OSError as error:
             answer = {"problem": "disk", "detail": str(error)}
         if answer is None:
@@ -61,20 +64,21 @@ class Intake:
             return {"problem": "exists"}
         if earlier is None:
             return answer
-        return {} if earlier.app["fingerprint"] == message["fingerprint"] else {"problem": "exists"}
+        same = earlier.app["fingerprint"] == message["fingerprint"]
+        return {"uid": earlier.token} if same else {"problem": "exists"}
 
-    def _claim(self, folder: str, message: Record, line: bytes) -> Record | None:
+    def _claim(self, folder: str, message: Record, line: bytes, secrets: Record) -> Record | None:
         """None once the app is ours, else what to answer if no app has the id."""
         engine, request = self._engine, message["request"]
         _check(request)
-        self._count += 1
         claim: Record = {
             "event": "claim",
             "format": journal.FORMAT,
-            "token": f"{engine.owner['id']}-{self._count}",
+            "token": message["uid"],
             "time": time.time(),
             "owner": engine.owner,
             "environment": self._environment_key,
+            "outputs": layout.output_folder(engine.directory, message["id"], message["uid"]),
         }
         for other in request["after"]:
             try:
@@ -92,16 +96,36 @@ class Intake:
                 return taken
             claim["logs"] = spawning.make_log_folder(request["log_dir"], message["id"])
         app, claimed = App(folder, state, self._environment), False
+        if secrets:
+            app.secrets, in_memory = secrets, self._environments.in_memory
+            claim["secrets"] = self._environments.store(secrets) if in_memory else None
+        draft, workspace = None, layout.workspace_folder(engine.directory, state.token)
         try:
+            if "draft" in message:
+                draft = _place(
+                    layout.workspace_folder(engine.directory, message["draft"]), workspace
+                )
             app.launch_if_ready()
-            claimed = app.writer.claim(journal.encode(claim) + line + b"\n")
+            claimed = app.writer.claim(journal.encode(claim) + line + b"\n", engine.owner["id"])
         finally:
+            if not claimed and claim.get("secrets"):
+                self._environments.erase(claim["secrets"])
+            if not claimed and draft:
+                os.rename(workspace, draft)  # for the Runner to remove, which may take long
             if not claimed and "logs" in claim:
                 os.rmdir(claim["logs"])
         if not claimed:
             return taken
         engine.add(app)
         return None
+
+
+def _place(draft: str, folder: str) -> str | None:
+    """Move the Runner's copy of the workspaces into place, unless an earlier try's is there."""
+    if os.path.isdir(folder):
+        return None
+    os.rename(draft, folder)
+    return draft
 
 
 def _check(request: Record) -> None:

@@ -16,6 +16,7 @@ FORMAT = 1
 JOURNAL = "journal"
 CANCELS = ".cancel"
 DRAFT = ".new-"
+UNWRITTEN = "unwritten"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _BLOCK = 32 * 1024
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -30,7 +31,7 @@ class NewerFormatError(DamagedError):
     """A later release wrote the journal."""
 
 
-def encode(record: Record) -> bytes:
+def encode(record: object) -> bytes:
     return _encode(record).encode() + b"\n"
 
 
@@ -47,6 +48,34 @@ def read(folder: str) -> bytes | None:
         return b"".join(blocks)
     finally:
         os.close(descriptor)
+
+
+def read_token(folder: str, dir_fd: int | None = None) -> str | None:
+    """The token of the run that has the folder now, or None if there is no such app."""
+    try:
+        descriptor = os.open(f"{folder}/{JOURNAL}", os.O_RDONLY, dir_fd=dir_fd)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        return token_in(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def token_in(descriptor: int) -> str:
+    """Reads only the start of a journal. One whose token is damaged is named by its inode."""
+    token = os.pread(descriptor, 128, 0).partition(b'"token":')[2].lstrip(b' "').partition(b'"')[0]
+    if token.replace(b"-", b"").isalnum():
+        return token.decode()
+    return f"damaged-{os.fstat(descriptor).st_ino}"
+
+
+def read_unwritten(folder: str) -> str | None:
+    """What `Writer.summarize` left."""
+    try:
+        return os.readlink(f"{folder}/{UNWRITTEN}")
+    except OSError:
+        return None
 
 
 def replay(data: bytes) -> State:
@@ -93,14 +122,16 @@ class Writer:
         self.folder = folder
         self.backlog = b""
         self._token = token
+        self._errno = 0
+        self._summary = ""
 
     def add(self, record: Record) -> None:
         # The extra newline ends whatever an earlier writer left torn.
         self.backlog = (self.backlog or b"\n") + encode(record)
 
-    def claim(self, head: bytes) -> bool:
+    def claim(self, head: bytes, owner_id: str) -> bool:
         """Make the folder appear, whole, unless the id is taken."""
-        draft = f"{self.folder.rpartition('/')[0]}/{DRAFT}{self._token}"
+        draft = f"{self.folder.rpartition('/')[0]}/{DRAFT}{owner_id}-{self._token}"
         self.backlog = head + self.backlog
         os.mkdir(draft)
         try:
@@ -124,18 +155,36 @@ class Writer:
         try:
             descriptor = os.open(f"{self.folder}/{JOURNAL}", os.O_RDWR | os.O_APPEND)
             try:
-                if f'"{self._token}"'.encode() not in os.pread(descriptor, 128, 0):
+                if token_in(descriptor) != self._token:
                     raise FileNotFoundError  # the folder was removed, and its id used again
                 self._write(descriptor)
             finally:
                 os.close(descriptor)
+            if self._summary:
+                self._summary, announce = "", True
+                remove(f"{self.folder}/{UNWRITTEN}")
             if announce:
                 os.utime(self.folder)
         except (FileNotFoundError, NotADirectoryError):
             self.backlog = b""
-        except OSError:
-            pass
+        except OSError as error:
+            self._errno = error.errno or errno.EIO
         return not self.backlog
+
+    def summarize(self, *outcome: object) -> None:
+        """After a failed flush, tell readers why, and the outcome if the app has ended.
+
+        The text is the target of a link, as a short link fits even on a full disk.
+        """
+        if (summary := _encode([self._errno, *outcome])) == self._summary:
+            return
+        try:
+            remove(f"{self.folder}/{UNWRITTEN}")
+            os.symlink(summary, f"{self.folder}/{UNWRITTEN}")
+            self._summary = summary
+            os.utime(self.folder)
+        except OSError:
+            return
 
     def _write(self, descriptor: int) -> None:
         while self.backlog:

@@ -27,14 +27,14 @@ def main(directory: str, owner_id: str) -> None:
 
     supervisor = os.fork()
     owner |= {"pids": [supervisor or os.getpid(), standby], "clock": clock()}
-    engine = Engine(directory, owner, reaper)
+    engine = Engine(directory, owner, reaper, environments)
     if not supervisor:
-        _serve(engine, Channel(socket), Intake(engine, environments))
+        _serve(engine, Channel(socket), Intake(engine))
     else:
         os.close(socket)  # the Runner must notice the supervisor's death
         if _stand_by(supervisor, is_reaper):
             return
-        recovery.take_over(engine, environments, inherited=is_reaper)
+        recovery.take_over(engine, inherited=is_reaper)
         _serve(engine, None, None)
     if not os.fstat(2).st_size:  # else it holds a traceback
         journal.remove(lock)
@@ -74,7 +74,7 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
     while True:
         engine.keep_time()
         engine.advance()
-        readers, writers, until = [signals], [], engine.next_time()
+        readers, writers, until = [signals, *engine.relays.connections], [], engine.next_time()
         if engine.apps:
             busy_at = clock()
         if channel and channel.lines:
@@ -86,6 +86,8 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
         elif not engine.apps:
             return
         ready = select.select(readers, writers, [], max(0.0, until - clock()))[0]
+        for descriptor in ready:
+            engine.relays.receive(descriptor)
         if signals in ready:
             numbers = os.read(signals, 65536)
             engine.reap()

@@ -13,6 +13,8 @@ MARKER = "ASYNCJOBX_LOCAL_RUN"
 """A variable that tells which attempt a process descends from, wherever it has moved."""
 SUPERVISOR = "supervisor:"
 """How the marker of a supervisor starts. One that a job started outlives that job."""
+_RELAY = b"asyncjobx-relay"  # its name: as a fork, it has its supervisor's marker and arguments
+_SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 
 PROC = os.path.exists("/proc/self/stat")
 RESOLUTION = 0.011 if PROC else 2.0
@@ -76,6 +78,10 @@ def marker(pid: int) -> str | None:
     return None
 
 
+def is_relay(pid: int) -> bool:
+    return read(f"/proc/{pid}/comm").strip() == _RELAY
+
+
 def send(pid: int, seen: float, signal: int) -> bool:
     """Signal a process if it is still the one that was seen. False if that is not allowed."""
     try:
@@ -90,11 +96,18 @@ def send(pid: int, seen: float, signal: int) -> bool:
 
 def become_subreaper() -> bool:
     """Have orphaned descendants become this process's children, where the system can."""
+    return _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def become_relay() -> None:
+    _prctl(_SET_NAME, _RELAY)
+
+
+def _prctl(option: int, value: int | bytes) -> bool:
     try:
         import ctypes
 
-        set_child_subreaper = 36
-        return PROC and bool(ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0) == 0)
+        return PROC and bool(ctypes.CDLL(None).prctl(option, value, 0, 0, 0) == 0)
     except (ImportError, OSError, AttributeError):
         return False
 

@@ -16,10 +16,9 @@ from .state import EXITED, RUNNING, STARTING
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .engine import Engine
-    from .environments import Environments
 
 
-def take_over(engine: Engine, environments: Environments, *, inherited: bool) -> None:
+def take_over(engine: Engine, *, inherited: bool) -> None:
     """As the standby, go on with the apps of the supervisor that was its child."""
     apps, owner_id = [], engine.owner["id"]
     for name in journal.names(engine.directory):
@@ -32,9 +31,9 @@ def take_over(engine: Engine, environments: Environments, *, inherited: bool) ->
         except (OSError, journal.DamagedError):
             continue
         if state and not state.end and state.owner["id"] == owner_id:
-            ours = state.claim["owner"]["id"] == owner_id
-            environment = environments.load(state.claim["environment"]) if ours else None
-            apps.append(App(folder, state, environment))
+            apps.append(app := App(folder, state, None))
+            if state.claim["owner"]["id"] == owner_id:
+                _restore_environment(app, engine)
     children = _settled_children(owner_id) if inherited else set()
     unknown = children - {r.pid for app in apps for r in app.state.replicas if r.phase == RUNNING}
     for app in sorted(apps, key=_launch_time):
@@ -80,6 +79,14 @@ def adopt(engine: Engine, app_id: str) -> None:
         os.close(descriptor)
 
 
+def _restore_environment(app: App, engine: Engine) -> None:
+    """An app whose secrets are lost gets no environment, so that nothing starts without them."""
+    claim = app.state.claim
+    secrets = engine.environments.load(claim["secrets"]) if "secrets" in claim else {}
+    if secrets is not None:
+        app.environment, app.secrets = engine.environments.load(claim["environment"]), secrets
+
+
 def _starting(app: App) -> list[int]:
     return [i for i, replica in enumerate(app.state.replicas) if replica.phase == STARTING]
 
@@ -89,9 +96,9 @@ def _launch_time(app: App) -> float:
 
 
 def _settled_children(owner_id: str) -> set[int]:
-    """Our children, once one that was being spawned has stopped looking like the supervisor."""
+    """Our children but for relays, once one that was being spawned has stopped looking like us."""
     while True:
-        children = set(processes.children(os.getpid()))
+        children = {pid for pid in processes.children(os.getpid()) if not processes.is_relay(pid)}
         if not any(processes.marker(pid) == processes.SUPERVISOR + owner_id for pid in children):
             return children
         time.sleep(0.005)
@@ -136,6 +143,7 @@ def _spawned(app: App, index: int, pid: int) -> None:
 
 
 def _restore_runs(app: App, children: set[int], *, visible: bool) -> None:
+    journal.remove(f"{app.writer.folder}/{journal.UNWRITTEN}")
     for index, replica in enumerate(app.state.replicas):
         if replica.phase not in (RUNNING, EXITED):
             continue

@@ -11,12 +11,14 @@ from .processes import MARKER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
+    from .app import App
     from .state import Record, Replica, State
 
 _MACRO = re.compile(r"\$\{(img_root|app_id|replica_id|rank0_env)\}")
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _MAX_ERROR_BYTES = 256 * 1024
-_LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -40,9 +42,9 @@ def find_program(state: State, replica: Replica, inherited: dict[str, str]) -> s
     raise FileNotFoundError(errno.ENOENT, "no such file" if "/" in name else "not found on PATH")
 
 
-def spawn(state: State, index: int, program: str, inherited: dict[str, str], logs: str) -> int:
-    replica = state.replicas[index]
-    role, stem = state.roles[replica.role], f"{logs}/{replica.file_stem(replica.attempt)}"
+def spawn(app: App, index: int, program: str, file_actions: list[Any]) -> int:
+    state, inherited, replica = app.state, app.environment or {}, app.state.replicas[index]
+    role, stem = state.roles[replica.role], f"{app.logs}/{replica.file_stem(replica.attempt)}"
     env = {
         **inherited,
         "PATH": ":".join(_search_path(state, replica, inherited)),
@@ -56,6 +58,8 @@ def spawn(state: State, index: int, program: str, inherited: dict[str, str], log
     for name, value in role["env"].items():
         if name != "PATH" or not state.request["prepend_cwd"]:
             env[name] = _fill(value, role, replica) if "${" in value else value
+    env |= app.secrets.get(role["name"], {})
+    env["ASYNCJOBX_OUTPUT_DIR"] = state.claim["outputs"]
     env["ASYNCJOBX_ATTEMPT"] = str(replica.attempt)
     env[MARKER] = marker(state, index)
     os.chdir(role["cwd"])  # posix_spawn has no other way, and this process has one thread
@@ -64,10 +68,7 @@ def spawn(state: State, index: int, program: str, inherited: dict[str, str], log
             program,
             [_fill(word, role, replica) for word in role["command"]],
             env,
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 1, f"{stem}.stdout", _LOG_FLAGS, 0o666),
-                (os.POSIX_SPAWN_OPEN, 2, f"{stem}.stderr", _LOG_FLAGS, 0o666),
-            ],
+            file_actions=file_actions,
             setsid=True,
             setsigdef=_IGNORED_BY_PYTHON,
         )
@@ -90,6 +91,13 @@ def error_report(state: State, replica: Replica, logs: str) -> Record:
             os.close(descriptor)
     except OSError:
         return {}
+
+
+def make_output_folder(folder: str) -> None:
+    try:
+        os.mkdir(folder)
+    except (FileExistsError, FileNotFoundError):
+        os.makedirs(folder, exist_ok=True)
 
 
 def make_log_folder(log_dir: str, app_id: str) -> str:

@@ -18,6 +18,8 @@ class Replica:
     attempt = -1
     phase = WAITING
     pid = 0
+    relay = ""  # the name of the process that reads its pipes, if it has any
+    pipes: tuple[int, ...] = ()  # their inodes
     launched = 0.0  # the process was born between these two readings of `processes.clock`
     seen = 0.0
     code: int | None = None
@@ -41,6 +43,7 @@ class State:
     end: Record | None = None
     first_launch: Record | None = None
     lost: int | None = None  # a replica whose exit code nobody saw
+    note = ""  # trouble that does not decide the outcome, such as a full disk
 
     def __init__(self, claim: Record, app: Record) -> None:
         self.claim = claim
@@ -73,6 +76,11 @@ class State:
             replica = self.replicas[record["replica"]]
             replica.pid, replica.seen = int(record["pid"]), float(record["clock"])
             replica.phase = RUNNING
+            replica.relay, replica.pipes = record.get("relay", ""), tuple(record.get("pipes", ()))
+        elif event == "relay":
+            self.replicas[record["replica"]].relay = record["relay"]
+        elif event == "note":
+            self.note = record["text"]
         elif event == "exit":
             self._exit(record)
         elif event == "stop":
