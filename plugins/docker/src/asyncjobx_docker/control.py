@@ -90,8 +90,14 @@ class Control:
         async with self._undone_if_refused(submission):
             if request["network"]:
                 await self._daemon.call("POST", "networks/create", request["network"])
-            attempts = [(b, 0, secrets.get(b["Labels"][ROLE_LABEL], {})) for b in bodies]
-            await self._create_all(attempts, held)
+            roles: dict[str, list[_Attempt]] = {}
+            for body in bodies:
+                role = body["Labels"][ROLE_LABEL]
+                roles.setdefault(role, []).append((body, 0, secrets.get(role, {})))
+            for first, *others in roles.values():
+                # The first makes the role's volumes, and Podman fails two that do so at once.
+                await self._create_all([first], held)
+                await self._create_all(others, held)
             await held.during(self._fill_volumes(submission, bodies))
 
     async def _fill_volumes(
