@@ -162,3 +162,27 @@ def sh():
         return AppDef("test", [Role("main", entrypoint="sh", args=["-c", script], **fields)])
 
     return app
+
+
+@pytest.fixture
+def files_in():
+    """The content of each file in a folder, and the target of each link."""
+
+    def read(folder):
+        return {
+            str(path.relative_to(folder)): os.readlink(path)
+            if path.is_symlink()
+            else path.read_bytes()
+            for path in Path(folder).rglob("*")
+            if path.is_symlink() or path.is_file()
+        }
+
+    return read
+
+
+@pytest.fixture
+def project(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    for name in ("same", "edited", "removed"):
+        (project / name).write_text("code\n")
+    return project

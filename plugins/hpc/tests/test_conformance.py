@@ -1,19 +1,50 @@
+import contextlib
+import os
+from pathlib import Path
+
 import pytest
 
 from asyncjobx.testing import SchedulerConformance, Subject
 
 
+@pytest.fixture
+def dump(job_dir, files_in):
+    """The job folders and all that the batch system has stored, scripts and environments too."""
+
+    def of(folder):
+        async def dump():
+            files = {}
+            while not files:
+                with contextlib.suppress(FileNotFoundError):  # a file went while it was read
+                    files = files_in(job_dir) | files_in(folder)
+            return str({name: data for name, data in files.items() if "/secrets/" not in name})
+
+        return dump
+
+    return of
+
+
+def slurm_state():
+    return Path(os.environ["SLURM_CONF"]).with_name("state")
+
+
 @pytest.mark.service("slurm")
 class TestSlurm(SchedulerConformance):
     @pytest.fixture
-    def subject(self, local_cfg, lab):
-        return Subject("slurm", local_cfg, timeout=180, outage=lambda: lab.without("slurmctld"))
+    def subject(self, local_cfg, lab, dump):
+        return Subject(
+            "slurm",
+            local_cfg,
+            timeout=180,
+            outage=lambda: lab.without("slurmctld"),
+            dump=dump(slurm_state()),
+        )
 
 
 @pytest.mark.service("slurm", "sshd")
 class TestSlurmOverSsh(SchedulerConformance):
     @pytest.fixture
-    def subject(self, ssh_cfg, lab):
+    def subject(self, ssh_cfg, lab, dump):
         return Subject(
             "slurm",
             ssh_cfg,
@@ -21,10 +52,11 @@ class TestSlurmOverSsh(SchedulerConformance):
             timeout=180,
             outage=lambda: lab.without("sshd"),
             cut_streams=lambda: lab.control("restart", "sshd"),
+            dump=dump(slurm_state()),
         )
 
 
 class TestLsf(SchedulerConformance):
     @pytest.fixture
-    def subject(self, local_cfg, lsf):
-        return Subject("lsf", local_cfg, timeout=180, outage=lsf.outage)
+    def subject(self, local_cfg, lsf, dump):
+        return Subject("lsf", local_cfg, timeout=180, outage=lsf.outage, dump=dump(lsf.folder))

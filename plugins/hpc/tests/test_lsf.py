@@ -83,7 +83,9 @@ async def test_a_role_with_an_image_runs_in_a_container(
     lsf.set("kill-wait", "1")
     (project := tmp_path / "project").mkdir()
     (data := tmp_path / "data").mkdir()
-    say = 'echo "$TOKEN" >"$ASYNCJOBX_OUTPUT_DIR/$N"; echo in ${LSB_JOBID:-a container} $N $(ls /in)'
+    say = (
+        'echo "$TOKEN" >"$ASYNCJOBX_OUTPUT_DIR/$N"; echo in ${LSB_JOBID:-a container} $N $(ls /in)'
+    )
     (project / "go.sh").write_text(f"trap '' INT TERM; {say}; sleep 900")
     (data / "mounted").touch()
     bench = await bench_for("lsf", local_cfg, host_network=True)

@@ -178,10 +178,11 @@ async def test_a_container_runtime_gets_the_image(bench_for, local_cfg, shims, j
     folder = job_dir / "slurm" / "boxed"
     outcome = await bench.run(app, app_id="boxed")
     out = outcome.status.output_dir
+    mounts = f"{folder}:{folder},{out}:{out},/a:/b"
     assert outcome.said("flags") == [
         f"exec --bind={folder} --bind={out} --bind=/a:/b docker://ubuntu:24.04"
         if container == "apptainer"
-        else f"--container-image=ubuntu:24.04 --container-mounts={folder}:{folder},{out}:{out},/a:/b"
+        else f"--container-image=ubuntu:24.04 --container-mounts={mounts}"
     ]
 
 
