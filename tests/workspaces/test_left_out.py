@@ -58,7 +58,7 @@ def test_tracked_files_travel_unless_our_files_exclude_them(repository, name):
     assert paths(repository) == TRACKED
     assert {path: rule for path, _, rule in listed(repository).left_out} == {
         "pkg/.env": "the default for .env files",
-        "pkg/data/big": "the rule 'data/' at .gitignore:1",
+        "pkg/data/": "the rule 'data/' at .gitignore:1",
         "pkg/key": "the rule 'key' at .gitignore:2",
     }
     (repository / name).write_text("pkg/data/\n")
@@ -125,8 +125,9 @@ def test_the_defaults_yield_only_to_a_rule_that_names_the_file(tree, name, rules
 @pytest.mark.parametrize("name", [".gitignore", ".asyncjobxignore", ".torchxignore"])
 def test_a_bare_carriage_return_ends_no_line(tree, name):
     project = tree("Icon", "Icon\r", "a", "b", "c", {name: "Icon[\r]\r\na\rb\nc\n"})
-    assert (paths(project), listed(project).warnings) == ({"Icon", "a", "b"}, [])
-    assert "is read as one line" in listed(tree({name: "a\rb\r"})).warnings[0]
+    assert paths(project) == {"Icon", "a", "b"}
+    with pytest.raises(WorkspaceError, match=f"{name} has only carriage returns"):
+        listed(tree({name: "a\rb\r"}))
 
 
 def command(text, *more):
@@ -190,11 +191,14 @@ async def test_other_commands_are_not(dryrun, app):
 RULE = "the rule 'out/' at .gitignore:2"
 
 
-async def test_a_secrets_file_may_not_travel(dryrun, tree):
+async def test_a_secrets_file_may_not_travel(dryrun, tree, tmp_path):
     app = command("python main.py")
     app.roles[0].env["TOKEN"] = Secret.from_file(tree() / "token")
     with pytest.raises(InvalidAppError, match="token holds a secret"):
         await dryrun(app)
+    async with Runner({}, tmp_path / "home", [FakeScheduler()]) as runner:
+        with pytest.raises(InvalidAppError, match="token holds a secret"):
+            await runner.build_workspace(app, "fake", workspace=tree())
     tree({".asyncjobxignore": "token"})
     assert "token" not in (await dryrun(app)).files["r"]
 

@@ -52,9 +52,15 @@ def _workspace_line(plan: Plan, role: str) -> str:
     )
     names = [path for path in paths if left_out[path] != BYTECODE]
     names += ["__pycache__/"] if len(names) < len(paths) else []
+    shown = [_left_out_name(name, plan.files[role]) for name in names[:_NAMES_SHOWN]]
     if more := names[_NAMES_SHOWN:]:
-        names[_NAMES_SHOWN:] = [f"and {len(more):,} more (--dryrun lists them)"]
-    return f"{line} Left out: {', '.join(names) or 'nothing'}"
+        shown.append(f"and {len(more):,} more (--dryrun lists them)")
+    return f"{line} Left out: {', '.join(shown) or 'nothing'}"
+
+
+def _left_out_name(path: str, files: list[str]) -> str:
+    in_part = path.endswith("/") and any(file.startswith(path) for file in files)
+    return f"part of {path}" if in_part else path
 
 
 def _size(size: float) -> str:
@@ -76,7 +82,7 @@ def print_plan(plan: Plan) -> None:
     for role, files in plan.files.items():
         sections[f"WORKSPACE OF {role} ({plural(len(files), 'file')})"] = "\n".join(files)
         if left_out := plan.left_out.get(role):
-            lines = (f"{path}  ({rule})" for path, rule in left_out.items())
+            lines = (f"{_left_out_name(path, files)}  ({rule})" for path, rule in left_out.items())
             sections[f"LEFT OUT OF THE WORKSPACE OF {role}"] = "\n".join(lines)
     show(printable("\n\n".join(f"=== {title} ===\n{text}" for title, text in sections.items())))
     for warning in plan.warnings:

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import posixpath
+import re
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -61,7 +62,7 @@ class WorkspaceFile:
 
 
 class LeftOut(NamedTuple):
-    """A file, or a whole folder, that a rule keeps out of a workspace."""
+    """A file that a rule keeps out of a workspace, or a folder, except for its tracked files."""
 
     path: str
     """Where it would have been in the workspace. A folder's ends in a slash."""
@@ -112,7 +113,7 @@ def list_workspace(
             folder = posixpath.join(folder, posixpath.basename(source))
         _add(merged, dataclasses.replace(root, path=folder))
     listing += _in_order(merged.values())
-    listing.left_out = sorted(x for x in listing.left_out if x.path.rstrip("/") not in merged)
+    listing.left_out = sorted(x for x in listing.left_out if x.path not in merged)
     return listing
 
 
@@ -192,16 +193,7 @@ def _walk(
     warnings: list[str],
 ) -> Iterator[tuple[WorkspaceFile, str | None]]:
     """Each file, with the rule that leaves it out if one does."""
-
-    def read(path: str) -> str | None:
-        text = project.read(path)
-        if text and path.endswith("ignore") and "\r" in text.rstrip() and "\n" not in text.rstrip():
-            warnings.append(
-                f"{posixpath.join(root.source, path)} is read as one line, because a bare "
-                "carriage return does not end a line; save it with LF or CRLF line ends"
-            )
-        return text
-
+    read = project.read
     if isinstance(project, _LocalProject):
         index = GitIndex(root.source, warnings)
         usual = ProjectRules(read, index.tracks, index.base)
@@ -209,7 +201,17 @@ def _walk(
         usual = ProjectRules(read, lambda path: False)
     extra, folders = builder_rules(read), [root]
     while folders:
-        for file in project.children(folders.pop()):
+        folder = folders.pop()
+        if isinstance(project, _LocalProject) and (rule := usual.only_tracked.get(folder.path)):
+            # It may be a data set beside a `.gitkeep`, so its other files are not even looked at.
+            names = set(os.listdir(folder.source)) - {".git"}
+            tracked = [name for name in names if index.tracks(f"{folder.path}/{name}")]
+            children = project.children(folder, tracked)
+            if len(tracked) < len(names):
+                yield folder, rule
+        else:
+            children = project.children(folder)
+        for file in children:
             path, is_folder = file.path, file.kind == "folder"
             if posixpath.basename(path) == ".git":
                 continue
@@ -247,11 +249,13 @@ class _LocalProject:
         if not os.path.isfile(source):
             return None
         with open(source, "rb") as file:
-            text = _rules_text(file.read())
+            text = _rules_text(file.read(), source)
         return os.fsdecode(text.encode(errors="surrogateescape"))  # as this locale spells names
 
-    def children(self, folder: WorkspaceFile) -> Iterator[WorkspaceFile]:
-        for name in os.listdir(folder.source):
+    def children(
+        self, folder: WorkspaceFile, names: list[str] | None = None
+    ) -> Iterator[WorkspaceFile]:
+        for name in os.listdir(folder.source) if names is None else names:
             source = os.path.join(folder.source, name)
             try:
                 file = self._describe(posixpath.join(folder.path, name), source)
@@ -290,7 +294,7 @@ class _RemoteProject:
         source = posixpath.join(self._path, path)
         if not self._filesystem.isfile(source):
             return None
-        return _rules_text(self._filesystem.cat_file(source))
+        return _rules_text(self._filesystem.cat_file(source), source)
 
     def children(self, folder: WorkspaceFile) -> Iterator[WorkspaceFile]:
         for info in self._filesystem.ls(folder.source, detail=True):
@@ -311,11 +315,18 @@ class _RemoteProject:
         return file
 
 
-def _rules_text(data: bytes) -> str:
+def _rules_text(data: bytes, source: str) -> str:
     utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # what PowerShell's `>` writes
-    return (
+    text = (
         data.decode("utf-16", "replace") if utf16 else data.decode("utf-8-sig", "surrogateescape")
     )
+    # Read as one line, as git does, such a file would let all that it names travel.
+    if source.endswith("ignore") and "\n" not in text and re.search(r"\r[^\r\]]", text):
+        raise WorkspaceError(
+            f"{source} has only carriage returns between its rules, and those end no line; "
+            "save it with LF or CRLF line ends"
+        )
+    return text
 
 
 @contextlib.contextmanager

@@ -81,7 +81,8 @@ class ProjectRules:
         ]
         self._outer = self._load_outer(base)
         self._git: dict[str, list[_Pattern]] = {}
-        self._entered: dict[str, str] = {}  # ignored folders that hold tracked files, and why
+        self.only_tracked: dict[str, str] = {}
+        """Folders from which only tracked files travel, with the rule against the rest."""
 
     def excluding(self, path: str, is_folder: bool) -> str | None:
         """The rule that leaves `path` out, if one does."""
@@ -92,10 +93,11 @@ class ProjectRules:
         # A wildcard brings back what git ignores, but a secret or a huge folder has to be named.
         rule = None if own and not own.is_wildcard else self._default(path, is_folder)
         if own is None and rule is None:
-            rule = self._entered.get(posixpath.dirname(path))
+            rule = self.only_tracked.get(posixpath.dirname(path))
             rule = rule or self._gitignored(path, is_folder, parents)
         if rule and self._tracks(path):
-            self._entered[path] = rule
+            if is_folder:
+                self.only_tracked[path] = rule
             return None
         if is_folder and own and self._default(path, is_folder):
             self._git[f"{path}/"] = []  # a virtual environment's own .gitignore holds `*`

@@ -24,6 +24,7 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.handles import generate_app_id, parse_handle
 from asyncjobx.model.options import option_set
 from asyncjobx.model.plan import Plan
+from asyncjobx.model.secrets import Secret
 from asyncjobx.model.serial import app_to_dict, fingerprint
 from asyncjobx.model.validation import checked_copy
 from asyncjobx.model.workspace import Workspace
@@ -112,14 +113,10 @@ class Planner:
         after_ids = _dependencies(after, target, app_id)
         if capabilities.overlays:
             await read_overlay_files(app, capabilities.overlays)
-        builds = await self._workspaces.plan(app, target, shared)
+        builds = await self._plan_workspaces(app, target, shared)
 
         definition = app_to_dict(app)
         secrets = take_secrets(app, target.name, capabilities)
-        for role in app.roles if secrets else ():
-            if role.workspace and (build := builds.get(role.name)):
-                files = build.plan.files
-                await asyncio.to_thread(check_not_shipped, secrets, role.workspace, files)
         own_id = app_id or generate_app_id(app.name, capabilities.max_id_length)
         submission = Submission(
             app=app,
@@ -198,7 +195,7 @@ class Planner:
         self, app: AppDef, target: Target, workspace: WorkspaceLike
     ) -> AppDef:
         app = await self._own_copy(app, workspace)
-        builds = await self._workspaces.plan(app, target, None)
+        builds = await self._plan_workspaces(app, target, None)
         await self._create_home()
         pin(app, builds)
         with contextlib.ExitStack() as holds:
@@ -217,6 +214,20 @@ class Planner:
         copy = checked_copy(app)
         assign_workspace(copy, workspace)
         return copy
+
+    async def _plan_workspaces(
+        self, app: AppDef, target: Target, shared: Shared | None
+    ) -> dict[str, Build]:
+        builds = await self._workspaces.plan(app, target, shared)
+        secrets = {
+            role.name: {name: v for name, v in role.env.items() if isinstance(v, Secret)}
+            for role in (app.roles if builds else ())
+        }
+        for role in app.roles if any(secrets.values()) else ():
+            if role.workspace and (build := builds.get(role.name)):
+                files = build.plan.files
+                await asyncio.to_thread(check_not_shipped, secrets, role.workspace, files)
+        return builds
 
     async def _create_home(self) -> None:
         if self._home and not self._home.exists:

@@ -207,7 +207,8 @@ class Workspaces:
         except WorkspaceError:
             return plan  # the builder may have its own kind of source
         files, warnings = set(plan.files), [*plan.warnings, *listing.warnings]
-        taken = files | set(_folders_of(files))
+        taken = files - {file.path for file in listing}
+        taken |= set(_folders_of(taken))
         if ignored := [path for path, _, _ in listing.left_out if path in taken]:
             warnings.append(f"the workspace builder takes {ignored[0]}, which should be left out")
         return dataclasses.replace(

@@ -40,8 +40,8 @@ class GitBuilder(WorkspaceBuilder[GitOptions]):
 
     async def build(self, plan: WorkspacePlan, progress: Progress) -> None:
         progress("checking out the commit", 0, None)
-        repository, tree = plan.ref
-        fill = functools.partial(_check_out, repository, tree, plan.left_out or ())
+        repository, tree, left_out = plan.ref
+        fill = functools.partial(_check_out, repository, tree, left_out)
         await asyncio.to_thread(self._checkouts.make, Path(str(plan.directory)), fill)
 
     async def remove(self, plan: WorkspacePlan) -> None:
@@ -76,9 +76,8 @@ class GitBuilder(WorkspaceBuilder[GitOptions]):
             directory=str(self._checkouts.path_for(digest)),
             files=files,
             warnings=warnings,
-            ref=(_git(source, "rev-parse", "--absolute-git-dir"), tree),
+            ref=(_git(source, "rev-parse", "--absolute-git-dir"), tree, left_out),
             size=sum(sizes[path] for path in files),
-            left_out=left_out,
         )
 
 
