@@ -77,7 +77,7 @@ def test_an_app_survives_json_and_yaml(write, text, data):
     role = Role("r", entrypoint="e", args=[text], env={"A": text}, metadata={"k": data})
     app = AppDef("a", [role], {"m": text})
     plain = app_to_dict(app, defaults=True)
-    assert load_app(write("app", json.dumps(plain).encode())) == app
+    assert load_app(write("app.json", json.dumps(plain).encode())) == app
     assert load_app(write("app.yml", yaml.safe_dump(plain).encode())) == app
 
 
@@ -107,10 +107,14 @@ ROLE = "name: a\nroles:\n  - name: r\n    entrypoint: e\n"
         ("a.yaml", ROLE + "    env:\n      A:\u00a0b", ":6: a no-break space"),
         ("a.json", "```json\n{}\n```", ":1: .*a Markdown fence"),
         ("a.yaml", "a: !!int x", ":1: 'x' is not a !!int"),
-        ("a.json", '{"name": "a",\n"name": "b"}', ":2: 'name' is already set on line 1"),
+        ("a.json", '{"name": "a",\n"name": "b"}', ": 'name' is already set"),
         ("a.json", '{"name": "a"\n"roles": []}', ":2: expecting ',' delimiter"),
-        ("a.json", '{"name": "a", "roles": [\n{"name": "r",\n"envs": {}}]}', ":3: .*mean 'env'"),
-        ("a.json", "[" + "9" * 5000 + "]", ":1: the number is too long"),
+        (
+            "a.json",
+            '{"name": "a", "roles": [\n{"name": "r",\n"envs": {}}]}',
+            r": roles\[0\].envs.*mean 'env'",
+        ),
+        ("a.json", "[" + "9" * 5000 + "]", ": the number 9+... is too long"),
     ],
     ids=lambda value: value[-25:],
 )
@@ -137,6 +141,7 @@ def _chain(link, count):
         ("deep.yaml", "[" * 500_000, "64 levels"),
         ("dashes.yaml", "- " * 500_000, "64 levels"),
         ("deep.json", "[" * 65 + "]" * 65, "64 levels"),
+        ("deeper.json", "[" * 500_000, "64 levels"),
         ("big.json", " " * 2**20 + "1", "1 MiB"),
     ],
     ids=lambda value: value[:17],

@@ -76,7 +76,7 @@ def _read(node: Node, shape: Any) -> Any:
     return read(node) if (read := shapes.get("")) else node.value
 
 
-def _line_of(field: str, node: Node) -> int:
+def _line_of(field: str, node: Node) -> int | None:
     """The line of `roles[0].env.SEED`, or of as much of that path as the file has."""
     rest = f".{field}"
     while True:

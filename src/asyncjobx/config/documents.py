@@ -7,7 +7,6 @@ from typing import Any
 from asyncjobx.config.json_files import parse_json
 from asyncjobx.config.nodes import Node
 from asyncjobx.config.text import read_text
-from asyncjobx.model.errors import ConfigError
 
 
 def load_document(source: str) -> Any:
@@ -16,15 +15,9 @@ def load_document(source: str) -> Any:
 
 
 def load_nodes(source: str) -> Node:
-    text = read_text(source)
+    """A file whose name ends in `.json` is JSON, and any other is YAML."""
     if source.lower().endswith(".json"):
-        return parse_json(text, source)
-    # Not all JSON is YAML: an emoji, as `json.dumps` escapes it, is not.
-    if text.lstrip().startswith(("{", "[")):
-        try:
-            return parse_json(text, source)
-        except ConfigError:
-            pass
+        return parse_json(read_text(source), source)
     from asyncjobx.config.yaml_files import parse_yaml
 
-    return parse_yaml(text, source)
+    return parse_yaml(read_text(source), source)

@@ -11,7 +11,7 @@ class Node(NamedTuple):
     """`value` is a scalar, a list or tuple of nodes, or a dict of nodes by their keys' text."""
 
     value: Any
-    line: int
+    line: int | None = None
     text: str | None = None
     """A scalar as it was typed."""
 
@@ -27,5 +27,6 @@ def add_pair(mapping: dict[str, Node], key: Node, value: Node, source: str) -> N
     if key.text is None:
         raise fault(source, key.line, "a key must be text; a value that starts with { needs quotes")
     if earlier := mapping.get(key.text):
-        raise fault(source, key.line, f"{key.text!r:.80} is already set on line {earlier.line}")
+        where = f" on line {earlier.line}" if earlier.line else ""
+        raise fault(source, key.line, f"{key.text!r:.80} is already set{where}")
     mapping[key.text] = Node(value.value, key.line, value.text)

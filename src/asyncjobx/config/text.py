@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 
 from asyncjobx.model.errors import ConfigError
@@ -19,8 +19,8 @@ _PASTED = {
 }
 
 
-def fault(source: str, line: int, problem: object) -> ConfigError:
-    return ConfigError(f"{source}:{line}: {problem}")
+def fault(source: str, line: int | None, problem: object) -> ConfigError:
+    return ConfigError(f"{source}:{line}: {problem}" if line else f"{source}: {problem}")
 
 
 def syntax_fault(source: str, text: str, line: int, problem: str) -> ConfigError:
@@ -43,16 +43,15 @@ def read_text(source: str) -> str:
         raise ConfigError(f"cannot read {source}: {cause}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source}: is larger than the limit of 1 MiB")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise fault(source, line, "is not UTF-8; save the file in that encoding") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise fault(source, line, "holds a NUL character; save the file as UTF-8 text")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read(source: str) -> bytes:
