@@ -27,6 +27,7 @@ class Options:
     names: list[str] = option([], help="")
     env: dict[str, str] = option({}, help="")
     tags: list[dict[str, str]] = option([], help="")
+    taints: list[str | dict[str, str]] = option([], help="")
     mode: Literal["a", "b"] = "a"
     mail_user: str | None = option(None, help="", name="mail-user")
     token: int | None = option(None, help="", secret=True)
@@ -60,6 +61,9 @@ def test_the_grammar(text, pairs):
         ("prependCwd=No", {"prepend_cwd": False}),
         ("names=a,b", {"names": ["a", "b"]}),
         ("names=[],env={}", {"names": [], "env": {}}),
+        ("env='a=1,b=x:y'", {"env": {"a": "1", "b": "x:y"}}),
+        ("env='A:x=y'", {"env": {"A": "x=y"}}),
+        ("taints=gpu=true:NoSchedule", {"taints": ["gpu=true:NoSchedule"]}),
         ("names=a;", {"names": ["a"]}),
         ("env=A:1;B:x:y", {"env": {"A": "1", "B": "x:y"}}),
         ("env=A:'1,C:2',B:0,1", {"env": {"A": "1,C:2", "B": "0,1"}}),

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from asyncjobx.components.signature import Component, Parameter
-from asyncjobx.components.values import convert, is_repeatable, is_switch
 from asyncjobx.model.errors import ComponentError, suggestion
 from asyncjobx.model.grammar import parse_bool
+from asyncjobx.model.values import convert, is_repeatable, is_switch
 
 _LOOKS_LIKE_A_FLAG = re.compile(r"--?[^\W\d]")
 _LAUNCH_FLAGS = ("--dryrun", "--dry-run", "-d", "-s", "--scheduler", "-cfg", "--id", "--wait")

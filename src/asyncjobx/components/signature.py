@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Annotated, Any
 
-from asyncjobx.components.values import Unresolved
 from asyncjobx.model.errors import ComponentError
+from asyncjobx.model.values import Unresolved
 
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*")
 _EMPTY = inspect.Parameter.empty

@@ -7,7 +7,7 @@ import shutil
 import textwrap
 
 from asyncjobx.components.signature import Component, Parameter
-from asyncjobx.components.values import is_switch, spelling, type_name
+from asyncjobx.model.values import is_switch, spelling, type_name
 
 _INDENT = " " * 6
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import math
-import os
-import types
+import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from asyncjobx.model import grammar
 from asyncjobx.model.errors import InvalidOptionError, suggestion
+from asyncjobx.model.values import convert, type_name
 
 Cfg = Mapping[str, Any] | str | None
 
@@ -67,14 +66,17 @@ class Option:
 
     @property
     def type_name(self) -> str:
-        return type_name(self.type)
+        return re.sub(r"\[.*\]", "", type_name(self.type))
 
     def convert(self, value: object) -> Any:
         try:
-            return convert(value, self.type)
+            converted = convert(value, self.type)
+            if isinstance(converted, float) and not math.isfinite(converted):
+                raise ValueError(f"expected a finite number, not {value!r}")
         except ValueError as error:
             problem = f"expected {self.type_name}" if self.secret else error
             raise InvalidOptionError(self.key, f"option {self.key}: {problem}") from None
+        return converted
 
 
 class OptionSet:
@@ -134,86 +136,6 @@ def find_option(key: str, sets: list[OptionSet], owner: str) -> Option:
     known = [spec.key for options in sets for spec in options.options]
     hint = suggestion(str(key), known) or f"; it has: {', '.join(known)}"
     raise InvalidOptionError(key, f"{owner} has no option {key!r}{hint}")
-
-
-def convert(value: object, annotation: Any) -> Any:
-    """`value` as `annotation`, read from text where needed. Raises `ValueError`."""
-    origin: Any = typing.get_origin(annotation) or annotation
-    arguments = typing.get_args(annotation)
-    if annotation in (Any, object):
-        return value
-    if origin in (types.UnionType, typing.Union):
-        return _convert_union(value, annotation)
-    if origin is Literal:
-        for choice in arguments:
-            if value == choice or value == str(choice):
-                return choice
-    elif origin in (list, dict):
-        return _convert_container(value, origin, arguments)
-    elif origin is bool:
-        if isinstance(value, str | int):
-            return grammar.parse_bool(str(value))
-    elif origin is str:
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, str | int | float | os.PathLike):
-            return str(value)
-    elif origin in (int, float) and isinstance(value, str | int | float):
-        try:
-            number = origin(str(value))
-            if math.isfinite(number):
-                return number
-        except (ValueError, OverflowError):
-            pass
-    raise ValueError(f"expected {type_name(annotation)}, not {value!r}")
-
-
-def _convert_union(value: object, annotation: Any) -> Any:
-    members = [member for member in typing.get_args(annotation) if member is not types.NoneType]
-    if value is None and len(members) < len(typing.get_args(annotation)):
-        return None
-    if len(members) == 1:
-        return convert(value, members[0])
-    # The member that the value already is comes first, so that `int | str` keeps "007".
-    members.sort(key=lambda member: type(value) not in (member, typing.get_origin(member)))
-    for member in members:
-        try:
-            return convert(value, member)
-        except ValueError:
-            continue
-    raise ValueError(f"expected {type_name(annotation)}, not {value!r}")
-
-
-def _convert_container(value: object, kind: type, arguments: tuple[Any, ...]) -> Any:
-    item = arguments[-1] if arguments else Any
-    if isinstance(value, str):
-        parsed = _from_json(value, kind)
-        if parsed is None:
-            parsed = grammar.parse_list(value) if kind is list else grammar.parse_dict(value)
-        value = parsed
-    if kind is list and isinstance(value, list | tuple):
-        return [convert(v, item) for v in value]
-    if kind is dict and isinstance(value, Mapping):
-        return {str(k): convert(v, item) for k, v in value.items()}
-    raise ValueError(f"expected a {'list' if kind is list else 'mapping'}, not {value!r}")
-
-
-def _from_json(text: str, kind: type) -> object:
-    """JSON spells what the grammar cannot, such as a list of mappings."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, kind) else None
-
-
-def type_name(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (types.UnionType, typing.Union):
-        return " or ".join(type_name(a) for a in arguments if a is not types.NoneType)
-    if origin is Literal:
-        return " or ".join(map(str, arguments))
-    return str(getattr(origin or annotation, "__name__", annotation))
 
 
 def _describe(field: dataclasses.Field[Any], annotation: Any) -> Option:

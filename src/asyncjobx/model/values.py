@@ -1,4 +1,4 @@
-"""Converts an argument, given as text or as a Python value, to its parameter's type."""
+"""Converts text or a Python value to a declared type: a component's parameter, or an option."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import contextlib
 import dataclasses
 import datetime
 import enum
+import functools
 import json
+import numbers
+import operator
 import os
 import types
 import typing
@@ -15,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from asyncjobx.model import grammar, options
+from asyncjobx.model import grammar
 
 _UNIONS = (types.UnionType, typing.Union)
 _CONCRETE: dict[object, type] = {
@@ -41,7 +44,7 @@ class Unresolved:
 
 
 def convert(value: object, annotation: Any) -> Any:
-    """Raises `ValueError`, and the caller says which argument was meant."""
+    """Raises `ValueError`, and the caller says which argument or option was meant."""
     kind, arguments = _parts(annotation)
     if isinstance(kind, Unresolved):
         if isinstance(value, str):
@@ -55,7 +58,7 @@ def convert(value: object, annotation: Any) -> Any:
         return _fields(_mapping(value), kind)
     if kind is dict:
         key, item = arguments or (Any, Any)
-        return {convert(k, key): convert(v, item) for k, v in _mapping(value).items()}
+        return {convert(k, key): _item(v, item) for k, v in _mapping(value).items()}
     if kind in _COLLECTIONS:
         return _collection(value, kind, arguments)
     with contextlib.suppress(ValueError, TypeError, ArithmeticError):
@@ -170,7 +173,8 @@ def _mapping(value: object) -> Mapping[Any, Any]:
         raise ValueError(f"expected a mapping, not {value!r}")
     if (parsed := _json(value, dict)) is not None:
         return dict(parsed)
-    colons = ":" in value and "=" not in value
+    # The first separator decides, as a value may hold the other: `a=x:y`, or `A:x=y`.
+    colons = ":" in value.partition("=")[0]
     return grammar.parse_dict(value) if colons else grammar.parse_pairs(value)
 
 
@@ -183,19 +187,26 @@ def _collection(value: object, kind: Any, arguments: tuple[Any, ...]) -> Any:
     else:
         items = [value]
     if not _is_record(kind, arguments):
-        return kind(convert(item, arguments[0] if arguments else Any) for item in items)
+        return kind(_item(item, arguments[0] if arguments else Any) for item in items)
     if len(items) != len(arguments):
         raise ValueError(f"expected {len(arguments)} items, not {value!r}")
     return tuple(map(convert, items, arguments))
 
 
+def _item(value: object, annotation: Any) -> Any:
+    """Text inside a collection is not split again where it may stay text: nesting takes JSON."""
+    members = _members(annotation)
+    if isinstance(value, str) and str in members:
+        flat = [member for member in members if _parts(member)[0] not in (dict, *_COLLECTIONS)]
+        annotation = functools.reduce(operator.or_, flat)
+    return convert(value, annotation)
+
+
 def _single(value: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
     if choices := _choices(kind, arguments):
         return _choice(value, choices)
-    if kind in (str, bool, int):
-        return options.convert(value, kind)
-    if kind is float:
-        return float(str(value))
+    if kind in (str, bool, int, float):
+        return _scalar(value, kind)
     if not isinstance(kind, type) or value is None:
         raise TypeError
     if isinstance(value, kind):
@@ -211,6 +222,14 @@ def _single(value: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
         return kind.fromisoformat(value)
     make: Any = os.fsencode if kind is bytes else kind
     return make(value)
+
+
+def _scalar(value: object, kind: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | numbers.Number):
+        raise TypeError
+    if kind is str:
+        return str(value).lower() if isinstance(value, bool) else str(value)
+    return grammar.parse_bool(str(value)) if kind is bool else kind(str(value))
 
 
 def _fields(values: Mapping[Any, Any], kind: type) -> dict[Any, Any]:
