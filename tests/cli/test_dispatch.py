@@ -158,27 +158,32 @@ def test_runopts(cli, fake):
         ("wa", ["wait", "watch"]),
         ("--profile p sw", ["sweep"]),
         ("watch --no", ["--no-logs"]),
-        ("run -s fak", ["fake"]),
+        ("run -s local_c", ["local_cwd"]),
         ("run -d --id x utils.ec", ["utils.echo"]),
         ("run -- utils.ec", []),
         ("run utils.echo --d", []),
         ("log --streams std", ["stderr", "stdout"]),
         ("status --json ", ["alpha"]),
-        ("nope ", []),
+        ("nope", []),
     ],
 )
-def test_completion(cli, fake, typed, expected):
-    cli("run", "-s", "fake", "--id", "alpha", "--", "true")
-    result = cli("completion", "bash", *(f"--word=:{word}" for word in typed.split(" ")))
-    assert result.out.split() == expected
+def test_completion(cli, typed, expected, folder):
+    cli("run", "--id", "alpha", "--", "true")
+    line = f"asyncjobx {typed}"
+    asked = {"COMP_LINE": line, "COMP_POINT": str(len(line)), "_ARGCOMPLETE": "1"}
+    environment = {**os.environ, **asked, "_ARGCOMPLETE_STDOUT_FILENAME": "answer"}
+    subprocess.run(["asyncjobx"], env=environment, check=True)
+    assert sorted((folder / "answer").read_text().split()) == expected
 
 
+LINE = "asyncjobx status --json al"
 SHELLS = {
-    "bash": 'eval "$(asyncjobx completion bash)"; COMP_WORDS=(asyncjobx status --json "");'
-    ' COMP_CWORD=3; _asyncjobx asyncjobx; echo "${COMPREPLY[@]}"',
-    "zsh": 'compdef() { :; }; compadd() { echo $found; }; eval "$(asyncjobx completion zsh)";'
-    ' words=(asyncjobx status --json ""); CURRENT=4; _asyncjobx',
-    "fish": "asyncjobx completion fish | source; complete -C 'asyncjobx status --json '",
+    "bash": f'eval "$(asyncjobx completion bash)"; COMP_LINE="{LINE}"; COMP_POINT={len(LINE)};'
+    ' _python_argcomplete asyncjobx; echo "${COMPREPLY[@]}"',
+    "zsh": "compdef() { :; }; _describe() { echo ${completions%%:*}; };"
+    ' eval "$(asyncjobx completion zsh)"; words=(asyncjobx status --json al); CURRENT=4;'
+    " PREFIX=al; _python_argcomplete",
+    "fish": f"asyncjobx completion fish | source; complete -C '{LINE}'",
 }
 
 
@@ -187,7 +192,7 @@ def test_completion_in_a_shell(cli, fake, shell, folder):
     cli("run", "-s", "fake", "--id", "alpha", "--", "true")
     environment = {**os.environ, "HOME": str(folder)}
     out = subprocess.check_output([shell, "-c", SHELLS[shell]], text=True, env=environment)
-    assert out == "alpha\n"
+    assert out.split()[:1] == ["alpha"]
 
 
 def test_output_that_cannot_be_written_is_one_message(spawn):

@@ -17,7 +17,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
-CORE_NEEDS = "anyio idna typing_extensions pluggy PyYAML rich markdown-it-py mdurl pygments fsspec"
+CORE_NEEDS = "anyio idna typing_extensions argcomplete pluggy PyYAML fsspec"
+CORE_NEEDS += " rich markdown-it-py mdurl pygments"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 UV = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
 

@@ -9,94 +9,59 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Iterable
+import os
 
-from asyncjobx.cli.dispatch import parser_for
+import argcomplete
+
+from asyncjobx.cli.dispatch import add_command_arguments
 from asyncjobx.cli.output import show
 from asyncjobx.cli.session import command_registry
 from asyncjobx.home.layout import Home, default_home
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.plugins.registry import Registry
 
-# Each passes the words up to the cursor, and completes file names if nothing comes back. A colon
-# before each word keeps argparse from making anything of `--` or of an empty one.
-_SCRIPTS = {
-    "bash": """\
-_asyncjobx() {
-    local typed=("${COMP_WORDS[@]:1:COMP_CWORD}")
-    local IFS=$'\\n'
-    COMPREPLY=($("$1" completion bash "${typed[@]/#/--word=:}" 2>/dev/null))
-}
-complete -o default -F _asyncjobx asyncjobx""",
-    "zsh": """\
-_asyncjobx() {
-    local -a found
-    found=(${(f)"$($words[1] completion zsh --word=:${^words[2,CURRENT]} 2>/dev/null)"})
-    if (( $#found )); then compadd -a found; else _files; fi
-}
-compdef _asyncjobx asyncjobx""",
-    "fish": """\
-function __asyncjobx
-    set -l words (commandline -opc)
-    set -l current (commandline -ct)
-    set -e words[1]
-    asyncjobx completion fish --word=:$words --word=:"$current" 2>/dev/null | string match '*'
-    or __fish_complete_path "$current"
-end
-complete -c asyncjobx -f -a '(__asyncjobx)'""",
-}
-_GLOBAL_FLAGS = ("--help", "--log_level", "--profile", "--version")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shell", choices=list(_SCRIPTS))
-    parser.add_argument("--word", action="append", help=argparse.SUPPRESS)
+    parser.add_argument("shell", choices=["bash", "zsh", "fish"])
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.word is None:
-        show(_SCRIPTS[args.shell])
-        return
-    *before, current = [word[1:] for word in args.word]
+    show(argcomplete.shellcode(["asyncjobx"], shell=args.shell))
+
+
+def complete() -> None:
+    """Answer the shell, which runs the command with argcomplete's variables set."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--profile")
+    parser.add_argument("--log_level")
+    parser.add_argument("--version", action="store_true")
+    commands, typed = parser.add_subparsers(), os.environ.get("COMP_LINE", "").split()
+
     with contextlib.suppress(AsyncJobXError):
-        found = _candidates(before, current, command_registry(args.profile))
-        for word in sorted({word for word in found if word.startswith(current)}):
-            show(word)
+        registry = command_registry(None)
+        for name in registry.names("commands"):
+            subparser = commands.add_parser(name, allow_abbrev=False)
+            if name in typed:  # importing every command would be slow
+                add_command_arguments(registry.find("commands", name), subparser)
+        argcomplete.autocomplete(
+            parser, always_complete_options=False, default_completer=_Values(registry)
+        )
 
 
-def _candidates(before: list[str], current: str, registry: Registry) -> Iterable[str]:
-    while before and before[0].startswith("-"):
-        if len(before) == 1 and "=" not in before[0]:
-            return ()
-        before = before[1 if "=" in before[0] else 2 :]
-    if not before:
-        return _GLOBAL_FLAGS if current.startswith("-") else registry.names("commands")
-    parser = parser_for(registry.find("commands", before[0]))[1]
-    flags = parser._option_string_actions
-    positional = next((action for action in parser._actions if not action.option_strings), None)
-    ends_flags = positional is not None and positional.nargs == argparse.REMAINDER
-    awaiting: argparse.Action | None = None
-    for word in before[1:]:
-        if awaiting:
-            awaiting = None
-        elif word in flags:
-            awaiting = flags[word] if flags[word].nargs != 0 else None
-        elif word == "--" or (ends_flags and not word.startswith("-")):
-            return ()  # the rest belongs to the job
-    if not awaiting and current.startswith("-"):
-        return (flag for flag, action in flags.items() if action.help != argparse.SUPPRESS)
-    action = awaiting or positional
-    return _values(action, registry) if action else ()
+class _Values(argcomplete.completers.BaseCompleter):
+    """The words that an argument may take. With none, the shell goes on to file names."""
 
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
-def _values(action: argparse.Action, registry: Registry) -> Iterable[str]:
-    if action.choices:
-        return map(str, action.choices)
-    if action.dest in ("scheduler", "schedulers"):
-        return registry.offers("schedulers")
-    if action.dest == "what":
-        return registry.names("components")
-    if action.metavar == "APP":
-        home = Home(default_home())
-        return (app_id for place in home.places() for app_id in home.app_ids(place))
-    return ()
+    def __call__(
+        self, *, action: argparse.Action, parsed_args: argparse.Namespace, **_: object
+    ) -> list[str]:
+        if action.dest in ("scheduler", "schedulers"):
+            return list(self._registry.offers("schedulers"))
+        if action.dest == "what" and not parsed_args.what:  # after it, words belong to the job
+            return list(self._registry.names("components"))
+        if action.metavar == "APP":
+            home = Home(default_home())
+            return [app_id for place in home.places() for app_id in home.app_ids(place)]
+        return []

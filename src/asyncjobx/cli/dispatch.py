@@ -52,20 +52,25 @@ def dispatch(
 
 def parser_for(entry: Entry) -> tuple[Any, argparse.ArgumentParser]:
     """A command, and the parser of its arguments."""
-    command = entry.load()
-    if not (hasattr(command, "add_arguments") and hasattr(command, "run")):
-        raise PluginError(f"{entry} is broken: it lacks add_arguments(parser) or run(args)")
     parser = _Parser(
         prog=f"asyncjobx {entry.provider.name}",
-        description=command.__doc__ or entry.provider.help,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    return add_command_arguments(entry, parser), parser
+
+
+def add_command_arguments(entry: Entry, parser: argparse.ArgumentParser) -> Any:
+    """Returns the command."""
+    command = entry.load()
+    if not (hasattr(command, "add_arguments") and hasattr(command, "run")):
+        raise PluginError(f"{entry} is broken: it lacks add_arguments(parser) or run(args)")
+    parser.description = command.__doc__ or entry.provider.help
     with _blamed(entry):
         command.add_arguments(parser)
-    if "--profile" not in parser._option_string_actions:
+    with contextlib.suppress(argparse.ArgumentError):  # the command has a --profile of its own
         parser.add_argument("--profile", metavar="NAME", help="use this configuration profile")
-    return command, parser
+    return command
 
 
 def _run(name: str, words: list[str], profile: str | None) -> int:

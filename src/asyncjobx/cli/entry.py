@@ -41,6 +41,11 @@ def main(argv: list[str] | None = None) -> int:
 
 def _as_process() -> int:
     """The process is ours, so the collector may be tuned: most of a short command is imports."""
+    if "_ARGCOMPLETE" in os.environ:
+        from asyncjobx.cli.completion import complete
+
+        complete()
+        return 0
     gc.set_threshold(20_000)
     try:
         return _start(sys.argv[1:])
