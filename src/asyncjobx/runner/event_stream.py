@@ -15,7 +15,7 @@ from asyncjobx.model.errors import (
     UnknownAppError,
     UsageError,
 )
-from asyncjobx.model.events import LogLine, Notice, StatusChange
+from asyncjobx.model.events import Notice, StatusChange
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.app_logs import DELETED_LOGS, AppLogs
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _DROPS_PER_TURN = 64  # of the event loop, as a stream of many apps closes
 
 
-class EventStream(LineStream[StatusChange | LogLine | Notice]):
+class EventStream(LineStream[StatusChange | Notice]):
     """The status changes, notices and log lines of many apps."""
 
     def __init__(

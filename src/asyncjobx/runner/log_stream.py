@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from asyncjobx.runner.engine import Engine
 
 
-class LogStream(LineStream[LogLine | Notice]):
+class LogStream(LineStream[Notice]):
     """The log lines of one app, and notices about them."""
 
     def __init__(

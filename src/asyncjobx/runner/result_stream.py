@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import (
@@ -32,12 +32,13 @@ from asyncjobx.runner.workspaces import Shared
 if TYPE_CHECKING:
     from asyncjobx.runner.engine import Engine
 
-Result = tuple[Any, AppStatus | AsyncJobXError]
+K = TypeVar("K")
+Result = tuple[K, AppStatus | AsyncJobXError]
 _STARTING_AT_ONCE = 256  # so that an endless iterable is drawn only as fast as it is submitted
 _RERUN = (AppState.FAILED, AppState.CANCELLED)
 
 
-class ResultStream(Stream[Result]):
+class ResultStream(Stream[Result[K]]):
     """`(key, status or error)` for each app, as it finishes."""
 
     def __init__(
@@ -91,12 +92,12 @@ class ResultStream(Stream[Result]):
         """By id: the uid of each run in `after`, and whether it has succeeded."""
         self._unfinished = asyncio.Semaphore(limit) if limit else None
         self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
-        self._results: deque[Result] = deque()
+        self._results: deque[Result[K]] = deque()
         self._pending = 1  # the apps under way, and the iterable itself
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
-    async def __anext__(self) -> Result:
+    async def __anext__(self) -> Result[K]:
         while not self._results:
             self._check_runner()
             if self._closed or not self._pending:
@@ -133,7 +134,7 @@ class ResultStream(Stream[Result]):
             self._pending -= 1
             self._changed.set()
 
-    async def _run(self, engine: Engine, target: Target, key: object, app: AppDef) -> None:
+    async def _run(self, engine: Engine, target: Target, key: K, app: AppDef) -> None:
         backend = target.backend
         try:
             try:

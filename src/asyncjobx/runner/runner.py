@@ -16,7 +16,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef
@@ -37,6 +37,18 @@ from asyncjobx.runner.planner import WorkspaceLike
 from asyncjobx.runner.result_stream import ResultStream
 from asyncjobx.runner.sightings import addressed
 from asyncjobx.runner.tasks import SharedCalls, shielded
+
+K = TypeVar("K")
+
+
+class _MapArguments(TypedDict, total=False):
+    limit: int | None
+    id_prefix: str | None
+    rerun_failed: bool
+    workspace: WorkspaceLike
+    after: str | Iterable[str]
+    parent_run_id: str | None
+    wait: bool
 
 
 class Runner:
@@ -314,6 +326,24 @@ class Runner:
         opener = functools.partial(self._open, "logs", handle)
         return LogStream(opener, handle, query, follow=follow, cursor=cursor)
 
+    @overload
+    def map(  # type: ignore[overload-overlap]
+        self,
+        apps: Mapping[K, AppDef],
+        scheduler: str | None = None,
+        cfg: Cfg = None,
+        **arguments: Unpack[_MapArguments],
+    ) -> ResultStream[K]: ...
+
+    @overload
+    def map(
+        self,
+        apps: Iterable[AppDef],
+        scheduler: str | None = None,
+        cfg: Cfg = None,
+        **arguments: Unpack[_MapArguments],
+    ) -> ResultStream[int]: ...
+
     def map(
         self,
         apps: Mapping[Any, AppDef] | Iterable[AppDef],
@@ -327,7 +357,7 @@ class Runner:
         after: str | Iterable[str] = (),
         parent_run_id: str | None = None,
         wait: bool = True,
-    ) -> ResultStream:
+    ) -> ResultStream[Any]:
         """Run many apps, at most `limit` unfinished at a time, keyed as given or by index.
 
         With `id_prefix`, ids are `PREFIX-KEY`, and a second call picks up where the first

@@ -10,7 +10,7 @@ import abc
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from asyncjobx.model.errors import (
     AsyncJobXError,
@@ -85,8 +85,11 @@ class Stream(abc.ABC, Generic[T]):
             raise RunnerClosedError
 
 
-class LineStream(Stream[T]):
-    """Nothing is awaited between taking an item and returning it, so a timeout loses none."""
+class LineStream(Stream[LogLine | T]):
+    """Log lines, and other events of type `T`.
+
+    Nothing is awaited between taking an item and returning it, so a timeout loses none.
+    """
 
     def __init__(self, opener: Opener, query: LogQuery | None) -> None:
         super().__init__(opener)
@@ -95,7 +98,7 @@ class LineStream(Stream[T]):
         self._lines: Iterator[LogLine] = iter(())
         self._turn_ends = 0.0
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> LogLine | T:
         for line in self._lines:
             return line
         while True:
@@ -103,7 +106,7 @@ class LineStream(Stream[T]):
             if item is None:
                 raise StopAsyncIteration
             if not isinstance(item, Lines):
-                return item
+                return cast(T, item)
             self._lines = self._unpack(item)
             for line in self._lines:
                 return line
