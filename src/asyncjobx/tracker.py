@@ -7,23 +7,28 @@ run.add_artifact("model", "s3://bucket/model.pt")
 
 from __future__ import annotations
 
-import atexit
+import contextlib
 import functools
 import json
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from asyncjobx._results import FsspecResultTracker, ResultTracker
 from asyncjobx.plugins.tracker import Tracker, TrackerArtifact, TrackerSource
+from asyncjobx.plugins.tracker_runs import FIRST, Run, RunReader, RunWriter
 from asyncjobx.plugins.trackers import (
     DEFAULT_TRACKER,
     JOB_VARIABLE,
+    SUBMITS_VARIABLE,
     TrackerSetup,
     Writer,
     flush_all,
     flush_timeout,
+    import_executors,
 )
 
 __all__ = [
@@ -36,23 +41,39 @@ __all__ = [
 ]
 
 _BRIEF_WAIT = 1.0
+_FIRST_WAIT = 5.0  # the first write also connects, and creates the run
+_TIMEOUT = 30.0
 _IMPORT_PATIENCE = 30.0
+
+import_executors()
 
 
 class AppRun:
     """One run in all its trackers.
 
-    A write waits up to a second, so that with a sound tracker it survives a kill. After that it
-    goes on in the background, and later writes do not wait until the tracker has caught up.
-    Failures are logged, never raised.
+    A write waits briefly, so that with a sound tracker it survives a kill. After that it goes on
+    in the background, and later writes do not wait until the tracker has caught up. The process
+    waits for what is left before it exits. Failures are logged, never raised.
     """
 
-    def __init__(self, id: str, trackers: Mapping[str, Callable[[], Tracker[Any]]]) -> None:
+    def __init__(
+        self,
+        id: str,
+        trackers: Mapping[str, Callable[[], Tracker[Any]]],
+        uid: str | None = None,
+        has_submits: bool = False,
+    ) -> None:
         self.id = id
+        self._run = Run(id, uid or FIRST)
         self._trackers = trackers
+        self._has_submits = has_submits
+        self._pid = os.getpid()
+        self._wait = _FIRST_WAIT
         self._start()
         os.register_at_fork(before=self._finish_imports, after_in_child=self._start)
-        atexit.register(self.flush)
+        # Hooks of `atexit` run after thread pools have shut down, and trackers' libraries use them.
+        with contextlib.suppress(RuntimeError):  # Python is exiting already
+            threading._register_atexit(self._drain)  # type: ignore[attr-defined]
 
     def job_id(self) -> str:
         return self.id
@@ -60,7 +81,7 @@ class AppRun:
     def add_metadata(self, **metadata: Any) -> None:
         """Values that JSON has no type for are stored as a list, a number or their `str`."""
         plain = _plain(metadata)
-        self._write(lambda tracker: tracker.add_metadata(self.id, plain))
+        self._write(lambda runs: runs.tracker.add_metadata(runs.record(self._run), plain))
 
     def add_artifact(
         self, name: str, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None
@@ -68,26 +89,45 @@ class AppRun:
         """`path` is a URL or a local path; one that exists is made absolute."""
         path = os.path.abspath(path) if os.path.exists(path) else os.fspath(path)
         artifact = TrackerArtifact(name, path, metadata and _plain(metadata))
-        self._write(lambda tracker: tracker.add_artifact(self.id, artifact))
+        self._write(lambda runs: runs.tracker.add_artifact(runs.record(self._run), artifact))
 
     def add_source(self, source_id: str, artifact_name: str | None = None) -> None:
+        """A handle means the run that has it now, also after another run has taken it."""
         source = TrackerSource(source_id, artifact_name)
-        self._write(lambda tracker: tracker.add_source(self.id, source))
+        self._write(lambda runs: runs.add_source(self._run, source, pin=True))
 
     def sources(self) -> list[TrackerSource]:
         """From the first tracker; empty if that does not answer in time."""
-        return self._read(lambda tracker: list(tracker.sources(self.id)))
+        return self._read(RunReader.sources)
 
     def children(self) -> list[str]:
         """The ids of the runs that have this one as a source, read as in `sources`."""
-        return self._read(lambda tracker: list(tracker.descendants(self.id)))
+        return self._read(RunReader.descendants)
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Wait for writes that are still under way, as happens at exit. False if time ran out."""
-        return flush_all(self._writers, flush_timeout() if timeout is None else timeout)
+        """Wait for writes that are still under way. False if time ran out."""
+        return flush_all(self._writers, flush_timeout(_TIMEOUT) if timeout is None else timeout)
 
     def _start(self) -> None:
-        self._writers = [Writer(f"tracker {name}", make) for name, make in self._trackers.items()]
+        def open_runs(name: str) -> RunWriter:
+            return RunWriter(self._trackers[name](), self._has_submits)
+
+        self._writers = [
+            Writer(f"tracker {name}", functools.partial(open_runs, name)) for name in self._trackers
+        ]
+
+    def _drain(self) -> None:
+        for writer in self._writers:
+            writer.drain(flush_timeout(_TIMEOUT))
+
+    def _may_skip_exit_hook(self) -> bool:
+        """True in worker processes, which their pools kill, and once the hook has run."""
+        multiprocessing = sys.modules.get("multiprocessing")
+        return (
+            os.getpid() != self._pid
+            or bool(multiprocessing and multiprocessing.parent_process())
+            or not threading.main_thread().is_alive()
+        )
 
     def _finish_imports(self) -> None:
         """A module that a writer is importing would stay half made in a forked child."""
@@ -95,19 +135,25 @@ class AppRun:
         while any(w.is_importing() for w in self._writers) and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _write(self, write: Callable[[Tracker[Any]], object]) -> None:
+    def _write(self, write: Callable[[RunWriter], object]) -> None:
         prompt = [writer for writer in self._writers if not (writer.backlog or writer.failing)]
         for writer in self._writers:
             writer.put(write)
-        deadline = time.monotonic() + _BRIEF_WAIT
+        if self._may_skip_exit_hook():
+            for writer in self._writers:
+                if not writer.failing:
+                    writer.drain(flush_timeout(_TIMEOUT))
+            return
+        timeout, self._wait = min(self._wait, flush_timeout(_TIMEOUT)), _BRIEF_WAIT
         for writer in prompt:
-            writer.flush(deadline)
+            writer.wait(timeout)
 
-    def _read(self, read: Callable[[Tracker[Any]], list[Any]]) -> list[Any]:
+    def _read(self, read: Callable[[RunReader, str], list[Any]]) -> list[Any]:
         answer: list[Any] = []
+        name = self.id if self._run.uid == FIRST else str(self._run)
         for writer in self._writers[:1]:
-            writer.put(lambda tracker: answer.extend(read(tracker)))
-            flush_all([writer], flush_timeout())
+            writer.put(lambda runs: answer.extend(read(RunReader(runs.tracker), name)))
+            writer.drain(flush_timeout(_TIMEOUT))
         return answer[:]
 
 
@@ -122,17 +168,27 @@ def app_run_from_env() -> AppRun:
     home, policy = None, PluginPolicy()
     if JOB_VARIABLE in os.environ or "ASYNCJOBX_HANDLE" in os.environ:
         trackers = json.loads(os.environ.get(JOB_VARIABLE) or "{}")
+        has_submits = SUBMITS_VARIABLE in os.environ
+        for name, options in trackers.items():
+            # The job may have been given its own, with the credentials that the launcher left out.
+            if "config" in options:
+                variable = f"TORCHX_TRACKER_{name.upper()}_CONFIG"
+                options["config"] = os.environ.get(variable) or options["config"]
     else:
         config = Config.load(home=(home := default_home()))
         trackers, policy = config.trackers or {DEFAULT_TRACKER: {}}, config.plugins
+        has_submits = bool(config.trackers)
 
     def make(name: str) -> Tracker[Any]:
         return TrackerSetup(Registry(policy), name, trackers[name], home).make()
 
-    run_id = os.environ.get("TORCHX_JOB_ID", "<UNDEFINED>")
-    run = AppRun(run_id, {name: functools.partial(make, name) for name in trackers})
+    handle, own = os.environ.get("ASYNCJOBX_HANDLE"), os.environ.get("TORCHX_JOB_ID", "<UNDEFINED>")
+    # A program that has set TORCHX_JOB_ID itself is writing to another run than its own.
+    uid = os.environ.get("ASYNCJOBX_UID") if own.partition("#")[0] == handle else None
+    makers = {name: functools.partial(make, name) for name in trackers}
+    run = AppRun(handle if handle and uid else own, makers, uid, has_submits)
     if parent := os.environ.get("TORCHX_PARENT_RUN_ID"):
-        run.add_source(parent)
+        run._write(lambda runs: runs.add_source(run._run, TrackerSource(parent), pin=False))
     return run
 
 

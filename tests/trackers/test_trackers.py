@@ -98,7 +98,7 @@ async def test_the_launcher_records_submits_and_outcomes(tmp_path, monkeypatch):
     recorded = tracker_at(root).metadata(handle)
     assert (recorded["asyncjobx.state"], recorded["asyncjobx.exit_code"]) == ("FAILED", 3)
     assert tracker_at(root).descendants("sweep") == [handle]
-    assert len(list(root.glob("*/metadata/*"))) == 2
+    assert sum("asyncjobx.state" in f.read_text() for f in root.glob("*/metadata/*")) == 1
     assert not any("hunter2" in path.read_text() for path in root.rglob("*") if path.is_file())
 
 
@@ -159,7 +159,8 @@ def test_a_forked_worker_records_too(tmp_path):
     assert tracker_at(tmp_path).metadata("j") == {"parent": 1, "child": 1}
 
 
-def test_a_fork_waits_for_the_import_of_a_slow_tracker(tmp_path):
+def test_a_fork_waits_for_the_import_of_a_slow_tracker(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASYNCJOBX_TRACKER_TIMEOUT", "0")  # or the write itself would wait
     (tmp_path / "slow.py").write_text(
         "from __main__ import *\nbegun.set(); forking.wait()\nMADE = 1"
     )

@@ -2,13 +2,17 @@ import json
 import os
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from asyncjobx_mlflow.options import MlflowOptions
+from asyncjobx_mlflow.options import MlflowOptions, tracking_uri
 from asyncjobx_mlflow.tracker import MlflowTracker
 
-from asyncjobx.plugins import TrackerContext
-from asyncjobx.testing import TrackerConformance
+from asyncjobx import AppDef, Role, Runner
+from asyncjobx.plugins import TrackerArtifact, TrackerContext, TrackerSource
+from asyncjobx.plugins.tracker_runs import RunReader
+from asyncjobx.testing import FakeScheduler, TrackerConformance
 
 JOB = """
 import pathlib
@@ -26,6 +30,27 @@ client = mlflow.MlflowClient()
 while not ((e := client.get_experiment_by_name("e2e")) and client.search_runs([e.experiment_id])):
     time.sleep(0.1)
 """
+APP = AppDef("train", [Role("worker", entrypoint="python")])
+SLOW_IMPORT = """
+import sys, time
+class Slow:
+    def find_spec(self, name, path, target=None):
+        time.sleep(1.5 if name == "mlflow" else 0)
+sys.meta_path.insert(0, Slow())
+from asyncjobx.tracker import app_run_from_env
+app_run_from_env().add_metadata(loss=0.5)
+"""
+
+
+def tracker_of(experiment):
+    return MlflowTracker(TrackerContext(options=MlflowOptions(experiment_name=experiment)))
+
+
+async def options_in_job(**options):
+    config = {"scheduler": "fake", "trackers": {"mlflow": options}}
+    async with Runner(config, plugins=[FakeScheduler()]) as runner:
+        plan = await runner.dryrun(APP)
+    return json.loads(plan.app.roles[0].env["ASYNCJOBX_TRACKERS"])["mlflow"]
 
 
 def asyncjobx(folder, *arguments, timeout):
@@ -93,7 +118,80 @@ def test_a_server_that_never_answers_stops_nothing(tmp_path):
     assert "tracker mlflow has not taken" in done.stderr
 
 
-def test_jobs_get_torchx_settings_and_no_password(tmp_path):
+@pytest.mark.service("mlflow")
+def test_a_job_that_exits_during_the_import_keeps_its_record():
+    name = os.urandom(6).hex()
+    trackers = json.dumps({"mlflow": {"experiment_name": name}})
+    env = {**os.environ, "ASYNCJOBX_TRACKERS": trackers, "TORCHX_JOB_ID": "j"}
+    subprocess.run([sys.executable, "-c", SLOW_IMPORT], env=env, check=True)
+    assert tracker_of(name).metadata("j") == {"loss": 0.5}
+
+
+@pytest.mark.service("mlflow")
+@pytest.mark.asyncio
+async def test_released_runs_stay_whole_when_their_id_is_reused(monkeypatch):
+    """`format-1.json` has the runs that commit 0d3ee57 wrote, as MLflow's client read them."""
+    monkeypatch.setenv("ASYNCJOBX_TRACKER_TIMEOUT", "120")
+    tracker = tracker_of(name := os.urandom(6).hex())
+    client = tracker._client
+    experiment = client.create_experiment(name)
+    for run in json.loads(Path(__file__).with_name("format-1.json").read_text()):
+        created = client.create_run(experiment, tags=run["tags"], run_name=run["name"])
+        client.update_run(created.info.run_id, status=run["status"])
+
+    def check(old):
+        reader = RunReader(tracker)
+        recorded = reader.metadata(old)
+        assert [recorded[k] for k in ("loss", "old", "asyncjobx.exit_code")] == [0.5, True, 3]
+        model = TrackerArtifact("model", "s3://bucket/a.pt", {"step": 3})
+        assert reader.artifacts(old) == {"model": model}
+        assert set(reader.sources("fake:///b")) == {TrackerSource(old), TrackerSource(old, "model")}
+        assert reader.descendants(old) == ["fake:///b"]
+
+    check("fake:///a")
+    config = {"scheduler": "fake", "trackers": {"mlflow": {"experiment_name": name}}}
+    async with Runner(config, plugins=[FakeScheduler(on_submit=lambda j: j.finish())]) as runner:
+        await runner.wait(await runner.submit(APP, app_id="a"))
+    check("fake:///a#first")
+    recorded = RunReader(tracker).metadata("fake:///a")
+    assert (recorded["asyncjobx.state"], "loss" in recorded) == ("SUCCEEDED", False)
+    named = client.search_runs([experiment], "attributes.run_name = 'fake:///a'")
+    assert [run.info.status for run in named] == ["FINISHED", "FAILED"]
+
+
+@pytest.mark.asyncio
+async def test_jobs_get_torchx_settings_and_no_password(tmp_path):
     (tmp_path / ".torchxconfig").write_text("[tracker:mlflow]\ntracking_uri = https://u:p@host/x\n")
-    values = MlflowTracker.options_for_jobs({"config": str(tmp_path)}, None)
-    assert values == {"tracking_uri": "https://host/x"}
+    assert await options_in_job(config=str(tmp_path)) == {"tracking_uri": "https://host/x"}
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("sqlite:///mlflow.db", "sqlite:///{}/mlflow.db"),
+        ("sqlite:////data/mlflow.db", "sqlite:////data/mlflow.db"),
+        ("./mlruns", "{}/mlruns"),
+        ("file:mlruns", "file://{}/mlruns"),
+        ("databricks", "databricks"),
+        ("postgresql://me:pass/word@db/runs", "postgresql://me@db/runs"),
+    ],
+)
+async def test_jobs_get_an_absolute_uri(tmp_path, monkeypatch, given, sent):
+    monkeypatch.chdir(tmp_path)
+    options = await options_in_job(tracking_uri=given, artifact_location="art")
+    assert options == {
+        "tracking_uri": sent.format(tmp_path),
+        "artifact_location": f"{tmp_path}/art",
+    }
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", given)
+    assert await options_in_job() == {"tracking_uri": sent.format(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("own", "used"),
+    [("https://u:p@host/x", "https://u:p@host/x"), ("https://u:p@other/x", "https://host/x")],
+)
+def test_a_job_adds_its_own_credentials_for_the_same_server(monkeypatch, own, used):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", own)
+    assert tracking_uri("https://host/x") == used

@@ -1,7 +1,7 @@
 """Runs as small files in a folder or a bucket, laid out as TorchX's tracker does it.
 
     RUN/run.json                    the format's version and the run's id; TorchX writes none
-    RUN/metadata/TIME               {"metadata": {...}}
+    RUN/metadata/TIME               {"metadata": {...}}; TIME-runs if it lists the handle's runs
     RUN/artifacts/TIME              {"name": ..., "path": ..., "metadata": ...}
     RUN/sources/RUN[.HASH]          a line with the artifact's name, which may be empty
 
@@ -27,7 +27,9 @@ from asyncjobx import ConfigError
 from asyncjobx.plugins import Tracker, TrackerArtifact, TrackerContext, TrackerSource, option
 
 _FORMAT = 1
-_SECRET = re.compile(r"^key$|secret|password|token|credential|_key(_id)?$", re.IGNORECASE)
+_INDEX = "-runs"
+_SECRET = re.compile(r"^key$|secret|password|token|credential|_key(_id)?$|auth$|cookie", re.I)
+_LOCAL = re.compile(r"(?:file|local):(?://)?")
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,27 @@ class FsspecTracker(Tracker[FsspecOptions]):
         if directory and not values.keys() & {"root", "config"}:
             values["root"] = str(directory)
         for key in values.keys() & {"root", "config"}:
-            if "://" not in values[key]:
-                values[key] = os.path.abspath(os.path.expanduser(values[key]))
+            values[key] = _absolute(values[key])
+        if "root" not in values and os.path.isfile(values.get("config", "")):
+            with contextlib.suppress(ConfigError, OSError, ValueError):  # reported on first use
+                root, _ = _read_torchx_config(values["config"])
+                if _LOCAL.match(root) and not os.path.isabs(_LOCAL.sub("", root, count=1)):
+                    values["root"] = _absolute(root)
         return values
 
     def add_metadata(self, run_id: str, metadata: Mapping[str, Any]) -> None:
-        self._write(run_id, f"metadata/{self._stamp()}", json.dumps({"metadata": metadata}))
+        suffix = _INDEX if any(key.startswith("asyncjobx._") for key in metadata) else ""
+        self._write(run_id, f"metadata/{self._stamp()}{suffix}", json.dumps({"metadata": metadata}))
 
     def metadata(self, run_id: str) -> Mapping[str, Any]:
-        records = self._records(run_id, "metadata")
+        return self._merged(run_id, "")
+
+    def _run_index(self, run_id: str) -> Mapping[str, Any]:
+        # Every process of a job reads this, and a run can have a file for each training step.
+        return self._merged(run_id, _INDEX)
+
+    def _merged(self, run_id: str, suffix: str) -> dict[str, Any]:
+        records = self._records(run_id, "metadata", suffix)
         return {key: v for record in records for key, v in record.get("metadata", {}).items()}
 
     def add_artifact(self, run_id: str, artifact: TrackerArtifact) -> None:
@@ -148,7 +162,7 @@ class FsspecTracker(Tracker[FsspecOptions]):
             header = dict(json.loads(self._fs.cat_file(f"{self._root}/{folder}/run.json")))
         except FileNotFoundError:
             return {}
-        if header.get("format") != _FORMAT:
+        if header.get("format", 0) > _FORMAT:
             raise ConfigError(f"a newer asyncjobx wrote {self._root}/{folder}; upgrade to read it")
         return header
 
@@ -160,14 +174,15 @@ class FsspecTracker(Tracker[FsspecOptions]):
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
-    def _files(self, run_id: str, kind: str) -> Iterator[tuple[str, bytes]]:
+    def _files(self, run_id: str, kind: str, suffix: str = "") -> Iterator[tuple[str, bytes]]:
         self._header(_file_name(run_id))
         folder = f"{self._root}/{_file_name(run_id)}/{kind}"
         for name in self._names(folder):
-            yield name, self._fs.cat_file(f"{folder}/{name}")
+            if name.endswith(suffix):
+                yield name, self._fs.cat_file(f"{folder}/{name}")
 
-    def _records(self, run_id: str, kind: str) -> Iterator[dict[str, Any]]:
-        for _, data in self._files(run_id, kind):
+    def _records(self, run_id: str, kind: str, suffix: str = "") -> Iterator[dict[str, Any]]:
+        for _, data in self._files(run_id, kind, suffix):
             with contextlib.suppress(ValueError, TypeError):  # TorchX's writes can be torn
                 yield dict(json.loads(data))
 
@@ -183,6 +198,17 @@ def _file_name(run_id: str) -> str:
 
 def _run_id(file_name: str) -> str:
     return base64.b32decode(file_name).decode()
+
+
+def _absolute(url: str) -> str:
+    """In a chain such as `simplecache::runs`, the last part says where the files are."""
+    chain, colons, last = url.rpartition("::")
+    if local := _LOCAL.match(last):
+        last = last[local.end() :]
+    elif "://" in last or "[" in chain:  # an IPv6 address has two colons too
+        return url
+    path = os.path.abspath(os.path.expanduser(last))
+    return f"{chain}::file://{path}" if colons else path
 
 
 def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, UsageError, suggestion
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.tracker import Tracker
+    from asyncjobx.plugins.tracker_runs import RunReader
     from asyncjobx.plugins.trackers import TrackerSetup
 
 _Rows = list[dict[str, Any]]
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         sub.add_argument("--tracker", help="which tracker to ask (default: the first configured)")
         output.add_json_flag(sub)
         if name != "jobs":
-            about = "a handle, an app id or a glob of ids"
+            about = "a handle, an app id or a glob of ids; add #UID for an earlier run"
             sub.add_argument("runs", nargs="+", metavar="RUN", help=about)
         if name in ("artifacts", "lineage"):
             sub.add_argument("--artifact", help="only this artifact")
@@ -69,15 +69,19 @@ async def _prepare(args: argparse.Namespace) -> tuple[str, TrackerSetup, list[st
 
 
 def run(args: argparse.Namespace) -> int:
+    from asyncjobx.plugins.tracker_runs import RunReader
+    from asyncjobx.plugins.tracker_urls import without_credentials
+
     # A tracker's calls block, and inside the event loop Ctrl-C would have to wait for them.
     name, setup, handles = asyncio.run(_prepare(args))
     try:
-        tracker = setup.make()
+        tracker = RunReader(setup.make())
         data = args.query(tracker, _resolve(tracker, args.runs, handles) if args.runs else [], args)
     except AsyncJobXError:
         raise
     except Exception as error:
-        raise BackendUnavailableError(f"tracker {name}: {type(error).__name__}: {error}") from error
+        cause = without_credentials(f"{type(error).__name__}: {error}")
+        raise BackendUnavailableError(f"tracker {name}: {cause}") from None
     if args.json:
         output.print_json(data)
         return 0
@@ -99,13 +103,13 @@ def _names_one(args: argparse.Namespace) -> bool:
     return len(args.runs) == 1 and not is_glob(args.runs[0])
 
 
-def _jobs(tracker: Tracker[Any], parents: list[str], args: argparse.Namespace) -> _Rows:
+def _jobs(tracker: RunReader, parents: list[str], args: argparse.Namespace) -> _Rows:
     children = (child for parent in parents for child in tracker.descendants(parent))
     return [{"run_id": i} for i in dict.fromkeys(children if parents else tracker.run_ids())]
 
 
 def _metadata(
-    tracker: Tracker[Any], runs: list[str], args: argparse.Namespace
+    tracker: RunReader, runs: list[str], args: argparse.Namespace
 ) -> _Rows | dict[str, Any]:
     if _names_one(args):
         return dict(tracker.metadata(runs[0]))
@@ -116,7 +120,7 @@ def _metadata(
     ]
 
 
-def _artifacts(tracker: Tracker[Any], runs: list[str], args: argparse.Namespace) -> _Rows:
+def _artifacts(tracker: RunReader, runs: list[str], args: argparse.Namespace) -> _Rows:
     return [
         ({} if _names_one(args) else {"run_id": run_id}) | dataclasses.asdict(artifact)
         for run_id in runs
@@ -125,7 +129,7 @@ def _artifacts(tracker: Tracker[Any], runs: list[str], args: argparse.Namespace)
     ]
 
 
-def _lineage(tracker: Tracker[Any], runs: list[str], args: argparse.Namespace) -> _Rows:
+def _lineage(tracker: RunReader, runs: list[str], args: argparse.Namespace) -> _Rows:
     def sources(run_id: str) -> Iterator[tuple[str, str | None]]:
         return ((source.source_run_id, source.artifact_name) for source in tracker.sources(run_id))
 
@@ -170,7 +174,7 @@ def _walk(
     return rows
 
 
-def _resolve(tracker: Tracker[Any], words: list[str], handles: list[str]) -> list[str]:
+def _resolve(tracker: RunReader, words: list[str], handles: list[str]) -> list[str]:
     """The runs that handles, ids and globs mean. A parent need not have recorded anything."""
     known = list(tracker.run_ids())
 
@@ -178,8 +182,14 @@ def _resolve(tracker: Tracker[Any], words: list[str], handles: list[str]) -> lis
         if word in known:
             return [word]
         means = matcher([word])
-        if is_glob(word) and (found := list(filter(means, dict.fromkeys(known + handles)))):
+        # Only a word with a `#` means earlier runs.
+        names = [i for i in known + handles if "#" in word or "#" not in i or "://" not in i]
+        if is_glob(word) and (found := list(filter(means, dict.fromkeys(names)))):
             return found
+        app, _, uid = word.partition("#")
+        for handle in filter(matcher([app]), names if uid else ()):
+            if uid in tracker.uids(handle):
+                return [tracker.name(f"{handle}#{uid}")]
         matches = [i for i in known if i.endswith(f"/{word}")] or [
             i for i in (word, *filter(means, handles)) if list(tracker.descendants(i))
         ]

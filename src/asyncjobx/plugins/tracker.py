@@ -1,4 +1,7 @@
-"""The contract of a tracker, which keeps what is known of runs. A run's id is its app's handle."""
+"""The contract of a tracker, which keeps what is known of runs.
+
+A run's id is its app's handle, or `HANDLE#UID` if an earlier run had that handle.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,9 @@ class Tracker(abc.ABC, Generic[OptionsT]):
     def options_for_jobs(cls, values: dict[str, Any], directory: Path | None) -> dict[str, Any]:
         """The configured values as a job needs them, in another folder or on another machine.
 
-        They travel in the job's environment, so `secret` options are already left out.
+        They travel in the job's environment, so `secret` options are already left out. Make paths
+        absolute here. Afterwards the launcher resolves relative `file:` and `sqlite:///` URLs, and
+        takes credentials out of URLs and tables.
         """
         return values
 
@@ -100,3 +105,7 @@ class Tracker(abc.ABC, Generic[OptionsT]):
             "end_time": status.end_time and status.end_time.isoformat(),
         }
         self.add_metadata(run_id, {f"asyncjobx.{key}": value for key, value in outcome.items()})
+
+    def _run_index(self, run_id: str) -> Mapping[str, Any] | None:
+        """The metadata whose keys start with `asyncjobx._`, if they are quicker to read alone."""
+        return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -17,20 +18,32 @@ from typing import Any, Generic, TypeVar
 from asyncjobx.model.options import find_option, option_set
 from asyncjobx.plugins.registry import Registry
 from asyncjobx.plugins.tracker import Tracker, TrackerContext
+from asyncjobx.plugins.tracker_urls import for_job, without_credentials
 
 T = TypeVar("T")
 DEFAULT_TRACKER = "fsspec"
 JOB_VARIABLE = "ASYNCJOBX_TRACKERS"
 """JSON: each tracker's options, by its name."""
+SUBMITS_VARIABLE = "ASYNCJOBX_TRACKERS_HAVE_SUBMITS"
+"""Set for jobs whose launcher records every submit in their trackers."""
 _BACKLOG = 100_000
+_IMPORT_TIMEOUT = 120.0
+_TICK = 0.05
 _log = logging.getLogger("asyncjobx")
 
 
-def flush_timeout() -> float:
+def flush_timeout(default: float) -> float:
     """How long a process that is ending waits for its trackers."""
     with contextlib.suppress(KeyError, ValueError):
         return max(0.0, float(os.environ["ASYNCJOBX_TRACKER_TIMEOUT"]))
-    return 5.0
+    return default
+
+
+def import_executors() -> None:
+    """Trackers' libraries need these modules, which refuse to load once Python begins to exit."""
+    with contextlib.suppress(RuntimeError):
+        for module in ("thread", "process"):
+            importlib.import_module(f"concurrent.futures.{module}")
 
 
 class TrackerSetup:
@@ -54,7 +67,8 @@ class TrackerSetup:
     def for_jobs(self) -> dict[str, Any]:
         secrets = {spec.key for spec in self._specs.options if spec.secret}
         values = {key: value for key, value in self._values.items() if key not in secrets}
-        return self._cls.options_for_jobs(values, self._directory)
+        values = self._cls.options_for_jobs(values, self._directory)
+        return {key: for_job(value) for key, value in values.items()}
 
 
 class Writer(Generic[T]):
@@ -70,7 +84,10 @@ class Writer(Generic[T]):
         self._queue: deque[Callable[[T], object]] = deque()
         self._idle = threading.Condition()
         self._thread: threading.Thread | None = None
+        self._taken = 0
         self.failing = False
+        self.stalled = False
+        """`drain` has given up, and no write has got through since."""
 
     def put(self, write: Callable[[T], object]) -> None:
         with self._idle:
@@ -78,9 +95,14 @@ class Writer(Generic[T]):
                 self._complain("it is too far behind")
                 return
             self._queue.append(write)
-            if len(self._queue) == 1:
-                self._thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                self._thread.start()
+            if len(self._queue) > 1:
+                return
+            self._thread = thread = threading.Thread(target=self._work, name=self._name)
+        thread.daemon = True
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread while it exits
+            self._work()
 
     @property
     def backlog(self) -> int:
@@ -92,13 +114,36 @@ class Writer(Generic[T]):
         if not (thread and thread.ident and self._queue) or thread is threading.current_thread():
             return False
         top = sys._current_frames().get(thread.ident)
-        stack = traceback.walk_stack(top) if top else ()
+        if top is None or top.f_code.co_qualname == "_ModuleLock.acquire":
+            return False  # it may be waiting for a module that the asking thread is importing
+        stack = traceback.walk_stack(top)
         return any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in stack)
 
     def flush(self, deadline: float) -> bool:
         """Whether all was done by `deadline`, a time of the monotonic clock."""
         with self._idle:
             return self._idle.wait_for(lambda: not self._queue, deadline - time.monotonic())
+
+    def wait(self, timeout: float) -> bool:
+        """Whether all was done in time. Importing the tracker's library does not use time up."""
+        limit = time.monotonic() + _IMPORT_TIMEOUT
+        while timeout > 0 and not self.flush(time.monotonic() + _TICK):
+            if time.monotonic() > limit or not self.is_importing():
+                timeout -= _TICK
+        return not self._queue
+
+    def drain(self, timeout: float) -> None:
+        """Wait for as long as the tracker takes a write within every `timeout`."""
+        while not self.stalled:
+            taken = self._taken
+            if self.wait(timeout):
+                return
+            if taken == self._taken:
+                self.stalled = True
+                self.report_backlog(timeout)
+
+    def report_backlog(self, timeout: float) -> None:
+        _log.warning("%s has not taken %d records in %g s", self._name, self.backlog, timeout)
 
     def _work(self) -> None:
         while True:
@@ -121,12 +166,13 @@ class Writer(Generic[T]):
                 else:
                     time.sleep(pause)
             else:
-                self.failing = False
+                self.failing = self.stalled = False
+                self._taken += 1
                 return
 
     def _complain(self, cause: str) -> None:
         if not self.failing:
-            _log.warning("%s is missing records: %s", self._name, cause)
+            _log.warning("%s is missing records: %s", self._name, without_credentials(cause))
         self.failing = True
 
 
@@ -135,5 +181,5 @@ def flush_all(writers: list[Writer[Any]], timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     late = [writer for writer in writers if not writer.flush(deadline)]
     for writer in late:
-        _log.warning("%s has not taken %d records in %g s", writer._name, writer.backlog, timeout)
+        writer.report_backlog(timeout)
     return not late

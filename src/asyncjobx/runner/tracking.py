@@ -12,7 +12,7 @@ import functools
 import hashlib
 import json
 import os
-from datetime import UTC, datetime
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +22,22 @@ from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.registry import Registry
 from asyncjobx.plugins.scheduler import Capabilities, Submission
-from asyncjobx.plugins.tracker import Tracker, TrackerSource
+from asyncjobx.plugins.tracker import TrackerSource
+from asyncjobx.plugins.tracker_runs import FINGERPRINT, FIRST, Run, RunReader, RunWriter, now
+from asyncjobx.plugins.tracker_urls import without_credentials
 from asyncjobx.plugins.trackers import (
     DEFAULT_TRACKER,
     JOB_VARIABLE,
+    SUBMITS_VARIABLE,
     TrackerSetup,
     Writer,
-    flush_all,
     flush_timeout,
+    import_executors,
 )
 
 _Record = dict[str, Any]
+_TIMEOUT = 5.0  # short, as what a launcher fails to write is tried again
+_LOOKUP_TIMEOUT = 1.0
 
 
 class Tracking:
@@ -41,7 +46,7 @@ class Tracking:
     def __init__(self, config: Config, registry: Registry, home: Home | None) -> None:
         self.warnings: list[str] = []
         self._configured = bool(config.trackers)
-        self._writers: dict[str, Writer[Tracker[Any]]] = {}
+        self._writers: dict[str, Writer[RunWriter]] = {}
         self._env: dict[str, str] = {}
         path = home.path if home else None
         self._pending = Writer("the home", functools.partial(_Pending, path))
@@ -55,13 +60,20 @@ class Tracking:
                 setup = TrackerSetup(registry, name, options, path)
                 for_jobs[name] = setup.for_jobs()
             except AsyncJobXError as error:
-                self.warnings.append(f"nothing is recorded in tracker {name}: {error}")
+                cause = without_credentials(str(error))
+                self.warnings.append(f"nothing is recorded in tracker {name}: {cause}")
             else:
-                self._writers[name] = Writer(f"tracker {name}", setup.make)
+                self._writers[name] = Writer(
+                    f"tracker {name}", functools.partial(self._open, setup)
+                )
         if for_jobs:
             self._env[JOB_VARIABLE] = json.dumps(for_jobs, default=str)
+        if for_jobs and self._configured:
+            self._env[SUBMITS_VARIABLE] = "1"
+            import_executors()  # a Runner that is left open writes while Python exits
         # For jobs that still use TorchX's library.
         theirs = {name: o["config"] for name, o in for_jobs.items() if o.get("config") is not None}
+        self._theirs = list(theirs)
         if theirs:
             self._env["TORCHX_TRACKERS"] = ",".join(theirs)
         self._env |= {f"TORCHX_TRACKER_{n.upper()}_CONFIG": str(c) for n, c in theirs.items() if c}
@@ -69,22 +81,50 @@ class Tracking:
     def env(self, capabilities: Capabilities, parent_run_id: str | None) -> dict[str, str]:
         """Variables for every replica. A role's own `env` beats them."""
         env = self._env if self._configured or capabilities.in_place else {}
+        if not capabilities.uids and "ASYNCJOBX_UID" in os.environ:
+            env = {
+                **env,
+                "ASYNCJOBX_UID": "",
+            }  # the launcher is a job, whose uid would be inherited
         parent = _parent(parent_run_id)
         return {**env, "TORCHX_PARENT_RUN_ID": parent} if parent else env
+
+    async def job_id(self, submission: Submission[Any], capabilities: Capabilities) -> str:
+        """The value of `$TORCHX_JOB_ID`, which is all that TorchX's library knows of its run.
+
+        It is the handle, unless a tracker of that library may hold an earlier run under it.
+        """
+        handle = submission.handle
+        if submission.id_is_new or not (self._theirs and capabilities.uids):
+            return handle
+        known: dict[str, bool] = {}
+
+        def look(runs: RunWriter, name: str) -> None:
+            known[name] = bool(runs.tracker.metadata(handle))
+
+        for name in self._theirs:
+            self._writers[name].put(functools.partial(look, name=name))
+        await asyncio.to_thread(_wait, [self._writers[n] for n in self._theirs], _LOOKUP_TIMEOUT)
+        reused = any(known.get(name, True) for name in self._theirs)
+        return str(Run(handle, submission.uid)) if reused else handle
 
     def submitted(
         self, submission: Submission[Any], parent_run_id: str | None, uid: str | None
     ) -> None:
         """The backend has the app as the run `uid`; it may have had it before."""
         parent = _parent(parent_run_id)
-        # With no tracker configured the home is the record, but it knows nothing of lineage.
-        if not (self._writers and (self._configured or parent)):
+        if not self._writers:
             return
-        handle, record = submission.handle, _submit_record(submission, parent)
-        for name, writer in self._writers.items():
-            if self._configured:
-                self._pending.put(functools.partial(_Pending.add, name=name, record=record))
-            writer.put(functools.partial(_write_submit, handle=handle, record=record))
+        # With no tracker configured the home is the record, but it knows nothing of lineage.
+        if self._configured or parent:
+            record = _submit_record(submission, parent, uid)
+            for name, writer in self._writers.items():
+                if self._configured:
+                    self._pending.put(functools.partial(_Pending.add, name=name, record=record))
+                writer.put(functools.partial(_write_submit, record=record))
+        elif uid == submission.uid and not submission.id_is_new:
+            run = Run(submission.handle, submission.uid)
+            self._pending.put(functools.partial(self._record_reuse, run=run, submit_time=now()))
 
     def changed(self, status: AppStatus) -> None:
         """This Runner sees an app in a state for the first time."""
@@ -94,16 +134,34 @@ class Tracking:
     async def close(self) -> None:
         writers: list[Writer[Any]] = [self._pending, *self._writers.values()]
         if any(writer.backlog for writer in writers):
-            await asyncio.to_thread(flush_all, writers, flush_timeout())
+            timeout = flush_timeout(_TIMEOUT)
+            for writer in await asyncio.to_thread(_wait, writers, timeout):
+                writer.report_backlog(timeout)
+
+    def _open(self, setup: TrackerSetup) -> RunWriter:
+        return RunWriter(setup.make(), self._configured)
+
+    def _record_reuse(self, pending: _Pending, run: Run, submit_time: str) -> None:
+        """Have the handle mean the new run in the home's tracker, even if that records nothing."""
+
+        def write(runs: RunWriter) -> None:
+            if runs.knows(run.handle):
+                runs.record(run, submit_time)
+
+        if pending.home and (pending.home / "trackers" / DEFAULT_TRACKER).exists():
+            self._writers[DEFAULT_TRACKER].put(write)
 
     def _record_outcome(self, pending: _Pending, status: AppStatus) -> None:
-        def write(tracker: Tracker[Any], name: str, record: _Record) -> None:
-            _write_submit(tracker, record["handle"], record)
-            tracker.add_outcome(record["handle"], status)
-            pending.remove(name, status.handle)
+        def write(runs: RunWriter, name: str, record: _Record) -> None:
+            uid = record.get("uid")
+            if uid != status.uid and status.uid in RunReader(runs.tracker).uids(status.handle):
+                return  # the record is of an earlier run, which was submitted without a uid
+            runs.tracker.add_outcome(_write_submit(runs, record), status)
+            pending.remove(name, status.handle, uid)
 
         for name, writer in self._writers.items():
-            if record := pending.get(name, status.handle):
+            record = pending.get(name, status.handle, status.uid)
+            if record := record or pending.get(name, status.handle, None):
                 writer.put(functools.partial(write, name=name, record=record))
 
 
@@ -111,11 +169,12 @@ class _Pending:
     """The submits whose outcome a tracker has not got; in memory where there is no home."""
 
     def __init__(self, home: Path | None) -> None:
+        self.home = home
         self._folder = home and home / "trackers" / ".pending"
         self._records: dict[str, _Record] = {}
 
     def add(self, name: str, record: _Record) -> None:
-        key = _key(name, record["handle"])
+        key = _key(name, record["handle"], record["uid"])
         if self._folder is None:
             self._records[key] = record
         else:
@@ -124,46 +183,70 @@ class _Pending:
             draft.write_text(json.dumps(record))
             draft.rename(self._folder / key)
 
-    def get(self, name: str, handle: str) -> _Record | None:
+    def get(self, name: str, handle: str, uid: str | None) -> _Record | None:
+        key = _key(name, handle, uid)
         if self._folder is None:
-            return self._records.get(_key(name, handle))
+            return self._records.get(key)
         with contextlib.suppress(FileNotFoundError, ValueError):
-            return dict(json.loads((self._folder / _key(name, handle)).read_text()))
+            return dict(json.loads((self._folder / key).read_text()))
         return None
 
-    def remove(self, name: str, handle: str) -> None:
-        self._records.pop(_key(name, handle), None)
+    def remove(self, name: str, handle: str, uid: str | None) -> None:
+        key = _key(name, handle, uid)
+        self._records.pop(key, None)
         if self._folder:
-            (self._folder / _key(name, handle)).unlink(missing_ok=True)
+            (self._folder / key).unlink(missing_ok=True)
 
 
-def _key(name: str, handle: str) -> str:
-    return hashlib.sha256(f"{name} {handle}".encode()).hexdigest()[:32]
+def _key(name: str, handle: str, uid: str | None) -> str:
+    run = Run(handle, uid) if uid else handle
+    return hashlib.sha256(f"{name} {run}".encode()).hexdigest()[:32]
+
+
+def _wait(writers: list[Writer[Any]], timeout: float) -> list[Writer[Any]]:
+    """Wait for all, in order and within one `timeout`, and return those that are not done."""
+    deadline = time.monotonic() + timeout
+    return [writer for writer in writers if not writer.wait(deadline - time.monotonic())]
 
 
 def _parent(parent_run_id: str | None) -> str | None:
     return parent_run_id or os.environ.get("TORCHX_PARENT_RUN_ID")
 
 
-def _submit_record(submission: Submission[Any], parent: str | None) -> _Record:
+def _submit_record(submission: Submission[Any], parent: str | None, uid: str | None) -> _Record:
     """Leaves out all that can hold an env value: `env` itself, overlays and options."""
     app = submission.definition
     kept = ("name", "image", "entrypoint", "args", "num_replicas", "resource")
     metadata = {
         "name": app["name"],
+        **({"uid": uid} if uid else {}),
         "scheduler": submission.handle.partition("://")[0],
-        "submit_time": datetime.now(UTC).isoformat(),
+        "submit_time": now(),
         "fingerprint": submission.fingerprint,
         "roles": [{key: role[key] for key in kept if key in role} for role in app["roles"]],
         "metadata": {k: v for k, v in app.get("metadata", {}).items() if isinstance(v, str)},
     }
     prefixed = {f"asyncjobx.{key}": value for key, value in metadata.items()}
-    return {"handle": submission.handle, "metadata": prefixed, "parent": parent}
+    return {
+        "handle": submission.handle,
+        "uid": uid,
+        "repeat": uid not in (None, submission.uid),
+        "metadata": prefixed,
+        "parent": parent,
+    }
 
 
-def _write_submit(tracker: Tracker[Any], handle: str, record: _Record) -> None:
+def _write_submit(runs: RunWriter, record: _Record) -> str:
+    """Returns the run's id in the tracker."""
+    metadata, run = record["metadata"], Run(record["handle"], record.get("uid") or FIRST)
+    if record.get("repeat"):
+        reader = RunReader(runs.tracker)
+        recorded = reader.metadata(run.handle).get(FINGERPRINT)
+        if reader.uids(run.handle) == [FIRST] and recorded == metadata[FINGERPRINT]:
+            run = Run(run.handle)  # the first submit of this run gave it no uid
+    run_id = runs.record(run, metadata["asyncjobx.submit_time"])
     if record["parent"]:
-        tracker.add_source(handle, TrackerSource(record["parent"]))
-    key = "asyncjobx.fingerprint"
-    if tracker.metadata(handle).get(key) != record["metadata"][key]:
-        tracker.add_metadata(handle, record["metadata"])
+        runs.add_source(run, TrackerSource(record["parent"]), pin=False)
+    if runs.tracker.metadata(run_id).get(FINGERPRINT) != metadata[FINGERPRINT]:
+        runs.tracker.add_metadata(run_id, metadata)
+    return run_id

@@ -11,6 +11,7 @@ import pytest
 
 from asyncjobx import AppState, AppStatus
 from asyncjobx.plugins import Tracker, TrackerArtifact, TrackerSource
+from asyncjobx.plugins.tracker_runs import Run, RunReader, RunWriter, now
 
 Open = Callable[[], Tracker[Any]]
 
@@ -41,10 +42,10 @@ class TrackerConformance:
         assert open_tracker().metadata(run) == {"kept": 2, **values}
 
     def test_runs_with_like_ids_stay_apart(self, open_tracker: Open, run: str) -> None:
-        run_ids, tracker = [run, f"{run}0", run.replace("/", "_")], open_tracker()
+        run_ids, tracker = [run, f"{run}0", f"{run}#0", run.replace("/", "_")], open_tracker()
         for index, run_id in enumerate(run_ids):
             tracker.add_metadata(run_id, {f"key{index}": index})
-        assert [tracker.metadata(i) for i in run_ids] == [{f"key{k}": k} for k in range(3)]
+        assert [tracker.metadata(i) for i in run_ids] == [{f"key{k}": k} for k in range(4)]
 
     def test_calls_may_come_from_any_thread(self, open_tracker: Open, run: str) -> None:
         tracker = open_tracker()
@@ -80,6 +81,19 @@ class TrackerConformance:
         open_tracker().add_outcome(run, AppStatus(AppState.FAILED, msg="why"))
         recorded = open_tracker().metadata(run)
         assert (recorded["asyncjobx.state"], recorded["asyncjobx.msg"]) == ("FAILED", "why")
+
+    def test_runs_of_one_handle_stay_apart(self, open_tracker: Open, run: str) -> None:
+        old, new, child = Run(run, "1a"), Run(run, "2b"), Run(f"{run}-child", "3c")
+        writer = RunWriter(tracker := open_tracker(), has_submits=True)
+        for each in (old, child, new):
+            tracker.add_metadata(writer.record(each, now()), {each.uid: 1})
+        writer.add_source(child, TrackerSource(run), pin=False)
+        tracker.add_outcome(writer.record(old), AppStatus(AppState.FAILED))
+        reader = RunReader(open_tracker())
+        assert (reader.metadata(run), reader.descendants(run)) == ({"2b": 1}, [])
+        assert reader.metadata(str(old)).keys() >= {"1a", "asyncjobx.state"}
+        assert reader.sources(child.handle) == [TrackerSource(str(old))]
+        assert {run, str(old)} <= set(reader.run_ids())
 
     def test_replicas_that_write_at_once_make_one_run(self, open_tracker: Open, run: str) -> None:
         trackers = [open_tracker() for _ in range(4)]

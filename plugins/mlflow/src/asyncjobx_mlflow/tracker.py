@@ -18,10 +18,11 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from asyncjobx import AppState, AppStatus, ConfigError
 from asyncjobx.plugins import Tracker, TrackerArtifact, TrackerContext, TrackerSource
-from asyncjobx_mlflow.options import MlflowOptions, read_torchx_config
+from asyncjobx_mlflow.options import MlflowOptions, absolute, read_torchx_config, tracking_uri
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -30,6 +31,7 @@ _FORMAT = "1"
 _OWN = "asyncjobx._"  # the prefix of tags that are not a user's metadata
 _RUN_TAG, _ID_TAG, _FORMAT_TAG = f"{_OWN}run", f"{_OWN}id", f"{_OWN}format"
 _TAG_KEY = re.compile(r"(?!mlflow\.|asyncjobx\._)\w[\w. -]{0,199}")
+_DATABASE_FILE = re.compile(r"sqlite(?:\+\w+)?:///([^?]+)")
 _TAG_SIZE, _BATCH = 5000, 100  # the smallest limits of the servers in use
 _STATES = {AppState.SUCCEEDED: "FINISHED", AppState.FAILED: "FAILED", AppState.CANCELLED: "KILLED"}
 
@@ -44,10 +46,15 @@ class MlflowTracker(Tracker[MlflowOptions]):
         options = context.options
         if options.config:
             options = dataclasses.replace(options, **read_torchx_config(options.config))
-        uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        uri = tracking_uri(options.tracking_uri)
         if not uri:
             raise ConfigError("tracker mlflow needs tracking_uri or $MLFLOW_TRACKING_URI")
         self._options = options
+        self._artifact_location = options.artifact_location and absolute(options.artifact_location)
+        if not options.artifact_location and (database := _DATABASE_FILE.match(uri)):
+            # MLflow would choose `./mlruns`, which in a job is a folder that `delete` removes.
+            folder = Path(database[1]).absolute().parent / "mlruns"
+            self._artifact_location = str(folder / quote(options.experiment_name, safe=" "))
         self._client = MlflowClient(uri)
         self._experiments: list[str] = []
         self._mlflow_id = functools.lru_cache(maxsize=1000)(self._find_or_create)
@@ -57,8 +64,10 @@ class MlflowTracker(Tracker[MlflowOptions]):
         values = dict(values)
         if folder := values.pop("config", None):
             values |= read_torchx_config(folder)
-        if uri := values.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI"):
-            values["tracking_uri"] = re.sub(r"(?<=://)[^/]*@", "", uri)  # no password
+        if uri := tracking_uri(values.get("tracking_uri")):
+            values["tracking_uri"] = uri
+        if location := values.get("artifact_location"):
+            values["artifact_location"] = absolute(location)
         return values
 
     def add_metadata(self, run_id: str, metadata: Mapping[str, Any]) -> None:
@@ -159,7 +168,7 @@ class MlflowTracker(Tracker[MlflowOptions]):
         if runs := self._search(_RUN_TAG, _hash(run_id)):
             return str(runs[0].info.run_id)
         if not self._experiments:
-            name, location = self._options.experiment_name, self._options.artifact_location
+            name, location = self._options.experiment_name, self._artifact_location
             try:
                 self._experiments = [self._client.create_experiment(name, location)]
             except MlflowException as error:
@@ -170,7 +179,8 @@ class MlflowTracker(Tracker[MlflowOptions]):
                     raise
                 return self._find_or_create(run_id)
         tags = {_RUN_TAG: _hash(run_id), _ID_TAG: run_id, _FORMAT_TAG: _FORMAT}
-        own = self._client.create_run(self._experiments[0], tags=tags, run_name=run_id[-250:])
+        handle = run_id.partition("#")[0] if "://" in run_id else run_id
+        own = self._client.create_run(self._experiments[0], tags=tags, run_name=handle[-250:])
         first = str(self._search(_RUN_TAG, _hash(run_id))[0].info.run_id)
         if first != own.info.run_id:
             self._client.delete_run(own.info.run_id)  # before the look, so that no write follows it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,12 @@ class BridgedTracker(Tracker[Options]):
 
     @classmethod
     def options_for_jobs(cls, values: dict[str, Any], directory: Path | None) -> dict[str, Any]:
-        return {"config": "", **values}  # having one marks it for jobs that use TorchX's library
+        config = values.get("config", "")
+        # Only the factory knows what the string means, so it is a path only if it clearly is one.
+        is_file = os.path.isfile(config) or config.startswith(("./", "../"))
+        if is_file or (os.path.isdir(config) and not config.isidentifier()):
+            config = os.path.abspath(config)
+        return {"config": config}  # having one marks it for jobs that use TorchX's library
 
     def add_metadata(self, run_id: str, metadata: Mapping[str, Any]) -> None:
         self._theirs.add_metadata(run_id, **metadata)

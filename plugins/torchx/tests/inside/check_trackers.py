@@ -1,6 +1,8 @@
 """TorchX's trackers under our Runner."""
 
+import os
 import sys
+from pathlib import Path
 
 import pytest
 from acme_torchx import notes
@@ -31,6 +33,15 @@ async def test_the_launcher_and_both_libraries_write_to_one_run(options):
     recorded = tracker.metadata(handle)
     assert [recorded[k] for k in ("torchx", "asyncjobx", "asyncjobx.state")] == [1, 1, "SUCCEEDED"]
     assert tracker.sources(handle)[0].source_run_id == "parent"
+
+
+async def test_a_config_that_is_a_relative_path_reaches_jobs_resolved():
+    Path("runs.jsonl").touch()
+    async with Runner({"trackers": {"acme_notes": {"config": "runs.jsonl"}}}) as runner:
+        plan = await runner.dryrun(AppDef("a", [Role("main", entrypoint="true")]))
+    assert plan.app.roles[0].env["TORCHX_TRACKER_ACME_NOTES_CONFIG"] == os.path.abspath(
+        "runs.jsonl"
+    )
 
 
 async def test_a_tracker_named_by_its_module_is_warned_of(monkeypatch):
