@@ -32,7 +32,7 @@ async def test_a_pull_is_exact_before_and_after_delete(
           mkdir -p "$(dirname "$place/$name")"; printf %s "$name" >"$place/$name"
         done; done
         cp {shlex.quote(str(tmp_path / "big"))} "$out"; : >"$out/empty"; ln "$out/empty" "$out/hard"
-        ln -s /etc/passwd "$out/link"; mkfifo pipe; rm pipe
+        ln -s big "$out/link"; mkfifo pipe; rm pipe
         echo EDIT >edited; rm removed; mkdir __pycache__; touch __pycache__/m.cpython-311.pyc
         mkdir "$out/both" both "$out/kind"; echo 1 >"$out/both/a"; echo 2 >both/a; echo 3 >both/a~2
         echo 4 >"$out/kind/a"; echo 5 >kind; chmod a-w both; {LONG}
@@ -43,7 +43,7 @@ async def test_a_pull_is_exact_before_and_after_delete(
         "empty": b"",
         "hard": b"",
         "edited": b"EDIT\n",
-        "link": "/etc/passwd",
+        "link": "big",
         "both/a": b"1\n",
         "both/a~2": b"2\n",
         "both/a~2~2": b"3\n",
