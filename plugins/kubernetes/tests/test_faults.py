@@ -18,6 +18,7 @@ from asyncjobx import (
     BindMount,
     LogLine,
     Notice,
+    Secret,
     StatusChange,
     SubmitUnknownError,
     UnknownAppError,
@@ -169,23 +170,31 @@ async def test_throttling_is_waited_out(cluster, proxy, runner):
     await proxy.watched("jobs", "pods")
 
 
-async def test_a_reply_lost_at_any_step_starts_the_app_once(cluster, proxy, runner):
+async def test_a_reply_lost_at_any_step_starts_the_app_once(cluster, proxy, runner, monkeypatch):
     lost = set()
 
     async def lose_each_once(request):
-        key = request.method, request.path, await request.read()
-        if request.method == "GET" or key in lost:
+        if request.method == "GET":
+            return None
+        key = (
+            request.path,
+            (await request.json())["metadata"].get("name"),
+            "dryRun" in request.query,
+        )
+        if key in lost:
             return None
         lost.add(key)
         await proxy.forward(request)
         return web.Response(status=504, text="<html>Gateway Timeout</html>")
 
     proxy.intercept = lose_each_once
-    app = AppDef("two", [cluster.role("echo a", "a"), cluster.role("echo b", "b")])
-    with contextlib.suppress(SubmitUnknownError):  # six writes may outlast one call's tries
+    monkeypatch.setenv("WORD", "b")
+    env = {"WORD": Secret.from_env("WORD")}
+    app = AppDef("two", [cluster.role("echo a", "a"), cluster.role("echo $WORD", "b", env=env)])
+    with contextlib.suppress(SubmitUnknownError):  # eight writes may outlast one call's tries
         await runner.submit(app, app_id="once")
     handle = await runner.submit(app, app_id="once")
-    assert len(lost) == 6
+    assert len(lost) == 8
     assert (await cluster.ended(runner, handle)).state is AppState.SUCCEEDED
     assert await cluster.log(runner, handle) == (["a", "b"], [])
     [service] = await cluster.list("services")

@@ -76,5 +76,5 @@ def _path(path: str) -> PurePosixPath:
 def _refusal(role: Role, folder: PurePosixPath, problem: str) -> UnsupportedError:
     return UnsupportedError(
         f"role {role.name}: output_root {folder.parent} is {problem}; mount lasting storage there, "
-        "or run this app without outputs: -cfg output_root=,output_url="
+        """or run this app without outputs: -cfg 'output_root="",output_url=""'"""
     )
