@@ -183,6 +183,7 @@ async def test_pull_says_what_to_set(runner, new_runner, fake, app, job, cfg, tm
     ("cfg", "problem"),
     [
         ({"output_url": "/x"}, "needs output_root"),
+        ({"output_root": "/x/${replica_id}"}, "without macros"),
         ({"output_root": "results"}, "absolute"),
         ({"output_root": "/x", "output_url": "sftp://me:hunter2@host/x"}, "password"),
     ],

@@ -22,6 +22,7 @@ from asyncjobx.model.errors import (
     UsageError,
 )
 from asyncjobx.model.handles import generate_app_id, parse_handle
+from asyncjobx.model.macros import MACRO
 from asyncjobx.model.options import option_set
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.secrets import Secret
@@ -301,8 +302,8 @@ def _output_dir(submission: Submission[Any], target: Target) -> str | None:
     root, url = (target.resolved.values.get(key) for key in ("output_root", "output_url"))
     if url and not root:
         raise InvalidOptionError("output_root", "output_url needs output_root, the jobs' own path")
-    if root and not posixpath.isabs(root):
-        problem = f"expected an absolute path as the jobs see it, not {root!r}"
+    if root and (not posixpath.isabs(root) or MACRO.search(root)):
+        problem = f"expected an absolute path as the jobs see it, without macros, not {root!r}"
         raise InvalidOptionError("output_root", f"option output_root: {problem}")
     return posixpath.join(root, f"{submission.app_id}-{submission.uid}") if root else None
 
