@@ -18,6 +18,7 @@ from asyncjobx_gcp.scheduler import BatchScheduler
 from gcp_standin.server import StandIn
 
 from asyncjobx import AppDef, Role, Runner
+from asyncjobx.runner.runner import engine_of
 from asyncjobx.testing import Subject
 from asyncjobx.testing.subject import Bench
 
@@ -97,6 +98,13 @@ async def bench(subject, tmp_path):
     bench = Bench(subject, tmp_path / "home")
     async with bench.runner:
         yield bench
+
+
+@pytest.fixture
+async def scheduler(bench):
+    """The bench's scheduler, for calls that arrive later than a Runner would make them."""
+    router = (await engine_of(bench.runner)).router
+    return (await router.target(bench.subject.scheduler, bench.subject.cfg)).backend.scheduler
 
 
 @pytest.fixture

@@ -166,3 +166,15 @@ def test_the_command_line_over_tls(gcp, identity, tmp_path, monkeypatch):
     with gcp.lock:
         gcp.batch.tick()
     assert json.loads(run("status", "--json", handle))["state"] == "CANCELLED"
+
+
+async def test_a_handle_never_chooses_the_host(gcp, bench, identity):
+    with StandIn(*identity) as elsewhere:
+        address = elsewhere.url.removeprefix("http://")
+        for place in (address, f"lab:{address}", f"{address}%2F:us-central1", "lab:a@127.0.0.1"):
+            with pytest.raises(InvalidHandleError):
+                await bench.runner.status(f"gcp_batch://{place}/x")
+        # This has the form of an older project's id, so it is asked for at the usual endpoint.
+        with pytest.raises(BackendRefusedError):
+            await bench.runner.status(f"gcp_batch://{address}:us-central1/x")
+    assert (gcp.calls["GetJob"], elsewhere.calls) == (1, {})

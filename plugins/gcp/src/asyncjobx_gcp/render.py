@@ -7,6 +7,7 @@ import json
 import math
 import re
 import shlex
+from pathlib import PurePosixPath
 from typing import Any
 
 from asyncjobx import (
@@ -49,7 +50,7 @@ def render(submission: Submission[BatchOptions], place: Place) -> dict[str, Any]
     app, role = submission.app, submission.app.roles[0]
     resource = role.resource or Resource(-1, -1, -1)
     several = role.num_replicas > 1
-    command = _command(role, submission.app_id)
+    command = _command(submission, role)
     container = _container(role, resource, command)
     record = {RECORD_VARIABLE: JobRecord.encode(submission, _MAX_RECORD)}
     spec = {
@@ -90,6 +91,11 @@ def render(submission: Submission[BatchOptions], place: Place) -> dict[str, Any]
     apply_overlay(job, get_overlay(app, _NAMESPACE, "Job", flat_fallback=not of_instance))
     request = {"parent": place.parent, "jobId": submission.app_id, "job": job}
     check(submission, place, request)
+    if submission.output_dir and not _is_on_volume(submission.output_dir, container, spec):
+        submission.warn(
+            f"role {role.name}: output_root is on none of its writable volumes, "
+            "so its outputs are lost with the VM"
+        )
     return request
 
 
@@ -117,7 +123,7 @@ def check(submission: Submission[BatchOptions], place: Place, request: Any) -> N
         )
 
 
-def _command(role: Role, app_id: str) -> RoleCommand:
+def _command(submission: Submission[BatchOptions], role: Role) -> RoleCommand:
     several = role.num_replicas > 1
     torchx_env = {
         "TORCHX_ROLE_IDX": "0",
@@ -126,12 +132,13 @@ def _command(role: Role, app_id: str) -> RoleCommand:
     }
     return RoleCommand.render(
         dataclasses.replace(role, env=torchx_env | role.env),
-        app_id,
+        submission.app_id,
         replica_id=ShellExpression("${BATCH_TASK_INDEX}") if several else "0",
         attempt=ShellExpression("${BATCH_TASK_RETRY_ATTEMPT}") if role.max_retries else "0",
         rank0_host=ShellExpression("${BATCH_MAIN_NODE_HOSTNAME}") if several else "localhost",
         # Batch does not say how variables reach the container, and not every way keeps line ends.
         backend_takes=lambda name, value: "\n" not in value,
+        make_output_dir=submission.output_dir is not None,
     )
 
 
@@ -169,6 +176,20 @@ def _add_mounts(role: Role, container: dict[str, Any], spec: dict[str, Any]) -> 
             spec.setdefault("volumes", []).append({**_volume(mount.src), "mountPath": on_host})
         binding = _joined(on_host, mount.dst_path, "ro" if mount.read_only else "rw")
         container.setdefault("volumes", []).append(binding)
+
+
+def _is_on_volume(folder: str, container: dict[str, Any], spec: dict[str, Any]) -> bool:
+    """Whether a container can write `folder` to storage that outlasts its VM."""
+    volumes = [v.get("mountPath", "") for v in spec.get("volumes") or () if isinstance(v, dict)]
+    # A container that names no volume gets them all, at their paths on the VM.
+    for binding in container.get("volumes") or [f"{path}:{path}" for path in volumes]:
+        on_host, _, rest = str(binding).partition(":")
+        inside, _, mode = rest.partition(":")
+        if mode != "ro" and PurePosixPath(folder).is_relative_to(inside):
+            path = on_host / PurePosixPath(folder).relative_to(inside)
+            if any(map(path.is_relative_to, map(str, volumes))):
+                return True
+    return False
 
 
 def _volume(source: str) -> dict[str, Any]:

@@ -44,12 +44,14 @@ from asyncjobx_gcp.jobs import Jobs
 from asyncjobx_gcp.options import BatchOptions, Place
 from asyncjobx_gcp.status import (
     Reading,
+    before_deletion,
     enum_name,
     is_being_deleted,
     nanoseconds,
     needs_tasks,
     read_job,
     record_of,
+    uid_of,
 )
 
 _REMEMBERED = 50_000  # apps: a long-lived service must not grow
@@ -61,7 +63,7 @@ class _Seen(NamedTuple):
     version: int
     good_until: float
     reading: Reading
-    uid: str
+    job_uid: str
     created_ns: int
     has_logs: bool
 
@@ -76,10 +78,16 @@ class BatchScheduler(Scheduler[BatchOptions]):
         max_replicas=1000,  # what Batch's hosts file holds
         mounts=(BindMount, VolumeMount, DeviceMount),
         needs_image=True,
+        secret_advice=(
+            "keep it in Secret Manager, and name it under `environment.secretVariables` in a "
+            "TaskSpec overlay (see docs/schedulers/gcp_batch.md)"
+        ),
         retry_policies=(RetryPolicy.REPLICA,),
         time_limit=True,
         workspace="docker",
         overlays="gcp_batch",
+        uids=True,
+        outputs="root",
         poll_interval=3.0,
         min_poll_gap=0.2,
         listing_lag=5.0,
@@ -104,13 +112,13 @@ class BatchScheduler(Scheduler[BatchOptions]):
     def plan(self, submission: Submission[BatchOptions]) -> dict[str, Any]:
         return render.render(submission, self._place)
 
-    async def submit(self, submission: Submission[BatchOptions], request: Any) -> None:
+    async def submit(self, submission: Submission[BatchOptions], request: Any) -> str:
         # The id alone keeps a repeat from starting a second job. A request_id would also swallow
         # the submit that follows a delete, for an hour.
         render.check(submission, self._place, request)
         # Asking first also keeps a full quota from refusing the repeat of the job that fills it.
-        if not submission.id_is_new and await self._exists(submission):
-            return
+        if not submission.id_is_new and (uid := await self._earlier(submission)):
+            return uid
         try:
             if not (await self._client.call("CreateJob", **request)).uid:
                 raise Unanswered("the reply to CreateJob names no job")
@@ -119,8 +127,10 @@ class BatchScheduler(Scheduler[BatchOptions]):
         except Refused as error:
             if error.code != "ALREADY_EXISTS":
                 raise
-            if not await self._exists(submission):
-                raise SubmitUnknownError(submission.handle, str(error)) from error
+            if uid := await self._earlier(submission):
+                return uid
+            raise SubmitUnknownError(submission.handle, str(error)) from error
+        return submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus]:
         readings = await self._read(await self._jobs.find(app_ids))
@@ -128,14 +138,17 @@ class BatchScheduler(Scheduler[BatchOptions]):
             self._seen.pop(app_id, None)
         # Most jobs would wait forever for the replica that failed.
         with contextlib.suppress(BackendError):  # a reader may lack the right; it is no outage
-            await together(self.cancel(i) for i, reading in readings.items() if reading.doomed)
+            await together(self.cancel(i, r.status.uid) for i, r in readings.items() if r.doomed)
         return {app_id: reading.status for app_id, reading in readings.items()}
 
-    async def cancel(self, app_id: str) -> None:
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        # Batch cancels and deletes by id alone, so the run is checked right before each.
+        if not (job := await self._job_of_run(app_id, uid)):
+            return
         try:
             await self._change("CancelJob", app_id)
         except Refused:
-            job = await self._jobs.get(app_id)
+            job = await self._job_of_run(app_id, uid_of(job))
             if job is not None and enum_name(job.status) in ("QUEUED", "SCHEDULED", "RUNNING"):
                 raise
 
@@ -143,11 +156,17 @@ class BatchScheduler(Scheduler[BatchOptions]):
         readings = await self._read(await self._jobs.ours())
         return {app_id: reading.status for app_id, reading in readings.items()}
 
-    async def delete(self, app_id: str) -> None:
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
         """Cloud Logging cannot delete single entries. A new job of this id has another uid."""
-        if _is_app(await self._jobs.get(app_id)):
+        if uid and _is_app(await self._job_of_run(app_id, uid)):
             await self._change("DeleteJob", app_id)
-        self._seen.pop(app_id, None)
+            self._seen.pop(app_id, None)
+
+    async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
+        job = await self._job_of_run(app_id, uid)
+        if job is None or not is_being_deleted(job):
+            return None
+        return read_job(before_deletion(job), await self._jobs.tasks(job), self._place).status
 
     async def describe(self, app_id: str) -> AppDef | None:
         job = await self._jobs.get(app_id)
@@ -156,9 +175,9 @@ class BatchScheduler(Scheduler[BatchOptions]):
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         if status.state in (AppState.SUBMITTED, AppState.PENDING) and not status.start_time:
             return []
-        if app_id not in self._seen:
+        if not self._seen_run(app_id, status.uid):
             await self.poll([app_id])
-        if not (seen := self._seen.get(app_id)):
+        if not (seen := self._seen_run(app_id, status.uid)):
             raise UnsupportedError("Google Cloud Batch no longer has the job, nor its logs' names")
         if not seen.has_logs:
             raise UnsupportedError("the job does not send its logs to Cloud Logging")
@@ -167,14 +186,14 @@ class BatchScheduler(Scheduler[BatchOptions]):
                 str(replica.id),
                 role=replica.role,
                 replica=replica.id,
-                ref=TaskLog.of(seen.uid, seen.created_ns, replica.id),
+                ref=TaskLog.of(seen.job_uid, seen.created_ns, replica.id),
             )
             for role in seen.reading.status.roles
             for replica in role.replicas
         ]
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
-        seen = self._seen.get(request.app_id)
+        seen = self._seen_run(request.app_id, request.uid)
         running = seen is not None and not seen.reading.status.is_terminal()
         return self._logging.logs(request, running=running)
 
@@ -182,8 +201,21 @@ class BatchScheduler(Scheduler[BatchOptions]):
         await self._logging.close()
         await self._client.close()
 
-    async def _exists(self, submission: Submission[BatchOptions]) -> bool:
-        """A job that is being deleted still holds its id, so it is waited for."""
+    def _seen_run(self, app_id: str, uid: str | None) -> _Seen | None:
+        seen = self._seen.get(app_id)
+        return seen if seen and uid in (None, seen.reading.status.uid) else None
+
+    async def _job_of_run(self, app_id: str, uid: str | None) -> Message | None:
+        """None if the job of that id is another run's, or is not ours."""
+        job = await self._jobs.get(app_id)
+        ours = job is not None and record_of(job).fingerprint
+        return job if ours and uid in (None, uid_of(job)) else None
+
+    async def _earlier(self, submission: Submission[BatchOptions]) -> str | None:
+        """The uid of the run that an earlier submit of the same app started.
+
+        A job that is being deleted still holds its id, so it is waited for.
+        """
         backoff, deadline = Backoff(0.2, 5), time.monotonic() + _DELETION_PATIENCE
         while (job := await self._jobs.get(submission.app_id)) and is_being_deleted(job):
             if time.monotonic() > deadline:
@@ -192,7 +224,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
             await backoff.sleep()
         if job and record_of(job).fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
-        return job is not None
+        return uid_of(job) if job else None
 
     async def _change(self, method: str, app_id: str) -> None:
         """Starts a long-running operation. Polls show how it ends."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -77,6 +79,18 @@ def record_of(job: Message) -> JobRecord:
     )
 
 
+def uid_of(job: Message) -> str:
+    """A job with no stored uid gets one from Batch's own."""
+    return record_of(job).uid or hashlib.sha256(job.uid.encode()).hexdigest()[:16]
+
+
+def before_deletion(job: Message) -> Message:
+    """A job that is being deleted, in the state that it had ended in, or else as cancelled."""
+    reached, earlier = _history(job)[0], copy.deepcopy(job)
+    earlier.status.state = next((s for s in ("SUCCEEDED", "FAILED") if s in reached), "CANCELLED")
+    return earlier
+
+
 def is_being_deleted(job: Message) -> bool:
     return enum_name(job.status) == "DELETION_IN_PROGRESS"
 
@@ -150,6 +164,9 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
         submit_time=_moment(nanoseconds(job.create_time)),
         start_time=_moment(times.get("RUNNING", 0)),
         end_time=_moment(ended_ns) if state in _ENDED else None,
+        uid=uid_of(job),
+        native_id=job.uid,
+        output_dir=record.output_dir,
     )
     others_go_on = native == "RUNNING" and any(r.state not in _ENDED for r in replicas)
     return Reading(status, bool(for_good) and others_go_on)

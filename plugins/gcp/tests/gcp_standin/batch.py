@@ -16,13 +16,15 @@ _BY_NUMBER = "projects/1234/locations/us-central1"  # replies may name the proje
 
 
 class Job:
-    def __init__(self, job_id, message, logs):
+    def __init__(self, job_id, message, logs, secrets):
         self.message = job = types.Job.pb()()
         job.CopyFrom(message)
         job.name, job.uid = f"{_BY_NUMBER}/jobs/{job_id}", f"{job_id[:13]}-{uuid.uuid4()}"[:40]
         job.create_time.FromNanoseconds(time.time_ns())
         job.task_groups[0].name = f"{job.name}/taskGroups/group0"
-        self.tasks = [Task(job, index, logs) for index in range(job.task_groups[0].task_count)]
+        self.tasks = [
+            Task(job, index, logs, secrets) for index in range(job.task_groups[0].task_count)
+        ]
         self.state = job.status.state = "QUEUED"
 
     def tick(self):
@@ -66,19 +68,21 @@ class Batch:
     def __init__(self, logs):
         self.jobs = {}
         self.run_jobs = True
+        self.finish_deletions = True
         self.page_size = 100
         self.unlisted = set()  # ids that the listing does not show yet
+        self.secrets = {}  # Secret Manager's values, by the name of their version
         self._logs = logs
 
     def tick(self):
         for job_id, job in list(self.jobs.items()) if self.run_jobs else ():
-            if job.state == "DELETION_IN_PROGRESS":
+            if job.state == "DELETION_IN_PROGRESS" and self.finish_deletions:
                 for task in self.jobs.pop(job_id).tasks:
                     task.kill()
             job.tick()
 
     def add(self, job_id, message):
-        job = self.jobs[job_id] = Job(job_id, message, self._logs)
+        job = self.jobs[job_id] = Job(job_id, message, self._logs, self.secrets)
         return job
 
     def CreateJob(self, request):

@@ -12,10 +12,11 @@ from google.cloud.batch_v1 import types
 class Task:
     """`tick` moves it on. Scripts, images and mounts are ignored."""
 
-    def __init__(self, job, index, logs):
+    def __init__(self, job, index, logs, secrets):
         self.message = types.Task.pb()(name=f"{job.task_groups[0].name}/tasks/{index}")
         self._job, self._index, self._logs = job, index, logs
         self._spec = job.task_groups[0].task_spec
+        self._secrets = secrets
         self._process = None
         self._attempt = 0
         self.state = self.message.status.state = "PENDING"
@@ -79,6 +80,7 @@ class Task:
         env = {
             "PATH": os.defpath,
             **self._spec.environment.variables,
+            **{k: self._secrets[v] for k, v in self._spec.environment.secret_variables.items()},
             "BATCH_TASK_INDEX": str(self._index),
             "BATCH_TASK_RETRY_ATTEMPT": str(self._attempt),
             **({"BATCH_MAIN_NODE_HOSTNAME": "vm-0"} if group.require_hosts_file else {}),
