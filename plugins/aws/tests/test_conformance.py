@@ -28,3 +28,20 @@ class TestSageMaker(SchedulerConformance):
         if root := outputs.get("output_root"):
             subject.cfg |= outputs | {"checkpoint_s3_uri": "s3://c", "checkpoint_local_path": root}
         return subject
+
+    @pytest.fixture
+    def slow_deletion(self, aws, bench, monkeypatch):
+        """A waiter in another home learns the outcome only while SageMaker is deleting the job."""
+        aws.sagemaker.finish_deletions, wait = False, bench.runner.wait
+
+        async def wait_then_finish(*arguments, **keywords):
+            try:
+                return await wait(*arguments, **keywords)
+            finally:
+                aws.sagemaker.finish_deletions = True
+
+        monkeypatch.setattr(bench.runner, "wait", wait_then_finish)
+        return bench
+
+    async def test_a_waiter_stays_with_its_run(self, slow_deletion):
+        await super().test_a_waiter_stays_with_its_run(slow_deletion)

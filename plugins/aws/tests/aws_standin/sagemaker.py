@@ -19,6 +19,8 @@ class SageMaker:
     def __init__(self, logs, folder):
         self.jobs = {}
         self.run_jobs = True  # otherwise they stay Pending
+        self.finish_deletions = True  # otherwise jobs stay Deleting
+        self._deleting = set()
         self.instance_quota = 10_000
         self._logs = logs
         self._folder = folder
@@ -47,6 +49,8 @@ class SageMaker:
         return {"TrainingJobArn": arn}
 
     def DescribeTrainingJob(self, TrainingJobName):
+        while self.finish_deletions and self._deleting:
+            del self.jobs[self._deleting.pop()]
         if TrainingJobName not in self.jobs:
             raise AwsError("ValidationException", "Requested resource not found.")
         return self.jobs[TrainingJobName]
@@ -83,7 +87,11 @@ class SageMaker:
             "Stopping",
         ):
             raise AwsError("ResourceInUse", "The job has not ended")
-        del self.jobs[TrainingJobName]
+        if self.finish_deletions:
+            del self.jobs[TrainingJobName]
+        else:
+            self.jobs[TrainingJobName]["TrainingJobStatus"] = "Deleting"
+            self._deleting.add(TrainingJobName)
         return {}
 
     def move(self, job, status, secondary):
