@@ -21,6 +21,7 @@ from asyncjobx import (
     VolumeMount,
     Workspace,
 )
+from asyncjobx.plugins import OUTPUT_ENV
 from asyncjobx_torchx.macros import from_template, literal, to_template
 
 _MOUNTS = {
@@ -155,6 +156,14 @@ def to_torchx(app: AppDef, app_id: str) -> Any:
 
     roles = [_role_to_torchx(role, text) for role in app.roles]
     return specs.AppDef(app.name, roles, _restored(app.metadata))
+
+
+def make_output_dir_first(app: Any) -> None:
+    """Edits a TorchX app, whose scheduler knows nothing of the output folder."""
+    script = f'mkdir -p "${OUTPUT_ENV}" && exec "$@"'
+    for role in app.roles:
+        program = role.entrypoint.replace("$", "$$")  # TorchX fills macros into arguments only
+        role.entrypoint, role.args = "sh", ["-c", script, "sh", program, *role.args]
 
 
 def _role_to_torchx(role: Role, text: Callable[[str], str]) -> Any:

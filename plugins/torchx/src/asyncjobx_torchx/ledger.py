@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -30,6 +31,13 @@ class Entry:
     job_id: str | None = None
     """None until the scheduler has answered."""
     cancelled: bool = False
+    uid: str | None = None
+    output_dir: str | None = None
+
+    @property
+    def run_uid(self) -> str | None:
+        """A job with no stored uid gets one from the scheduler's own id."""
+        return self.job_id and (self.uid or hashlib.sha256(self.job_id.encode()).hexdigest()[:16])
 
 
 class Ledger:
@@ -78,7 +86,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def locked(self, app_id: str) -> Iterator[None]:
-        """Waits while another process is submitting under this id."""
+        """Waits while another process is changing this id's entry."""
         with contextlib.ExitStack() as stack:
             while self._folder:
                 with _home_errors():
@@ -86,9 +94,15 @@ class Ledger:
                     file = stack.enter_context(open(self._folder / app_id, "a"))
                     fcntl.flock(file, fcntl.LOCK_EX)
                     stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child has it too
-                    if os.fstat(file.fileno()).st_nlink:  # else that submit failed, and removed it
+                    if os.fstat(file.fileno()).st_nlink:  # else the lock's holder removed it
+                        stack.callback(self._remove_if_empty, app_id, file.fileno())
                         break
             yield
+
+    def _remove_if_empty(self, app_id: str, descriptor: int) -> None:
+        info = os.fstat(descriptor)
+        if info.st_nlink and not info.st_size:
+            self.remove(app_id)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,10 @@ class Native:
         self.lists_by_cfg = "cfg" in inspect.signature(self.scheduler.list).parameters
         is_local = _is_a(self.scheduler, "local_scheduler", "LocalScheduler")
         self.is_local = is_local or name.startswith("local")  # `torchx run` goes by the name
+        self.ids_hold_hosts = any(
+            c.__name__ == "RayScheduler" for c in type(self.scheduler).__mro__
+        )
+        """It sends the user's token to whichever host a job's id begins with."""
         atexit.register(self._close)
 
     def overrides(self, method: str) -> bool:

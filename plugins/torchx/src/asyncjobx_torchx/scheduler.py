@@ -20,6 +20,7 @@ from asyncjobx import (
     DeviceMount,
     RetryPolicy,
     Stream,
+    UnknownAppError,
     UnsupportedError,
     VolumeMount,
 )
@@ -32,8 +33,8 @@ from asyncjobx.plugins import (
     SchedulerContext,
     Submission,
 )
-from asyncjobx_torchx.apps import Request, to_torchx
-from asyncjobx_torchx.ledger import Ledger
+from asyncjobx_torchx.apps import Request, make_output_dir_first, to_torchx
+from asyncjobx_torchx.ledger import Entry, Ledger
 from asyncjobx_torchx.logs import read_log, streams_of
 from asyncjobx_torchx.native import Native, is_outage
 from asyncjobx_torchx.options import options_class, to_cfg
@@ -49,13 +50,20 @@ _HICCUP = 120.0  # seconds for which any error of a describe that has worked is 
 @functools.cache
 def scheduler_class(factory: Callable[..., Any], name: str) -> type[BridgedScheduler]:
     native = Native(factory, name)
+    has_own_outputs = native.run_opts.keys() & {"output_root", "output_url"}
     capabilities = Capabilities(
         # All of these are passed on, with a warning that the scheduler decides.
         mounts=(BindMount, VolumeMount, DeviceMount),
         retry_policies=tuple(RetryPolicy),
         elastic=True,
+        secret_advice=(
+            "TorchX passes variables as plain text, so use the secret store of the system behind "
+            "it (see docs/migration.md)"
+        ),
         workspace="dir" if native.takes_workspace else None,
         remote=not native.is_local,
+        uids=True,
+        outputs=None if has_own_outputs else "root",
         poll_interval=0.5 if native.is_local else 2.0,
         max_poll_interval=2.0 if native.is_local else 15.0,
         listing_lag=0.0 if native.is_local else 30.0,
@@ -82,10 +90,14 @@ class BridgedScheduler(Scheduler[Any]):
     def plan(self, submission: Submission[Any]) -> Request:
         warn_of_limits(self.native, submission, has_home=self.context.directory is not None)
         cfg = copy.deepcopy(to_cfg(self.native, submission.options))
-        return Request(to_torchx(submission.app, submission.app_id), cfg)
+        app = to_torchx(submission.app, submission.app_id)
+        if submission.output_dir:
+            make_output_dir_first(app)
+        return Request(app, cfg)
 
-    async def submit(self, submission: Submission[Any], request: Request) -> None:
-        await self.native.submits(submit_once, self.native, self._ledger, submission, request)
+    async def submit(self, submission: Submission[Any], request: Request) -> str | None:
+        native = self.native
+        return await native.submits(submit_once, native, self._ledger, submission, request)
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         # Those that the last poll had no time for go first.
@@ -114,11 +126,11 @@ class BridgedScheduler(Scheduler[Any]):
         late = BackendUnavailableError(f"TorchX scheduler {self.native.name} is slow to answer")
         return {i: reply for i in app_ids if (reply := replies.get(i, late)) is not None}
 
-    async def cancel(self, app_id: str) -> None:
-        await self._call("cancel", self._cancel, app_id)
+    async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        await self._call("cancel", self._cancel, app_id, uid)
 
-    async def delete(self, app_id: str) -> None:
-        await self._call("delete", self._delete, app_id)
+    async def delete(self, app_id: str, uid: str | None = None) -> None:
+        await self._call("delete", self._delete, app_id, uid)
 
     async def list(self) -> Mapping[str, AppStatus]:
         return await self._call("list", self._list)
@@ -128,7 +140,8 @@ class BridgedScheduler(Scheduler[Any]):
             raise UnsupportedError(f"TorchX scheduler {self.native.name} has no logs")
         if status.state in (AppState.SUBMITTED, AppState.PENDING):
             return []
-        return await self._call("find the logs", self._sources, app_id, lane=self.native.logs)
+        lane = self.native.logs
+        return await self._call("find the logs", self._sources, app_id, status, lane=lane)
 
     async def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         try:
@@ -151,54 +164,78 @@ class BridgedScheduler(Scheduler[Any]):
 
     # The rest runs on threads.
 
-    def _job_id(self, app_id: str) -> str | None:
-        entry = self._ledger.read(app_id)
-        return entry.job_id if entry else app_id
+    def _entry(self, app_id: str) -> Entry:
+        if entry := self._ledger.read(app_id):
+            return entry
+        # A handle alone must not choose the host that gets the user's token.
+        return Entry(job_id=None if self.native.ids_hold_hosts else app_id)
+
+    def _job_id(self, app_id: str, uid: str | None) -> str | None:
+        """None if the id stands for another run by now."""
+        entry = self._entry(app_id)
+        return entry.job_id if uid in (None, entry.run_uid) else None
 
     def _describe(self, app_id: str) -> AppStatus | None:
-        if not (job_id := self._job_id(app_id)):
+        if not (job_id := self._entry(app_id).job_id):
             return None
         try:
             reply = self.native.describe(job_id)
         except Exception as error:
             # TorchX 0.7's Slurm scheduler cannot describe a job "CANCELLED by 1000", but lists it.
-            entry = self._ledger.read(app_id)
-            if entry and entry.cancelled and not is_outage(error):
+            if self._entry(app_id).cancelled and not is_outage(error):
                 with contextlib.suppress(Exception):
                     return self._list()[app_id]
             raise
-        # Read again: a cancel may have come in between.
-        return reply and read_status(reply, job_id, self._ledger.read(app_id))
+        # Read again: a cancel or a delete may have come in between.
+        if (entry := self._entry(app_id)).job_id != job_id:
+            return self._describe(app_id)
+        return reply and read_status(reply, entry)
 
-    def _cancel(self, app_id: str) -> None:
-        if not (job_id := self._job_id(app_id)):
-            return
-        self._ledger.add(app_id, job_id=job_id, cancelled=True)
+    def _cancel(self, app_id: str, uid: str | None) -> None:
+        with self._ledger.locked(app_id):
+            if not (job_id := self._job_id(app_id, uid)):
+                return
+            self._ledger.add(app_id, job_id=job_id, cancelled=True)
         try:
             self.native.scheduler.cancel(job_id)
         except Exception:
-            self._ledger.add(app_id, cancelled=False)
+            with self._ledger.locked(app_id):
+                if self._entry(app_id).job_id == job_id:
+                    self._ledger.add(app_id, cancelled=False)
             raise
 
-    def _delete(self, app_id: str) -> None:
-        if job_id := self._job_id(app_id):
-            self.native.delete(job_id)
-        self._ledger.remove(app_id)
+    def _delete(self, app_id: str, uid: str | None) -> None:
+        entry = self._entry(app_id)
+        if uid is None:
+            # Only a submit that was cut short, or a job that the scheduler has forgotten, may go.
+            is_new = time.time() - (entry.submitted or 0) < self.capabilities.listing_lag
+            if entry.job_id and (is_new or self.native.describe(entry.job_id)):
+                return
+        elif entry.job_id and uid == entry.run_uid:
+            self.native.delete(entry.job_id)
+        else:
+            return
+        with self._ledger.locked(app_id):
+            present = self._entry(app_id)
+            if (present.job_id, present.uid) == (entry.job_id, entry.uid):
+                self._ledger.remove(app_id)
 
     def _list(self) -> Mapping[str, AppStatus]:
         entries = sorted(self._ledger.entries().items(), key=lambda item: item[1].fingerprint)
         by_job = {entry.job_id: (app_id, entry) for app_id, entry in entries}
         statuses = {}
         for job in self.native.list_jobs(to_cfg(self.native, self.context.options)):
-            app_id, entry = by_job.get(job.app_id, (job.app_id, None))
-            statuses[app_id] = read_status(job, job.app_id, entry)
+            app_id, entry = by_job.get(job.app_id) or (job.app_id, Entry(job_id=job.app_id))
+            statuses[app_id] = read_status(job, entry)
         return statuses
 
-    def _sources(self, app_id: str) -> Sequence[LogSource]:
-        if not (job_id := self._job_id(app_id)):
+    def _sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
+        entry = self._entry(app_id)
+        if status.uid not in (None, entry.run_uid):
+            raise UnknownAppError(status.handle)
+        if not (job_id := entry.job_id):
             return []
-        entry = self._ledger.read(app_id)
-        counts = entry and entry.roles
+        counts: dict[str, int] | None = entry.roles
         if not counts:
             reply = self.native.describe(job_id)
             if not (counts := reply and replica_counts(reply)):

@@ -11,9 +11,8 @@ from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
 from asyncjobx_torchx.ledger import Entry
 
 
-def read_status(reply: Any, job_id: str, entry: Entry | None) -> AppStatus:
+def read_status(reply: Any, entry: Entry) -> AppStatus:
     """`reply` is from `describe`, or from `list`, which tells only the state."""
-    entry = entry or Entry(name=getattr(reply, "name", ""))
     state, msg = _state(reply.state), getattr(reply, "msg", None)
     if entry.cancelled and state is AppState.FAILED:  # several schedulers have no other word
         state = AppState.CANCELLED
@@ -27,9 +26,12 @@ def read_status(reply: Any, job_id: str, entry: Entry | None) -> AppStatus:
             RoleStatus(role.role, list(map(_replica, role.replicas)))
             for role in getattr(reply, "roles_statuses", None) or ()
         ],
-        name=entry.name,
-        metadata={**(getattr(reply, "metadata", None) or {}), "torchx.app_id": job_id},
+        name=entry.name or getattr(reply, "name", ""),
+        metadata={**(getattr(reply, "metadata", None) or {}), "torchx.app_id": str(entry.job_id)},
         submit_time=datetime.fromtimestamp(entry.submitted, UTC) if entry.submitted else None,
+        uid=entry.run_uid,
+        native_id=entry.job_id,
+        output_dir=entry.output_dir,
     )
 
 

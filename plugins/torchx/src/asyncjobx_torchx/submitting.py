@@ -25,6 +25,8 @@ def warn_of_limits(native: Native, submission: Submission[Any], *, has_home: boo
     submission.warn(f"{name} names its jobs itself, so the handle works only {where} {_GUIDE}")
     if native.overrides("close"):
         submission.warn(f"{name} keeps state in this process, and its jobs may end with it")
+    if submission.output_dir:
+        submission.warn(f"{name} starts each role through sh, which creates the output folder")
     for role in submission.app.roles:
         asked = {
             "max_retries": role.max_retries,
@@ -37,8 +39,8 @@ def warn_of_limits(native: Native, submission: Submission[Any], *, has_home: boo
 
 def submit_once(
     native: Native, ledger: Ledger, submission: Submission[Any], request: Request
-) -> None:
-    """Blocks."""
+) -> str | None:
+    """Returns the uid of the run that has the id. Blocks."""
     app_id, roles = submission.app_id, submission.app.roles
     with ledger.locked(app_id):
         if earlier := ledger.read(app_id):
@@ -46,7 +48,7 @@ def submit_once(
                 raise AppExistsError(submission.handle)
             if not earlier.job_id:
                 raise _in_doubt(native, submission, "an earlier submit was cut short")
-            return
+            return earlier.run_uid
         try:
             folders = {r.name: d for r in roles if r.workspace and (d := r.workspace.directory)}
             rendered = native.render(_spare_copy(request.app), request.cfg, folders)
@@ -59,6 +61,8 @@ def submit_once(
             name=submission.app.name,
             roles={role.name: role.num_replicas for role in request.app.roles},
             submitted=time.time(),
+            uid=submission.uid,
+            output_dir=submission.output_dir,
         )
         try:
             job_id = str(native.scheduler.schedule(rendered))
@@ -71,6 +75,7 @@ def submit_once(
             ledger.add(app_id, job_id=job_id)
         except HomeError as error:
             raise HomeError(f"{error}; the app has started, as {native.name}:///{job_id}") from None
+        return submission.uid
 
 
 def _spare_copy(app: Any) -> Any:
