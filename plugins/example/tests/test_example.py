@@ -96,8 +96,9 @@ async def test_a_killed_keeper_fails_its_app_and_the_queue_moves_on(runner):
 async def test_a_job_that_ends_at_once_does_not_fail_its_submit(tmp_path):
     # Through a Runner this would not show: it tries a submit again.
     process = {"command": ["/no/such/program"], "env": {}, "cwd": "/"}
-    job = {"request": {"processes": [process], "time_limit": None, "grace_period": 1}}
-    backend.enqueue(tmp_path / "job", job)
+    process |= {"role": "main", "workspace": None}
+    request = {"processes": [process], "time_limit": None, "grace_period": 1}
+    backend.enqueue(tmp_path / "job", {"request": request, "output_dir": f"{tmp_path}/out"}, {})
     while not (end := backend.read(tmp_path / "job")["end"]):
         await asyncio.sleep(0.02)
     assert end == "failed"

@@ -4,8 +4,10 @@ Run as a program, it enqueues one job and stays behind as its keeper. A queue is
 
     ID/record.json    the job and how far it has got, written by its keeper alone
     ID/cancel         asks the keeper to stop it
-    ID/N.stdout       with N.stderr, the output of its Nth process; locked while it has writers
+    ID/N.stdout       with N.stderr, the output of its Nth process
     .line/TICKET      locked for as long as its keeper lives, so no pid is ever trusted
+    .outputs/         a folder for each run, which outlasts `delete`
+    .workspaces/      each run's own copies of its workspaces
 """
 
 import contextlib
@@ -18,19 +20,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _VERSION = 1
 _TICK = 0.05  # seconds between a keeper's looks at its job
+COPY_MTIME = 1_000_000_000
+"""Of every file in a fresh copy of a workspace. A file with another time is the job's work."""
 Record = dict[str, Any]
+Process = subprocess.Popen[bytes]
 
 
-def enqueue(folder: Path, job: Record) -> None:
-    """Does nothing if the folder is taken. The keeper has this process's environment."""
+def enqueue(folder: Path, job: Record, secrets: dict[str, dict[str, str]]) -> None:
+    """Does nothing if the folder is taken. The keeper has this process's environment.
+
+    `secrets` are more variables, by role. They travel through a pipe and stay in its memory.
+    """
     subprocess.run(
         [sys.executable, "-IS", __file__, folder],
-        input=json.dumps(job).encode(),
+        input=json.dumps([job, secrets]).encode(),
         capture_output=True,
         check=True,
         start_new_session=True,  # so that neither Ctrl-C nor the launcher's death reaches it
@@ -52,17 +61,33 @@ def read(folder: Path) -> Record | None:
     return {**record, "end": "lost"}
 
 
-def cancel(folder: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        (folder / "cancel").touch()
+def uid_of(record: Record) -> str:
+    """A record without a uid gets one from its submit time, which no other in the queue has."""
+    return str(record.get("uid") or f"{round(record['submit_time'] * 1e6):016x}")
 
 
-def delete(folder: Path) -> None:
-    with (
-        contextlib.suppress(FileNotFoundError),
-        tempfile.TemporaryDirectory(prefix=".trash-", dir=folder.parent) as trash,
-    ):
-        folder.rename(Path(trash, "job"))  # frees the id in one step
+def cancel(folder: Path, uid: str | None) -> None:
+    with locked(folder.parent):
+        if (record := read(folder)) and uid in (None, uid_of(record)):
+            (folder / "cancel").touch()
+
+
+def delete(folder: Path, uid: str | None) -> None:
+    """Without `uid`, it removes only a claim that was cut short."""
+    with locked(folder.parent):
+        record = read(folder)
+        if folder.exists() and uid == (uid_of(record) if record else None):
+            with tempfile.TemporaryDirectory(prefix=".trash-", dir=folder.parent) as trash:
+                folder.rename(Path(trash, "job"))  # frees the id in one step
+
+
+@contextlib.contextmanager
+def locked(queue: Path) -> Iterator[None]:
+    """The queue's lock. No id changes hands inside the block."""
+    queue.mkdir(parents=True, exist_ok=True)
+    with (queue / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _is_held(path: Path) -> bool:
@@ -85,8 +110,7 @@ def _claim(folder: Path, record: Record) -> list[Path] | None:
     """Takes the id and a place in the line. Gives the tickets ahead, or None if the id is taken."""
     line = folder.parent / ".line"
     line.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder.parent):
         if (folder / "record.json").exists():
             return None
         ahead = list(line.iterdir())
@@ -110,17 +134,35 @@ def _wait_for_turn(folder: Path, ahead: list[Path]) -> bool:
     return False
 
 
-def _start(spec: Record, log: str) -> subprocess.Popen[bytes]:
-    with open(f"{log}.stdout", "wb") as stdout, open(f"{log}.stderr", "wb") as stderr:
-        for file in (stdout, stderr):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        env = os.environ | spec["env"]
+def _copy(source: str, copy: str) -> None:
+    shutil.copytree(source, copy, symlinks=True)
+    for path in [Path(copy), *Path(copy).rglob("*")]:
+        os.utime(path, (COPY_MTIME, COPY_MTIME), follow_symlinks=False)
+        if not path.is_symlink():
+            path.chmod(path.stat().st_mode | 0o200)
+
+
+def _start(spec: Record, secrets: dict[str, str], log: str, pumps: list[Process]) -> Process:
+    """It writes to pipes: `echo > /dev/stderr` would reopen a log file, and empty it."""
+    with contextlib.ExitStack() as stack:
+        for stream in ("stdout", "stderr"):
+            file = stack.enter_context(open(f"{log}.{stream}", "wb"))
+            # In a session of its own, it outlives every signal to the job.
+            cat = subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=file, env={}, start_new_session=True
+            )
+            pumps.append(cat)
+            stack.enter_context(cat.stdin or contextlib.nullcontext())
+        env = os.environ | spec["env"] | secrets
+        stdout, stderr = (pump.stdin for pump in pumps[-2:])
         return subprocess.Popen(
             spec["command"], cwd=spec["cwd"], env=env, stdout=stdout, stderr=stderr
         )
 
 
-def _run(folder: Path, record: Record, processes: list[subprocess.Popen[bytes]]) -> str:
+def _run(
+    folder: Path, record: Record, secrets: Record, processes: list[Process], pumps: list[Process]
+) -> str:
     """Returns how the job ended, as soon as that is decided."""
     request = record["request"]
     record["start_time"] = time.time()
@@ -128,7 +170,11 @@ def _run(folder: Path, record: Record, processes: list[subprocess.Popen[bytes]])
     deadline = time.monotonic() + (request["time_limit"] or float("inf"))
     for index, spec in enumerate(request["processes"]):
         try:
-            processes.append(_start(spec, f"{folder}/{index}"))
+            os.makedirs(record["output_dir"], exist_ok=True)
+            if spec["workspace"] and not os.path.exists(spec["cwd"]):
+                _copy(spec["workspace"], spec["cwd"])
+            own = secrets.get(spec["role"], {})
+            processes.append(_start(spec, own, f"{folder}/{index}", pumps))
         except (OSError, ValueError) as error:
             record.update(culprit=index, cause=str(error))
             return "failed"
@@ -146,20 +192,25 @@ def _run(folder: Path, record: Record, processes: list[subprocess.Popen[bytes]])
         time.sleep(_TICK)
 
 
-def _stop(folder: Path, processes: list[subprocess.Popen[bytes]], grace_period: float) -> list[int]:
-    os.killpg(0, signal.SIGTERM)
-    deadline = time.monotonic() + grace_period
-    # A shell dies at once, while the program that it started may be saving a checkpoint.
-    while any(map(_is_held, folder.glob("*.std*"))) and time.monotonic() < deadline:
-        time.sleep(_TICK)
+def _wait(processes: list[Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     for process in processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(max(0, deadline - time.monotonic()))
+
+
+def _stop(processes: list[Process], pumps: list[Process], grace_period: float) -> list[int]:
+    os.killpg(0, signal.SIGTERM)
+    # A shell dies at once, while the program that it started may be saving a checkpoint.
+    # A pump ends only with the last of its writers.
+    _wait(processes + pumps, grace_period)
+    for process in processes:
         process.kill()
+    _wait(pumps, 1)  # for the last lines
     return [process.wait() for process in processes]
 
 
-def _keep(folder: Path, job: Record) -> None:
+def _keep(folder: Path, job: Record, secrets: Record) -> None:
     record: Record = {**job, "end": None}
     ahead = _claim(folder, record)
     if ahead is None or os.fork():
@@ -168,17 +219,21 @@ def _keep(folder: Path, job: Record) -> None:
     os.setsid()  # a new one, as the parent may still be on its way to telling `enqueue` all is well
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        os.chdir("/")
+        os.chdir(folder)
+        folder = Path()  # once this job is deleted, its old path may be another's
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in range(3):  # `enqueue` returns once its pipes are closed
             os.dup2(nothing, descriptor)
-        processes: list[subprocess.Popen[bytes]] = []
-        end = _run(folder, record, processes) if _wait_for_turn(folder, ahead) else "cancelled"
-        codes = _stop(folder, processes, record["request"]["grace_period"])
+        processes: list[Process] = []
+        pumps: list[Process] = []
+        end = "cancelled"
+        if _wait_for_turn(folder, ahead):
+            end = _run(folder, record, secrets, processes, pumps)
+        codes = _stop(processes, pumps, record["request"]["grace_period"])
         _save(folder, {**record, "end": end, "exit_codes": codes, "end_time": time.time()})
     finally:
         os.killpg(0, signal.SIGKILL)  # what the job left behind, and the keeper with its ticket
 
 
 if __name__ == "__main__":
-    _keep(Path(sys.argv[1]), json.load(sys.stdin))
+    _keep(Path(sys.argv[1]), *json.load(sys.stdin))

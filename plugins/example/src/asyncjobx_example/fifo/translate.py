@@ -15,7 +15,9 @@ from asyncjobx import (
     UnsupportedError,
     macros,
 )
-from asyncjobx.plugins import RANK0_ENV, Submission, describe_exit, option, replica_env
+from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, describe_exit, option, replica_env
+from asyncjobx_example.fifo.backend import uid_of
+from asyncjobx_example.fifo.outputs import RunOutputs
 
 _ENDS = {
     "succeeded": (AppState.SUCCEEDED, ""),
@@ -32,15 +34,19 @@ class FifoOptions:
     grace_period: float = option(10.0, help="Seconds between SIGTERM and SIGKILL")
 
 
-def to_request(submission: Submission[FifoOptions], machine: Resource) -> dict[str, Any]:
+def to_request(
+    submission: Submission[FifoOptions], machine: Resource, outputs: RunOutputs
+) -> dict[str, Any]:
     if not submission.options.grace_period >= 0:
         raise InvalidOptionError("grace_period", "grace_period cannot be negative")
     processes = []
     for role in submission.app.roles:
         # The Runner has dealt with all that `Capabilities` cover. This is the rest.
-        folder = os.getcwd() if role.workspace is None else role.workspace.directory
-        if folder is None:
+        workspace = None if role.workspace is None else role.workspace.directory
+        if role.workspace is not None and workspace is None:
             raise UnsupportedError(f"role {role.name}: fifo needs a workspace in a folder")
+        # Runs share a workspace's folder, so a role works in a copy of its own.
+        folder = str(outputs.workspaces / role.name) if workspace else os.getcwd()
         if role.image:
             submission.warn(f"role {role.name}: fifo does not run in the image {role.image}")
         for kind in ("cpu", "gpu", "memMB"):
@@ -54,8 +60,9 @@ def to_request(submission: Submission[FifoOptions], machine: Resource) -> dict[s
                     "role": role.name,
                     "replica": replica,
                     "command": [filled.entrypoint, *filled.args],
-                    "env": filled.env | place,
+                    "env": filled.env | place | {OUTPUT_ENV: str(outputs.folder)},
                     "cwd": folder,
+                    "workspace": workspace,
                 }
             )
     return {
@@ -93,4 +100,7 @@ def to_status(record: dict[str, Any]) -> AppStatus:
         submit_time=when("submit_time"),
         start_time=when("start_time"),
         end_time=when("end_time"),
+        uid=uid_of(record),
+        native_id=record["ticket"],
+        output_dir=record.get("output_dir"),
     )
