@@ -50,7 +50,8 @@ async def test_what_a_job_creates_or_changes_is_pulled_and_kept(lab, start):
         "touch -r restored when; printf REST > restored; touch -r when restored; rm when\n"
         "mkdir -p new/deep pkg/__pycache__; printf 1 > new/deep/last.pt; chmod 500 new/deep\n"
         "touch pkg/__pycache__/module.pyc; mkfifo pipe\n"
-        "printf out > $OUT/edited; mkdir $OUT/latest $OUT/empty"
+        "printf out > $OUT/edited; mkdir $OUT/latest $OUT/empty $OUT/new\n"
+        "printf out > $OUT/runs; mkdir runs runs~2; printf 2 | tee runs/a runs/b runs~2/a new/b"
     )
     status = await lab.wait(handle)
     status.raise_for_status()
@@ -59,6 +60,8 @@ async def test_what_a_job_creates_or_changes_is_pulled_and_kept(lab, start):
         "edited~2": "EDIT",
         "latest": "edited",
         "new/deep/last.pt": "1",
+        "runs": "out",
+        **dict.fromkeys(["new/b", "runs~2/a", "runs~2/a~2", "runs~2/b"], "2"),
         "pkg/module.py": "move",
         "restored": "REST",
     }

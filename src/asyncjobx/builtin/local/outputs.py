@@ -93,13 +93,12 @@ class RunOutputs(FolderOutputs):
             if not is_output:  # first, as moving the others may need the space
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(file.ref)
-        has_copies = os.path.isdir(self._copies)
-        for file in place_outputs(self.files()) if has_copies else ():
-            if file.ref.startswith(f"{self._copies}/"):
-                path = f"{self._folder}/{file.path}"
-                _remove_empty_folders(path)  # the name is free, so it has no files
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.rename(file.ref, path)
+        _remove_empty_folders(self._copies)
+        if any(self._workspace_files()):
+            os.makedirs(self._folder, exist_ok=True)
+            for file in place_outputs(self.files()):
+                if file.ref.startswith(f"{self._copies}/") and os.path.lexists(file.ref):
+                    _move(file.ref, f"{self._folder}/{file.path}")
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self._copies}/{_MANIFEST}")
         _remove_empty_folders(self._copies)
@@ -122,6 +121,17 @@ class RunOutputs(FolderOutputs):
                 unchanged = manifest.get(file.path) == _signature(file.ref)
                 inside = dataclasses.replace(file, path=file.path.partition("/")[2] or file.path)
                 yield inside, not (is_bytecode or unchanged)
+
+
+def _move(source: str, target: str) -> None:
+    """Move a file, or the highest folder above it that the target lacks.
+
+    That makes no new folder, which a full disk would refuse.
+    """
+    _remove_empty_folders(target)  # the name is free, so it holds no file
+    while not os.path.lexists(os.path.dirname(target)):
+        source, target = os.path.dirname(source), os.path.dirname(target)
+    os.rename(source, target)
 
 
 def _make_writable(root: str) -> None:

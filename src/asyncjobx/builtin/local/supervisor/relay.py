@@ -106,7 +106,7 @@ class _Relay:
                 if stream := self._streams.get(descriptor):
                     self._copy(stream)
                     if events & select.EPOLLHUP and descriptor in self._streams:
-                        self._copy(stream)
+                        self._copy(stream)  # finds the end now, and so saves a round
                 elif descriptor in self._connections:
                     self._receive(descriptor)
                 elif descriptor == self._listener.fileno():
