@@ -42,7 +42,7 @@ __all__ = [
 
 _BRIEF_WAIT = 1.0
 _FIRST_WAIT = 5.0  # the first write also connects, and creates the run
-_TIMEOUT = 30.0
+_TIMEOUT = 60.0
 _IMPORT_PATIENCE = 30.0
 
 import_executors()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import hashlib
 import json
@@ -51,11 +52,15 @@ class MlflowTracker(Tracker[MlflowOptions]):
             raise ConfigError("tracker mlflow needs tracking_uri or $MLFLOW_TRACKING_URI")
         self._options = options
         self._artifact_location = options.artifact_location and absolute(options.artifact_location)
-        if not options.artifact_location and (database := _DATABASE_FILE.match(uri)):
+        database = _DATABASE_FILE.match(uri)
+        folder = Path(database[1]).absolute().parent if database else None
+        if folder and not options.artifact_location:
             # MLflow would choose `./mlruns`, which in a job is a folder that `delete` removes.
-            folder = Path(database[1]).absolute().parent / "mlruns"
-            self._artifact_location = str(folder / quote(options.experiment_name, safe=" "))
-        self._client = MlflowClient(uri)
+            name = quote(options.experiment_name, safe=" ")
+            self._artifact_location = str(folder / "mlruns" / name)
+        # A client creates a new database's tables, which a launcher and its job must not both do.
+        with _locked(folder) if folder else contextlib.nullcontext():
+            self._client = MlflowClient(uri)
         self._experiments: list[str] = []
         self._mlflow_id = functools.lru_cache(maxsize=1000)(self._find_or_create)
 
@@ -187,6 +192,20 @@ class MlflowTracker(Tracker[MlflowOptions]):
             if self._client.get_run(own.info.run_id).data.tags.keys() - own.data.tags.keys():
                 self._client.restore_run(own.info.run_id)
         return first
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # NFS may refuse to lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # a forked child's copy would keep the lock
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
 
 def _hash(text: str) -> str:
