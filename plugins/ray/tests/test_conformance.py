@@ -11,10 +11,13 @@ pytestmark = pytest.mark.service("ray")
 
 class TestRay(SchedulerConformance):
     @pytest.fixture
-    def subject(self, proxy, tmp_path):
+    def subject(self, proxy, config, tmp_path):
         cfg = {"dashboard_address": proxy.address}
         cfg |= dict.fromkeys(["output_root", "output_url"], str(tmp_path / "outputs"))
-        return Subject("ray", cfg, outage=proxy.outage, cut_streams=proxy.cut, timeout=240)
+        # A handle that was only planned gets the token if the configuration names its address.
+        return Subject(
+            "ray", cfg, config=config, outage=proxy.outage, cut_streams=proxy.cut, timeout=240
+        )
 
     @pytest.fixture
     async def bench(self, subject, tmp_path, monkeypatch):
