@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import hashlib
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -43,7 +45,7 @@ class Sound(LocalScheduler):
 
     async def submit(self, submission, request):
         self.on_submit(submission.app_id)
-        await super().submit(submission, request)
+        return await super().submit(submission, request)
 
     async def poll(self, app_ids):
         statuses = copy.deepcopy(await super().poll(app_ids))
@@ -51,12 +53,18 @@ class Sound(LocalScheduler):
             self.edit_status(status)
         return statuses
 
-    async def delete(self, app_id):
+    async def delete(self, app_id, uid=None):
         """Really stops a job that a subclass has lied about, so that none outlives its test."""
-        await super().cancel(app_id)
-        while (status := (await super().poll([app_id])).get(app_id)) and not status.is_terminal():
+        status = (await super().poll([app_id])).get(app_id)
+        while status and status.uid == uid and not status.is_terminal():
+            await super().cancel(app_id, uid)
             await asyncio.sleep(0.01)
-        await super().delete(app_id)
+            status = (await super().poll([app_id])).get(app_id)
+        return await super().delete(app_id, uid)
+
+    async def present_uid(self, app_id):
+        status = (await super().poll([app_id])).get(app_id)
+        return status and status.uid
 
 
 # 1. A job outlives its launcher.
@@ -89,7 +97,7 @@ class KeepsJobsInMemory(Sound):
 class OnlySaysCancelled(Sound):
     cancelled = set()
 
-    async def cancel(self, app_id):
+    async def cancel(self, app_id, uid=None):
         self.cancelled.add(app_id)
 
     async def poll(self, app_ids):
@@ -115,9 +123,9 @@ class OnlySaysCancelled(Sound):
 class TakesAnyAppForTheSame(Sound):
     async def submit(self, submission, request):
         try:
-            await super().submit(submission, request)
+            return await super().submit(submission, request)
         except AppExistsError:
-            return
+            return None
 
 
 class RunsAnEndedAppAgain(Sound):
@@ -129,13 +137,13 @@ class RunsAnEndedAppAgain(Sound):
 
     async def submit(self, submission, request):
         if submission.app_id in self.ended:
-            await self.delete(submission.app_id)
-        await super().submit(submission, request)
+            await self.delete(submission.app_id, await self.present_uid(submission.app_id))
+        return await super().submit(submission, request)
 
 
 class CutsIdsShort(Sound):
     async def submit(self, submission, request):
-        await super().submit(replace(submission, app_id=submission.app_id[:63]), request)
+        return await super().submit(replace(submission, app_id=submission.app_id[:63]), request)
 
     async def poll(self, app_ids):
         statuses = await super().poll([app_id[:63] for app_id in app_ids])
@@ -244,9 +252,9 @@ class Sleeps(Sound):
 
 
 class WaitsForACommand(Sound):
-    async def cancel(self, app_id):
+    async def cancel(self, app_id, uid=None):
         subprocess.call(["true"])
-        await super().cancel(app_id)
+        await super().cancel(app_id, uid)
 
 
 class HandlesSignals(Sound):
@@ -271,3 +279,52 @@ class StartsAThreadPerJob(Sound):
     async def close(self):
         self.closed.set()
         await super().close()
+
+
+# Runs, outputs and secrets.
+
+
+class GivesEveryRunOneUid(Sound):
+    def plan(self, submission):
+        submission.uid = hashlib.sha256(submission.app_id.encode()).hexdigest()[:16]
+        return super().plan(submission)
+
+
+class CancelsWhicheverHasTheId(Sound):
+    async def cancel(self, app_id, uid=None):
+        await super().cancel(app_id)
+        while not (await self.poll([app_id]))[app_id].is_terminal():
+            await asyncio.sleep(0.01)
+
+
+class DeletesWhicheverHasTheId(Sound):
+    async def delete(self, app_id, uid=None):
+        return await super().delete(app_id, await self.present_uid(app_id))
+
+
+class DeletesOutputs(Sound):
+    async def delete(self, app_id, uid=None):
+        if kept := await super().delete(app_id, uid):
+            shutil.rmtree(kept)
+        return kept
+
+
+class SharesTheSnapshot(Sound):
+    def plan(self, submission):
+        request = super().plan(submission)
+        request["roles"][0]["cwd"] = submission.app.roles[0].workspace.directory
+        return request
+
+
+class LogsToAPlainFile(Sound):
+    def edit_role(self, role):
+        script = 'f=$ASYNCJOBX_OUTPUT_DIR/e; "$@" 2>>"$f"; cat "$f" >&2'
+        role["command"] = ["sh", "-c", script, "sh", *role["command"]]
+
+
+class StoresSecrets(Sound):
+    async def submit(self, submission, request):
+        request = copy.deepcopy(request)
+        for role in request["roles"]:
+            role["env"].update(submission.secret_values.get(role["name"], {}))
+        return await super().submit(submission, request)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ OUTLIVES = "a_job_outlives_its_launcher"
 LINES = "lines_arrive_once_and_resume_from_a_cursor"
 TEXT = "arguments_and_env_arrive_byte_for_byte"
 GUEST = "it_is_a_good_guest"
+LATE = "a_late_call_leaves_the_next_run_alone"
 BREAKS = [  # the promise, the scheduler, the test that catches it and a part of the failing line
     (1, "StopsJobsOnClose", OUTLIVES, "take_over"),
     (1, "KeepsJobsInMemory", OUTLIVES, "until_line"),
@@ -41,6 +43,13 @@ BREAKS = [  # the promise, the scheduler, the test that catches it and a part of
     (7, "SetsUpLogging", GUEST, "offences"),
     (7, "HandlesSignals", GUEST, "_process_settings"),
     (7, "StartsAThreadPerJob", GUEST, "a thread per job"),
+    ("runs", "GivesEveryRunOneUid", "a_waiter_stays_with_its_run", "second.uid"),
+    ("runs", "CancelsWhicheverHasTheId", LATE, "new.state"),
+    ("runs", "DeletesWhicheverHasTheId", LATE, "bench.until(old.handle"),
+    ("outputs", "DeletesOutputs", "outputs_outlast_delete", 'tmp_path / "2"'),
+    ("outputs", "SharesTheSnapshot", "a_changed_workspace_is_an_output", "_files(pulled)"),
+    ("outputs", "LogsToAPlainFile", "opening_dev_stderr_loses_no_line", 'said("e")'),
+    ("secrets", "StoresSecrets", "a_secret_reaches_the_job_alone", "canary in text"),
 ]
 
 
@@ -73,8 +82,10 @@ async def test_a_broken_promise_is_caught(name, test, line, caught_at, tmp_path,
     monkeypatch.setattr(
         schedulers, "_until_silent", lambda *args: asyncio.wait_for(until_silent(*args), 2)
     )
-    arguments = {GUEST: [monkeypatch], "a_retry_restarts_what_its_policy_says": [RetryPolicy.ROLE]}
+    check = getattr(SchedulerConformance(), f"test_{test}")
+    fixtures = {"monkeypatch": monkeypatch, "tmp_path": tmp_path, "policy": RetryPolicy.ROLE}
+    arguments = [fixtures[name] for name in [*inspect.signature(check).parameters][1:]]
     subject = Subject(name, {"grace_period": 0}, outage=outage)
     async with Bench(subject, tmp_path / "home") as bench:
         with caught_at(line):
-            await getattr(SchedulerConformance(), f"test_{test}")(bench, *arguments.get(test, []))
+            await check(bench, *arguments)
