@@ -32,7 +32,7 @@ async def test_a_user_who_is_not_root_shares_the_folder_with_root(lab):
     assert volume in await lab.runner.delete(handle)
     await lab.until(lambda: lab.traces() == [volume])
     await lab.runner.delete(handle, outputs=True)
-    assert lab.traces() == []
+    await lab.until(lambda: not lab.traces())
 
 
 @needs_podman
@@ -111,7 +111,7 @@ async def test_each_run_has_its_own_copy_of_a_dir_workspace(lab):
         await lab.runner.delete(handle)
         assert await lab.pull(handle) == {"edited": "job\n", "new": "new\n"}
         await lab.runner.delete(handle, outputs=True)
-        assert lab.traces() == []
+        await lab.until(lambda: not lab.traces())
 
 
 @needs_podman
