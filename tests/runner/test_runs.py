@@ -20,6 +20,7 @@ from asyncjobx import (
     UsageError,
 )
 from asyncjobx.home.index import Index
+from asyncjobx.runner.runner import engine_of
 from asyncjobx.testing import FakeScheduler
 
 RELEASED = Path(__file__).with_name("format-1")  # written by commit 0d3ee57
@@ -267,3 +268,11 @@ async def test_a_released_home_and_cursor_open_whole(new_runner, fake, tmp_path)
             assert await runner.describe(handle) == app
             await runner.delete(handle)
         assert (fake.calls["start"], await runner.handles()) == (1, [])
+
+
+async def test_an_unknown_app_does_not_cost_its_place_the_recorded_options(new_runner, fake, app):
+    async with new_runner() as runner:
+        await runner.submit(app, cfg={"cluster": "far"})
+    async with new_runner() as runner:
+        backend, _ = await (await engine_of(runner)).router.route("fake://far/unknown")
+    assert backend.scheduler.context.options.cluster == "far"

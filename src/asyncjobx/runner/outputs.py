@@ -65,7 +65,8 @@ class RunOutputs:
             raise UnsupportedError(f"{self.handle}: this scheduler keeps no outputs")
         if not folder:
             raise UnsupportedError(
-                f"{self.handle} has no output folder. Submit it with the options output_root, a "
+                f"{self.handle} has no output folder, so what it writes goes when it ends. "
+                "Submit it with the options output_root, a "
                 "folder on storage that the jobs have mounted, and output_url, the path or URL at "
                 "which this machine reads that folder"
             )

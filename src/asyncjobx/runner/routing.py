@@ -185,12 +185,19 @@ class Router:
         return backend
 
     def _connection(self, place: Place, app_id: str) -> Mapping[str, Any]:
-        """The options with which the app was submitted from here, also if it has been deleted."""
+        """The options with which the app, or else another at its place, was submitted from here.
+
+        All apps at a place share one reader, so an unknown app must not leave it without them.
+        """
         if self._home is None:
             return {}
-        if record := Index(self._home.folder(place)).read(app_id):
+        index = Index(self._home.folder(place))
+        if record := index.read(app_id) or next(
+            iter(DeletedRuns(self._home, place).outputs(app_id)), None
+        ):
             return record.connection
-        return next((k.connection for k in DeletedRuns(self._home, place).outputs(app_id)), {})
+        others = map(index.read, self._home.app_ids(place) if index.exists() else ())
+        return next((other.connection for other in others if other), {})
 
     def _backend(self, entry: Entry, place: Place, options: object) -> Backend:
         cls: type[Scheduler[Any]] = entry.load_class(Scheduler)
