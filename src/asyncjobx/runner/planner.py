@@ -137,11 +137,12 @@ class Planner:
         for warning in (w for build in builds.values() for w in build.plan.warnings):
             submission.warn(warning)
         tracking_env = self._tracking.env(capabilities, parent_run_id)
+        job_id = await self._tracking.job_id(submission, capabilities)
         replica_variables = _REPLICA_VARIABLES
         if capabilities.outputs == "own":
             replica_variables |= {OUTPUT_ENV}
         for role in app.roles:
-            own = _launcher_env(submission, role, capabilities)
+            own = _launcher_env(submission, role, capabilities) | {"TORCHX_JOB_ID": job_id}
             if reserved := secrets.get(role.name, {}).keys() & {*own, *replica_variables}:
                 raise UsageError(f"role {role.name}: the launcher sets {min(reserved)}")
             for name, value in role.env.items():
@@ -319,6 +320,5 @@ def _launcher_env(
         "ASYNCJOBX_ROLE": role.name,
         "ASYNCJOBX_NUM_REPLICAS": str(role.num_replicas),
         "ASYNCJOBX_IMAGE": role.image or "",
-        "TORCHX_JOB_ID": submission.handle,
         "TORCHX_IMAGE": role.image or "",
     }

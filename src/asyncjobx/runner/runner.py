@@ -137,7 +137,7 @@ class Runner:
         after: str | Iterable[str] = (),
         parent_run_id: str | None = None,
     ) -> Plan:
-        """What `submit` would send. Writes nothing and asks no server."""
+        """What `submit` would send. Writes nothing and asks no backend."""
         async with _Call(self, "dryrun", scheduler=scheduler) as call:
             plan = await call.engine.planner.plan(
                 app,

@@ -267,7 +267,8 @@ class BatchScheduler(Scheduler[OptionsT]):
             return command, []
         survey = await self._poller.poll([*submission.after, submission.app_id])
         if (own := survey.records.get(submission.app_id)) and (own.job or own.end):
-            return command, []  # it will not be sent
+            # Nothing is sent, unless that run is deleted first. Then it must not skip its wait.
+            return ["sh", "-c", "echo 'it was deleted meanwhile: submit it again'; exit 1"], []
         jobs = []
         for app_id in submission.after:
             status = survey.statuses.get(app_id)

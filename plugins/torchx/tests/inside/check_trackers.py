@@ -10,6 +10,7 @@ from asyncjobx_torchx.tracker import Options, tracker_class
 
 from asyncjobx import AppDef, Role, Runner
 from asyncjobx.plugins import TrackerContext
+from asyncjobx.plugins.tracker_runs import RunReader
 from asyncjobx.testing import TrackerConformance
 
 
@@ -33,6 +34,21 @@ async def test_the_launcher_and_both_libraries_write_to_one_run(options):
     recorded = tracker.metadata(handle)
     assert [recorded[k] for k in ("torchx", "asyncjobx", "asyncjobx.state")] == [1, 1, "SUCCEEDED"]
     assert tracker.sources(handle)[0].source_run_id == "parent"
+
+
+async def test_runs_of_one_id_stay_apart_with_torchx_s_library(monkeypatch):
+    monkeypatch.setenv("ASYNCJOBX_TRACKER_TIMEOUT", "60")
+    job = "from torchx.tracker import app_run_from_env as run; run().add_metadata(lr=1, {}=1)"
+    names = []
+    for key in ("old", "new"):
+        role = Role("main", entrypoint=sys.executable, args=["-c", job.format(key)])
+        async with Runner({"trackers": {"acme_notes": {}}}) as runner:
+            handle = await runner.submit(AppDef("tracked", [role]), app_id="reused")
+            names.append(f"{handle}#{(await runner.wait(handle)).uid}")
+            await runner.delete(handle)
+    reader = RunReader(tracker_class(notes.create)(TrackerContext(options=Options())))
+    found = [reader.metadata(name).keys() & {"lr", "old", "new"} for name in (names[0], handle)]
+    assert found == [{"lr", "old"}, {"lr", "new"}]
 
 
 async def test_a_config_that_is_a_relative_path_reaches_jobs_resolved():

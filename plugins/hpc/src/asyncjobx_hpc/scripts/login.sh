@@ -63,7 +63,8 @@ retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
   export LC_ALL=C
   for turn in first last; do
     enter_run "$@" || break
-    [ $turn = first ] || rm -f reserve batch.log logs/*.[0-9]*.{out,err} # the disk may be full
+    # The disk may be full.
+    [ $turn = first ] || rm -f reserve batch.log logs/*.[0-9]*.[0-9]*.{out,err}
     touch state 2>/dev/null # from now on, its age is the trace's
     mkdir -p -m 700 "${trace%/*}" && mv -T "$job_folders/$1" "$trace" && break
     [ -d "$trace" ] && break
