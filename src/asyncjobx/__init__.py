@@ -43,10 +43,10 @@ if TYPE_CHECKING:
     from asyncjobx.model.secrets import Secret
     from asyncjobx.model.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RoleStatus
     from asyncjobx.model.workspace import Workspace
-    from asyncjobx.runner.event_stream import EventStream
-    from asyncjobx.runner.log_stream import LogStream
-    from asyncjobx.runner.result_stream import ResultStream
     from asyncjobx.runner.runner import Runner
+    from asyncjobx.runner.streams.event_stream import EventStream
+    from asyncjobx.runner.streams.log_stream import LogStream
+    from asyncjobx.runner.streams.result_stream import ResultStream
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -74,9 +74,9 @@ else:
             "asyncjobx.model.secrets": "Secret",
             "asyncjobx.model.status": ("AppState AppStatus ReplicaState ReplicaStatus RoleStatus"),
             "asyncjobx.model.workspace": "Workspace",
-            "asyncjobx.runner.event_stream": "EventStream",
-            "asyncjobx.runner.log_stream": "LogStream",
-            "asyncjobx.runner.result_stream": "ResultStream",
+            "asyncjobx.runner.streams.event_stream": "EventStream",
+            "asyncjobx.runner.streams.log_stream": "LogStream",
+            "asyncjobx.runner.streams.result_stream": "ResultStream",
             "asyncjobx.runner.runner": "Runner",
         },
     )

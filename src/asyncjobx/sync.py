@@ -29,11 +29,11 @@ from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.scheduler import Scheduler
 from asyncjobx.runner import runner as core
 from asyncjobx.runner.engine import Engine, HomeSource
-from asyncjobx.runner.lines import Lines
-from asyncjobx.runner.log_stream import LogStream
+from asyncjobx.runner.logs.lines import Lines
 from asyncjobx.runner.options import option_sets, resolve_options
-from asyncjobx.runner.planner import WorkspaceLike
-from asyncjobx.runner.streams import batches
+from asyncjobx.runner.streams.base import batches
+from asyncjobx.runner.streams.log_stream import LogStream
+from asyncjobx.runner.submitting.planner import WorkspaceLike
 
 __all__ = ["ListAppResponse", "RunOption", "RunOptions", "Runner", "get_runner"]
 

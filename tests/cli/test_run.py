@@ -8,7 +8,7 @@ import pytest
 
 from asyncjobx.cli import interrupts, progress
 from asyncjobx.runner.backend import Backend
-from asyncjobx.runner.planner import Planner
+from asyncjobx.runner.submitting.planner import Planner
 from asyncjobx.testing import FakeScheduler
 
 WORKSPACE = "Workspace: 1 file, 0 B. Left out: nothing\n"

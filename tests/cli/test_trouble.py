@@ -2,7 +2,7 @@ import subprocess
 import types
 
 from asyncjobx.plugins import Provider, hookimpl
-from asyncjobx.runner import app_logs
+from asyncjobx.runner.logs import app_logs
 
 
 def test_log_exits_with_3_when_the_backend_is_down(cli, fake, monkeypatch):

@@ -26,7 +26,7 @@ from asyncjobx import (
 )
 from asyncjobx.home.index import Index, Record
 from asyncjobx.plugins import Backoff
-from asyncjobx.runner import observer
+from asyncjobx.runner.statuses import observer
 from asyncjobx.testing import FakeScheduler
 
 SEEDS = range(int(os.environ.get("ASYNCJOBX_TEST_SEEDS", 6)))

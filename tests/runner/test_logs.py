@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from asyncjobx import InvalidCursorError, LogLine, Notice, StatusChange, UsageError
 from asyncjobx.plugins import LogChunk
-from asyncjobx.runner import source_reader, splitter
-from asyncjobx.runner.cursors import Cursor, decode_cursor, encode_cursor
+from asyncjobx.runner.logs import source_reader, splitter
+from asyncjobx.runner.logs.cursors import Cursor, decode_cursor, encode_cursor
 from asyncjobx.testing import FakeScheduler
 
 SECOND = 1_000_000_000

@@ -8,7 +8,7 @@ import pytest
 
 from asyncjobx import LogLine, StatusChange
 from asyncjobx.plugins import LogIdle
-from asyncjobx.runner import outbox
+from asyncjobx.runner.logs import outbox
 
 APPS = 300
 

@@ -19,11 +19,11 @@ from asyncjobx.cli.session import open_session
 from asyncjobx.cli.views import text_view
 from asyncjobx.cli.views.piped import JsonView, RawView
 from asyncjobx.model.errors import AsyncJobXError, UsageError
-from asyncjobx.runner.streams import failure_of
+from asyncjobx.runner.streams.base import failure_of
 
 if TYPE_CHECKING:
     from asyncjobx.cli.views.base import View
-    from asyncjobx.runner.log_stream import LogStream
+    from asyncjobx.runner.streams.log_stream import LogStream
 
 _PATH = re.compile(r"((?:[^/]*://[^/]*/)?[^/]+)(?:/([^/]+)(?:/([0-9]{1,9}(?:,[0-9]{1,9})*))?)?/?")
 

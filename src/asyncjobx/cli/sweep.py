@@ -25,7 +25,7 @@ from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.model.handles import generate_app_id
 from asyncjobx.model.serial import app_from_dict, app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.runner.capabilities import check_app_id
+from asyncjobx.runner.submitting.capabilities import check_app_id
 
 if TYPE_CHECKING:
     from asyncjobx.model.app import AppDef

@@ -24,9 +24,9 @@ from asyncjobx.model.serial import app_from_dict
 from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.pacing import Backoff, retrying
 from asyncjobx.plugins.scheduler import Scheduler, Submission
-from asyncjobx.runner.observer import Observer
 from asyncjobx.runner.records import Records
-from asyncjobx.runner.sightings import Sighting
+from asyncjobx.runner.statuses.observer import Observer
+from asyncjobx.runner.statuses.sightings import Sighting
 from asyncjobx.runner.tasks import translated
 
 T = TypeVar("T")

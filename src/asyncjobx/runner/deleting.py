@@ -9,8 +9,8 @@ from asyncjobx.home.deleted import KeptOutputs
 from asyncjobx.model.errors import OutputError, UnknownAppError
 from asyncjobx.model.status import AppStatus, other_run
 from asyncjobx.runner.backend import Backend
-from asyncjobx.runner.outputs import RunOutputs
-from asyncjobx.runner.sightings import as_deleted
+from asyncjobx.runner.outputs.storage import RunOutputs
+from asyncjobx.runner.statuses.sightings import as_deleted
 
 _STOP_TIMEOUT = 180  # for a cancelled app to end before it is deleted anyway
 

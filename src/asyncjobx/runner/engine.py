@@ -14,14 +14,14 @@ from asyncjobx.model.events import CallEvent, StatusChange
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.registry import Registry
 from asyncjobx.plugins.workspace import Progress
-from asyncjobx.runner.planner import Planner
 from asyncjobx.runner.routing import Router
+from asyncjobx.runner.submitting.planner import Planner
+from asyncjobx.runner.submitting.workspaces import Workspaces
 from asyncjobx.runner.tasks import log
 from asyncjobx.runner.tracking import Tracking
-from asyncjobx.runner.workspaces import Workspaces
 
 if TYPE_CHECKING:
-    from asyncjobx.runner.streams import Stream
+    from asyncjobx.runner.streams.base import Stream
 
 HomeSource = str | os.PathLike[str] | bool | None
 

@@ -28,14 +28,14 @@ from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.workspace import Progress
 from asyncjobx.runner import deleting
 from asyncjobx.runner.engine import Engine, HomeSource
-from asyncjobx.runner.event_stream import EventStream
-from asyncjobx.runner.lines import LogQuery
-from asyncjobx.runner.listing import home_handles, home_statuses
-from asyncjobx.runner.log_stream import LogStream
-from asyncjobx.runner.outputs import RunOutputs
-from asyncjobx.runner.planner import WorkspaceLike
-from asyncjobx.runner.result_stream import ResultStream
-from asyncjobx.runner.sightings import addressed
+from asyncjobx.runner.logs.lines import LogQuery
+from asyncjobx.runner.outputs.storage import RunOutputs
+from asyncjobx.runner.statuses.listing import home_handles, home_statuses
+from asyncjobx.runner.statuses.sightings import addressed
+from asyncjobx.runner.streams.event_stream import EventStream
+from asyncjobx.runner.streams.log_stream import LogStream
+from asyncjobx.runner.streams.result_stream import ResultStream
+from asyncjobx.runner.submitting.planner import WorkspaceLike
 from asyncjobx.runner.tasks import SharedCalls, shielded
 
 K = TypeVar("K")
@@ -226,7 +226,7 @@ class Runner:
         It works while the app runs and after it was deleted, and skips the files that it has.
         With `include`, only files whose path, name or folder matches one of those globs come.
         """
-        from asyncjobx.runner.pulling import pull
+        from asyncjobx.runner.outputs.pulling import pull
 
         async with _Call(self, "pull", handle) as call:
             run = await RunOutputs.latest(*await call.engine.router.route(handle))

@@ -15,7 +15,7 @@ from asyncjobx import (
     UnsupportedError,
 )
 from asyncjobx.plugins import LogRequest
-from asyncjobx.runner.outputs import RunOutputs
+from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.runner import engine_of
 from asyncjobx.testing.subject import Bench, new_id
 

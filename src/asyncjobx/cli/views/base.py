@@ -10,12 +10,12 @@ from asyncjobx.cli.output import one_line
 from asyncjobx.cli.selection import app_id
 from asyncjobx.model.events import Notice, StatusChange
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.runner.streams import batches
+from asyncjobx.runner.streams.base import batches
 
 if TYPE_CHECKING:
     from asyncjobx.plugins.logs import LogSource
-    from asyncjobx.runner.lines import Lines
-    from asyncjobx.runner.streams import LineStream
+    from asyncjobx.runner.logs.lines import Lines
+    from asyncjobx.runner.streams.base import LineStream
 
 _LAST_NOTICES = {"unknown": 2, "error": 3}  # after which nothing comes, with their exit codes
 _REPEAT_AFTER = 60

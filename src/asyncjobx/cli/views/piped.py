@@ -13,7 +13,7 @@ from asyncjobx.cli.views.base import View, is_last, source_name, state_text
 if TYPE_CHECKING:
     from asyncjobx.model.events import LogLine, Notice
     from asyncjobx.model.status import AppStatus
-    from asyncjobx.runner.lines import Lines
+    from asyncjobx.runner.logs.lines import Lines
 
 
 class PlainView(View):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from asyncjobx.model.events import Notice
     from asyncjobx.model.status import AppStatus
     from asyncjobx.plugins.logs import LogSource
-    from asyncjobx.runner.lines import Lines
+    from asyncjobx.runner.logs.lines import Lines
 
 # Legible on dark and on light, and neither the red nor the green that tell states.
 _PALETTE = [f"38;5;{number}" for number in (39, 170, 178, 37, 141, 208, 69, 205, 107, 137)]

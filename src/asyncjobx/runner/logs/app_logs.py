@@ -11,10 +11,10 @@ from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, Unsu
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.logs import LogSource
 from asyncjobx.plugins.pacing import Backoff
-from asyncjobx.runner.lanes import Lanes, lane_of
-from asyncjobx.runner.source_reader import DRAIN_PATIENCE, Reading, SourceReader
-from asyncjobx.runner.splitter import START, Position
-from asyncjobx.runner.tail import find_tail
+from asyncjobx.runner.logs.attempts import Lanes, lane_of
+from asyncjobx.runner.logs.source_reader import DRAIN_PATIENCE, Reading, SourceReader
+from asyncjobx.runner.logs.splitter import START, Position
+from asyncjobx.runner.logs.tail import find_tail
 from asyncjobx.runner.tasks import translated
 
 DELETED_LOGS = "lines may be missing: the app was deleted"

@@ -15,11 +15,11 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.events import LogLine, Notice
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
-from asyncjobx.runner.app_logs import DELETED_LOGS, AppLogs
-from asyncjobx.runner.cursors import Cursor, decode_cursor, encode_cursor, run_mark
-from asyncjobx.runner.lines import Lines, LogQuery
-from asyncjobx.runner.sightings import Sighting, addressed
-from asyncjobx.runner.streams import LineStream, Opener
+from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
+from asyncjobx.runner.logs.cursors import Cursor, decode_cursor, encode_cursor, run_mark
+from asyncjobx.runner.logs.lines import Lines, LogQuery
+from asyncjobx.runner.statuses.sightings import Sighting, addressed
+from asyncjobx.runner.streams.base import LineStream, Opener
 
 if TYPE_CHECKING:
     from asyncjobx.runner.engine import Engine

@@ -25,7 +25,7 @@ from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.pacing import Backoff
 from asyncjobx.plugins.scheduler import Scheduler
 from asyncjobx.runner.records import Records, Run
-from asyncjobx.runner.sightings import Evidence, Sighting, addressed, as_deleted
+from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted
 from asyncjobx.runner.tasks import Tasks, log, translated, wait_for
 
 _REMEMBERED = 1000  # statuses of apps that nobody watches, to have one in an outage

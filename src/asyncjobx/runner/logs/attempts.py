@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Hashable
 
 from asyncjobx.plugins.logs import LogSource
-from asyncjobx.runner.source_reader import SourceReader
+from asyncjobx.runner.logs.source_reader import SourceReader
 
 
 def lane_of(source: LogSource) -> Hashable:

@@ -14,9 +14,9 @@ from asyncjobx.model.events import Notice
 from asyncjobx.plugins.logs import LogChunk, LogEnd, LogGap, LogIdle, LogItem, LogRequest, LogSource
 from asyncjobx.plugins.pacing import Backoff
 from asyncjobx.runner.backend import Backend
-from asyncjobx.runner.lines import LogQuery
-from asyncjobx.runner.outbox import Outbox, Parcel
-from asyncjobx.runner.splitter import Block, LineSplitter, Position
+from asyncjobx.runner.logs.lines import LogQuery
+from asyncjobx.runner.logs.outbox import Outbox, Parcel
+from asyncjobx.runner.logs.splitter import Block, LineSplitter, Position
 from asyncjobx.runner.tasks import Tasks, translated
 
 DRAIN_PATIENCE = 20.0  # seconds of errors, with no progress, before a last read gives up

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from asyncjobx.model.errors import InvalidCursorError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.runner.splitter import START, Position
+from asyncjobx.runner.logs.splitter import START, Position
 
 _VERSION = "1"
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import AsyncJobXError, PluginError, SubmitUnknownError
+from asyncjobx.runner.submitting.workspace_uses import Uses
 from asyncjobx.runner.tasks import SharedCalls, Tasks, log
-from asyncjobx.runner.workspace_uses import Uses
 
 T = TypeVar("T")
 Record = dict[str, Any]

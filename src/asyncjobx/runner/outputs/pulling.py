@@ -13,8 +13,8 @@ from asyncjobx.model.errors import OutputError
 from asyncjobx.plugins.outputs import OutputFile, Piece, place_outputs
 from asyncjobx.plugins.pacing import retrying
 from asyncjobx.plugins.workspace import Progress
-from asyncjobx.runner.destination import Destination
-from asyncjobx.runner.outputs import RunOutputs
+from asyncjobx.runner.outputs.destination import Destination
+from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.tasks import shielded
 
 T = TypeVar("T")

@@ -33,21 +33,21 @@ from asyncjobx.plugins.outputs import OUTPUT_ENV
 from asyncjobx.plugins.registry import Registry
 from asyncjobx.plugins.rendering import replica_env
 from asyncjobx.plugins.scheduler import Capabilities, Submission
-from asyncjobx.runner.capabilities import check_app, check_app_id
-from asyncjobx.runner.overlays import read_overlay_files, warning_of_unread
-from asyncjobx.runner.renewal import renewed
 from asyncjobx.runner.routing import Router, Target
-from asyncjobx.runner.secrets import (
+from asyncjobx.runner.submitting.capabilities import check_app, check_app_id
+from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
+from asyncjobx.runner.submitting.renewal import renewed
+from asyncjobx.runner.submitting.secrets import (
     check_not_shipped,
     read_secrets,
     redact,
     take_secrets,
     with_secrets,
 )
+from asyncjobx.runner.submitting.workspaces import Build, Shared, Workspaces, assign_workspace, pin
 from asyncjobx.runner.tasks import SharedCalls, Tasks, translated
 from asyncjobx.runner.tracking import Tracking
 from asyncjobx.runner.turnstile import Turnstile
-from asyncjobx.runner.workspaces import Build, Shared, Workspaces, assign_workspace, pin
 
 WorkspaceLike = Workspace | str | os.PathLike[str] | None
 _REPLICA_VARIABLES = frozenset(replica_env(replica_id="", attempt="", rank0_host=""))

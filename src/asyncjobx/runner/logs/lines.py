@@ -11,7 +11,7 @@ from itertools import repeat
 from asyncjobx.model.errors import UsageError
 from asyncjobx.model.events import LogLine, Stream
 from asyncjobx.plugins.logs import LogSource
-from asyncjobx.runner.splitter import Block, Position
+from asyncjobx.runner.logs.splitter import Block, Position
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)

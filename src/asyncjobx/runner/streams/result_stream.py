@@ -22,12 +22,12 @@ from asyncjobx.model.options import Cfg
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.runner.capabilities import check_app_id
-from asyncjobx.runner.planner import Launch, WorkspaceLike
 from asyncjobx.runner.routing import Target
-from asyncjobx.runner.sightings import addressed
-from asyncjobx.runner.streams import Opener, Stream
-from asyncjobx.runner.workspaces import Shared
+from asyncjobx.runner.statuses.sightings import addressed
+from asyncjobx.runner.streams.base import Opener, Stream
+from asyncjobx.runner.submitting.capabilities import check_app_id
+from asyncjobx.runner.submitting.planner import Launch, WorkspaceLike
+from asyncjobx.runner.submitting.workspaces import Shared
 
 if TYPE_CHECKING:
     from asyncjobx.runner.engine import Engine

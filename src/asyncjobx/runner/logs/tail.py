@@ -9,9 +9,9 @@ from collections import deque
 
 from asyncjobx.plugins.logs import LogEnd, LogGap, LogRequest, LogSource
 from asyncjobx.plugins.pacing import retrying
-from asyncjobx.runner.lines import Lines
-from asyncjobx.runner.source_reader import Reading, chunks_of, next_in_time
-from asyncjobx.runner.splitter import START, Block, LineSplitter, Position
+from asyncjobx.runner.logs.lines import Lines
+from asyncjobx.runner.logs.source_reader import Reading, chunks_of, next_in_time
+from asyncjobx.runner.logs.splitter import START, Block, LineSplitter, Position
 
 
 async def find_tail(

@@ -11,7 +11,7 @@ from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.events import Notice
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.logs import LogSource
-from asyncjobx.runner.splitter import Block
+from asyncjobx.runner.logs.splitter import Block
 from asyncjobx.runner.turnstile import Turnstile
 
 _FULL = 1024 * 1024

@@ -18,12 +18,12 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.events import Notice, StatusChange
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
-from asyncjobx.runner.app_logs import DELETED_LOGS, AppLogs
 from asyncjobx.runner.backend import Backend
-from asyncjobx.runner.lines import LogQuery
-from asyncjobx.runner.outbox import StatusSlot
-from asyncjobx.runner.sightings import Sighting, addressed
-from asyncjobx.runner.streams import TURN, LineStream, Opener
+from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
+from asyncjobx.runner.logs.lines import LogQuery
+from asyncjobx.runner.logs.outbox import StatusSlot
+from asyncjobx.runner.statuses.sightings import Sighting, addressed
+from asyncjobx.runner.streams.base import TURN, LineStream, Opener
 from asyncjobx.runner.tasks import shielded
 
 if TYPE_CHECKING:

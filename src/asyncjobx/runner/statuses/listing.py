@@ -10,7 +10,7 @@ from asyncjobx.home.layout import Home, Place
 from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UnknownAppError
 from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.runner.routing import Router
-from asyncjobx.runner.sightings import Sighting, addressed
+from asyncjobx.runner.statuses.sightings import Sighting, addressed
 
 
 def home_handles(home: Home, router: Router, tree: str = "apps") -> list[str]:

@@ -19,9 +19,9 @@ from asyncjobx.model.errors import (
 )
 from asyncjobx.model.events import LogLine, Notice, StatusChange
 from asyncjobx.runner.backend import Backend
-from asyncjobx.runner.lines import Lines, LogQuery
-from asyncjobx.runner.outbox import Outbox, Parcel, StatusSlot
-from asyncjobx.runner.source_reader import Reading
+from asyncjobx.runner.logs.lines import Lines, LogQuery
+from asyncjobx.runner.logs.outbox import Outbox, Parcel, StatusSlot
+from asyncjobx.runner.logs.source_reader import Reading
 from asyncjobx.runner.tasks import Tasks
 
 if TYPE_CHECKING:

@@ -22,10 +22,10 @@ from asyncjobx.plugins.registry import Registry
 from asyncjobx.plugins.snapshots import Snapshots, is_sealed
 from asyncjobx.plugins.workspace import Progress, WorkspaceBuilder, WorkspaceContext, WorkspacePlan
 from asyncjobx.runner.routing import Target
-from asyncjobx.runner.scripts import check_scripts
+from asyncjobx.runner.submitting.scripts import check_scripts
+from asyncjobx.runner.submitting.workspace_cleanup import Cleanup, Record
+from asyncjobx.runner.submitting.workspace_uses import key_of
 from asyncjobx.runner.tasks import SharedCalls, translated
-from asyncjobx.runner.workspace_cleanup import Cleanup, Record
-from asyncjobx.runner.workspace_uses import key_of
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""From the bytes that schedulers yield to lines that arrive once."""

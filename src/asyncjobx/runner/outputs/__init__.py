@@ -1,0 +1,1 @@
+"""Finding a run's outputs, and pulling them."""

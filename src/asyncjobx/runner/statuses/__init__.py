@@ -1,0 +1,1 @@
+"""Polling backends, and telling what their replies mean."""
