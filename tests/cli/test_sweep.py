@@ -1,6 +1,6 @@
 import re
 
-from asyncjobx.cli.grid import trial_key, trials
+from asyncjobx.cli.launching.grid import trial_key, trials
 
 
 def test_keys_are_labels_that_depend_on_the_values_alone():

@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
 def _as_process() -> int:
     """The process is ours, so the collector may be tuned: most of a short command is imports."""
     if "_ARGCOMPLETE" in os.environ:
-        from asyncjobx.cli.completion import complete
+        from asyncjobx.cli.commands.completion import complete
 
         complete()
         return 0

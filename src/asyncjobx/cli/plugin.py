@@ -8,4 +8,7 @@ distribution = "asyncjobx"
 
 @hookimpl
 def asyncjobx_commands() -> list[Provider]:
-    return [Provider(name, f"asyncjobx.cli.{name}", help=text) for name, text in COMMANDS.items()]
+    return [
+        Provider(name, f"asyncjobx.cli.commands.{name}", help=text)
+        for name, text in COMMANDS.items()
+    ]

@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING
 
 from asyncjobx.cli.flags import add_launch_flags
 from asyncjobx.cli.interrupts import INTERRUPTED, carry_on, on_interrupt
-from asyncjobx.cli.launch import prepare
+from asyncjobx.cli.launching.app_source import apply_flags, make_app, make_component
+from asyncjobx.cli.launching.arguments import prepare
+from asyncjobx.cli.launching.plans import WorkspaceLines, plan_json, print_plan
 from asyncjobx.cli.output import add_json_flag, note, print_json, say, show
-from asyncjobx.cli.plans import WorkspaceLines, plan_json, print_plan
 from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.session import Session, open_session
-from asyncjobx.cli.what import apply_flags, make_app, make_component
 from asyncjobx.model.errors import AsyncJobXError, UnknownAppError
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import other_run
@@ -48,7 +48,7 @@ async def run(args: argparse.Namespace) -> int:
         runner, engine = session
         with on_interrupt("Interrupted. Nothing was submitted."):
             if args.stdin:
-                from asyncjobx.cli.stdin_request import read_request
+                from asyncjobx.cli.launching.stdin_request import read_request
 
                 app = await make_component(*read_request(args), engine)
             else:

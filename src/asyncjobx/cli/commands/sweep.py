@@ -11,16 +11,17 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from asyncjobx.cli import grid, values
+from asyncjobx.cli import values
 from asyncjobx.cli.flags import add_launch_flags
 from asyncjobx.cli.interrupts import on_interrupt
-from asyncjobx.cli.launch import Launch, prepare
+from asyncjobx.cli.launching import grid
+from asyncjobx.cli.launching.app_source import apply_flags, is_app_file, make_app
+from asyncjobx.cli.launching.arguments import Launch, prepare
+from asyncjobx.cli.launching.plans import WorkspaceLines, plan_json, print_plan
+from asyncjobx.cli.launching.trial_logs import TrialLogs
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
-from asyncjobx.cli.plans import WorkspaceLines, plan_json, print_plan
 from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.session import open_session
-from asyncjobx.cli.trial_logs import TrialLogs
-from asyncjobx.cli.what import apply_flags, is_app_file, make_app
 from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.model.handles import generate_app_id
 from asyncjobx.model.serial import app_from_dict, app_to_dict

@@ -1,0 +1,1 @@
+"""What `run` and `sweep` need to make, submit and show their apps."""
