@@ -79,8 +79,8 @@ def resource(
         return Resource(cpu or 2, gpu or 0, memMB or 1024)
     if h in ("NULL", "MISSING"):
         return copy.deepcopy(NULL_RESOURCE)
-    from asyncjobx.plugins.discovery import describe_failure
-    from asyncjobx.plugins.registry import current_registry
+    from asyncjobx.plugins.loading.discovery import describe_failure
+    from asyncjobx.plugins.loading.registry import current_registry
 
     registry = current_registry()
     names = registry.offers("named_resources")

@@ -26,7 +26,7 @@ from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.options import Cfg, Option, OptionSet, find_option, read_cfg
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.plugins.scheduler import Scheduler
+from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.runner import runner as core
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import Lines

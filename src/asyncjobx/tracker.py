@@ -18,9 +18,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from asyncjobx._results import FsspecResultTracker, ResultTracker
-from asyncjobx.plugins.tracker import Tracker, TrackerArtifact, TrackerSource
-from asyncjobx.plugins.tracker_runs import FIRST, Run, RunReader, RunWriter
-from asyncjobx.plugins.trackers import (
+from asyncjobx.plugins.contracts.tracker import Tracker, TrackerArtifact, TrackerSource
+from asyncjobx.plugins.tracking.runs import FIRST, Run, RunReader, RunWriter
+from asyncjobx.plugins.tracking.writers import (
     DEFAULT_TRACKER,
     JOB_VARIABLE,
     SUBMITS_VARIABLE,
@@ -163,7 +163,7 @@ def app_run_from_env() -> AppRun:
     from asyncjobx.config.policy import PluginPolicy
     from asyncjobx.config.settings import Config
     from asyncjobx.home.layout import default_home
-    from asyncjobx.plugins.registry import Registry
+    from asyncjobx.plugins.loading.registry import Registry
 
     home, policy = None, PluginPolicy()
     if JOB_VARIABLE in os.environ or "ASYNCJOBX_HANDLE" in os.environ:

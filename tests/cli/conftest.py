@@ -15,7 +15,7 @@ import pyte
 import pytest
 
 from asyncjobx.cli import main
-from asyncjobx.plugins import registry
+from asyncjobx.plugins.loading import registry
 from asyncjobx.testing import FakeScheduler
 
 PATIENCE = 60

@@ -5,7 +5,7 @@ import pytest
 from asyncjobx import LogLine, Runner
 from asyncjobx.components.loading import materialize
 from asyncjobx.config.settings import Config
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from asyncjobx import AppDef, ConfigError, Role, Runner, UnknownPluginError
 from asyncjobx.config import policy
 from asyncjobx.config.display import toml_key, toml_value
 from asyncjobx.config.toml_files import load_toml
-from asyncjobx.plugins import hooks
+from asyncjobx.plugins.contracts import hooks
 from asyncjobx.testing import FakeScheduler
 
 APP = AppDef("a", [Role("r", entrypoint="true")])

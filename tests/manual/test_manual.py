@@ -17,7 +17,7 @@ from asyncjobx.cli import plugin
 from asyncjobx.cli.dispatch import parser_for
 from asyncjobx.config.policy import PluginPolicy
 from asyncjobx.config.settings import Config
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

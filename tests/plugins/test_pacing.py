@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
-from asyncjobx.plugins import Backoff, Batcher, RateLimiter, pacing, paged, retrying, together
+from asyncjobx.plugins import Backoff, Batcher, RateLimiter, paged, retrying, together
+from asyncjobx.plugins.kit import pacing
 
 
 @pytest.fixture

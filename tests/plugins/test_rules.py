@@ -11,7 +11,7 @@ import pytest
 from asyncjobx import AppDef, PluginConflictError, PluginError, Role, Runner, UnknownPluginError
 from asyncjobx.config.policy import PluginPolicy
 from asyncjobx.plugins import Provider, hookimpl
-from asyncjobx.plugins.registry import Registry, use_registry
+from asyncjobx.plugins.loading.registry import Registry, use_registry
 from asyncjobx.specs import Resource, resource
 from asyncjobx.testing import FakeScheduler
 

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncjobx import BackendUnavailableError
-from asyncjobx.plugins import LogChunk, SharedLogs, shared_logs
+from asyncjobx.plugins import LogChunk, SharedLogs
+from asyncjobx.plugins.kit import shared_logs
 
 
 class Service(SharedLogs):

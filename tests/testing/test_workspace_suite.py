@@ -11,7 +11,7 @@ import pytest
 from asyncjobx import WorkspaceError
 from asyncjobx.builtin.dir_workspace import DirWorkspaceBuilder
 from asyncjobx.plugins import Provider, WorkspacePlan, hookimpl
-from asyncjobx.plugins.files import list_folder
+from asyncjobx.plugins.kit.files import list_folder
 from asyncjobx.testing import Bench, Subject, WorkspaceConformance
 
 

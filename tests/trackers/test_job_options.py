@@ -11,7 +11,7 @@ import pytest
 from asyncjobx import AppDef, Role, Runner, Secret
 from asyncjobx.builtin.fsspec_tracker import FsspecOptions, FsspecTracker
 from asyncjobx.plugins import Provider, Tracker, hookimpl, option
-from asyncjobx.plugins.tracker_urls import for_job
+from asyncjobx.plugins.tracking.urls import for_job
 
 CANARY = "canary-5f1e"
 

@@ -16,7 +16,7 @@ import pytest
 from asyncjobx import AppDef, AppState, AppStatus, Role, Runner
 from asyncjobx.builtin.fsspec_tracker import FsspecOptions, FsspecTracker
 from asyncjobx.plugins import TrackerArtifact, TrackerContext, TrackerSource
-from asyncjobx.plugins.tracker_runs import Run, RunReader, RunWriter
+from asyncjobx.plugins.tracking.runs import Run, RunReader, RunWriter
 from asyncjobx.testing import FakeScheduler
 from asyncjobx.tracker import app_run_from_env
 

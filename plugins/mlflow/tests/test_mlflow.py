@@ -11,7 +11,7 @@ from asyncjobx_mlflow.tracker import MlflowTracker
 
 from asyncjobx import AppDef, Role, Runner
 from asyncjobx.plugins import TrackerArtifact, TrackerContext, TrackerSource
-from asyncjobx.plugins.tracker_runs import RunReader
+from asyncjobx.plugins.tracking.runs import RunReader
 from asyncjobx.testing import FakeScheduler, TrackerConformance
 
 JOB = """

@@ -16,9 +16,14 @@ from asyncjobx.model.app import Role
 from asyncjobx.model.errors import WorkspaceError
 from asyncjobx.model.options import NoOptions
 from asyncjobx.model.workspace import Workspace
-from asyncjobx.plugins.files import WorkspaceFile, digest_files, list_workspace
-from asyncjobx.plugins.snapshots import Snapshots
-from asyncjobx.plugins.workspace import Progress, WorkspaceBuilder, WorkspaceContext, WorkspacePlan
+from asyncjobx.plugins.contracts.workspace import (
+    Progress,
+    WorkspaceBuilder,
+    WorkspaceContext,
+    WorkspacePlan,
+)
+from asyncjobx.plugins.kit.files import WorkspaceFile, digest_files, list_workspace
+from asyncjobx.plugins.kit.snapshots import Snapshots
 
 
 class DirWorkspaceBuilder(WorkspaceBuilder[NoOptions]):

@@ -17,8 +17,8 @@ from asyncjobx.cli.output import exit_code, report, stdout_reserved, warn
 from asyncjobx.cli.session import command_registry
 from asyncjobx.config.policy import PluginPolicy
 from asyncjobx.model.errors import AsyncJobXError, ConfigError, PluginError, UsageError
-from asyncjobx.plugins.discovery import describe_failure, finding_once
-from asyncjobx.plugins.registry import Entry, Registry
+from asyncjobx.plugins.loading.discovery import describe_failure, finding_once
+from asyncjobx.plugins.loading.registry import Entry, Registry
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 

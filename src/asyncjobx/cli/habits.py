@@ -13,7 +13,7 @@ from asyncjobx.plugins.hints import GUIDE, has_torchx
 if TYPE_CHECKING:
     from asyncjobx.config.settings import Config
     from asyncjobx.model.app import AppDef
-    from asyncjobx.plugins.registry import Registry
+    from asyncjobx.plugins.loading.registry import Registry
 
 _BARE_MACRO = re.compile(r"\$(img_root|app_id|replica_id|rank0_env)\b")
 
@@ -28,7 +28,7 @@ def looks_like_old_handle(word: str) -> bool:
 
 def _is_bridged(scheduler: str) -> bool:
     """TorchX's own code serves such a scheduler, and knows the ids that it gave."""
-    from asyncjobx.plugins.registry import current_registry
+    from asyncjobx.plugins.loading.registry import current_registry
 
     try:
         return has_torchx() and bool(

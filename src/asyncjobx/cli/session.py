@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from asyncjobx.cli import plugin
 from asyncjobx.config.settings import Config
 from asyncjobx.home.layout import default_home
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.workspace import Progress
+    from asyncjobx.plugins.contracts.workspace import Progress
     from asyncjobx.runner.engine import Engine
     from asyncjobx.runner.runner import Runner
 

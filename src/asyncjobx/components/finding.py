@@ -19,9 +19,9 @@ from types import ModuleType
 
 from asyncjobx.components.signature import Component
 from asyncjobx.model.errors import ComponentError, UnknownPluginError, suggestion
-from asyncjobx.plugins.discovery import PLUGIN_FAILURES, describe_failure
 from asyncjobx.plugins.hints import GUIDE
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.discovery import PLUGIN_FAILURES, describe_failure
+from asyncjobx.plugins.loading.registry import Registry
 
 _importing = threading.RLock()
 _loaded: dict[Path, tuple[bytes, ModuleType]] = {}

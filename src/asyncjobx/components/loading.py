@@ -15,8 +15,8 @@ from asyncjobx.components.signature import Component
 from asyncjobx.config.settings import Config
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import AsyncJobXError, ComponentError, ConfigError
-from asyncjobx.plugins.discovery import PLUGIN_FAILURES
-from asyncjobx.plugins.registry import Registry, use_registry
+from asyncjobx.plugins.loading.discovery import PLUGIN_FAILURES
+from asyncjobx.plugins.loading.registry import Registry, use_registry
 
 Arguments = Sequence[str] | Mapping[str, Any]
 

@@ -6,17 +6,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncjobx.model.options import NoOptions, option
     from asyncjobx.model.serial import app_from_dict
-    from asyncjobx.plugins.files import (
-        LeftOut,
-        WorkspaceFile,
-        digest_files,
-        left_out_of,
-        list_workspace,
-    )
-    from asyncjobx.plugins.hooks import Provider, hookimpl
-    from asyncjobx.plugins.ignore import IgnoreRules
-    from asyncjobx.plugins.job_record import JobRecord
-    from asyncjobx.plugins.logs import (
+    from asyncjobx.plugins.contracts.hooks import Provider, hookimpl
+    from asyncjobx.plugins.contracts.logs import (
         LogChunk,
         LogEnd,
         LogGap,
@@ -25,15 +16,49 @@ if TYPE_CHECKING:
         LogRequest,
         LogSource,
     )
-    from asyncjobx.plugins.outputs import (
+    from asyncjobx.plugins.contracts.outputs import (
         OUTPUT_ENV,
         FolderOutputs,
         OutputFile,
         Outputs,
         place_outputs,
     )
-    from asyncjobx.plugins.pacing import Backoff, Batcher, RateLimiter, paged, retrying, together
-    from asyncjobx.plugins.rendering import (
+    from asyncjobx.plugins.contracts.scheduler import (
+        Capabilities,
+        Scheduler,
+        SchedulerContext,
+        Submission,
+    )
+    from asyncjobx.plugins.contracts.tracker import (
+        Tracker,
+        TrackerArtifact,
+        TrackerContext,
+        TrackerSource,
+    )
+    from asyncjobx.plugins.contracts.workspace import (
+        Progress,
+        WorkspaceBuilder,
+        WorkspaceContext,
+        WorkspacePlan,
+    )
+    from asyncjobx.plugins.kit.files import (
+        LeftOut,
+        WorkspaceFile,
+        digest_files,
+        left_out_of,
+        list_workspace,
+    )
+    from asyncjobx.plugins.kit.ignore import IgnoreRules
+    from asyncjobx.plugins.kit.job_record import JobRecord
+    from asyncjobx.plugins.kit.pacing import (
+        Backoff,
+        Batcher,
+        RateLimiter,
+        paged,
+        retrying,
+        together,
+    )
+    from asyncjobx.plugins.kit.rendering import (
         RANK0_ENV,
         ShellExpression,
         describe_exit,
@@ -41,43 +66,39 @@ if TYPE_CHECKING:
         shell_word,
         short_name,
     )
-    from asyncjobx.plugins.role_command import RoleCommand
-    from asyncjobx.plugins.scheduler import Capabilities, Scheduler, SchedulerContext, Submission
-    from asyncjobx.plugins.shared_logs import SharedLogs
-    from asyncjobx.plugins.snapshots import Snapshots
-    from asyncjobx.plugins.tracker import Tracker, TrackerArtifact, TrackerContext, TrackerSource
-    from asyncjobx.plugins.workspace import (
-        Progress,
-        WorkspaceBuilder,
-        WorkspaceContext,
-        WorkspacePlan,
-    )
+    from asyncjobx.plugins.kit.role_command import RoleCommand
+    from asyncjobx.plugins.kit.shared_logs import SharedLogs
+    from asyncjobx.plugins.kit.snapshots import Snapshots
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "asyncjobx.model.options": "NoOptions option",
             "asyncjobx.model.serial": "app_from_dict",
-            "asyncjobx.plugins.files": (
+            "asyncjobx.plugins.kit.files": (
                 "LeftOut WorkspaceFile digest_files left_out_of list_workspace"
             ),
-            "asyncjobx.plugins.hooks": "Provider hookimpl",
-            "asyncjobx.plugins.ignore": "IgnoreRules",
-            "asyncjobx.plugins.job_record": "JobRecord",
-            "asyncjobx.plugins.logs": (
+            "asyncjobx.plugins.contracts.hooks": "Provider hookimpl",
+            "asyncjobx.plugins.kit.ignore": "IgnoreRules",
+            "asyncjobx.plugins.kit.job_record": "JobRecord",
+            "asyncjobx.plugins.contracts.logs": (
                 "LogChunk LogEnd LogGap LogIdle LogItem LogRequest LogSource"
             ),
-            "asyncjobx.plugins.outputs": "OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs",
-            "asyncjobx.plugins.pacing": "Backoff Batcher RateLimiter paged retrying together",
-            "asyncjobx.plugins.rendering": (
+            "asyncjobx.plugins.contracts.outputs": "OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs",
+            "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
+            "asyncjobx.plugins.kit.rendering": (
                 "RANK0_ENV ShellExpression describe_exit replica_env shell_word short_name"
             ),
-            "asyncjobx.plugins.role_command": "RoleCommand",
-            "asyncjobx.plugins.scheduler": ("Capabilities Scheduler SchedulerContext Submission"),
-            "asyncjobx.plugins.shared_logs": "SharedLogs",
-            "asyncjobx.plugins.snapshots": "Snapshots",
-            "asyncjobx.plugins.tracker": ("Tracker TrackerArtifact TrackerContext TrackerSource"),
-            "asyncjobx.plugins.workspace": (
+            "asyncjobx.plugins.kit.role_command": "RoleCommand",
+            "asyncjobx.plugins.contracts.scheduler": (
+                "Capabilities Scheduler SchedulerContext Submission"
+            ),
+            "asyncjobx.plugins.kit.shared_logs": "SharedLogs",
+            "asyncjobx.plugins.kit.snapshots": "Snapshots",
+            "asyncjobx.plugins.contracts.tracker": (
+                "Tracker TrackerArtifact TrackerContext TrackerSource"
+            ),
+            "asyncjobx.plugins.contracts.workspace": (
                 "Progress WorkspaceBuilder WorkspaceContext WorkspacePlan"
             ),
         },

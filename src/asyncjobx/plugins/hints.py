@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 
-from asyncjobx.plugins.hooks import PROJECT
+from asyncjobx.plugins.contracts.hooks import PROJECT
 
 BRIDGE = f"{PROJECT}-torchx"
 GUIDE = "(see docs/migration.md)"

@@ -22,8 +22,8 @@ from asyncjobx.model.errors import (
 )
 from asyncjobx.model.serial import app_from_dict
 from asyncjobx.model.status import AppState, AppStatus, other_run
-from asyncjobx.plugins.pacing import Backoff, retrying
-from asyncjobx.plugins.scheduler import Scheduler, Submission
+from asyncjobx.plugins.contracts.scheduler import Scheduler, Submission
+from asyncjobx.plugins.kit.pacing import Backoff, retrying
 from asyncjobx.runner.records import Records
 from asyncjobx.runner.statuses.observer import Observer
 from asyncjobx.runner.statuses.sightings import Sighting

@@ -12,8 +12,8 @@ from asyncjobx.home.layout import Home, default_home
 from asyncjobx.model.errors import AsyncJobXError, UnknownAppError
 from asyncjobx.model.events import CallEvent, StatusChange
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.registry import Registry
-from asyncjobx.plugins.workspace import Progress
+from asyncjobx.plugins.contracts.workspace import Progress
+from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router
 from asyncjobx.runner.submitting.planner import Planner
 from asyncjobx.runner.submitting.workspaces import Workspaces

@@ -9,9 +9,9 @@ from typing import Any
 from asyncjobx.config.settings import Config
 from asyncjobx.model.errors import ConfigError, InvalidOptionError, UnknownPluginError
 from asyncjobx.model.options import Option, OptionSet, find_option, option, option_set
-from asyncjobx.plugins.registry import Entry, Registry
-from asyncjobx.plugins.scheduler import Scheduler
-from asyncjobx.plugins.workspace import WorkspaceBuilder
+from asyncjobx.plugins.contracts.scheduler import Scheduler
+from asyncjobx.plugins.contracts.workspace import WorkspaceBuilder
+from asyncjobx.plugins.loading.registry import Entry, Registry
 
 
 @dataclass(frozen=True)

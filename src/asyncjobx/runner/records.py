@@ -10,7 +10,7 @@ from asyncjobx.home.deleted import DeletedRuns, KeptOutputs
 from asyncjobx.home.index import Begun, Index, Record
 from asyncjobx.model.errors import HomeError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.pacing import calls_in_a_thread
+from asyncjobx.plugins.kit.pacing import calls_in_a_thread
 from asyncjobx.runner.tasks import log
 
 T = TypeVar("T")

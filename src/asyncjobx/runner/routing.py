@@ -18,8 +18,8 @@ from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError, RunnerClo
 from asyncjobx.model.handles import Handle, is_app_id, parse_handle
 from asyncjobx.model.options import Cfg, option_set, read_cfg
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.registry import Entry, Registry
-from asyncjobx.plugins.scheduler import Capabilities, Scheduler, SchedulerContext
+from asyncjobx.plugins.contracts.scheduler import Capabilities, Scheduler, SchedulerContext
+from asyncjobx.plugins.loading.registry import Entry, Registry
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.options import ResolvedOptions, resolve_options
 from asyncjobx.runner.records import Records

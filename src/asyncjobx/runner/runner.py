@@ -25,7 +25,7 @@ from asyncjobx.model.events import CallEvent
 from asyncjobx.model.options import Cfg
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.plugins.workspace import Progress
+from asyncjobx.plugins.contracts.workspace import Progress
 from asyncjobx.runner import deleting
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery

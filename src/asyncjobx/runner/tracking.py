@@ -20,12 +20,12 @@ from asyncjobx.config.settings import Config
 from asyncjobx.home.layout import Home
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.registry import Registry
-from asyncjobx.plugins.scheduler import Capabilities, Submission
-from asyncjobx.plugins.tracker import TrackerSource
-from asyncjobx.plugins.tracker_runs import FINGERPRINT, FIRST, Run, RunReader, RunWriter, now
-from asyncjobx.plugins.tracker_urls import without_credentials
-from asyncjobx.plugins.trackers import (
+from asyncjobx.plugins.contracts.scheduler import Capabilities, Submission
+from asyncjobx.plugins.contracts.tracker import TrackerSource
+from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.plugins.tracking.runs import FINGERPRINT, FIRST, Run, RunReader, RunWriter, now
+from asyncjobx.plugins.tracking.urls import without_credentials
+from asyncjobx.plugins.tracking.writers import (
     DEFAULT_TRACKER,
     JOB_VARIABLE,
     SUBMITS_VARIABLE,

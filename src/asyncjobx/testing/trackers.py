@@ -11,7 +11,7 @@ import pytest
 
 from asyncjobx import AppState, AppStatus
 from asyncjobx.plugins import Tracker, TrackerArtifact, TrackerSource
-from asyncjobx.plugins.tracker_runs import Run, RunReader, RunWriter, now
+from asyncjobx.plugins.tracking.runs import Run, RunReader, RunWriter, now
 
 Open = Callable[[], Tracker[Any]]
 

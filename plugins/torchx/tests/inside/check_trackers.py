@@ -10,7 +10,7 @@ from asyncjobx_torchx.tracker import Options, tracker_class
 
 from asyncjobx import AppDef, Role, Runner
 from asyncjobx.plugins import TrackerContext
-from asyncjobx.plugins.tracker_runs import RunReader
+from asyncjobx.plugins.tracking.runs import RunReader
 from asyncjobx.testing import TrackerConformance
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from asyncjobx.builtin.local.supervisor import processes
-from asyncjobx.plugins.pacing import calls_in_a_thread
+from asyncjobx.plugins.kit.pacing import calls_in_a_thread
 
 T = TypeVar("T")
 _LOCAL_FILE_SYSTEMS = frozenset(

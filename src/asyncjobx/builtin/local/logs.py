@@ -14,7 +14,14 @@ from asyncjobx.builtin.local.supervisor.state import State
 from asyncjobx.builtin.local.sweep import Sweep, size_of
 from asyncjobx.model.errors import HomeError, UnknownAppError
 from asyncjobx.model.events import Stream
-from asyncjobx.plugins.logs import LogChunk, LogGap, LogIdle, LogItem, LogRequest, LogSource
+from asyncjobx.plugins.contracts.logs import (
+    LogChunk,
+    LogGap,
+    LogIdle,
+    LogItem,
+    LogRequest,
+    LogSource,
+)
 
 _CHUNK = 64 * 1024
 # So many reads wait in place, which gets a line out a third sooner. Others go idle, holding less.

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from asyncjobx.builtin.local.supervisor import layout
-from asyncjobx.plugins.outputs import FolderOutputs, OutputFile, place_outputs
+from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, place_outputs
 
 _MANIFEST = "manifest.json"
 _FICLONE = 0x40049409

@@ -14,8 +14,8 @@ from asyncjobx.model.errors import InvalidOptionError, UnsupportedError, UsageEr
 from asyncjobx.model.macros import macros
 from asyncjobx.model.mounts import BindMount
 from asyncjobx.model.options import option
-from asyncjobx.plugins.rendering import RANK0_ENV, replica_env
-from asyncjobx.plugins.scheduler import Submission
+from asyncjobx.plugins.contracts.scheduler import Submission
+from asyncjobx.plugins.kit.rendering import RANK0_ENV, replica_env
 
 _TORCHX_IMAGE = "ghcr.io/pytorch/torchx:"  # the default of its components, which nobody chose
 _REPLICA_ENV = replica_env(replica_id=macros.replica_id, attempt="0", rank0_host="localhost")

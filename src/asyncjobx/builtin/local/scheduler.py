@@ -36,9 +36,9 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.mounts import BindMount
 from asyncjobx.model.serial import app_from_dict
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.plugins.logs import LogItem, LogRequest, LogSource
-from asyncjobx.plugins.outputs import Outputs
-from asyncjobx.plugins.scheduler import (
+from asyncjobx.plugins.contracts.logs import LogItem, LogRequest, LogSource
+from asyncjobx.plugins.contracts.outputs import Outputs
+from asyncjobx.plugins.contracts.scheduler import (
     Capabilities,
     Scheduler,
     SchedulerContext,

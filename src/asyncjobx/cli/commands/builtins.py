@@ -12,7 +12,7 @@ from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, ComponentError
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.registry import Registry
+    from asyncjobx.plugins.loading.registry import Registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

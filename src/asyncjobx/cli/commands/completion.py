@@ -18,7 +18,7 @@ from asyncjobx.cli.output import show
 from asyncjobx.cli.session import command_registry
 from asyncjobx.home.layout import Home, default_home
 from asyncjobx.model.errors import AsyncJobXError
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

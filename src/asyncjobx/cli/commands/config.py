@@ -16,7 +16,7 @@ from asyncjobx.config.settings import DEFAULT_SCHEDULER, Config
 from asyncjobx.home.layout import default_home
 from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError
 from asyncjobx.model.options import OptionSet, find_option, option_set
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 _CUMULATIVE = (("plugins", "allow"), ("plugins", "block"))
 

@@ -18,7 +18,7 @@ from asyncjobx.config.sources import PROJECT_FILE
 from asyncjobx.home.layout import default_home
 from asyncjobx.model.errors import AsyncJobXError, ConfigError
 from asyncjobx.model.options import Option
-from asyncjobx.plugins.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 _HEAD = """\
 # Settings for asyncjobx, in this folder and below it. `asyncjobx config` shows those in effect,
@@ -94,7 +94,7 @@ def _create(text: str) -> None:
 
 
 def _section(registry: Registry, name: str, everything: bool) -> Iterator[str]:
-    from asyncjobx.plugins.scheduler import Scheduler
+    from asyncjobx.plugins.contracts.scheduler import Scheduler
     from asyncjobx.runner.options import option_sets
 
     entry = registry.find("schedulers", name)

@@ -11,7 +11,7 @@ import dataclasses
 
 from asyncjobx.cli.output import add_json_flag, print_json, print_table
 from asyncjobx.cli.session import command_registry, open_session
-from asyncjobx.plugins.hooks import KINDS
+from asyncjobx.plugins.contracts.hooks import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, UsageError, suggestion
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.registry import Registry
+    from asyncjobx.plugins.loading.registry import Registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def _matching(names: list[str], patterns: list[str]) -> list[str]:
 
 
 def _row(name: str, registry: Registry) -> dict[str, Any]:
-    from asyncjobx.plugins.registry import use_registry
+    from asyncjobx.plugins.loading.registry import use_registry
     from asyncjobx.specs import resource
 
     row: dict[str, Any] = {"name": name, "distribution": None, "error": None}

@@ -11,8 +11,8 @@ from typing import Any
 from asyncjobx.cli.output import add_json_flag, print_json, show, warn
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError
-from asyncjobx.plugins.registry import Registry
-from asyncjobx.plugins.scheduler import Scheduler
+from asyncjobx.plugins.contracts.scheduler import Scheduler
+from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.options import option_sets
 
 

@@ -16,8 +16,8 @@ from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, UsageError, suggestion
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.tracker_runs import RunReader
-    from asyncjobx.plugins.trackers import TrackerSetup
+    from asyncjobx.plugins.tracking.runs import RunReader
+    from asyncjobx.plugins.tracking.writers import TrackerSetup
 
 _Rows = list[dict[str, Any]]
 
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def _prepare(args: argparse.Namespace) -> tuple[str, TrackerSetup, list[str]]:
-    from asyncjobx.plugins.trackers import DEFAULT_TRACKER, TrackerSetup
+    from asyncjobx.plugins.tracking.writers import DEFAULT_TRACKER, TrackerSetup
 
     async with open_session(args) as (runner, engine):
         trackers = engine.config.trackers
@@ -69,8 +69,8 @@ async def _prepare(args: argparse.Namespace) -> tuple[str, TrackerSetup, list[st
 
 
 def run(args: argparse.Namespace) -> int:
-    from asyncjobx.plugins.tracker_runs import RunReader
-    from asyncjobx.plugins.tracker_urls import without_credentials
+    from asyncjobx.plugins.tracking.runs import RunReader
+    from asyncjobx.plugins.tracking.urls import without_credentials
 
     # A tracker's calls block, and inside the event loop Ctrl-C would have to wait for them.
     name, setup, handles = asyncio.run(_prepare(args))

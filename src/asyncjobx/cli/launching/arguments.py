@@ -19,7 +19,7 @@ from asyncjobx.model.handles import is_app_id
 if TYPE_CHECKING:
     from asyncjobx.cli.session import Session
     from asyncjobx.model.app import AppDef
-    from asyncjobx.plugins.scheduler import Capabilities
+    from asyncjobx.plugins.contracts.scheduler import Capabilities
 
 
 @dataclass(frozen=True)

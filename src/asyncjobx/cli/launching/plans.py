@@ -11,7 +11,7 @@ from asyncjobx.cli.output import one_line, printable, say, show, to_yaml, warn
 from asyncjobx.cli.values import plural
 from asyncjobx.model.plan import Plan
 from asyncjobx.model.serial import app_to_dict
-from asyncjobx.plugins.ignore import BYTECODE, ENV_FILE
+from asyncjobx.plugins.kit.ignore import BYTECODE, ENV_FILE
 
 _NAMES_SHOWN = 5
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from asyncjobx.cli.views.piped import PlainView
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.events import CallEvent
-from asyncjobx.plugins.hooks import hookimpl
+from asyncjobx.plugins.contracts.hooks import hookimpl
 
 if TYPE_CHECKING:
     from asyncjobx.runner.runner import Runner

@@ -13,7 +13,7 @@ from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.runner.streams.base import batches
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.logs import LogSource
+    from asyncjobx.plugins.contracts.logs import LogSource
     from asyncjobx.runner.logs.lines import Lines
     from asyncjobx.runner.streams.base import LineStream
 

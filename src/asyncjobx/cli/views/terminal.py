@@ -17,7 +17,7 @@ from asyncjobx.cli.views.screen import Screen
 if TYPE_CHECKING:
     from asyncjobx.model.events import Notice
     from asyncjobx.model.status import AppStatus
-    from asyncjobx.plugins.logs import LogSource
+    from asyncjobx.plugins.contracts.logs import LogSource
     from asyncjobx.runner.logs.lines import Lines
 
 # Legible on dark and on light, and neither the red nor the green that tell states.

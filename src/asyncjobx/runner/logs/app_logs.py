@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 
 from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, UnsupportedError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.logs import LogSource
-from asyncjobx.plugins.pacing import Backoff
+from asyncjobx.plugins.contracts.logs import LogSource
+from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.logs.attempts import Lanes, lane_of
 from asyncjobx.runner.logs.source_reader import DRAIN_PATIENCE, Reading, SourceReader
 from asyncjobx.runner.logs.splitter import START, Position

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Hashable
 
-from asyncjobx.plugins.logs import LogSource
+from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.runner.logs.source_reader import SourceReader
 
 

@@ -10,7 +10,7 @@ from itertools import repeat
 
 from asyncjobx.model.errors import UsageError
 from asyncjobx.model.events import LogLine, Stream
-from asyncjobx.plugins.logs import LogSource
+from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.runner.logs.splitter import Block, Position
 
 _EPOCH = datetime.fromtimestamp(0, UTC)

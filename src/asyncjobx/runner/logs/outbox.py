@@ -10,7 +10,7 @@ from typing import NamedTuple
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.events import Notice
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.logs import LogSource
+from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.runner.logs.splitter import Block
 from asyncjobx.runner.turnstile import Turnstile
 

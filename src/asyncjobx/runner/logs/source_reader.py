@@ -11,8 +11,16 @@ from typing import Any
 
 from asyncjobx.model.errors import BackendUnavailableError, UnknownAppError
 from asyncjobx.model.events import Notice
-from asyncjobx.plugins.logs import LogChunk, LogEnd, LogGap, LogIdle, LogItem, LogRequest, LogSource
-from asyncjobx.plugins.pacing import Backoff
+from asyncjobx.plugins.contracts.logs import (
+    LogChunk,
+    LogEnd,
+    LogGap,
+    LogIdle,
+    LogItem,
+    LogRequest,
+    LogSource,
+)
+from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.logs.lines import LogQuery
 from asyncjobx.runner.logs.outbox import Outbox, Parcel

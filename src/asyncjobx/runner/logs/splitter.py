@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import itemgetter
 
-from asyncjobx.plugins.logs import LogChunk
+from asyncjobx.plugins.contracts.logs import LogChunk
 
 MAX_LINE = 1024 * 1024
 Position = tuple[int, int]

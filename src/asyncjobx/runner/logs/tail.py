@@ -7,8 +7,8 @@ import contextlib
 import functools
 from collections import deque
 
-from asyncjobx.plugins.logs import LogEnd, LogGap, LogRequest, LogSource
-from asyncjobx.plugins.pacing import retrying
+from asyncjobx.plugins.contracts.logs import LogEnd, LogGap, LogRequest, LogSource
+from asyncjobx.plugins.kit.pacing import retrying
 from asyncjobx.runner.logs.lines import Lines
 from asyncjobx.runner.logs.source_reader import Reading, chunks_of, next_in_time
 from asyncjobx.runner.logs.splitter import START, Block, LineSplitter, Position

@@ -16,7 +16,7 @@ from typing import IO
 
 from asyncjobx.model.errors import OutputError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.outputs import OutputFile, Piece
+from asyncjobx.plugins.contracts.outputs import OutputFile, Piece
 from asyncjobx.runner.tasks import log
 
 _SAME_TIME = 0.002  # seconds; file systems round times, and so do floats

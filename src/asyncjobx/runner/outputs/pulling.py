@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from asyncjobx.model.errors import OutputError
-from asyncjobx.plugins.outputs import OutputFile, Piece, place_outputs
-from asyncjobx.plugins.pacing import retrying
-from asyncjobx.plugins.workspace import Progress
+from asyncjobx.plugins.contracts.outputs import OutputFile, Piece, place_outputs
+from asyncjobx.plugins.contracts.workspace import Progress
+from asyncjobx.plugins.kit.pacing import retrying
 from asyncjobx.runner.outputs.destination import Destination
 from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.tasks import shielded

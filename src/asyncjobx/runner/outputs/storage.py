@@ -11,7 +11,7 @@ from typing import Any
 
 from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError, UnsupportedError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.outputs import FolderOutputs, OutputFile, Outputs, Piece
+from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, Outputs, Piece
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.tasks import translated
 

@@ -22,8 +22,8 @@ from asyncjobx.model.errors import (
     UnknownAppError,
 )
 from asyncjobx.model.status import AppState, AppStatus, other_run
-from asyncjobx.plugins.pacing import Backoff
-from asyncjobx.plugins.scheduler import Scheduler
+from asyncjobx.plugins.contracts.scheduler import Scheduler
+from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.records import Records, Run
 from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted
 from asyncjobx.runner.tasks import Tasks, log, translated, wait_for

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from asyncjobx.model.app import AppDef, RetryPolicy, Role
 from asyncjobx.model.errors import InvalidAppError, InvalidHandleError, UnsupportedError
 from asyncjobx.model.handles import is_app_id
-from asyncjobx.plugins.scheduler import Capabilities
+from asyncjobx.plugins.contracts.scheduler import Capabilities
 
 # No Linux or macOS starts a process with more, whatever its page size and stack limit.
 _MAX_TEXT = 2 << 20

@@ -10,7 +10,7 @@ from typing import Any
 from asyncjobx.model.app import AppDef, Role
 from asyncjobx.model.errors import InvalidAppError
 from asyncjobx.model.overlays import MARKER, kinds_asked
-from asyncjobx.plugins.scheduler import Submission
+from asyncjobx.plugins.contracts.scheduler import Submission
 
 
 async def read_overlay_files(app: AppDef, namespace: str) -> None:

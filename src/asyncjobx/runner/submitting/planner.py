@@ -29,10 +29,10 @@ from asyncjobx.model.secrets import Secret
 from asyncjobx.model.serial import app_to_dict, fingerprint
 from asyncjobx.model.validation import checked_copy
 from asyncjobx.model.workspace import Workspace
-from asyncjobx.plugins.outputs import OUTPUT_ENV
-from asyncjobx.plugins.registry import Registry
-from asyncjobx.plugins.rendering import replica_env
-from asyncjobx.plugins.scheduler import Capabilities, Submission
+from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV
+from asyncjobx.plugins.contracts.scheduler import Capabilities, Submission
+from asyncjobx.plugins.kit.rendering import replica_env
+from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router, Target
 from asyncjobx.runner.submitting.capabilities import check_app, check_app_id
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread

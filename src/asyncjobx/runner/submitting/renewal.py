@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from typing import Any
 
-from asyncjobx.plugins.scheduler import Submission, new_uid
+from asyncjobx.plugins.contracts.scheduler import Submission, new_uid
 
 
 def renewed(submission: Submission[Any], request: Any) -> tuple[Submission[Any], Any]:

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from asyncjobx.model.app import Role
 from asyncjobx.model.errors import WorkspaceError
 from asyncjobx.model.macros import macros
-from asyncjobx.plugins.ignore import VIRTUAL_ENVIRONMENT
-from asyncjobx.plugins.workspace import WorkspacePlan
+from asyncjobx.plugins.contracts.workspace import WorkspacePlan
+from asyncjobx.plugins.kit.ignore import VIRTUAL_ENVIRONMENT
 
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*")
 _SCRIPT = re.compile(r"[^-=][^=]*\.(py|sh)")

@@ -13,7 +13,7 @@ from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import AsyncJobXError, InvalidAppError, UnsupportedError
 from asyncjobx.model.secrets import Secret
 from asyncjobx.model.workspace import Workspace
-from asyncjobx.plugins.scheduler import Capabilities
+from asyncjobx.plugins.contracts.scheduler import Capabilities
 
 References = dict[str, dict[str, Secret]]
 Values = Mapping[str, Mapping[str, str]]

@@ -17,10 +17,15 @@ from asyncjobx.model.errors import AsyncJobXError, UnsupportedError, WorkspaceEr
 from asyncjobx.model.options import option_set
 from asyncjobx.model.validation import checked_workspace
 from asyncjobx.model.workspace import Workspace
-from asyncjobx.plugins.files import digest_files, list_folder, list_workspace
-from asyncjobx.plugins.registry import Registry
-from asyncjobx.plugins.snapshots import Snapshots, is_sealed
-from asyncjobx.plugins.workspace import Progress, WorkspaceBuilder, WorkspaceContext, WorkspacePlan
+from asyncjobx.plugins.contracts.workspace import (
+    Progress,
+    WorkspaceBuilder,
+    WorkspaceContext,
+    WorkspacePlan,
+)
+from asyncjobx.plugins.kit.files import digest_files, list_folder, list_workspace
+from asyncjobx.plugins.kit.snapshots import Snapshots, is_sealed
+from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.submitting.scripts import check_scripts
 from asyncjobx.runner.submitting.workspace_cleanup import Cleanup, Record

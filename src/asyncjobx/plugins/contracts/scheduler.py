@@ -23,8 +23,8 @@ from asyncjobx.model.mounts import Mount
 from asyncjobx.model.options import NoOptions
 from asyncjobx.model.secrets import Secret
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.logs import LogItem, LogRequest, LogSource
-from asyncjobx.plugins.outputs import Outputs
+from asyncjobx.plugins.contracts.logs import LogItem, LogRequest, LogSource
+from asyncjobx.plugins.contracts.outputs import Outputs
 
 OptionsT = TypeVar("OptionsT")
 

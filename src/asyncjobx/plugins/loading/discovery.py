@@ -16,7 +16,7 @@ import pluggy
 
 from asyncjobx.config.policy import normalize_distribution
 from asyncjobx.model.errors import suggestion
-from asyncjobx.plugins.hooks import PROJECT, Hooks, Provider
+from asyncjobx.plugins.contracts.hooks import PROJECT, Hooks, Provider
 
 _HOOKS = [name for name in vars(Hooks) if name.startswith(PROJECT)]
 # A module that calls sys.exit() as it is imported is a broken plugin too.

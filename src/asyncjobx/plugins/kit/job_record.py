@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import InvalidAppError, UnsupportedError
 from asyncjobx.model.serial import app_from_dict
-from asyncjobx.plugins.scheduler import Submission
+from asyncjobx.plugins.contracts.scheduler import Submission
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from asyncjobx.model.options import find_option, option_set
-from asyncjobx.plugins.registry import Registry
-from asyncjobx.plugins.tracker import Tracker, TrackerContext
-from asyncjobx.plugins.tracker_urls import for_job, without_credentials
+from asyncjobx.plugins.contracts.tracker import Tracker, TrackerContext
+from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.plugins.tracking.urls import for_job, without_credentials
 
 T = TypeVar("T")
 DEFAULT_TRACKER = "fsspec"

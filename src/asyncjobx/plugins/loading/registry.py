@@ -20,9 +20,14 @@ from asyncjobx.model.errors import (
     UsageError,
     suggestion,
 )
-from asyncjobx.plugins.discovery import PLUGIN_FAILURES, Plugin, describe_failure, find_plugins
+from asyncjobx.plugins.contracts.hooks import KINDS, PROJECT, Provider
 from asyncjobx.plugins.hints import BRIDGE, how_to_install, is_torchx_app, torchx_hint
-from asyncjobx.plugins.hooks import KINDS, PROJECT, Provider
+from asyncjobx.plugins.loading.discovery import (
+    PLUGIN_FAILURES,
+    Plugin,
+    describe_failure,
+    find_plugins,
+)
 
 # The project's own plugins, to say what to install when one of their names is missed.
 _SHIPPED_IN: dict[str, dict[str, tuple[str, ...]]] = {
@@ -67,7 +72,7 @@ class Entry:
         if not self.provider.adapt:
             self.load()
         elif isinstance(self.provider.target, str):
-            from asyncjobx.plugins.probing import probe
+            from asyncjobx.plugins.loading.probing import probe
 
             with self._blamed():
                 probe(self.provider.target.partition(":")[0])

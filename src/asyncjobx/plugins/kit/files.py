@@ -17,8 +17,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 from asyncjobx.model.errors import WorkspaceError
 from asyncjobx.model.workspace import Workspace
-from asyncjobx.plugins.git_index import GitIndex
-from asyncjobx.plugins.ignore import IgnoreRules, ProjectRules
+from asyncjobx.plugins.kit.git_index import GitIndex
+from asyncjobx.plugins.kit.ignore import IgnoreRules, ProjectRules
 
 _CHUNK = 1 << 20
 _SECOND = 10**9

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from asyncjobx.model.app import Role
 from asyncjobx.model.errors import UnsupportedError
 from asyncjobx.model.macros import macros
-from asyncjobx.plugins.outputs import OUTPUT_ENV
-from asyncjobx.plugins.rendering import RANK0_ENV, ShellExpression, replica_env, shell_word
+from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV
+from asyncjobx.plugins.kit.rendering import RANK0_ENV, ShellExpression, replica_env, shell_word
 
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 

@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import AsyncGenerator, Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from asyncjobx.plugins.logs import LogChunk
-from asyncjobx.plugins.pacing import Batcher
+from asyncjobx.plugins.contracts.logs import LogChunk
+from asyncjobx.plugins.kit.pacing import Batcher
 
 LogT = TypeVar("LogT")
 

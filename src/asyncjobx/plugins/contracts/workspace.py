@@ -12,7 +12,7 @@ from asyncjobx.model.app import Role
 from asyncjobx.model.options import NoOptions
 
 if TYPE_CHECKING:
-    from asyncjobx.plugins.files import LeftOut
+    from asyncjobx.plugins.kit.files import LeftOut
 
 OptionsT = TypeVar("OptionsT")
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncjobx.model.errors import WorkspaceError
-from asyncjobx.plugins.files import digest_files, list_folder
+from asyncjobx.plugins.kit.files import digest_files, list_folder
 
 _ABANDONED_AFTER = 7 * 24 * 3600
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from asyncjobx.model.errors import InvalidHandleError
 from asyncjobx.model.handles import parse_handle
-from asyncjobx.plugins.tracker import Tracker, TrackerArtifact, TrackerSource
+from asyncjobx.plugins.contracts.tracker import Tracker, TrackerArtifact, TrackerSource
 
 FINGERPRINT = "asyncjobx.fingerprint"
 FIRST = "first"

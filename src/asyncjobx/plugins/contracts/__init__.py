@@ -1,0 +1,1 @@
+"""What a plugin implements: the hooks, a scheduler, a workspace builder or a tracker."""

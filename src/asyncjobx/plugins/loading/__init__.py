@@ -1,0 +1,1 @@
+"""Finding plugins, and deciding which of them gets a name."""

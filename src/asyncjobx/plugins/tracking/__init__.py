@@ -1,0 +1,1 @@
+"""Using trackers, in the launcher and in jobs."""
