@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from asyncjobx._results import FsspecResultTracker, ResultTracker
+from asyncjobx._torchx.results import FsspecResultTracker, ResultTracker
 from asyncjobx.plugins.contracts.tracker import Tracker, TrackerArtifact, TrackerSource
 from asyncjobx.plugins.tracking.runs import FIRST, Run, RunReader, RunWriter
 from asyncjobx.plugins.tracking.writers import (

@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 
 from asyncjobx import AppState, BindMount, ComponentError
-from asyncjobx._results import FsspecResultTracker
+from asyncjobx._torchx.results import FsspecResultTracker
 from asyncjobx.components import metrics, serve, utils
 
 WORDS = ["two words", "it's", "$HOME", "$$5", "$(date)", "", "a\nb", "*"]

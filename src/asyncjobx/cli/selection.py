@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from asyncjobx.cli.habits import looks_like_old_handle, old_handle_error
+from asyncjobx._torchx.notes import looks_like_old_handle, old_handle_error
 from asyncjobx.cli.output import exit_code, report
 from asyncjobx.model.errors import AsyncJobXError, UsageError, suggestion
 from asyncjobx.model.handles import parse_handle

@@ -17,9 +17,9 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from asyncjobx._torchx.hints import GUIDE
 from asyncjobx.components.signature import Component
 from asyncjobx.model.errors import ComponentError, UnknownPluginError, suggestion
-from asyncjobx.plugins.hints import GUIDE
 from asyncjobx.plugins.loading.discovery import PLUGIN_FAILURES, describe_failure
 from asyncjobx.plugins.loading.registry import Registry
 

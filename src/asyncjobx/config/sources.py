@@ -56,7 +56,7 @@ class Sources:
         add(path)
 
     def _add_torchx(self, path: str) -> None:
-        from asyncjobx.config.torchxconfig import read_torchxconfig
+        from asyncjobx._torchx.config_file import read_torchxconfig
 
         self.layers.append(read_torchxconfig(path, self.notes))
         self.files.append(path)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from asyncjobx.cli import habits
+from asyncjobx._torchx import notes as habits
 from asyncjobx.cli.flags import merged_cfg
 from asyncjobx.cli.selection import Selection
 from asyncjobx.model.errors import UsageError

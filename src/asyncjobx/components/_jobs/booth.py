@@ -2,7 +2,7 @@
 
 import argparse
 
-from asyncjobx._results import FsspecResultTracker
+from asyncjobx._torchx.results import FsspecResultTracker
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from asyncjobx._torchx.hints import BRIDGE, how_to_install, is_torchx_app, torchx_hint
 from asyncjobx.config.policy import PluginPolicy, normalize_distribution
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import (
@@ -21,7 +22,6 @@ from asyncjobx.model.errors import (
     suggestion,
 )
 from asyncjobx.plugins.contracts.hooks import KINDS, PROJECT, Provider
-from asyncjobx.plugins.hints import BRIDGE, how_to_install, is_torchx_app, torchx_hint
 from asyncjobx.plugins.loading.discovery import (
     PLUGIN_FAILURES,
     Plugin,

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from asyncjobx._torchx.hints import GUIDE, has_torchx
 from asyncjobx.cli.output import note
 from asyncjobx.model.errors import AsyncJobXError, InvalidHandleError
-from asyncjobx.plugins.hints import GUIDE, has_torchx
 
 if TYPE_CHECKING:
     from asyncjobx.config.settings import Config
