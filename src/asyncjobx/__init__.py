@@ -6,10 +6,9 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.model.app import AppDef, Resource, RetryPolicy, Role
+    from asyncjobx.model.app import AppDef, Plan, Resource, RetryPolicy, Role
     from asyncjobx.model.errors import (
         AppExistsError,
-        AppStatusError,
         AsyncJobXError,
         BackendError,
         BackendRefusedError,
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
         UnknownPluginError,
         UnsupportedError,
         UsageError,
-        WaitTimeoutError,
         WorkspaceError,
     )
     from asyncjobx.model.events import CallEvent, LogLine, Notice, StatusChange, Stream
@@ -39,9 +37,16 @@ if TYPE_CHECKING:
     from asyncjobx.model.macros import macros
     from asyncjobx.model.mounts import BindMount, DeviceMount, VolumeMount, parse_mounts
     from asyncjobx.model.overlays import DEL, JOIN, PUT, apply_overlay, get_overlay, set_overlay
-    from asyncjobx.model.plan import Plan
     from asyncjobx.model.secrets import Secret
-    from asyncjobx.model.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RoleStatus
+    from asyncjobx.model.status import (
+        AppState,
+        AppStatus,
+        AppStatusError,
+        ReplicaState,
+        ReplicaStatus,
+        RoleStatus,
+        WaitTimeoutError,
+    )
     from asyncjobx.model.workspace import Workspace
     from asyncjobx.runner.runner import Runner
     from asyncjobx.runner.streams.event_stream import EventStream
@@ -51,9 +56,9 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "asyncjobx.model.app": "AppDef Resource RetryPolicy Role",
+            "asyncjobx.model.app": "AppDef Plan Resource RetryPolicy Role",
             "asyncjobx.model.errors": (
-                "AppExistsError AppStatusError AsyncJobXError "
+                "AppExistsError AsyncJobXError "
                 "BackendError BackendRefusedError "
                 "BackendUnavailableError ComponentError "
                 "ConfigError HomeError InvalidAppError "
@@ -62,7 +67,7 @@ else:
                 "PluginConflictError PluginError "
                 "RunnerClosedError SubmitUnknownError "
                 "UnknownAppError UnknownPluginError "
-                "UnsupportedError UsageError WaitTimeoutError "
+                "UnsupportedError UsageError "
                 "WorkspaceError"
             ),
             "asyncjobx.model.events": "CallEvent LogLine Notice StatusChange Stream",
@@ -70,9 +75,11 @@ else:
             "asyncjobx.model.macros": "macros",
             "asyncjobx.model.mounts": "BindMount DeviceMount VolumeMount parse_mounts",
             "asyncjobx.model.overlays": ("DEL JOIN PUT apply_overlay get_overlay set_overlay"),
-            "asyncjobx.model.plan": "Plan",
             "asyncjobx.model.secrets": "Secret",
-            "asyncjobx.model.status": ("AppState AppStatus ReplicaState ReplicaStatus RoleStatus"),
+            "asyncjobx.model.status": (
+                "AppState AppStatus AppStatusError ReplicaState ReplicaStatus RoleStatus "
+                "WaitTimeoutError"
+            ),
             "asyncjobx.model.workspace": "Workspace",
             "asyncjobx.runner.streams.event_stream": "EventStream",
             "asyncjobx.runner.streams.log_stream": "LogStream",

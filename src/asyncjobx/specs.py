@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 
 from asyncjobx.model.app import MISSING, NONE, NULL_RESOURCE, AppDef, Resource, RetryPolicy, Role
-from asyncjobx.model.errors import AppStatusError, PluginError
+from asyncjobx.model.errors import PluginError
 from asyncjobx.model.handles import Handle, parse_handle
 from asyncjobx.model.macros import macros
 from asyncjobx.model.mounts import BindMount, DeviceMount, VolumeMount, parse_mounts
@@ -22,6 +22,7 @@ from asyncjobx.model.overlays import (
 from asyncjobx.model.status import (
     AppState,
     AppStatus,
+    AppStatusError,
     ReplicaState,
     ReplicaStatus,
     RoleStatus,

@@ -19,12 +19,11 @@ from typing import Any, Literal, Self, TypeVar, cast, overload
 from asyncjobx._portal import Portal
 from asyncjobx.components.loading import Arguments, materialize
 from asyncjobx.config.settings import ConfigSource
-from asyncjobx.model.app import AppDef
+from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import BackendError, UnknownAppError
 from asyncjobx.model.events import Notice
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.options import Cfg, Option, OptionSet, find_option, read_cfg
-from asyncjobx.model.plan import Plan
 from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.runner import runner as core

@@ -4,6 +4,7 @@ Tests reach no index, so third-party packages are borrowed from this environment
 """
 
 import ast
+import graphlib
 import importlib
 import importlib.metadata
 import json
@@ -13,6 +14,7 @@ import sys
 import venv
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -121,3 +123,12 @@ def test_plugins_import_only_public_names():
                 assert node.module in public, path
                 exported = importlib.import_module(node.module).__all__
                 assert {alias.name for alias in node.names} <= set(exported), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports under TYPE_CHECKING and inside functions count too."""
+    packages = ["asyncjobx", *(path.name for path in ROOT.glob("plugins/*/src/asyncjobx_*"))]
+    graph = grimp.build_graph(*packages, cache_dir=None)
+    graphlib.TopologicalSorter(
+        {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    ).prepare()

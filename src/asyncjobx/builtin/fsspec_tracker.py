@@ -23,7 +23,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from asyncjobx import ConfigError
+from asyncjobx.model.errors import ConfigError
 from asyncjobx.plugins import Tracker, TrackerArtifact, TrackerContext, TrackerSource, option
 
 _FORMAT = 1

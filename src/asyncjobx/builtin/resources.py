@@ -2,7 +2,7 @@
 
 import functools
 
-from asyncjobx import Resource
+from asyncjobx.model.app import Resource
 from asyncjobx.plugins import Provider
 
 _SIZES = {  # CPUs, GPUs, MB

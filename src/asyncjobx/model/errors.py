@@ -1,12 +1,12 @@
-"""The error tree. Everything that asyncjobx raises on purpose is an `AsyncJobXError`."""
+"""The error tree. Everything that asyncjobx raises on purpose is an `AsyncJobXError`.
+
+The two errors that carry a status are in `status.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from asyncjobx.model.status import AppStatus
+from typing import Any
 
 
 class AsyncJobXError(Exception):
@@ -85,25 +85,6 @@ class AppExistsError(AsyncJobXError):
             "choose another id"
         )
         self.handle = handle
-
-
-class AppStatusError(AsyncJobXError):
-    """From `AppStatus.raise_for_status`: the app has not succeeded."""
-
-    def __init__(self, status: AppStatus) -> None:
-        detail = f": {status.msg}" if status.msg else ""
-        super().__init__(f"{status.handle or 'the app'} is {status.state}{detail}")
-        self.status = status
-
-
-class WaitTimeoutError(AsyncJobXError, TimeoutError):
-    """The wait ran out. The app goes on; `status` is the last one seen, if any."""
-
-    def __init__(self, handle: str, timeout: float, status: AppStatus | None = None) -> None:
-        state = f"still {status.state}" if status else "not known to have ended"
-        super().__init__(f"{handle} is {state} after {timeout:g} s")
-        self.handle = handle
-        self.status = status
 
 
 class BackendError(AsyncJobXError):

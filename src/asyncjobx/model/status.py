@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 from asyncjobx.model.app import NONE
-from asyncjobx.model.errors import AppStatusError
+from asyncjobx.model.errors import AsyncJobXError
 
 
 class AppState(IntEnum):
@@ -150,6 +150,25 @@ class AppStatus:
 
     def _roles(self, names: Collection[str] | None) -> list[RoleStatus]:
         return [role for role in self.roles if not names or role.role in names]
+
+
+class AppStatusError(AsyncJobXError):
+    """From `AppStatus.raise_for_status`: the app has not succeeded."""
+
+    def __init__(self, status: AppStatus) -> None:
+        detail = f": {status.msg}" if status.msg else ""
+        super().__init__(f"{status.handle or 'the app'} is {status.state}{detail}")
+        self.status = status
+
+
+class WaitTimeoutError(AsyncJobXError, TimeoutError):
+    """The wait ran out. The app goes on; `status` is the last one seen, if any."""
+
+    def __init__(self, handle: str, timeout: float, status: AppStatus | None = None) -> None:
+        state = f"still {status.state}" if status else "not known to have ended"
+        super().__init__(f"{handle} is {state} after {timeout:g} s")
+        self.handle = handle
+        self.status = status
 
 
 def status_from_json(data: Mapping[str, Any]) -> AppStatus:

@@ -84,7 +84,9 @@ else:
             "asyncjobx.plugins.contracts.logs": (
                 "LogChunk LogEnd LogGap LogIdle LogItem LogRequest LogSource"
             ),
-            "asyncjobx.plugins.contracts.outputs": "OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs",
+            "asyncjobx.plugins.contracts.outputs": (
+                "OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs"
+            ),
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.kit.rendering": (
                 "RANK0_ENV ShellExpression describe_exit replica_env shell_word short_name"

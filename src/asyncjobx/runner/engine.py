@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractAsyncContextManager
 
 from asyncjobx.config.settings import Config, ConfigSource
 from asyncjobx.home.layout import Home, default_home
@@ -19,9 +19,6 @@ from asyncjobx.runner.submitting.planner import Planner
 from asyncjobx.runner.submitting.workspaces import Workspaces
 from asyncjobx.runner.tasks import log
 from asyncjobx.runner.tracking import Tracking
-
-if TYPE_CHECKING:
-    from asyncjobx.runner.streams.base import Stream
 
 HomeSource = str | os.PathLike[str] | bool | None
 
@@ -53,7 +50,7 @@ class Engine:
         self.planner = Planner(
             self.registry, self.router, self._workspaces, self._tracking, self.home
         )
-        self.streams: set[Stream[Any]] = set()
+        self.streams: set[AbstractAsyncContextManager[object]] = set()
         self.closed = False
 
     def emit(self, event: CallEvent | StatusChange) -> None:
@@ -88,7 +85,7 @@ class Engine:
 
     async def close(self) -> None:
         self.closed = True
-        await asyncio.gather(*(stream.__aexit__() for stream in list(self.streams)))
+        await asyncio.gather(*(stream.__aexit__(None, None, None) for stream in list(self.streams)))
         await self.planner.close()
         try:
             await self._workspaces.close()

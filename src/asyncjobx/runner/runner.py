@@ -19,12 +19,11 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from asyncjobx.config.settings import ConfigSource
-from asyncjobx.model.app import AppDef
-from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError, WaitTimeoutError
+from asyncjobx.model.app import AppDef, Plan
+from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError
 from asyncjobx.model.events import CallEvent
 from asyncjobx.model.options import Cfg
-from asyncjobx.model.plan import Plan
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
 from asyncjobx.plugins.contracts.workspace import Progress
 from asyncjobx.runner import deleting
 from asyncjobx.runner.engine import Engine, HomeSource

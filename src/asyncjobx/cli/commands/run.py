@@ -30,7 +30,7 @@ from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import other_run
 
 if TYPE_CHECKING:
-    from asyncjobx.model.plan import Plan
+    from asyncjobx.model.app import Plan
     from asyncjobx.runner.runner import Runner
 
 

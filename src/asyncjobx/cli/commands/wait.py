@@ -14,8 +14,8 @@ from asyncjobx.cli.output import add_json_flag, print_json, say, show
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.views.base import state_text
-from asyncjobx.model.errors import AsyncJobXError, WaitTimeoutError
-from asyncjobx.model.status import AppState
+from asyncjobx.model.errors import AsyncJobXError
+from asyncjobx.model.status import AppState, WaitTimeoutError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncjobx.cli.output import one_line, printable, say, show, to_yaml, warn
 from asyncjobx.cli.values import plural
-from asyncjobx.model.plan import Plan
+from asyncjobx.model.app import Plan
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.plugins.kit.ignore import BYTECODE, ENV_FILE
 

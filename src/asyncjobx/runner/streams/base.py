@@ -10,7 +10,7 @@ import abc
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 from asyncjobx.model.errors import (
     AsyncJobXError,
@@ -19,16 +19,14 @@ from asyncjobx.model.errors import (
 )
 from asyncjobx.model.events import LogLine, Notice, StatusChange
 from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.lines import Lines, LogQuery
 from asyncjobx.runner.logs.outbox import Outbox, Parcel, StatusSlot
 from asyncjobx.runner.logs.source_reader import Reading
 from asyncjobx.runner.tasks import Tasks
 
-if TYPE_CHECKING:
-    from asyncjobx.runner.engine import Engine
-
 T = TypeVar("T")
-Opener = Callable[[Callable[["Engine"], Awaitable[None]]], Awaitable[None]]
+Opener = Callable[[Callable[[Engine], Awaitable[None]]], Awaitable[None]]
 """Runs a stream's start as one of its Runner's calls."""
 TURN = 0.005  # seconds that a reader with a backlog may keep the event loop
 

@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from asyncjobx.model.errors import (
     AsyncJobXError,
@@ -19,15 +18,13 @@ from asyncjobx.model.events import Notice, StatusChange
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
 from asyncjobx.runner.logs.lines import LogQuery
 from asyncjobx.runner.logs.outbox import StatusSlot
 from asyncjobx.runner.statuses.sightings import Sighting, addressed
 from asyncjobx.runner.streams.base import TURN, LineStream, Opener
 from asyncjobx.runner.tasks import shielded
-
-if TYPE_CHECKING:
-    from asyncjobx.runner.engine import Engine
 
 _DROPS_PER_TURN = 64  # of the event loop, as a stream of many apps closes
 

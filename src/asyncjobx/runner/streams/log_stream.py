@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from operator import length_hint
-from typing import TYPE_CHECKING
 
 from asyncjobx.model.errors import (
     UnknownAppError,
@@ -15,14 +14,12 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.events import LogLine, Notice
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
+from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
 from asyncjobx.runner.logs.cursors import Cursor, decode_cursor, encode_cursor, run_mark
 from asyncjobx.runner.logs.lines import Lines, LogQuery
 from asyncjobx.runner.statuses.sightings import Sighting, addressed
 from asyncjobx.runner.streams.base import LineStream, Opener
-
-if TYPE_CHECKING:
-    from asyncjobx.runner.engine import Engine
 
 
 class LogStream(LineStream[Notice]):

@@ -7,9 +7,9 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from asyncjobx.model.app import AppDef
+from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import (
     AppExistsError,
     AsyncJobXError,
@@ -19,18 +19,15 @@ from asyncjobx.model.errors import (
 )
 from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.options import Cfg
-from asyncjobx.model.plan import Plan
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.base import Opener, Stream
 from asyncjobx.runner.submitting.capabilities import check_app_id
 from asyncjobx.runner.submitting.planner import Launch, WorkspaceLike
 from asyncjobx.runner.submitting.workspaces import Shared
-
-if TYPE_CHECKING:
-    from asyncjobx.runner.engine import Engine
 
 K = TypeVar("K")
 Result = tuple[K, AppStatus | AsyncJobXError]

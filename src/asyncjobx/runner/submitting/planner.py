@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from asyncjobx.home.layout import Home
-from asyncjobx.model.app import AppDef, Role
+from asyncjobx.model.app import AppDef, Plan, Role
 from asyncjobx.model.errors import (
     AsyncJobXError,
     InvalidOptionError,
@@ -24,7 +24,6 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.handles import generate_app_id, parse_handle
 from asyncjobx.model.macros import MACRO
 from asyncjobx.model.options import option_set
-from asyncjobx.model.plan import Plan
 from asyncjobx.model.secrets import Secret
 from asyncjobx.model.serial import app_to_dict, fingerprint
 from asyncjobx.model.validation import checked_copy
