@@ -34,7 +34,9 @@ from asyncjobx import (
     UnsupportedError,
     parse_handle,
 )
+from asyncjobx.gang import Gang, Restart
 from asyncjobx.testing.safety import SafetyChecks
+from asyncjobx.testing.scenarios import SCENARIOS, Scenario
 from asyncjobx.testing.subject import Bench, Subject, new_id
 
 _LONG = "echo started; sleep 900"
@@ -309,6 +311,21 @@ class SchedulerConformance(SafetyChecks):
         states = [(await bench.wait(handle)).state for handle in handles]
         assert states == [AppState.SUCCEEDED, AppState.FAILED]
 
+    @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+    async def test_failures_follow_the_gang_rules(self, bench: Bench, scenario: Scenario) -> None:
+        if not bench.has_outputs:
+            pytest.skip("the replicas take turns through the output folder")
+        script = _scenario_script(scenario)
+        named = zip("abcdef", scenario.roles, strict=False)
+        app = AppDef("scenario", [bench.role(script, name=n, **vars(rules)) for n, rules in named])
+        await bench.require(app)
+        status = await bench.wait(await bench.submit(app))
+        attempts = "".join(str(r.attempt) for role in status.roles for r in role.replicas)
+        expected = scenario.state, scenario.attempts, scenario.restarts
+        assert (status.state.name, attempts, status.num_restarts) == expected, status.msg
+        if scenario.culprit:
+            assert f"{scenario.culprit[0]}[{scenario.culprit[1]}]" in status.msg
+
     # 6. Text stays text.
 
     async def test_arguments_and_env_arrive_byte_for_byte(self, bench: Bench) -> None:
@@ -394,6 +411,25 @@ class SchedulerConformance(SafetyChecks):
 
         runs = await asyncio.gather(*map(interrupt, [0, 0.003, 0.03]))
         assert [len(lines) for lines in runs] == [1, 1, 1]
+
+
+def _scenario_script(scenario: Scenario) -> str:
+    """Each exit waits until all that should run by then has started, and the last exit is over."""
+    names, gang = scenario.replicas(), Gang(scenario.roles)
+    attempts, cases, before = dict.fromkeys(names, 0), [], ""
+    for name, attempt, code in scenario.steps():
+        needed = " ".join(f"{other}.{number}" for other, number in attempts.items())
+        # No job can see that its scheduler has taken in a failure, so it leaves a moment for that.
+        cases.append(f"{name}.{attempt}) await {needed}; {before} : > $me.over; exit {code};;")
+        before = f"await {name}.{attempt}.over; sleep {int(bool(code))};"
+        step = gang.failed(names.index(name)) if code else None
+        for index in step.replicas if isinstance(step, Restart) else ():
+            attempts[names[index]] += 1
+    return (
+        'await() { for file; do until [ -e "$file" ]; do sleep 0.1; done; done; }; '
+        'cd "$ASYNCJOBX_OUTPUT_DIR"; me=$ASYNCJOBX_ROLE$ASYNCJOBX_REPLICA_ID.$ASYNCJOBX_ATTEMPT; '
+        f": > $me; case $me in {' '.join(cases)} esac; sleep 900"
+    )
 
 
 async def _until_silent(bench: Bench, handle: str) -> None:

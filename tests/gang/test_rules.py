@@ -1,0 +1,77 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import asyncjobx.gang
+from asyncjobx.gang import Drop, End, Gang, Restart, RoleRules, read_error_file, shorten_error
+from asyncjobx.model.status import error_text
+from asyncjobx.testing.scenarios import SCENARIOS
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+def test_the_scenarios(scenario):
+    gang, replayed, names = Gang(scenario.roles), Gang(scenario.roles), scenario.replicas()
+    attempts = [0] * len(names)
+    for name, attempt, code in scenario.steps():
+        index = names.index(name)
+        assert (gang.end, attempts[index]) == (None, attempt)
+        if step := gang.failed(index) if code else gang.succeeded(index):
+            replayed.apply(step)
+        for restarted in step.replicas if isinstance(step, Restart) else ():
+            attempts[restarted] += 1
+    culprit = names.index(scenario.culprit) if scenario.culprit else None
+    assert gang.end == replayed.end == End(scenario.state, culprit)
+    assert "".join(map(str, attempts)) == scenario.attempts
+    assert sum(gang.retries) == sum(replayed.retries) == scenario.restarts
+
+
+def test_no_retry_begins_past_the_time_limit():
+    gang = Gang([RoleRules(max_retries=5)], time_limit=10)
+    assert (gang.time_passed(9), gang.failed(0, 9)) == (None, Restart([0], 0))
+    assert gang.failed(0, 10) == End("FAILED", None, "the app ran past its time limit of 10 s")
+    assert (gang.failed(0), gang.succeeded(0), gang.time_passed(11)) == (None, None, None)
+
+
+def test_a_lost_outcome_lets_the_others_finish_and_is_no_success():
+    gang = Gang([RoleRules(2, max_retries=1)])
+    assert gang.lost(0) is None
+    assert gang.succeeded(1) == End("FAILED", 0, "its outcome is lost")
+
+
+def test_a_program_that_cannot_run_is_not_retried():
+    assert Gang([RoleRules(max_retries=1)]).cannot_run(0, "no") == End("FAILED", 0, "no")
+
+
+def test_a_spare_counts_only_once_it_is_placed():
+    waiting, placed = Gang([RoleRules(2, 1)]), Gang([RoleRules(2, 1)])
+    for gang in (waiting, placed):
+        gang.set_placed(1, False)
+    placed.set_placed(1, True)
+    assert (waiting.failed(0), placed.failed(0)) == (End("FAILED", 0), Drop(0))
+
+
+def test_a_long_error_file_keeps_its_traceback(tmp_path):
+    stack = "Traceback\n" + "frame\n" * 20_000 + "ValueError: the cause"
+    report = {"message": {"message": "ValueError", "extraInfo": {"py_callstack": stack}}}
+    (tmp_path / "error").write_text(json.dumps(report))
+    text, _ = read_error_file(str(tmp_path / "error"))
+    assert len(text) <= 32_000
+    assert error_text(text).startswith("Traceback\n")
+    assert error_text(text).endswith("\nValueError: the cause")
+    assert shorten_error(stack.encode()).endswith("the cause")
+
+
+def test_what_is_no_file_reads_as_empty(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert [read_error_file(f"{tmp_path}/{name}")[0] for name in ("pipe", "absent", "")] == [""] * 3
+
+
+def test_the_package_runs_alone_and_imports_nothing_slow():
+    folder = Path(asyncjobx.gang.__file__).parents[1]
+    script = f"import sys; sys.path.append({str(folder)!r}); import gang; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-ISc", script], text=True).split()
+    assert not {"asyncjobx", "typing", "dataclasses", "asyncio"} & set(modules)
