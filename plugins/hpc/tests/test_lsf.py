@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from asyncjobx_hpc.lsf import Lsf
 
 from asyncjobx import AppState, BackendRefusedError, BindMount, Secret
 
@@ -175,3 +176,19 @@ async def test_the_folder_of_a_missing_log_is_opened(bench_for, local_cfg, lsf, 
             assert [line async for line in lines] == []
         event = events.read(4096) or b""
     assert int.from_bytes(event[4:8], sys.byteorder) == in_open | in_isdir
+
+
+async def test_a_repeated_submit_never_skips_its_dependency(bench_for, local_cfg, lsf, monkeypatch):
+    bench, send = await bench_for("lsf", local_cfg), Lsf._send
+    arguments = {"app_id": "b", "after": [await bench.submit(bench.app(LONG))]}
+    handle = await bench.submit(bench.app("true"), **arguments)
+    assert await bench.submit(bench.app("true"), **arguments) == handle
+
+    async def delete_and_send(*given):
+        async with bench.stranger() as stranger:
+            await stranger.delete(handle)
+        return await send(*given)
+
+    monkeypatch.setattr(Lsf, "_send", delete_and_send)
+    with pytest.raises(BackendRefusedError, match="deleted meanwhile"):
+        await bench.submit(bench.app("true"), **arguments)
