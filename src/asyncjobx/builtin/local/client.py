@@ -14,13 +14,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncjobx.builtin.local.disk import Disk
-from asyncjobx.builtin.local.supervisor import journal, layout, owners, processes
+from asyncjobx.builtin.local.supervisor import journal, layout, owners
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
 
-# The first process leaves at once, so the submitter has no child to reap.
+# The first process leaves at once, so the submitter has no child to reap. An empty module stands in
+# for `asyncjobx`, so that `asyncjobx.gang` is imported without the rest.
 _BOOTSTRAP = (
     "import posix, sys; posix.fork() and posix._exit(0); sys.path.append(sys.argv[1]); "
+    "sys.modules['asyncjobx'] = root = type(sys)('asyncjobx'); "
+    "root.__path__ = [sys.argv[1].rsplit('/', 2)[0]]; "
     "from supervisor.main import main; main(*sys.argv[2:]); posix._exit(0)"
 )
 # What the interpreter needs to start, and to turn text into the same bytes as this one.
@@ -141,7 +144,7 @@ def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[byte
             os.makedirs(f"{directory}/{name}", exist_ok=True)
         os.close(os.open(lock, os.O_CREAT | os.O_WRONLY, 0o600))
     env = {name: value for name, value in os.environ.copy().items() if name.startswith(_KEPT)}
-    env[processes.MARKER] = processes.SUPERVISOR + owner_id
+    env[owners.MARKER] = owners.SUPERVISOR + owner_id
     utf8 = int(sys.getfilesystemencoding() == "utf-8")
     python = [sys.executable, "-I", "-S", "-X", f"utf8={utf8}", "-c", _BOOTSTRAP]
     with contextlib.ExitStack() as on_failure:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from asyncjobx.builtin.local.supervisor import processes
+from asyncjobx.gang import processes
 from asyncjobx.plugins.kit.pacing import calls_in_a_thread
 
 T = TypeVar("T")

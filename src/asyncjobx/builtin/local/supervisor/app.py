@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 
+from asyncjobx.gang.processes import clock
+
 from . import journal, spawning
-from .processes import clock
 from .state import STARTING
 
 TYPE_CHECKING = False

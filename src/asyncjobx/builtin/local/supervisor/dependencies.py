@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from asyncjobx.gang.processes import clock
+
 from . import journal, layout, owners, recovery
-from .processes import clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

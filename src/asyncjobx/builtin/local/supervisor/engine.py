@@ -5,9 +5,11 @@ from __future__ import annotations
 import heapq
 import os
 
-from . import journal, processes
+from asyncjobx.gang import processes
+from asyncjobx.gang.processes import clock
+
+from . import journal
 from .dependencies import Dependencies
-from .processes import clock
 from .relay_client import Relays
 from .stopping import Stopper
 

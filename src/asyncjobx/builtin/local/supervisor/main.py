@@ -6,12 +6,14 @@ import os
 import select
 import signal
 
-from . import journal, owners, processes, recovery
+from asyncjobx.gang import processes
+from asyncjobx.gang.processes import clock
+
+from . import journal, owners, recovery
 from .channel import Channel
 from .engine import Engine
 from .environments import Environments
 from .intake import Intake
-from .processes import clock
 
 _IDLE_EXIT = 10.0  # with no app, while the Runner stays connected; it starts another if need be
 _MESSAGES_PER_TURN = 8  # exits wait no longer than this many spawns

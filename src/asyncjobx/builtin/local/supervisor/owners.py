@@ -6,14 +6,22 @@ import fcntl
 import os
 import signal
 
-from . import processes
+from asyncjobx.gang import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .state import Record
 
 LOCKS = ".supervisors"
+MARKER = "ASYNCJOBX_LOCAL_RUN"
+"""A variable that tells which attempt a process descends from, wherever it has moved."""
+SUPERVISOR = "supervisor:"
+"""How the marker of a supervisor starts. A supervisor that a job started outlives that job."""
 DOORBELL = signal.SIGURG  # ignored by default, so it can harm nobody
+
+
+def marker_of(pid: int) -> str | None:
+    return processes.variable(pid, MARKER)
 
 
 def this_host() -> Record:

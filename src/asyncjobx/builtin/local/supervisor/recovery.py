@@ -9,7 +9,9 @@ from __future__ import annotations
 import os
 import time
 
-from . import journal, owners, processes, spawning
+from asyncjobx.gang import processes
+
+from . import journal, owners, relay, spawning
 from .app import App, Run
 from .state import EXITED, RUNNING, STARTING
 
@@ -98,8 +100,10 @@ def _launch_time(app: App) -> float:
 def _settled_children(owner_id: str) -> set[int]:
     """Our children but for relays, once one that was being spawned has stopped looking like us."""
     while True:
-        children = {pid for pid in processes.children(os.getpid()) if not processes.is_relay(pid)}
-        if not any(processes.marker(pid) == processes.SUPERVISOR + owner_id for pid in children):
+        children = {
+            p for p in processes.children(os.getpid()) if processes.name_of(p) != relay.NAME
+        }
+        if not any(owners.marker_of(pid) == owners.SUPERVISOR + owner_id for pid in children):
             return children
         time.sleep(0.005)
 
@@ -116,7 +120,7 @@ def _resume_launch(app: App, unknown: set[int]) -> None:
         if (process := processes.look_up(pid))
         and process.session == pid
         and process.born >= earliest
-        and (found := processes.marker(pid)) in (marker, None)  # a zombie has none
+        and (found := owners.marker_of(pid)) in (marker, None)  # a zombie has none
     ]
     unknown.clear()
     if candidates:
@@ -130,7 +134,7 @@ def _search_for_launched(app: App) -> None:
     if not (indexes := _starting(app)):
         return
     youngest_first = sorted(processes.table().items(), key=lambda item: -item[1].born)
-    leaders = {processes.marker(pid): pid for pid, p in youngest_first if p.session == pid}
+    leaders = {owners.marker_of(pid): pid for pid, p in youngest_first if p.session == pid}
     for index in indexes:
         if pid := leaders.get(spawning.marker(app.state, index)):
             _spawned(app, index, pid)

@@ -21,9 +21,11 @@ import select
 import signal
 import sys
 
-from . import journal
-from .processes import become_relay, clock
+from asyncjobx.gang.processes import clock, set_name
 
+from . import journal
+
+NAME = b"asyncjobx-relay"  # as a fork, it has its supervisor's marker and arguments
 CLOSED, DRAINED, TROUBLE = "closed", "drained", "trouble"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 SPARE_DESCRIPTORS = 64  # for open log files and connections
@@ -54,7 +56,7 @@ def main(listener: _socket.socket, descriptor_limit: int) -> None:
         os.closerange(listener.fileno() + 1, descriptor_limit)
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptor_limit, hard))
-        become_relay()
+        set_name(NAME)
         _Relay(listener).serve()
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)

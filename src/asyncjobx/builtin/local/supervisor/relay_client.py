@@ -11,8 +11,10 @@ import select
 import sys
 import time
 
-from . import journal, processes, relay
-from .processes import clock
+from asyncjobx.gang import processes
+from asyncjobx.gang.processes import clock
+
+from . import journal, relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import os
 import re
 import signal
 
-from .processes import MARKER
+from .owners import MARKER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import os
 import signal
 
-from . import processes
-from .processes import Process, clock
+from asyncjobx.gang import processes
+from asyncjobx.gang.processes import Process, clock, signal_group
+
+from .owners import SUPERVISOR, marker_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -83,9 +85,9 @@ class Stopper:
         """The quick look after each exit: it reads one file, unless there are orphans."""
         self._replace_dead_reaper(run)
         if self._reaper is None:
-            return run in self._stops or _signal_group(run.pid, 0)
+            return run in self._stops or signal_group(run.pid, 0)
         return run.strays_escape or any(
-            processes.marker(pid) in (None, run.marker)
+            marker_of(pid) in (None, run.marker)
             for pid in self._orphans(processes.children(self._reaper))
             if pid != run.pid
         )
@@ -101,19 +103,12 @@ class Stopper:
         return [pid for pid in children if pid != me and pid not in self._running]
 
     def _members(self, table: dict[int, Process]) -> dict[Run, set[int]]:
-        children: dict[int, list[int]] = {}
-        for pid, process in table.items():
-            children.setdefault(process.parent, []).append(pid)
-        members = {}
-        for run, pending in self._roots(table, children).items():
-            found: set[int] = set()
-            while pending:
-                pid = pending.pop()
-                if pid not in found and not table[pid].zombie and not _is_supervisor(pid):
-                    found.add(pid)
-                    pending += children.get(pid, ())
-            members[run] = found
-        return members
+        def is_spared(pid: int) -> bool:
+            return table[pid].zombie or (marker_of(pid) or "").startswith(SUPERVISOR)
+
+        children = processes.children_by_parent(table)
+        roots = self._roots(table, children)
+        return {run: processes.subtrees(children, pids, is_spared) for run, pids in roots.items()}
 
     def _roots(
         self, table: dict[int, Process], children: dict[int, list[int]]
@@ -138,7 +133,7 @@ class Stopper:
         others = [run.launched for run in self._running.values() if run not in roots]
         unclaimed_before = min(others, default=float("inf")) - processes.RESOLUTION
         for pid in table if everywhere else orphans:
-            marker, process = processes.marker(pid), table[pid]
+            marker, process = marker_of(pid), table[pid]
             nobodys = marker is None and pid in orphans and process.session not in sessions
             if marker in markers:
                 roots[markers[marker]].append(pid)
@@ -157,7 +152,7 @@ class Stopper:
         else:
             return
         stop.warned |= pids
-        if run.is_child and not run.exited and _signal_group(run.pid, number):
+        if run.is_child and not run.exited and signal_group(run.pid, number):
             # That also reached whatever was forked since the table was read.
             pids = {pid for pid in pids if _group(pid) != run.pid}
         for pid in sorted(pids, key=lambda pid: table[pid].born):
@@ -169,20 +164,8 @@ def _is_same(process: Process | None, seen: float) -> bool:
     return process is not None and process.born <= seen
 
 
-def _is_supervisor(pid: int) -> bool:
-    return (processes.marker(pid) or "").startswith(processes.SUPERVISOR)
-
-
 def _group(pid: int) -> int | None:
     try:
         return os.getpgid(pid)
     except OSError:
         return None
-
-
-def _signal_group(group: int, number: int) -> bool:
-    try:
-        os.killpg(group, number)
-    except OSError:
-        return False
-    return True

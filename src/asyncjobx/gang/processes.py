@@ -1,4 +1,4 @@
-"""Looks at and signals this host's processes: through /proc, or `ps` where there is none.
+"""Inspects and signals this host's processes: through /proc, or `ps` where there is none.
 
 A process is known by its pid and a time at which it was seen. A later one with that pid was born
 after that time, so the two are never confused.
@@ -7,14 +7,14 @@ after that time, so the two are never confused.
 from __future__ import annotations
 
 import os
+import signal
 import time
 
-MARKER = "ASYNCJOBX_LOCAL_RUN"
-"""A variable that tells which attempt a process descends from, wherever it has moved."""
-SUPERVISOR = "supervisor:"
-"""How the marker of a supervisor starts. One that a job started outlives that job."""
-_RELAY = b"asyncjobx-relay"  # its name: as a fork, it has its supervisor's marker and arguments
-_SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+_SET_PDEATHSIG, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 
 PROC = os.path.exists("/proc/self/stat")
 RESOLUTION = 0.011 if PROC else 2.0
@@ -30,6 +30,48 @@ class Process:
         self.session = session
         self.born = born
         self.zombie = zombie
+
+
+class ProcessTree:
+    """The only child that this process started, and all that descend from it.
+
+    Call `become_subreaper` first, and start the child in a session of its own.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.code: int | None = None
+        """The child's exit code, once `reap` has seen it. A signal is a negative code."""
+
+    def reap(self) -> bool:
+        """Collect the processes that have ended. Returns whether any is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self.pid:
+                    self.code = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def stop(self, grace_period: float) -> None:
+        """Send SIGTERM, then SIGKILL after the grace period, and wait until all have ended."""
+        if self.reap():
+            self._signal(signal.SIGTERM)
+        deadline = clock() + grace_period
+        while self.reap():
+            if clock() > deadline:
+                self._signal(signal.SIGKILL)
+            time.sleep(0.02)
+
+    def _signal(self, number: int) -> None:
+        if not PROC:  # orphans go to init there, so only their group leads to them
+            signal_group(self.pid, number)
+            return
+        snapshot, seen = table(), clock()
+        by_parent = children_by_parent(snapshot)
+        found = subtrees(by_parent, by_parent.get(os.getpid(), ()))
+        for pid in sorted(found, key=lambda pid: snapshot[pid].born):
+            send(pid, seen, number)
 
 
 def clock() -> float:
@@ -63,33 +105,63 @@ def is_alive(pid: int, seen: float) -> bool:
 
 
 def children(pid: int) -> list[int]:
-    """Of a process with one thread."""
+    """The children of a process that has one thread."""
     try:
         return [int(child) for child in _read(f"/proc/{pid}/task/{pid}/children").split()]
     except OSError:
         return [child for child, process in table().items() if process.parent == pid]
 
 
-def marker(pid: int) -> str | None:
-    key = f"\0{MARKER}=".encode()
-    if PROC:
-        _, found, rest = (b"\0" + read(f"/proc/{pid}/environ")).partition(key)
-        return rest.partition(b"\0")[0].decode("latin-1") if found else None
-    return None
+def children_by_parent(snapshot: dict[int, Process]) -> dict[int, list[int]]:
+    by_parent: dict[int, list[int]] = {}
+    for pid, process in snapshot.items():
+        by_parent.setdefault(process.parent, []).append(pid)
+    return by_parent
 
 
-def is_relay(pid: int) -> bool:
-    return read(f"/proc/{pid}/comm").strip() == _RELAY
+def subtrees(
+    by_parent: dict[int, list[int]],
+    roots: Iterable[int],
+    skip: Callable[[int], bool] = lambda _: False,
+) -> set[int]:
+    """The roots and their descendants, without the branches whose top is to be skipped."""
+    found: set[int] = set()
+    pending = list(roots)
+    while pending:
+        if (pid := pending.pop()) not in found and not skip(pid):
+            found.add(pid)
+            pending += by_parent.get(pid, ())
+    return found
 
 
-def send(pid: int, seen: float, signal: int) -> bool:
+def variable(pid: int, name: str) -> str | None:
+    """A variable that a process was started with. None without /proc, or for a zombie."""
+    environment = read(f"/proc/{pid}/environ") if PROC else b""
+    _, found, rest = (b"\0" + environment).partition(f"\0{name}=".encode())
+    return rest.partition(b"\0")[0].decode("latin-1") if found else None
+
+
+def name_of(pid: int) -> bytes:
+    return read(f"/proc/{pid}/comm").strip()
+
+
+def send(pid: int, seen: float, number: int) -> bool:
     """Signal a process if it is still the one that was seen. False if that is not allowed."""
     try:
         if is_alive(pid, seen):
-            os.kill(pid, signal)
+            os.kill(pid, number)
     except ProcessLookupError:
         pass
     except PermissionError:
+        return False
+    return True
+
+
+def signal_group(group: int, number: int) -> bool:
+    """Returns whether the signal reached any process."""
+    try:
+        os.killpg(group, number)
+    except OSError:
         return False
     return True
 
@@ -99,8 +171,14 @@ def become_subreaper() -> bool:
     return _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
-def become_relay() -> None:
-    _prctl(_SET_NAME, _RELAY)
+def die_with_parent() -> None:
+    """Have this process killed when its parent ends, where the system can. Fits `preexec_fn`."""
+    _prctl(_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def set_name(name: bytes) -> None:
+    """Set the name that `ps` and `name_of` show, of at most 15 bytes."""
+    _prctl(_SET_NAME, name)
 
 
 def _prctl(option: int, value: int | bytes) -> bool:
@@ -121,7 +199,7 @@ def read(path: str) -> bytes:
 
 
 def _read(path: str) -> bytes:
-    """Takes half the time of `open`, and runs after each exit."""
+    """Avoids `open`, which takes twice as long, because this runs after every exit."""
     descriptor, blocks = os.open(path, os.O_RDONLY), []
     try:
         while block := os.read(descriptor, 16 * 1024):
