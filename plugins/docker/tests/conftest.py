@@ -13,7 +13,7 @@ PATIENCE = 120
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_warden_folder(tmp_path_factory):
+def _own_supervisor_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.setattr(tempfile, "tempdir", None)
@@ -95,7 +95,7 @@ class Lab:
         return [*self.containers(), *(name for name in listed.split() if self.id in name)]
 
     def _list(self, *arguments):
-        """Podman's listing fails if an entry goes meanwhile, as the warden's tickets do."""
+        """Podman's listing fails if an entry goes meanwhile, as the supervisor's tickets do."""
         for _ in range(20):
             run = subprocess.run(["podman", *arguments], capture_output=True, text=True)
             if not (run.returncode and re.search("no such|not found|been removed", run.stderr)):

@@ -13,8 +13,8 @@ import uuid
 
 import bcrypt
 import pytest
-from asyncjobx_docker import credentials
-from asyncjobx_docker.builder import DockerBuilder
+from asyncjobx_docker.api import credentials
+from asyncjobx_docker.builder.builder import DockerBuilder
 from asyncjobx_docker.options import BuilderOptions
 
 from asyncjobx import (

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.api.daemon import Daemon
 
 from asyncjobx.testing import SchedulerConformance, Subject, WorkspaceConformance
 

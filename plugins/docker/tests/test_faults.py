@@ -8,9 +8,9 @@ import signal
 import sys
 
 import pytest
-from asyncjobx_docker import warden
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.post import post_path, take_post
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.supervision import supervisor
+from asyncjobx_docker.supervision.spawning import lock_path, take_lock
 
 from asyncjobx import (
     AppState,
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.service("podman")
 SUBMITTER = """
 import asyncio, os, pickle, re, sys
 from asyncjobx import Runner
-from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.api.daemon import Daemon
 app, app_id, fatal = pickle.load(sys.stdin.buffer)
 call = Daemon.call
 async def call_and_die(daemon, method, path, body=None, **params):
@@ -64,17 +64,17 @@ async def submit_elsewhere(lab, app, die_after=None):
     return output.decode().strip()
 
 
-def post_is_free():
-    if (descriptor := take_post(os.environ["DOCKER_HOST"])) is not None:
+def lock_is_free():
+    if (descriptor := take_lock(os.environ["DOCKER_HOST"])) is not None:
         os.close(descriptor)
     return descriptor is not None
 
 
-async def kill_the_warden(lab):
-    log = post_path(os.environ["DOCKER_HOST"])
-    pid = (await lab.until(lambda: re.search(r"warden (\d+) serves", log.read_text())))[1]
+async def kill_the_supervisor(lab):
+    log = lock_path(os.environ["DOCKER_HOST"])
+    pid = (await lab.until(lambda: re.search(r"supervisor (\d+) serves", log.read_text())))[1]
     os.kill(int(pid), signal.SIGKILL)
-    await lab.until(post_is_free)
+    await lab.until(lock_is_free)
 
 
 @pytest.mark.parametrize("write", WRITES[1:])
@@ -105,7 +105,7 @@ async def test_a_dead_submits_request_that_lands_late_is_cleared_away(lab, monke
 
 
 async def test_a_name_that_a_foreign_container_has_is_refused(lab, monkeypatch):
-    monkeypatch.setattr("asyncjobx_docker.control._CLASH_PAUSES", (0, 0))
+    monkeypatch.setattr("asyncjobx_docker.supervision.control._CLASH_PAUSES", (0, 0))
     plan = await lab.runner.dryrun(lab.app("true"), "docker", app_id=lab.id)
     name = f"{plan.request['containers'][0]['Hostname']}.0"
     lab.podman("create", "--name", name, lab.image, "true")
@@ -138,7 +138,7 @@ async def test_the_reply_to_every_kind_of_write_is_lost_once(lab, monkeypatch):
     await lab.runner.delete((await lab.run(app))[0].handle)
     assert (to_lose, runs(lab)) == ([], ["0.0", "1.0"])
 
-    app, to_lose[:] = counting(lab), later  # alone, so that no warden starts it for us
+    app, to_lose[:] = counting(lab), later  # alone, so that no supervisor starts it for us
     assert (await lab.run(app))[0].state is AppState.SUCCEEDED
     assert runs(lab) == ["0.0", "0.0", "1.0"]
     assert r"\.launch" not in to_lose
@@ -167,10 +167,10 @@ async def test_retries_gang_failure_and_time_limit_need_no_reader(lab):
     assert (await lab.wait(late)).msg == "the time limit of 1 s is up"
 
 
-async def test_a_reader_brings_a_killed_warden_back(lab):
+async def test_a_reader_brings_a_killed_supervisor_back(lab):
     script = "until [ -e /out/go ]; do sleep 0.1; done; [ $ASYNCJOBX_ATTEMPT = 1 ]"
     handle = await submit_elsewhere(lab, counting(lab, script, max_retries=1))
-    await kill_the_warden(lab)
+    await kill_the_supervisor(lab)
     (lab.folder / "go").touch()
     await lab.until(lambda: list(lab.containers().values()) == ["exited"])
     async with Runner(home=False) as reader:
@@ -201,15 +201,15 @@ async def test_a_failure_while_the_daemon_is_down_is_retried_and_no_line_is_lost
     assert (await lab.wait(handle)).state is AppState.SUCCEEDED
 
 
-async def test_two_wardens_retry_once_and_an_idle_one_leaves(lab, monkeypatch):
+async def test_two_supervisors_retry_once_and_an_idle_one_leaves(lab, monkeypatch):
     for status in await lab.runner.list("docker"):
         await lab.runner.cancel(status.handle)
-    monkeypatch.setattr(warden, "_SWEEP_INTERVAL", 0.1)
+    monkeypatch.setattr(supervisor, "_SWEEP_INTERVAL", 0.1)
     daemon = Daemon(os.environ["DOCKER_HOST"])
     # It serves beside the detached one, as would that of another user.
     script = "until [ -e /out/go ]; do sleep 0.1; done; exit 1"
     handle = await lab.submit(counting(lab, script, max_retries=3))
-    serving = asyncio.create_task(warden.Warden(daemon).serve())
+    serving = asyncio.create_task(supervisor.Supervisor(daemon).serve())
     (lab.folder / "go").touch()
     await asyncio.wait_for(serving, 120)
     await daemon.close()

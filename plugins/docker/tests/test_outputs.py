@@ -1,9 +1,9 @@
 """What a job writes outlasts its containers."""
 
 import pytest
-from asyncjobx_docker import archive
-from asyncjobx_docker.changes import changed_trees
-from asyncjobx_docker.store import Store
+from asyncjobx_docker.api import archive
+from asyncjobx_docker.apps.store import Store
+from asyncjobx_docker.outputs.changes import changed_trees
 
 from asyncjobx import (
     AppState,

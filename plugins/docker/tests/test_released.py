@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 import pytest
-from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.api.daemon import Daemon
 
 from asyncjobx import AppDef, AppState, Role
 

@@ -5,8 +5,9 @@ import copy
 import json
 
 import pytest
-from asyncjobx_docker import policy, state, wire
-from asyncjobx_docker.images import Transcript, no_progress
+from asyncjobx_docker.api import formats
+from asyncjobx_docker.api.images import ProgressReader, no_progress
+from asyncjobx_docker.apps import policy, state
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -101,12 +102,12 @@ def test_format_1_is_read_and_a_newer_one_spoils_only_its_app():
 
 
 def test_times_keep_their_nanoseconds():
-    assert wire.parse_time("1970-01-01T01:00:01.25+01:00") == 1_250_000_000
+    assert formats.parse_time("1970-01-01T01:00:01.25+01:00") == 1_250_000_000
     assert not state.was_started({"State": {"StartedAt": "0001-01-01T00:00:00Z"}})
 
 
 def test_a_cut_frame_is_no_end():
-    frames = wire.LogFrames()
+    frames = formats.LogFrames()
     assert frames.feed(frame(b"text\n")[:-1]) == []
     with pytest.raises(BackendUnavailableError):
         frames.end()
@@ -115,7 +116,7 @@ def test_a_cut_frame_is_no_end():
 @fuzz
 @given(st.lists(st.binary(min_size=1)), st.integers(1, 50))
 def test_frames_survive_any_cut(texts, size):
-    data, frames = b"".join(map(frame, texts)), wire.LogFrames()
+    data, frames = b"".join(map(frame, texts)), formats.LogFrames()
     records = [r for at in range(0, len(data), size) for r in frames.feed(data[at : at + size])]
     frames.end()
     assert [record.data for record in records] == texts
@@ -127,12 +128,14 @@ def test_frames_survive_any_cut(texts, size):
     st.lists(
         st.binary()
         | st.builds(frame, st.binary(), st.binary(), st.integers(0, 4))
-        | st.builds(frame, st.just(b"x"), st.from_regex(wire._TIME, fullmatch=True).map(str.encode))
+        | st.builds(
+            frame, st.just(b"x"), st.from_regex(formats._TIME, fullmatch=True).map(str.encode)
+        )
         | anything.map(lambda value: json.dumps(value).encode() + b"\n")
     )
 )
 def test_streams_raise_only_our_errors(chunks):
-    for parser in wire.LogFrames(), wire.JsonLines():
+    for parser in formats.LogFrames(), formats.JsonLines():
         with contextlib.suppress(AsyncJobXError):
             for chunk in chunks:
                 assert isinstance(parser.feed(chunk), list)
@@ -148,7 +151,7 @@ def test_damaged_replies_raise_only_our_errors(data, target):
     labels["asyncjobx.step"] = json.dumps(reply("record", json.loads(labels["asyncjobx.step"])))
     message = {"id": "x", "stream": "Step 1/2", "progressDetail": {"current": 1, "total": 0}}
     with contextlib.suppress(AsyncJobXError):
-        Transcript("", no_progress).add(reply("progress", {**message, "errorDetail": {}}))
+        ProgressReader("", no_progress).add(reply("progress", {**message, "errorDetail": {}}))
         found = state.read_steps(reply("volumes", [{"Labels": labels}])).get("a")
         entries = reply("list", [listed(0, "exited", "Exited (1) now"), listed(1, "running", "Up")])
         containers = [

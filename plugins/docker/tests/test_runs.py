@@ -1,10 +1,10 @@
 """A call that is meant for one run never touches the next run of the same id."""
 
 import pytest
-from asyncjobx_docker import store
-from asyncjobx_docker.daemon import Daemon
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.apps import store
 from asyncjobx_docker.options import DockerOptions
-from asyncjobx_docker.scheduler import DockerScheduler
+from asyncjobx_docker.scheduler.scheduler import DockerScheduler
 
 from asyncjobx import AppState, UnknownAppError
 from asyncjobx.plugins import LogRequest, SchedulerContext
@@ -57,7 +57,7 @@ async def test_a_deleted_run_shows_no_other_logs_and_its_trace_expires(lab, sche
 
     trace = await scheduler.final_status(lab.id, old.uid)
     assert (trace.state, trace.msg, trace.roles) == (old.state, old.msg, old.roles)
-    monkeypatch.setattr(store, "_TRACES_KEPT", 1)
+    monkeypatch.setattr(store, "_TOMBSTONES_KEPT", 1)
     await scheduler.delete(lab.id, new.uid)
     assert await scheduler.final_status(lab.id, old.uid) is None
     assert (await scheduler.final_status(lab.id, new.uid)).state is AppState.SUCCEEDED

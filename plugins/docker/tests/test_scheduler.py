@@ -11,9 +11,9 @@ import subprocess
 import urllib.request
 
 import pytest
-from asyncjobx_docker import logs
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.scheduler import DockerScheduler
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.scheduler import logs
+from asyncjobx_docker.scheduler.scheduler import DockerScheduler
 
 from asyncjobx import (
     AppState,
@@ -66,7 +66,7 @@ async def test_mounts_env_user_and_shared_memory(lab, monkeypatch):
     assert texts == ["read", "refused", "3", "77", "200", "shell cfg role"]
     assert (lab.folder / "out").read_text() == "written\n"
     await lab.runner.delete(status.handle)
-    # Only the user's own volume stays. A warden that saw the app wait may take a late turn.
+    # Only the user's own volume stays. A supervisor that saw the app wait may take a late turn.
     await lab.until(lambda: lab.traces() == [f"data-{lab.id}"])
 
 

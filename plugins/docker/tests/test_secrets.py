@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import pytest
 from aiohttp import web
-from asyncjobx_docker.post import post_path
+from asyncjobx_docker.supervision.spawning import lock_path
 
 from asyncjobx import (
     AppDef,
@@ -33,7 +33,7 @@ CANARY = "canary-5f1c ${app_id} =*\nsecond line é"
 async def test_secrets_and_copied_variables_survive_a_retry_and_are_in_no_record(lab, monkeypatch):
     monkeypatch.setenv("PASS_ON", CANARY)
     monkeypatch.setenv("SOURCE", CANARY)
-    # Another name for the daemon has a warden of its own, which this process then starts.
+    # Another name for the daemon has a supervisor of its own, which this process then starts.
     (link := lab.folder / "s").symlink_to(os.environ["DOCKER_HOST"].removeprefix("unix://"))
     script = 'printf %s "$TOKEN$PASS_ON" | sha256sum; [ $ASYNCJOBX_ATTEMPT = 2 ]'
     app = lab.app(script, env={"TOKEN": Secret.from_env("SOURCE")}, max_retries=2)
@@ -48,9 +48,9 @@ async def test_secrets_and_copied_variables_survive_a_retry_and_are_in_no_record
         *(n for n in lab.traces() if "launch" in n or "submission" in n or "step" in n),
     )
     assert "canary-5f1c" not in f"{volumes} {await lab.runner.describe(status.handle)}"
-    # A released warden must leave the app alone, as it would restart it without its secrets.
+    # A released supervisor must leave the app alone, as it would restart it without its secrets.
     assert set(re.findall(r'format\\":(\d)', volumes)) == {"2"}
-    pid = re.search(r"warden (\d+) serves", post_path(f"unix://{link}").read_text())[1]
+    pid = re.search(r"supervisor (\d+) serves", lock_path(f"unix://{link}").read_text())[1]
     assert b"canary-5f1c" not in Path(f"/proc/{pid}/environ").read_bytes()
 
 

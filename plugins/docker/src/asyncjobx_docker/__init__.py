@@ -10,7 +10,7 @@ def asyncjobx_schedulers() -> list[Provider]:
     return [
         Provider(
             "docker",
-            "asyncjobx_docker.scheduler:DockerScheduler",
+            "asyncjobx_docker.scheduler.scheduler:DockerScheduler",
             aliases=("local_docker",),
             help="A container per replica, on one Docker or Podman daemon.",
         )
@@ -22,7 +22,7 @@ def asyncjobx_workspaces() -> list[Provider]:
     return [
         Provider(
             "docker",
-            "asyncjobx_docker.builder:DockerBuilder",
+            "asyncjobx_docker.builder.builder:DockerBuilder",
             help="Builds the workspace onto the role's image, and pushes the result.",
         )
     ]

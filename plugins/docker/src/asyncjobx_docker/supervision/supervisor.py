@@ -1,7 +1,7 @@
 """The detached process that restarts, stops and times the apps of one daemon.
 
 It keeps nothing of its own: all is in the daemon, so a successor goes on where it was killed,
-and wardens of several users or machines can serve one daemon together.
+and supervisors of several users or machines can serve one daemon together.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ import time
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError
 from asyncjobx.plugins import Backoff
-from asyncjobx_docker import policy
-from asyncjobx_docker.control import Control
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.post import leave_post, summon
-from asyncjobx_docker.state import App
-from asyncjobx_docker.store import Store
-from asyncjobx_docker.turns import turn
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.apps import policy
+from asyncjobx_docker.apps.lock import app_lock
+from asyncjobx_docker.apps.state import App
+from asyncjobx_docker.apps.store import Store
+from asyncjobx_docker.supervision.control import Control
+from asyncjobx_docker.supervision.spawning import release_lock, spawn_supervisor
 
 log = logging.getLogger(__name__)
 _SWEEP_INTERVAL = 10  # seconds between the lists that repair what events miss
@@ -29,12 +29,12 @@ _PATIENCE = 24 * 3600  # seconds of an outage before it leaves; any reader bring
 _CANCELLER_FIRST = 5  # seconds, past the grace period, for a canceller to stop the app itself
 
 
-class Warden:
+class Supervisor:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._store = Store(daemon)
         self._control = Control(daemon, self._store)
-        self._tended: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+        self._supervised: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}
         self._idle_sweeps = 0
 
     async def serve(self) -> None:
@@ -51,24 +51,24 @@ class Warden:
                     continue
                 backoff.reset()
                 answered = time.monotonic()
-                self._idle_sweeps = 0 if self._tended else self._idle_sweeps + 1
+                self._idle_sweeps = 0 if self._supervised else self._idle_sweeps + 1
                 if self._idle_sweeps == 2:
                     return
                 await asyncio.sleep(_SWEEP_INTERVAL)
         finally:
-            tasks = [listening, *(task for _, task in self._tended.values())]
+            tasks = [listening, *(task for _, task in self._supervised.values())]
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    async def apps_in_need(self) -> list[App]:
+    async def unfinished_apps(self) -> list[App]:
         apps = (await self._store.read(None)).values()
-        return [app for app in apps if isinstance(app, App) and app.needs_a_warden]
+        return [app for app in apps if isinstance(app, App) and app.needs_supervisor]
 
     async def _sweep(self) -> None:
-        apps = {app.id: app for app in await self.apps_in_need()}
-        for app_id in {*apps, *self._tended}:
-            if app_id not in apps or app_id not in self._tended or self._has_work(apps[app_id]):
+        apps = {app.id: app for app in await self.unfinished_apps()}
+        for app_id in {*apps, *self._supervised}:
+            if app_id not in apps or app_id not in self._supervised or self._has_work(apps[app_id]):
                 self._wake(app_id)
 
     def _has_work(self, app: App) -> bool:
@@ -90,12 +90,12 @@ class Warden:
 
     def _wake(self, app_id: str) -> None:
         self._idle_sweeps = 0
-        if app_id not in self._tended:
+        if app_id not in self._supervised:
             woken = asyncio.Event()
-            self._tended[app_id] = woken, asyncio.create_task(self._tend(app_id, woken))
-        self._tended[app_id][0].set()
+            self._supervised[app_id] = woken, asyncio.create_task(self._supervise(app_id, woken))
+        self._supervised[app_id][0].set()
 
-    async def _tend(self, app_id: str, woken: asyncio.Event) -> None:
+    async def _supervise(self, app_id: str, woken: asyncio.Event) -> None:
         backoff = Backoff(0.2, _SWEEP_INTERVAL)
         try:
             while True:
@@ -112,9 +112,9 @@ class Warden:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(woken.wait(), rest)
         except Exception:
-            log.exception("tending %s failed", app_id)
+            log.exception("supervising %s failed", app_id)
         finally:
-            del self._tended[app_id]
+            del self._supervised[app_id]
 
     async def _act(self, app_id: str) -> float | None:
         """Do the next thing. Returns the seconds until the app needs a look; None for never."""
@@ -123,7 +123,7 @@ class Warden:
             # Docker has addresses for few networks. Podman refuses while the containers exist.
             with contextlib.suppress(BackendRefusedError):
                 await self._store.remove_network(app_id, app.rules.life)
-        if not app or not app.needs_a_warden:
+        if not app or not app.needs_supervisor:
             return None
         rules, step = app.rules, policy.next_step(app, now)
         if app.step.verdict is not None:
@@ -139,7 +139,7 @@ class Warden:
         elif superseded := app.superseded():
             await self._control.stop(superseded, rules.grace_period)
         elif app.waiting():
-            async with turn(self._daemon, app_id) as held:
+            async with app_lock(self._daemon, app_id) as held:
                 await self._control.start(app_id, held)
         elif step:
             await self._control.restart(app_id)
@@ -152,17 +152,17 @@ class Warden:
 async def main(host: str, trusted: bool) -> None:
     daemon = Daemon(host, trusted=trusted)
     try:
-        warden = Warden(daemon)
-        await warden.serve()
-        await asyncio.to_thread(leave_post, host)
+        supervisor = Supervisor(daemon)
+        await supervisor.serve()
+        await asyncio.to_thread(release_lock, host)
         # An app that came just now found the post still held.
-        if await warden.apps_in_need():
-            await asyncio.to_thread(summon, host, trusted)
+        if await supervisor.unfinished_apps():
+            await asyncio.to_thread(spawn_supervisor, host, trusted)
     finally:
         await daemon.close()
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    log.info("warden %d serves %s", os.getpid(), sys.argv[1])
+    log.info("supervisor %d serves %s", os.getpid(), sys.argv[1])
     asyncio.run(main(sys.argv[1], "--trusted" in sys.argv[2:]))

@@ -8,9 +8,9 @@ import tarfile
 from typing import Any
 
 from asyncjobx import BackendError
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.state import environment
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.apps.state import environment
 
 ERROR_FILE_ENV = "TORCHELASTIC_ERROR_FILE"
 ERROR_FILE = "/tmp/asyncjobx-error.json"

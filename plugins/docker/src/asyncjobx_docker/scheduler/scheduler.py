@@ -32,19 +32,19 @@ from asyncjobx.plugins import (
     Submission,
     app_from_dict,
 )
-from asyncjobx_docker import policy
-from asyncjobx_docker.control import Control
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.endpoint import DEFAULT_HOST, checked_host, find_host, is_configured
-from asyncjobx_docker.logs import Logs
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.endpoint import DEFAULT_HOST, checked_host, find_host, is_configured
+from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.api.tasks import all_of
+from asyncjobx_docker.apps import policy
+from asyncjobx_docker.apps.lock import app_lock
+from asyncjobx_docker.apps.state import App
+from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.options import DockerOptions
-from asyncjobx_docker.post import summon
-from asyncjobx_docker.request import render
-from asyncjobx_docker.state import App
-from asyncjobx_docker.store import Store
-from asyncjobx_docker.tasks import all_of
-from asyncjobx_docker.turns import turn
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.scheduler.logs import Logs
+from asyncjobx_docker.scheduler.request import render
+from asyncjobx_docker.supervision.control import Control
+from asyncjobx_docker.supervision.spawning import spawn_supervisor
 
 _STOP_WAIT = 2  # seconds that a cancel waits for the containers, which the daemon stops anyway
 
@@ -89,12 +89,12 @@ class DockerScheduler(Scheduler[DockerOptions]):
         if app is None:
             await control.pull(submission, request)
         elif not app.waiting():
-            await self._keep_watched([app])
+            await self._ensure_supervised([app])
             return app.rules.life
-        supervised = control.rules(submission, request).need_a_warden
+        supervised = control.rules(submission, request).needs_supervisor
         if supervised:
-            await self._summon()  # if none can be had, nothing is started
-        async with turn(self._daemon, app_id) as held:
+            await self._spawn_supervisor()  # if none can be had, nothing is started
+        async with app_lock(self._daemon, app_id) as held:
             earlier = await control.existing(submission)
             if not earlier:
                 await control.create(submission, request, held)
@@ -102,12 +102,12 @@ class DockerScheduler(Scheduler[DockerOptions]):
                 if not earlier:
                     await control.begin(submission, request)
                 if supervised:
-                    await self._try_to_summon()  # an idle one may have left since
+                    await self._try_to_spawn_supervisor()  # an idle one may have left since
                 app = await control.start(app_id, held)
             except BackendUnavailableError as error:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
         if app and app.step.verdict is not None:
-            await self._keep_watched([app])
+            await self._ensure_supervised([app])
         return earlier.rules.life if earlier else submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
@@ -130,13 +130,13 @@ class DockerScheduler(Scheduler[DockerOptions]):
                     stopping = self._control.stop(app.running(), app.rules.grace_period)
                     await asyncio.wait_for(stopping, _STOP_WAIT)
                     return
-        await self._keep_watched([app])
+        await self._ensure_supervised([app])
 
     async def delete(self, app_id: str, uid: str | None = None) -> str | None:
         return await self._control.delete(app_id, uid)
 
     async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
-        app = await self._store.trace(app_id, uid)
+        app = await self._store.tombstone(app_id, uid)
         return policy.status(app) if app else None
 
     def outputs(self, app_id: str, status: AppStatus) -> Outputs:
@@ -184,20 +184,22 @@ class DockerScheduler(Scheduler[DockerOptions]):
         apps: dict[str, App | AsyncJobXError | None] = {**await self._store.read(ids)}
         now = self._daemon.now()
         for app_id, app in await all_of(
-            self._settle(app, now)
+            self._record_verdict(app, now)
             for app in apps.values()
             if isinstance(app, App) and app.step.verdict is None and not app.running()
         ):
             apps[app_id] = app
-        await self._keep_watched(apps.values())
+        await self._ensure_supervised(apps.values())
         return {
             app_id: policy.status(app) if isinstance(app, App) else app
             for app_id, app in apps.items()
             if app is not None
         }
 
-    async def _settle(self, app: App, now: float) -> tuple[str, App | AsyncJobXError | None]:
-        """Record the verdict of an app that ran to its end, which takes no warden."""
+    async def _record_verdict(
+        self, app: App, now: float
+    ) -> tuple[str, App | AsyncJobXError | None]:
+        """Record the verdict of an app that ran to its end, which takes no supervisor."""
         step = policy.next_step(app, now)
         if not step or step.verdict is None:
             return app.id, app
@@ -206,13 +208,13 @@ class DockerScheduler(Scheduler[DockerOptions]):
         except AsyncJobXError as error:
             return app.id, error
 
-    async def _keep_watched(self, apps: Collection[object]) -> None:
-        if any(isinstance(app, App) and app.needs_a_warden for app in apps):
-            await self._try_to_summon()
+    async def _ensure_supervised(self, apps: Collection[object]) -> None:
+        if any(isinstance(app, App) and app.needs_supervisor for app in apps):
+            await self._try_to_spawn_supervisor()
 
-    async def _try_to_summon(self) -> None:
+    async def _try_to_spawn_supervisor(self) -> None:
         with contextlib.suppress(BackendRefusedError):  # the next reader tries again
-            await self._summon()
+            await self._spawn_supervisor()
 
-    async def _summon(self) -> None:
-        await asyncio.to_thread(summon, self._daemon.host, self._daemon.trusted)
+    async def _spawn_supervisor(self) -> None:
+        await asyncio.to_thread(spawn_supervisor, self._daemon.host, self._daemon.trusted)

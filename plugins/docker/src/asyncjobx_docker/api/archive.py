@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx import BackendUnavailableError
-from asyncjobx_docker.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 
 if TYPE_CHECKING:
     import aiohttp

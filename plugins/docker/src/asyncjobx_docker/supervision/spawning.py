@@ -1,4 +1,4 @@
-"""The warden's post: a file lock that one warden per user and daemon holds. All of it blocks."""
+"""The supervisor's post: a file lock that one supervisor per user and daemon holds. All of it blocks."""
 
 from __future__ import annotations
 
@@ -13,34 +13,34 @@ import tempfile
 from pathlib import Path
 
 from asyncjobx import BackendRefusedError
-from asyncjobx_docker.state import FORMAT
+from asyncjobx_docker.apps.state import FORMAT
 
-# The warden outlives the job, so it inherits none of the other variables: some may be secrets.
+# The supervisor outlives the job, so it inherits none of the other variables: some may be secrets.
 _INHERITED = re.compile(
     r"HOME|PATH|TMPDIR|TEMP|TMP|LANG|LC_\w+|(DY)?LD_LIBRARY_PATH|PYTHON(HOME|UTF8|USERBASE)"
     r"|SSL_CERT_(FILE|DIR)|DOCKER_(CONFIG|CERT_PATH|TLS_VERIFY)"
 )
 
 
-def post_path(host: str) -> Path:
+def lock_path(host: str) -> Path:
     """Not in the home, which may be absent, or shared with other machines."""
     folder = Path(tempfile.gettempdir(), f"asyncjobx-docker-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     info = folder.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
         raise PermissionError(f"{folder} is not this user's own folder")
-    # A warden of an older release cannot serve a newer format, and must not keep its warden out.
+    # A supervisor of an older release cannot serve a newer format, and must not keep its supervisor out.
     return folder / f"{hashlib.sha256(os.fsencode(host)).hexdigest()[:16]}-{FORMAT}.log"
 
 
-def take_post(host: str) -> int | None:
-    """The locked file, which is also the warden's log; None if a warden has it."""
-    path = post_path(host)
+def take_lock(host: str) -> int | None:
+    """The locked file, which is also the supervisor's log; None if a supervisor has it."""
+    path = lock_path(host)
     while True:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(descriptor).st_nlink:  # else a warden removed it as it left
+            if os.fstat(descriptor).st_nlink:  # else a supervisor removed it as it left
                 os.ftruncate(descriptor, 0)
                 return descriptor
         except OSError as error:
@@ -51,23 +51,29 @@ def take_post(host: str) -> int | None:
         os.close(descriptor)
 
 
-def leave_post(host: str) -> None:
-    """Lets the next warden in at once: it locks a new file."""
-    post_path(host).unlink(missing_ok=True)
+def release_lock(host: str) -> None:
+    """Lets the next supervisor in at once: it locks a new file."""
+    lock_path(host).unlink(missing_ok=True)
 
 
-def summon(host: str, trusted: bool) -> None:
-    """Start a warden for the daemon, unless one is on its post."""
+def spawn_supervisor(host: str, trusted: bool) -> None:
+    """Start a supervisor for the daemon, unless one is on its post."""
     try:
-        if (descriptor := take_post(host)) is None:
+        if (descriptor := take_lock(host)) is None:
             return
         try:
-            # The shell leaves at once, so the warden is no child that we would have to reap.
-            warden = [sys.executable, "-P", "-m", "asyncjobx_docker.warden", host]
-            warden += ["--trusted"] if trusted else []
+            # The shell leaves at once, so the supervisor is no child that we would have to reap.
+            supervisor = [
+                sys.executable,
+                "-P",
+                "-m",
+                "asyncjobx_docker.supervision.supervisor",
+                host,
+            ]
+            supervisor += ["--trusted"] if trusted else []
             env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
             subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *warden],
+                ["/bin/sh", "-c", '"$@" &', "sh", *supervisor],
                 stdin=subprocess.DEVNULL,
                 stdout=descriptor,
                 stderr=descriptor,

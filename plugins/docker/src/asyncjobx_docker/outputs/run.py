@@ -13,19 +13,20 @@ from typing import NamedTuple
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, OutputError
 from asyncjobx.plugins import OutputFile, Outputs, place_outputs
-from asyncjobx_docker import archive
-from asyncjobx_docker.changes import (
+from asyncjobx_docker.api import archive
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.formats import parse_time, reading
+from asyncjobx_docker.api.tasks import all_of
+from asyncjobx_docker.apps.state import Container
+from asyncjobx_docker.apps.store import Store
+from asyncjobx_docker.outputs.changes import (
     UNREADABLE,
     as_reported,
     changed_trees,
     is_bytecode,
     volume_trees,
 )
-from asyncjobx_docker.daemon import Daemon, NotFoundError
-from asyncjobx_docker.state import Container
-from asyncjobx_docker.store import Store
-from asyncjobx_docker.tasks import all_of
-from asyncjobx_docker.volumes import (
+from asyncjobx_docker.outputs.volumes import (
     END_MARK,
     OUTPUT_DIR,
     UNCHANGED,
@@ -34,7 +35,6 @@ from asyncjobx_docker.volumes import (
     output_volume,
     workspace_volume,
 )
-from asyncjobx_docker.wire import parse_time, reading
 
 _ANONYMOUS = re.compile("[0-9a-f]{64}")  # the name of a volume that nobody named
 _COPIES = "copies.json"  # beside the output folder; see `keep`

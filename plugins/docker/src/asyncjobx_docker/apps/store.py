@@ -9,20 +9,20 @@ from dataclasses import replace
 from typing import Any
 
 from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
-from asyncjobx_docker import state
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.error_file import read_error_file
-from asyncjobx_docker.request import network_name
-from asyncjobx_docker.state import APP_LABEL, UID_LABEL, App, Container, Rules, Step
-from asyncjobx_docker.tasks import all_of
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.api.tasks import all_of
+from asyncjobx_docker.apps import state
+from asyncjobx_docker.apps.error_file import read_error_file
+from asyncjobx_docker.apps.state import APP_LABEL, UID_LABEL, App, Container, Rules, Step
+from asyncjobx_docker.scheduler.request import network_name
 
 _SUBMISSION_LABEL = "asyncjobx.submission"
 _OWNER_LABEL = "asyncjobx.submission-of"
-_TRACE_LABEL = "asyncjobx.trace"
+_TOMBSTONE_LABEL = "asyncjobx.trace"
 _DELETED_LABEL = "asyncjobx.deleted"
-_TRACE_LASTS = 3600  # seconds
-_TRACES_KEPT = 300  # Podman has 2,048 locks for all its volumes and containers
+_TOMBSTONE_LIFETIME = 3600  # seconds
+_TOMBSTONES_KEPT = 300  # Podman has 2,048 locks for all its volumes and containers
 _EXPIRY_INTERVAL = 10  # seconds, so that a burst of deletes does not list the traces each time
 _LISTED_APART = 3  # up to this many apps are asked for by name; for more, all are listed
 _INSPECTIONS_KEPT = 10_000
@@ -122,26 +122,28 @@ class Store:
             if owner == uid:
                 await self._daemon.remove(path)
 
-    async def leave_trace(self, app: App) -> None:
+    async def write_tombstone(self, app: App) -> None:
         """Keep the outcome of a run that is about to be deleted, for those who wait on it."""
         text = state.step_text(app.rules, replace(app.step, error=""), with_rules=True)
         now = self._daemon.now()
-        await self._create(_trace(app.rules.life), {_TRACE_LABEL: text, _DELETED_LABEL: str(now)})
+        await self._create(
+            _tombstone(app.rules.life), {_TOMBSTONE_LABEL: text, _DELETED_LABEL: str(now)}
+        )
         if now >= self._next_expiry:
             self._next_expiry = now + _EXPIRY_INTERVAL
             with reading("the list of volumes"):
-                volumes = await self._volumes(None, _TRACE_LABEL)
+                volumes = await self._volumes(None, _TOMBSTONE_LABEL)
                 ages = sorted(
                     (now - float(v["Labels"][_DELETED_LABEL]), v["Name"]) for v in volumes
                 )
             for rank, (age, name) in enumerate(ages):
-                if rank >= _TRACES_KEPT or age > _TRACE_LASTS:
+                if rank >= _TOMBSTONES_KEPT or age > _TOMBSTONE_LIFETIME:
                     await self._daemon.remove(f"volumes/{name}")
 
-    async def trace(self, app_id: str, uid: str) -> App | None:
-        volume = await self._daemon.find(f"volumes/{_trace(uid)}")
+    async def tombstone(self, app_id: str, uid: str) -> App | None:
+        volume = await self._daemon.find(f"volumes/{_tombstone(uid)}")
         with reading("a deleted run"):
-            found = volume and state.latest_step([volume["Labels"][_TRACE_LABEL]])
+            found = volume and state.latest_step([volume["Labels"][_TOMBSTONE_LABEL]])
         return App(app_id, found[0], found[1], []) if found else None
 
     async def _read(
@@ -211,7 +213,7 @@ def _volume(app_id: str, part: str) -> str:
     return f"asyncjobx.{app_id}.{part}"
 
 
-def _trace(uid: str) -> str:
+def _tombstone(uid: str) -> str:
     return f"asyncjobx.deleted-{uid}"
 
 

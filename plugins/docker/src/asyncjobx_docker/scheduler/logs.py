@@ -9,10 +9,10 @@ from typing import Any
 
 from asyncjobx import UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest
-from asyncjobx_docker.daemon import Daemon, NotFoundError
-from asyncjobx_docker.state import has_ended
-from asyncjobx_docker.store import Store
-from asyncjobx_docker.wire import LogFrames
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.formats import LogFrames
+from asyncjobx_docker.apps.state import has_ended
+from asyncjobx_docker.apps.store import Store
 
 REMOVED = "the container was removed"
 _MOST_FOLLOWED = 256  # connections; further logs are polled

@@ -14,10 +14,10 @@ from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from asyncjobx import BackendError, Workspace, WorkspaceError
-from asyncjobx_docker import archive
-from asyncjobx_docker.daemon import Daemon, NotFoundError
-from asyncjobx_docker.images import Transcript, no_progress
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.api import archive
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.api.images import ProgressReader, no_progress
 
 OUTPUT_DIR = "/asyncjobx/outputs"
 UNCHANGED = 946_684_800
@@ -132,4 +132,4 @@ class Volumes:
                     fromSrc="-",
                     repo=_EMPTY_IMAGE,
                 )
-                await Transcript("", no_progress).follow(stream)
+                await ProgressReader("", no_progress).follow(stream)

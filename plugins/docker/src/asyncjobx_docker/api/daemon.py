@@ -16,8 +16,8 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
-from asyncjobx_docker.endpoint import tls_context
-from asyncjobx_docker.wire import JsonLines, reading
+from asyncjobx_docker.api.endpoint import tls_context
+from asyncjobx_docker.api.formats import JsonLines, reading
 
 if TYPE_CHECKING:
     import aiodocker

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError, RetryPolicy
-from asyncjobx_docker.wire import parse_time, reading
+from asyncjobx_docker.api.formats import parse_time, reading
 
 APP_LABEL = "asyncjobx.app"
 ROLE_LABEL = "asyncjobx.role"
@@ -57,7 +57,7 @@ class Rules:
     has_secrets: bool = False
 
     @property
-    def need_a_warden(self) -> bool:
+    def needs_supervisor(self) -> bool:
         retries = any(role.max_retries for role in self.roles.values())
         return len(self.replicas) > 1 or retries or bool(self.time_limit)
 
@@ -136,9 +136,9 @@ class App:
         return self.step.verdict is not None and not self.running() and not self.waiting()
 
     @property
-    def needs_a_warden(self) -> bool:
+    def needs_supervisor(self) -> bool:
         unfinished_work = self.step.verdict is not None or self.waiting()
-        return not self.has_ended and bool(self.rules.need_a_warden or unfinished_work)
+        return not self.has_ended and bool(self.rules.needs_supervisor or unfinished_work)
 
 
 def step_labels(app_id: str, rules: Rules, step: Step) -> dict[str, str]:
@@ -146,7 +146,7 @@ def step_labels(app_id: str, rules: Rules, step: Step) -> dict[str, str]:
 
 
 def step_text(rules: Rules, step: Step, *, with_rules: bool) -> str:
-    # A warden that knows only format 1 would restart an app without its secrets.
+    # A supervisor that knows only format 1 would restart an app without its secrets.
     content = {"format": 2 if rules.has_secrets else 1, "life": rules.life, "step": asdict(step)}
     if with_rules:
         content["rules"] = asdict(rules)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from asyncjobx.plugins import WorkspaceFile
-from asyncjobx_docker.dockerignore import DOCKERFILE
-from asyncjobx_docker.images import REFERENCE
+from asyncjobx_docker.api.images import REFERENCE
+from asyncjobx_docker.builder.dockerignore import DOCKERFILE
 
 # The files lie in a folder of their own, so that this Dockerfile is not copied with them.
 _PATCH = "ARG IMAGE\nFROM $IMAGE\nCOPY workspace/ ./\n"

@@ -9,11 +9,22 @@ from typing import Any
 
 from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, VolumeMount, macros
 from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
-from asyncjobx_docker.error_file import ERROR_FILE, ERROR_FILE_ENV
-from asyncjobx_docker.images import REFERENCE
+from asyncjobx_docker.api.images import REFERENCE
+from asyncjobx_docker.apps.error_file import ERROR_FILE, ERROR_FILE_ENV
+from asyncjobx_docker.apps.state import (
+    APP_LABEL,
+    ATTEMPT_LABEL,
+    REPLICA_LABEL,
+    ROLE_LABEL,
+    UID_LABEL,
+)
 from asyncjobx_docker.options import DockerOptions
-from asyncjobx_docker.state import APP_LABEL, ATTEMPT_LABEL, REPLICA_LABEL, ROLE_LABEL, UID_LABEL
-from asyncjobx_docker.volumes import OUTPUT_DIR, output_volume, workspace_folder, workspace_volume
+from asyncjobx_docker.outputs.volumes import (
+    OUTPUT_DIR,
+    output_volume,
+    workspace_folder,
+    workspace_volume,
+)
 
 Body = dict[str, Any]
 _CPU_PERIOD = 100_000  # microseconds

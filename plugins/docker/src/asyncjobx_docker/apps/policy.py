@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from asyncjobx import AppState, AppStatus, ReplicaStatus, RetryPolicy, RoleStatus
 from asyncjobx.plugins import describe_exit
 from asyncjobx.specs import NONE
-from asyncjobx_docker.state import App, Container, Step, container_name
+from asyncjobx_docker.apps.state import App, Container, Step, container_name
 
 RESTARTED = "restarted after "
 _PORTS_SHOWN = 8

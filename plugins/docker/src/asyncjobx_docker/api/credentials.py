@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asyncjobx import ConfigError
-from asyncjobx_docker.endpoint import config_folder, read_json
+from asyncjobx_docker.api.endpoint import config_folder, read_json
 
 _HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"  # the name under which Docker keeps its own registry

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.api.formats import reading
 
 UNREADABLE = "\ufffd"
 _ADDED, _DELETED = 1, 2

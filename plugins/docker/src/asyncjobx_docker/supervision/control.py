@@ -17,12 +17,13 @@ from asyncjobx import (
     WorkspaceError,
 )
 from asyncjobx.plugins import Submission, describe_exit
-from asyncjobx_docker import images, policy
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.options import DockerOptions
-from asyncjobx_docker.outputs import RunOutputs
-from asyncjobx_docker.request import Body, for_attempt
-from asyncjobx_docker.state import (
+from asyncjobx_docker.api import images
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.api.tasks import all_of
+from asyncjobx_docker.apps import policy
+from asyncjobx_docker.apps.lock import AppLock, app_lock
+from asyncjobx_docker.apps.state import (
     REPLICA_LABEL,
     ROLE_LABEL,
     App,
@@ -36,11 +37,17 @@ from asyncjobx_docker.state import (
     is_waiting,
     was_started,
 )
-from asyncjobx_docker.store import Store
-from asyncjobx_docker.tasks import all_of
-from asyncjobx_docker.turns import Turn, turn
-from asyncjobx_docker.volumes import OUTPUT_DIR, Volume, Volumes, output_volume, workspace_volume
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.apps.store import Store
+from asyncjobx_docker.options import DockerOptions
+from asyncjobx_docker.outputs.run import RunOutputs
+from asyncjobx_docker.outputs.volumes import (
+    OUTPUT_DIR,
+    Volume,
+    Volumes,
+    output_volume,
+    workspace_volume,
+)
+from asyncjobx_docker.scheduler.request import Body, for_attempt
 
 _AT_ONCE = 8  # containers of one app that are made or started together
 _NAME_TAKEN = re.compile("already (in use|used|exists)")
@@ -68,7 +75,7 @@ class Control:
         )
 
     async def create(
-        self, submission: Submission[DockerOptions], request: dict[str, Any], held: Turn
+        self, submission: Submission[DockerOptions], request: dict[str, Any], held: AppLock
     ) -> None:
         """Make all containers, or none. Nothing starts, and the app does not exist yet."""
         # The daemon may still be at work on a dead submit's request, unseen by any list.
@@ -82,7 +89,7 @@ class Control:
         await self._create_anew(submission, request, held)
 
     async def _create_anew(
-        self, submission: Submission[DockerOptions], request: dict[str, Any], held: Turn
+        self, submission: Submission[DockerOptions], request: dict[str, Any], held: AppLock
     ) -> None:
         if not submission.id_is_new:
             await self._clear(submission.app_id, held)  # what a dead submit or delete has left
@@ -156,7 +163,7 @@ class Control:
             raise AppExistsError(submission.handle)
         return app
 
-    async def start(self, app_id: str, held: Turn) -> App | None:
+    async def start(self, app_id: str, held: AppLock) -> App | None:
         """Start what waits, rank 0 first. One that cannot start fails the app."""
         app = await self._store.read_one(app_id)
         if not app or app.step.verdict is not None or app.superseded():
@@ -172,7 +179,7 @@ class Control:
 
     async def restart(self, app_id: str) -> None:
         """Make the containers of the restart that is due, and record it."""
-        async with turn(self._daemon, app_id) as held:
+        async with app_lock(self._daemon, app_id) as held:
             app = await self._store.read_one(app_id)
             step = app and policy.next_step(app, self._daemon.now())
             if not app or not step or step.verdict is not None:
@@ -200,7 +207,7 @@ class Control:
         """After a verdict: remove what never started. Returns the app with all that still runs."""
         if not app.waiting():
             return app
-        async with turn(self._daemon, app.id):
+        async with app_lock(self._daemon, app.id):
             if not (now := await self._store.read_one(app.id, app.rules.life)):
                 return None
             await self._store.remove_containers(now.waiting())
@@ -208,15 +215,15 @@ class Control:
 
     async def delete(self, app_id: str, uid: str | None) -> str | None:
         """Returns where the run's outputs are kept."""
-        async with self._deletes, turn(self._daemon, app_id) as held:
+        async with self._deletes, app_lock(self._daemon, app_id) as held:
             app = await self._store.read_one(app_id)
             if not app or app.rules.life == uid:
                 if app := app and await self.end(app_id, uid, AppState.CANCELLED, ""):
-                    await self._store.leave_trace(app)
+                    await self._store.write_tombstone(app)
                 await self._clear(app_id, held, uid)
         return await self.outputs(app_id, uid).place() if uid else None
 
-    async def _clear(self, app_id: str, held: Turn, uid: str | None = None) -> None:
+    async def _clear(self, app_id: str, held: AppLock, uid: str | None = None) -> None:
         """Remove all that has this id, having first saved the outputs in its containers."""
         containers = await self._store.containers(app_id)
         await self.stop([container for container in containers if container.running], 0)
@@ -282,7 +289,7 @@ class Control:
         env = environment(await self._daemon.call("GET", f"containers/{container.id}/json"))
         return {name: env[name] for name in names if name in env}
 
-    async def _create_all(self, attempts: list[_Attempt], held: Turn) -> None:
+    async def _create_all(self, attempts: list[_Attempt], held: AppLock) -> None:
         for group in _groups(attempts):
             await held.keep()
             await all_of(self._create(*attempt) for attempt in group)

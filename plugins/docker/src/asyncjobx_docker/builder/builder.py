@@ -29,13 +29,13 @@ from asyncjobx.plugins import (
     list_workspace,
     retrying,
 )
-from asyncjobx_docker import images
-from asyncjobx_docker.build_context import BuildContext
-from asyncjobx_docker.daemon import Daemon, NotFoundError
-from asyncjobx_docker.dockerignore import DOCKERFILE, DockerIgnoreRules
-from asyncjobx_docker.endpoint import find_host
+from asyncjobx_docker.api import images
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.endpoint import find_host
+from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.builder.context import BuildContext
+from asyncjobx_docker.builder.dockerignore import DOCKERFILE, DockerIgnoreRules
 from asyncjobx_docker.options import BuilderOptions
-from asyncjobx_docker.wire import reading
 
 _LOCAL_REPOSITORY = "localhost/asyncjobx/workspace"
 _BASES_LABEL = "asyncjobx.workspace.bases"

@@ -10,9 +10,9 @@ from typing import Any
 
 from asyncjobx import BackendRefusedError, ConfigError
 from asyncjobx.plugins import Progress
-from asyncjobx_docker.credentials import auth_header, build_header
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.api.credentials import auth_header, build_header
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.formats import reading
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?"
@@ -26,7 +26,7 @@ def no_progress(what: str, done: int, total: int | None) -> None:
     pass
 
 
-class Transcript:
+class ProgressReader:
     """Turns the messages of one pull, build or push into progress, or into an error."""
 
     def __init__(self, what: str, progress: Progress) -> None:
@@ -81,7 +81,7 @@ async def pull(daemon: Daemon, image: str, policy: str, progress: Progress = no_
         stream = daemon.objects(
             "POST", "images/create", headers=await auth_header(image), fromImage=name
         )
-        await Transcript(f"pulling {image}", progress).follow(stream)
+        await ProgressReader(f"pulling {image}", progress).follow(stream)
     except (BackendRefusedError, ConfigError) as error:
         if not present:
             raise BackendRefusedError(f"cannot pull {image}: {error}") from error
@@ -99,7 +99,7 @@ async def build(
     stream = daemon.objects(
         "POST", "build", data=context, headers=headers, t=image, rm=True, forcerm=True, **params
     )
-    await Transcript(f"building {image}", progress).follow(stream)
+    await ProgressReader(f"building {image}", progress).follow(stream)
     if not await has_image(daemon, image):
         raise BackendRefusedError("the build ended without making an image")
 
@@ -108,4 +108,4 @@ async def push(daemon: Daemon, image: str, progress: Progress) -> None:
     repository, _, tag = image.rpartition(":")
     headers = await auth_header(image)
     stream = daemon.objects("POST", f"images/{repository}/push", headers=headers, tag=tag)
-    await Transcript(f"pushing {image}", progress).follow(stream)
+    await ProgressReader(f"pushing {image}", progress).follow(stream)

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 from asyncjobx import BackendError, BackendUnavailableError
 from asyncjobx.plugins import Backoff, retrying
-from asyncjobx_docker.daemon import Daemon
-from asyncjobx_docker.wire import reading
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.formats import reading
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _SETTLING = 1.0  # seconds for the daemon to finish what a dead holder had asked
 _in_use: set[str] = set()
 
 
-class Turn:
+class AppLock:
     def __init__(self, daemon: Daemon, app_id: str) -> None:
         self._daemon = daemon
         self._app_id = app_id
@@ -107,8 +107,8 @@ class Turn:
 
 
 @contextlib.asynccontextmanager
-async def turn(daemon: Daemon, app_id: str) -> AsyncIterator[Turn]:
-    held = Turn(daemon, app_id)
+async def app_lock(daemon: Daemon, app_id: str) -> AsyncIterator[AppLock]:
+    held = AppLock(daemon, app_id)
     try:
         await held.take()
         yield held

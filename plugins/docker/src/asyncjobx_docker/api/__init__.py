@@ -1,0 +1,1 @@
+"""The daemon's API: finding the daemon, calling it, and reading its formats."""

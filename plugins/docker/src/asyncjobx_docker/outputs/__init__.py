@@ -1,0 +1,1 @@
+"""Lists, reads and keeps the files that a run wrote."""

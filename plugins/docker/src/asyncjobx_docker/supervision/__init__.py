@@ -1,0 +1,1 @@
+"""Starts, restarts, stops and deletes apps, and the process that does so unattended."""
