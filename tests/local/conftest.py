@@ -137,7 +137,7 @@ def patch_supervisor(monkeypatch):
     """Has supervisors run some Python first, to stand in for a fault or another system."""
     from asyncjobx.builtin.local import client
 
-    entry = "from supervisor.main import main;"
+    entry = "main.main("
     original = client._BOOTSTRAP
     assert entry in original
 

@@ -11,7 +11,7 @@ import pytest
 
 from asyncjobx import AppDef, AppState, HomeError, Runner
 from asyncjobx.builtin.local import store
-from asyncjobx.builtin.local.supervisor import owners
+from asyncjobx.builtin.local.records import owners
 from asyncjobx.gang import processes
 
 QUICK = {"grace_period": 0.1}
@@ -207,7 +207,7 @@ async def test_another_host_follows_and_cancels_but_never_judges(lab, monkeypatc
 
 @pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
 async def test_it_works_without_proc_inotify_or_a_subreaper(lab, patch_supervisor, monkeypatch):
-    patch_supervisor("import asyncjobx.gang.processes as p; p.PROC, p.RESOLUTION = False, 2.0")
+    patch_supervisor("p = main.processes; p.PROC, p.RESOLUTION = False, 2.0")
     monkeypatch.setattr(processes, "PROC", False)
     monkeypatch.setenv("ASYNCJOBX_LOCAL_POLL", "1")
     assert code_of(await lab.wait(await lab.start("sleep 300 & exit 3"))) == 3

@@ -300,7 +300,7 @@ async def test_followed_jobs_cost_no_descriptor_or_thread_each(two_workers, lab)
 
 
 async def test_an_idle_supervisor_leaves_and_another_comes(lab, patch_supervisor):
-    patch_supervisor("import supervisor.main; supervisor.main._IDLE_EXIT = 0.2")
+    patch_supervisor("main._IDLE_EXIT = 0.2")
     pids = lab.supervisor_and_standby(await lab.start("true"))
     await lab.until(lambda: not any(map(lab.is_alive, pids)))
     assert await lab.output("echo again") == ["again"]

@@ -13,9 +13,9 @@ import pytest
 
 from asyncjobx import AppDef, AppState, Role, Runner, Secret, UnknownAppError
 from asyncjobx.builtin.local import store
+from asyncjobx.builtin.local.records import owners
 from asyncjobx.builtin.local.request import LocalOptions
 from asyncjobx.builtin.local.scheduler import LocalScheduler
-from asyncjobx.builtin.local.supervisor import owners
 from asyncjobx.gang import processes
 from asyncjobx.plugins import LogRequest, SchedulerContext
 

@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 from asyncjobx.builtin.local import inotify
+from asyncjobx.builtin.local.records import owners
 from asyncjobx.builtin.local.store import Progress, read_progress
-from asyncjobx.builtin.local.supervisor import owners
 from asyncjobx.builtin.local.sweep import Sweep
 
 # A sweep reports an app after this long, changed or not. Only one that is still watched is polled

@@ -14,18 +14,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncjobx.builtin.local.disk import Disk
-from asyncjobx.builtin.local.supervisor import journal, layout, owners
+from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
 
-# The first process leaves at once, so the submitter has no child to reap. An empty module stands in
-# for `asyncjobx`, so that `asyncjobx.gang` is imported without the rest.
-_BOOTSTRAP = (
-    "import posix, sys; posix.fork() and posix._exit(0); sys.path.append(sys.argv[1]); "
-    "sys.modules['asyncjobx'] = root = type(sys)('asyncjobx'); "
-    "root.__path__ = [sys.argv[1].rsplit('/', 2)[0]]; "
-    "from supervisor.main import main; main(*sys.argv[2:]); posix._exit(0)"
-)
+# The first process exits at once, so the submitter has no child to reap. Empty modules stand in for
+# the two packages above this one, whose imports are slow.
+_BOOTSTRAP = """
+import posix, sys
+posix.fork() and posix._exit(0)
+for name, path in ("asyncjobx", sys.argv[1]), ("asyncjobx.builtin", sys.argv[1] + "/builtin"):
+    sys.modules[name] = type(sys)(name)
+    sys.modules[name].__path__ = [path]
+from asyncjobx.builtin.local.supervisor import main
+main.main(*sys.argv[2:])
+posix._exit(0)
+""".strip()
 # What the interpreter needs to start, and to turn text into the same bytes as this one.
 _KEPT = ("LD_", "DYLD_", "LC_", "LANG", "TMPDIR")
 
@@ -154,7 +158,7 @@ def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[byte
             on_failure.enter_context(ours)
             with theirs:
                 first = subprocess.Popen(
-                    [*python, os.path.dirname(__file__), directory, owner_id],
+                    [*python, __file__.rsplit("/", 3)[0], directory, owner_id],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,

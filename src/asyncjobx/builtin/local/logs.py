@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from asyncjobx.builtin.local import inotify
 from asyncjobx.builtin.local.disk import Disk
-from asyncjobx.builtin.local.supervisor import journal
-from asyncjobx.builtin.local.supervisor.state import State
+from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records.state import State
 from asyncjobx.builtin.local.sweep import Sweep, size_of
 from asyncjobx.model.errors import HomeError, UnknownAppError
 from asyncjobx.model.events import Stream

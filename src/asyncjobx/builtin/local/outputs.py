@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from asyncjobx.builtin.local.supervisor import layout
+from asyncjobx.builtin.local.records import layout
 from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, place_outputs
 
 _MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from asyncjobx.builtin.local.supervisor import layout
+from asyncjobx.builtin.local.records import layout
 from asyncjobx.model.app import Role
 from asyncjobx.model.errors import InvalidOptionError, UnsupportedError, UsageError
 from asyncjobx.model.macros import macros

@@ -17,9 +17,9 @@ from asyncjobx.builtin.local.disk import Disk
 from asyncjobx.builtin.local.gpus import Gpus
 from asyncjobx.builtin.local.logs import LogReader, sources_of
 from asyncjobx.builtin.local.outputs import RunOutputs, copy_snapshots
+from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.builtin.local.request import LocalOptions, Machine, render, snapshots_of
 from asyncjobx.builtin.local.store import Entry
-from asyncjobx.builtin.local.supervisor import journal, layout, owners
 from asyncjobx.builtin.local.sweep import Sweep
 from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import (

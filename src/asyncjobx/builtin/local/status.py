@@ -7,7 +7,7 @@ import signal
 from datetime import UTC, datetime
 from typing import Any
 
-from asyncjobx.builtin.local.supervisor.state import EXITED, WAITING, Replica, State
+from asyncjobx.builtin.local.records.state import EXITED, WAITING, Replica, State
 from asyncjobx.model.app import NONE
 from asyncjobx.model.status import AppState, AppStatus, ReplicaStatus, RoleStatus
 from asyncjobx.plugins.kit.rendering import describe_exit

@@ -11,9 +11,9 @@ import time
 from typing import NamedTuple
 
 from asyncjobx.builtin.local.outputs import RunOutputs
+from asyncjobx.builtin.local.records import journal, layout, owners
+from asyncjobx.builtin.local.records.state import EXITED, RUNNING, STARTING, State
 from asyncjobx.builtin.local.status import status_of
-from asyncjobx.builtin.local.supervisor import journal, layout, owners
-from asyncjobx.builtin.local.supervisor.state import EXITED, RUNNING, STARTING, State
 from asyncjobx.builtin.local.sweep import size_of
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import HomeError

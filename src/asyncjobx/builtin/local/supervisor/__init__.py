@@ -1,5 +1,5 @@
-"""The detached process that runs local apps, and the records that it shares with their readers.
+"""The detached process that runs local apps.
 
-It is started as a top-level package under `python -I -S`, and a submit waits for it. So it uses
-relative imports and little of the standard library: no asyncio, dataclasses or typing.
+It runs under `python -I -S`, and a submit waits for it to start. So it imports only `records`,
+`asyncjobx.gang` and the quick parts of the standard library: no asyncio, dataclasses or typing.
 """

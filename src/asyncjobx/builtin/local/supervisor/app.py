@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import time
 
+from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records.state import STARTING
+from asyncjobx.builtin.local.supervisor import spawning
 from asyncjobx.gang.processes import clock
-
-from . import journal, spawning
-from .state import STARTING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .relay_client import Relays
-    from .state import Record, State
+    from asyncjobx.builtin.local.records.state import Record, State
+    from asyncjobx.builtin.local.supervisor.relay_client import Relays
 
 
 class Run:

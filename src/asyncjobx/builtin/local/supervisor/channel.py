@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from .journal import encode
+from asyncjobx.builtin.local.records.journal import encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import Record
+    from asyncjobx.builtin.local.records.state import Record
 
 
 class Channel:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from asyncjobx.builtin.local.records import journal, layout, owners
+from asyncjobx.builtin.local.supervisor import recovery
 from asyncjobx.gang.processes import clock
-
-from . import journal, layout, owners, recovery
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .app import App
-    from .engine import Engine
+    from asyncjobx.builtin.local.supervisor.app import App
+    from asyncjobx.builtin.local.supervisor.engine import Engine
 
 _PAUSE = 0.1
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 import heapq
 import os
 
+from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.supervisor.dependencies import Dependencies
+from asyncjobx.builtin.local.supervisor.relay_client import Relays
+from asyncjobx.builtin.local.supervisor.stopping import Stopper
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
 
-from . import journal
-from .dependencies import Dependencies
-from .relay_client import Relays
-from .stopping import Stopper
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .app import App, Run
-    from .environments import Environments
-    from .state import Record, State
+    from asyncjobx.builtin.local.records.state import Record, State
+    from asyncjobx.builtin.local.supervisor.app import App, Run
+    from asyncjobx.builtin.local.supervisor.environments import Environments
 
 _ROUND = 1.0  # between looks for other hosts' cancel requests, and tries at a full disk
 _ADOPTED_PAUSE = 0.1

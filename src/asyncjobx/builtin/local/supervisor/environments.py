@@ -7,7 +7,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import Record
+    from asyncjobx.builtin.local.records.state import Record
 
 
 class Environments:

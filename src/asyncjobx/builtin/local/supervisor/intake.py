@@ -6,14 +6,15 @@ import json
 import os
 import time
 
-from . import journal, layout, recovery, spawning
-from .app import App
-from .state import State
+from asyncjobx.builtin.local.records import journal, layout
+from asyncjobx.builtin.local.records.state import State
+from asyncjobx.builtin.local.supervisor import recovery, spawning
+from asyncjobx.builtin.local.supervisor.app import App
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .engine import Engine
-    from .state import Record
+    from asyncjobx.builtin.local.records.state import Record
+    from asyncjobx.builtin.local.supervisor.engine import Engine
 
 
 class Intake:

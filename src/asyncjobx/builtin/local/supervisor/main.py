@@ -6,14 +6,14 @@ import os
 import select
 import signal
 
+from asyncjobx.builtin.local.records import journal, owners
+from asyncjobx.builtin.local.supervisor import recovery
+from asyncjobx.builtin.local.supervisor.channel import Channel
+from asyncjobx.builtin.local.supervisor.engine import Engine
+from asyncjobx.builtin.local.supervisor.environments import Environments
+from asyncjobx.builtin.local.supervisor.intake import Intake
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
-
-from . import journal, owners, recovery
-from .channel import Channel
-from .engine import Engine
-from .environments import Environments
-from .intake import Intake
 
 _IDLE_EXIT = 10.0  # with no app, while the Runner stays connected; it starts another if need be
 _MESSAGES_PER_TURN = 8  # exits wait no longer than this many spawns

@@ -9,15 +9,15 @@ from __future__ import annotations
 import os
 import time
 
+from asyncjobx.builtin.local.records import journal, owners
+from asyncjobx.builtin.local.records.state import EXITED, RUNNING, STARTING
+from asyncjobx.builtin.local.supervisor import relay, spawning
+from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.gang import processes
-
-from . import journal, owners, relay, spawning
-from .app import App, Run
-from .state import EXITED, RUNNING, STARTING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .engine import Engine
+    from asyncjobx.builtin.local.supervisor.engine import Engine
 
 
 def take_over(engine: Engine, *, inherited: bool) -> None:

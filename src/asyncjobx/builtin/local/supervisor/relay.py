@@ -21,9 +21,8 @@ import select
 import signal
 import sys
 
+from asyncjobx.builtin.local.records import journal
 from asyncjobx.gang.processes import clock, set_name
-
-from . import journal
 
 NAME = b"asyncjobx-relay"  # as a fork, it has its supervisor's marker and arguments
 CLOSED, DRAINED, TROUBLE = "closed", "drained", "trouble"

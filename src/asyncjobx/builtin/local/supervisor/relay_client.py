@@ -11,17 +11,17 @@ import select
 import sys
 import time
 
+from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.supervisor import relay
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
-
-from . import journal, relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .app import Run
-    from .state import Record
+    from asyncjobx.builtin.local.records.state import Record
+    from asyncjobx.builtin.local.supervisor.app import Run
 
     Actions = list[tuple[object, ...]]
 

@@ -7,14 +7,14 @@ import os
 import re
 import signal
 
-from .owners import MARKER
+from asyncjobx.builtin.local.records.owners import MARKER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .app import App
-    from .state import Record, Replica, State
+    from asyncjobx.builtin.local.records.state import Record, Replica, State
+    from asyncjobx.builtin.local.supervisor.app import App
 
 _MACRO = re.compile(r"\$\{(img_root|app_id|replica_id|rank0_env)\}")
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"

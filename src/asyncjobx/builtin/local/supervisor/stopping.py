@@ -9,16 +9,15 @@ from __future__ import annotations
 import os
 import signal
 
+from asyncjobx.builtin.local.records.owners import SUPERVISOR, marker_of
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import Process, clock, signal_group
-
-from .owners import SUPERVISOR, marker_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from .app import Run
+    from asyncjobx.builtin.local.supervisor.app import Run
 
 _LINGER = 0.1  # for what an attempt leaves behind, such as a `tee`, to finish by itself
 _SHORTEST_PAUSE = 0.02

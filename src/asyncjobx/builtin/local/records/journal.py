@@ -6,11 +6,11 @@ import errno
 import json
 import os
 
-from .state import State
+from asyncjobx.builtin.local.records.state import State
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import Record
+    from asyncjobx.builtin.local.records.state import Record
 
 FORMAT = 1
 JOURNAL = "journal"

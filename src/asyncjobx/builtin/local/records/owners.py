@@ -10,7 +10,7 @@ from asyncjobx.gang import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import Record
+    from asyncjobx.builtin.local.records.state import Record
 
 LOCKS = ".supervisors"
 MARKER = "ASYNCJOBX_LOCAL_RUN"
