@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncjobx import AppDef, Role, UnsupportedError
+from asyncjobx import AppDef, AppState, AppStatus, Role, UnsupportedError
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.plugins import JobRecord, Submission
 
@@ -76,3 +76,16 @@ def test_a_damaged_record_is_read(encoded):
 @pytest.mark.parametrize("encoded", ["", "[]", "null", "[" * 100_000, "9" * 5000], ids=len)
 def test_other_text_is_an_empty_record(encoded):
     assert JobRecord.decode(encoded) == JobRecord()
+
+
+@pytest.mark.parametrize(
+    "roles",
+    [{"w": 2, "x": True}, [["w", 2], ["x"], [1, 1]], [{"name": "w", "replicas": 2}, {"name": "x"}]],
+)
+def test_other_layouts(roles):
+    record = JobRecord.from_dict({"name": "train", "roles": roles}, uid="ab", output_dir=None)
+    assert record == JobRecord(name="train", roles={"w": 2}, uid="ab")
+    assert record.status(AppState.RUNNING, msg="hi") == AppStatus(
+        AppState.RUNNING, msg="hi", name="train", uid="ab"
+    )
+    assert (record.run_uid("abc"), JobRecord().run_uid("abc")) == ("ab", "ba7816bf8f01cfea")

@@ -6,6 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncjobx.model.options import NoOptions, option
     from asyncjobx.model.serial import app_from_dict
+    from asyncjobx.model.status import status_from_json
     from asyncjobx.plugins.contracts.hooks import Provider, hookimpl
     from asyncjobx.plugins.contracts.logs import (
         LogChunk,
@@ -41,12 +42,21 @@ if TYPE_CHECKING:
         WorkspaceContext,
         WorkspacePlan,
     )
+    from asyncjobx.plugins.kit.connecting import SharedConnection
     from asyncjobx.plugins.kit.files import (
         LeftOut,
         WorkspaceFile,
         digest_files,
         left_out_of,
         list_workspace,
+    )
+    from asyncjobx.plugins.kit.http import (
+        HttpRefusedError,
+        HttpUnavailableError,
+        http_error,
+        http_errors,
+        http_session,
+        proxy_for,
     )
     from asyncjobx.plugins.kit.ignore import IgnoreRules
     from asyncjobx.plugins.kit.job_record import JobRecord
@@ -66,9 +76,20 @@ if TYPE_CHECKING:
         shell_word,
         short_name,
     )
+    from asyncjobx.plugins.kit.replies import (
+        dict_at,
+        int_at,
+        list_at,
+        parse_json,
+        parse_time_ns,
+        text_at,
+        time_at,
+        value_at,
+    )
     from asyncjobx.plugins.kit.role_command import RoleCommand
     from asyncjobx.plugins.kit.shared_logs import SharedLogs
     from asyncjobx.plugins.kit.snapshots import Snapshots
+    from asyncjobx.plugins.kit.stopping import GangStopper
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -103,6 +124,15 @@ else:
             "asyncjobx.plugins.contracts.workspace": (
                 "Progress WorkspaceBuilder WorkspaceContext WorkspacePlan"
             ),
+            "asyncjobx.model.status": "status_from_json",
+            "asyncjobx.plugins.kit.connecting": "SharedConnection",
+            "asyncjobx.plugins.kit.http": (
+                "HttpRefusedError HttpUnavailableError http_error http_errors http_session proxy_for"
+            ),
+            "asyncjobx.plugins.kit.replies": (
+                "dict_at int_at list_at parse_json parse_time_ns text_at time_at value_at"
+            ),
+            "asyncjobx.plugins.kit.stopping": "GangStopper",
         },
     )
 
@@ -113,6 +143,9 @@ __all__ = [
     "Batcher",
     "Capabilities",
     "FolderOutputs",
+    "GangStopper",
+    "HttpRefusedError",
+    "HttpUnavailableError",
     "IgnoreRules",
     "JobRecord",
     "LeftOut",
@@ -132,6 +165,7 @@ __all__ = [
     "RoleCommand",
     "Scheduler",
     "SchedulerContext",
+    "SharedConnection",
     "SharedLogs",
     "ShellExpression",
     "Snapshots",
@@ -146,16 +180,29 @@ __all__ = [
     "WorkspacePlan",
     "app_from_dict",
     "describe_exit",
+    "dict_at",
     "digest_files",
     "hookimpl",
+    "http_error",
+    "http_errors",
+    "http_session",
+    "int_at",
     "left_out_of",
+    "list_at",
     "list_workspace",
     "option",
     "paged",
+    "parse_json",
+    "parse_time_ns",
     "place_outputs",
+    "proxy_for",
     "replica_env",
     "retrying",
     "shell_word",
     "short_name",
+    "status_from_json",
+    "text_at",
+    "time_at",
     "together",
+    "value_at",
 ]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import InvalidAppError, UnsupportedError
 from asyncjobx.model.serial import app_from_dict
+from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.contracts.scheduler import Submission
-
-T = TypeVar("T")
+from asyncjobx.plugins.kit.replies import dict_at, int_at, list_at, parse_json, text_at
 
 _FORMAT = 1  # Later formats may only add keys: a job's readers can be older than its submitter.
 _MAX_REPLICAS = 10_000
@@ -19,7 +20,11 @@ _MAX_REPLICAS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
-    """For a backend that keeps one piece of text with a job, such as a variable."""
+    """An app's identity, as it is stored with its job.
+
+    Where the backend keeps one piece of text, such as a variable, use `encode` and `decode`. For
+    a layout of your own, write the fields of `of(submission)`, and read them with `from_dict`.
+    """
 
     fingerprint: str = ""
     name: str = ""
@@ -29,22 +34,54 @@ class JobRecord:
     """The number of replicas of each role, in order."""
     uid: str | None = None
     output_dir: str | None = None
-    _definition: object = field(default=None, repr=False)
+    definition: dict[str, Any] | None = field(default=None, repr=False)
+    """The app as JSON, if there was room for it."""
 
-    @staticmethod
-    def encode(submission: Submission[Any], max_length: int) -> str:
-        """One line of ASCII. The app's definition is left out if it does not fit."""
+    @classmethod
+    def of(cls, submission: Submission[Any]) -> JobRecord:
         app = submission.app
-        record = {
+        return cls(
+            fingerprint=submission.fingerprint,
+            name=app.name,
+            metadata=_texts(app.metadata),
+            roles={role.name: role.num_replicas for role in app.roles},
+            uid=submission.uid,
+            output_dir=submission.output_dir,
+            definition=submission.definition,
+        )
+
+    @classmethod
+    def from_dict(cls, data: object, **elsewhere: object) -> JobRecord:
+        """Read the fields from any JSON value. What cannot be read is left empty.
+
+        `elsewhere` gives the fields that are stored apart, as in `from_dict(data, uid=label)`.
+        `roles` is `{NAME: COUNT}`, `[[NAME, COUNT]]` or `[{"name": NAME, "replicas": COUNT}]`.
+        """
+        data = dict_at(data) | elsewhere
+        return cls(
+            fingerprint=text_at(data, "fingerprint"),
+            name=text_at(data, "name"),
+            metadata=_texts(dict_at(data, "metadata")),
+            roles=_roles(data.get("roles")),
+            uid=text_at(data, "uid") or None,
+            output_dir=text_at(data, "output_dir") or None,
+            definition=dict_at(data, "definition") or None,
+        )
+
+    @classmethod
+    def encode(cls, submission: Submission[Any], max_length: int) -> str:
+        """One line of ASCII. The app's definition is left out if it does not fit."""
+        record = cls.of(submission)
+        short = {
             "format": _FORMAT,
-            "fingerprint": submission.fingerprint,
-            "name": app.name,
-            "metadata": _texts(app.metadata),
-            "roles": [{"name": role.name, "replicas": role.num_replicas} for role in app.roles],
-            "uid": submission.uid,
-            **({"output_dir": submission.output_dir} if submission.output_dir else {}),
+            "fingerprint": record.fingerprint,
+            "name": record.name,
+            "metadata": record.metadata,
+            "roles": [{"name": name, "replicas": count} for name, count in record.roles.items()],
+            "uid": record.uid,
+            **({"output_dir": record.output_dir} if record.output_dir else {}),
         }
-        for data in ({**record, "definition": submission.definition}, record):
+        for data in ({**short, "definition": record.definition}, short):
             if len(encoded := json.dumps(data, separators=(",", ":"))) <= max_length:
                 return encoded
         raise UnsupportedError(
@@ -55,38 +92,38 @@ class JobRecord:
     @classmethod
     def decode(cls, encoded: str) -> JobRecord:
         """Takes any text. What cannot be read is left empty."""
-        try:
-            data = json.loads(encoded)
-        except (ValueError, RecursionError):
-            return cls()
-        listed: list[object] = _get(data, "roles", [])
-        counts = {_get(role, "name", ""): _get(role, "replicas", 0) for role in listed}
-        roles = {name: count for name, count in counts.items() if count > 0}
-        return cls(
-            fingerprint=_get(data, "fingerprint", ""),
-            name=_get(data, "name", ""),
-            metadata=_texts(_get(data, "metadata", {})),
-            roles=roles if sum(roles.values()) <= _MAX_REPLICAS else {},
-            uid=_get(data, "uid", "") or None,
-            output_dir=_get(data, "output_dir", "") or None,
-            _definition=_get(data, "definition", {}) or None,
-        )
+        return cls.from_dict(parse_json(encoded))
 
     def replicas(self) -> list[tuple[str, int]]:
         """Every replica's role and id, in order."""
         return [(role, id) for role, count in self.roles.items() for id in range(count)]
 
+    def run_uid(self, identity: str) -> str:
+        """The stored uid, or else a hash of `identity`: text that no other job has."""
+        return self.uid or hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:16]
+
+    def status(self, state: AppState, **fields: Any) -> AppStatus:
+        """A status with the record's name, metadata, uid and output folder, and these fields."""
+        stored = {key: getattr(self, key) for key in ("name", "metadata", "uid", "output_dir")}
+        return AppStatus(state, **(stored | fields))
+
     def app(self) -> AppDef | None:
         """What `Scheduler.describe` returns."""
         try:
-            return app_from_dict(self._definition)
+            return app_from_dict(self.definition)
         except InvalidAppError:
             return None
 
 
-def _get(data: object, key: str, default: T) -> T:
-    value = data.get(key) if isinstance(data, dict) else None
-    return value if isinstance(value, type(default)) and not isinstance(value, bool) else default
+def _roles(stored: object) -> dict[str, int]:
+    entries = list_at(stored) or [list(pair) for pair in dict_at(stored).items()]
+    roles = {}
+    for entry in entries:
+        match entry:
+            case [str(name), count] | {"name": str(name), "replicas": count}:
+                if (int_at(count) or 0) > 0:
+                    roles[name] = count
+    return roles if sum(roles.values()) <= _MAX_REPLICAS else {}
 
 
 def _texts(metadata: dict[str, Any]) -> dict[str, str]:
