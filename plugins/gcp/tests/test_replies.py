@@ -115,9 +115,12 @@ def test_times():
     ]
 
 
-@pytest.mark.parametrize(("retries", "doomed"), [(0, True), (1, False)])
-def test_only_a_task_with_no_attempt_left_dooms_its_job(retries, doomed):
-    assert reader.read_job(job("RUNNING", retries=retries), [failed(0, 1)], PLACE).doomed is doomed
+@pytest.mark.parametrize(("retries", "needs_stop"), [(0, True), (1, False)])
+def test_only_a_task_with_no_attempt_left_has_its_job_stopped(retries, needs_stop):
+    assert (
+        reader.read_job(job("RUNNING", retries=retries), [failed(0, 1)], PLACE).needs_stop
+        is needs_stop
+    )
 
 
 fuzz = settings(

@@ -138,7 +138,9 @@ class BatchScheduler(Scheduler[BatchOptions]):
             self._seen.pop(app_id, None)
         # Most jobs would wait forever for the replica that failed.
         with contextlib.suppress(BackendError):  # a reader may lack the right; it is no outage
-            await together(self.cancel(i, r.status.uid) for i, r in readings.items() if r.doomed)
+            await together(
+                self.cancel(i, r.status.uid) for i, r in readings.items() if r.needs_stop
+            )
         return {app_id: reading.status for app_id, reading in readings.items()}
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:

@@ -48,7 +48,7 @@ _FAILED_TASK = re.compile(r"task with index (\d{1,5}) failed.*exit code (\d{1,9}
 
 class Reading(NamedTuple):
     status: AppStatus
-    doomed: bool
+    needs_stop: bool
     """A replica has failed for good, and Batch lets the others run on."""
 
 
@@ -112,7 +112,7 @@ def max_retries(job: Message) -> int:
 def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
     record, native = record_of(job), enum_name(job.status)
     state = _JOB_STATES.get(native, AppState.UNKNOWN)
-    times, news = _history(job)
+    times, notice = _history(job)
     # A cancellation may itself make tasks fail, so only what is known to be earlier counts.
     cancelled = native.startswith("CANCEL")
     cancelled_ns = times.get("CANCELLATION_IN_PROGRESS", 0)
@@ -140,7 +140,7 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
     if state is AppState.UNKNOWN:
         msg = f"Google Cloud Batch reports the state {native!r}"
     elif state is AppState.FAILED:
-        msg = min(failures).msg if failures else _blame(replicas, news)
+        msg = min(failures).msg if failures else _blame(replicas, notice)
     elif for_good and state is not AppState.SUCCEEDED:
         msg = min(for_good).msg
         if state is AppState.CANCELLED:  # whoever cancelled it, it had failed by then
@@ -148,7 +148,7 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
     elif native == "CANCELLATION_IN_PROGRESS":
         msg = "stopping"
     else:
-        msg = news if state in (AppState.SUBMITTED, AppState.PENDING) else ""
+        msg = notice if state in (AppState.SUBMITTED, AppState.PENDING) else ""
 
     job_id = job.name.rpartition("/")[2]
     page = f"batch/jobsDetail/regions/{place.location}/jobs/{job_id}/details"
@@ -175,18 +175,18 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
 def _history(job: Message) -> tuple[dict[str, int], str]:
     """When each state was first reached, and the last thing said beside that."""
     times: dict[str, int] = {}
-    news = ""
+    notice = ""
     for event in sorted(job.status.status_events, key=lambda e: nanoseconds(e.event_time)):
         said = event.description
         if transition := _TRANSITION.match(said):
             times.setdefault(transition[1], nanoseconds(event.event_time))
             said = said[transition.end() :]
             if transition[1] == "RUNNING":  # what it waited for explains nothing that follows
-                news = ""
-        news = " ".join(said[:2000].split()) or news
-    if "QUOTA_EXCEEDED" in news:
-        news = f"a Compute Engine quota is used up: {news}"
-    return times, news
+                notice = ""
+        notice = " ".join(said[:2000].split()) or notice
+    if "QUOTA_EXCEEDED" in notice:
+        notice = f"a Compute Engine quota is used up: {notice}"
+    return times, notice
 
 
 def _read_task(task: Message, replica: ReplicaStatus, retries: int) -> _Failure | None:
@@ -209,11 +209,11 @@ def _is_out_of_attempts(replica: ReplicaStatus, failure: _Failure, job: Message)
     return replica.attempt == max_retries(job) or failure.msg.endswith(_CAUSES[TIMED_OUT])
 
 
-def _blame(replicas: list[ReplicaStatus], news: str) -> str:
+def _blame(replicas: list[ReplicaStatus], notice: str) -> str:
     """The `msg` of a job whose tasks do not say why it failed."""
-    if (named := _FAILED_TASK.search(news)) and int(named[1]) < len(replicas):
-        return _fail(replicas[int(named[1])], int(named[2]), news)
-    return news or "Google Cloud Batch gave no reason"
+    if (named := _FAILED_TASK.search(notice)) and int(named[1]) < len(replicas):
+        return _fail(replicas[int(named[1])], int(named[2]), notice)
+    return notice or "Google Cloud Batch gave no reason"
 
 
 def _fail(replica: ReplicaStatus, code: int, said: str) -> str:

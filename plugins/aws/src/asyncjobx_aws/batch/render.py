@@ -10,10 +10,10 @@ from asyncjobx import AppDef, UnsupportedError, apply_overlay, get_overlay, macr
 from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission
 from asyncjobx_aws.batch.containers import container_command, container_properties
 from asyncjobx_aws.batch.options import BatchOptions
+from asyncjobx_aws.render import FINGERPRINT_TAG, job_tags
 from asyncjobx_aws.replies import field, items, text
 from asyncjobx_aws.resources import INSTANCE_TYPE
 from asyncjobx_aws.runs import outputs_are_lost
-from asyncjobx_aws.tags import FINGERPRINT_TAG, job_tags
 
 DEFINITION, JOB = "RegisterJobDefinition", "SubmitJob"
 RECORD_PARAMETER = "asyncjobx"  # unlike tags, parameters take any text

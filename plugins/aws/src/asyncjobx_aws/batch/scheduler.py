@@ -96,9 +96,9 @@ class BatchScheduler(Scheduler[BatchOptions]):
         for app_id, reading in readings.items():
             self._streams[jobs[app_id]["jobId"]] = reading.streams
         # Batch lets a multi-node job run on without a child, which most jobs wait for forever.
-        doomed = [jobs[app_id] for app_id, reading in readings.items() if reading.doomed]
+        needs_stop = [jobs[app_id] for app_id, reading in readings.items() if reading.needs_stop]
         with contextlib.suppress(BackendError):  # a reader may lack the right; it is no outage
-            await together(self._terminate(job, status.REPLICA_FAILED) for job in doomed)
+            await together(self._terminate(job, status.REPLICA_FAILED) for job in needs_stop)
         return {app_id: reading.status for app_id, reading in readings.items()}
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:

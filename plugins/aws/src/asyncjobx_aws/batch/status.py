@@ -12,9 +12,9 @@ from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
 from asyncjobx.plugins import JobRecord, describe_exit
 from asyncjobx_aws.batch.render import RECORD_PARAMETER
 from asyncjobx_aws.client import console_url
+from asyncjobx_aws.render import FINGERPRINT_TAG, NAME_TAG
 from asyncjobx_aws.replies import field, items, moment, number, text
 from asyncjobx_aws.runs import run_uid
-from asyncjobx_aws.tags import FINGERPRINT_TAG, NAME_TAG
 
 DELETED_TAG = "asyncjobx/deleted"
 # Reasons given to TerminateJob. They come back as `statusReason`, to any reader.
@@ -52,7 +52,7 @@ class Stream(NamedTuple):
 class Reading:
     status: AppStatus
     streams: list[Stream]
-    doomed: bool
+    needs_stop: bool
     """A replica has failed for good, and Batch would let the others run on."""
 
 
@@ -105,7 +105,7 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
         replica = ReplicaStatus(id, state, role, _address(node), attempt=attempt)
         replicas.append(replica)
         if index and (node is None or _attempt_at(job, node) < attempt):
-            replica.state = _state_without_news(state)
+            replica.state = _state_without_node(state)
             continue
         if index:
             replica.state = _node_state(node, main, job)
@@ -191,7 +191,7 @@ def _node_state(node: object, main: object, job: object) -> AppState:
     return state
 
 
-def _state_without_news(app_state: AppState) -> AppState:
+def _state_without_node(app_state: AppState) -> AppState:
     if app_state is AppState.SUCCEEDED:
         return AppState.UNKNOWN
     return AppState.CANCELLED if app_state in _ENDED else AppState.PENDING

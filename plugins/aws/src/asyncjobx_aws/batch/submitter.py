@@ -26,8 +26,8 @@ from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app, uid_of
 from asyncjobx_aws.client import Client
 from asyncjobx_aws.errors import Refused, Unanswered
 from asyncjobx_aws.options import REMEMBERED
+from asyncjobx_aws.render import FINGERPRINT_TAG
 from asyncjobx_aws.replies import answer, number, text
-from asyncjobx_aws.tags import FINGERPRINT_TAG
 
 
 class Submitter:

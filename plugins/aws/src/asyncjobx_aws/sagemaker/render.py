@@ -16,12 +16,12 @@ from asyncjobx import (
     macros,
 )
 from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission
+from asyncjobx_aws.render import job_tags
 from asyncjobx_aws.replies import field, items, text
 from asyncjobx_aws.resources import INSTANCE_TYPE
 from asyncjobx_aws.runs import outputs_are_lost
 from asyncjobx_aws.sagemaker.command import container_command
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
-from asyncjobx_aws.tags import job_tags
 
 # Tags take few characters, and DescribeTrainingJob leaves them out. By SageMaker's convention,
 # a hyperparameter with this prefix is not passed on to the user's script.
