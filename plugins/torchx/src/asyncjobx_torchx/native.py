@@ -14,7 +14,7 @@ from torchx.schedulers.api import Scheduler
 from torchx.workspace.api import WorkspaceMixin
 
 from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
-from asyncjobx_torchx.threads import Lane
+from asyncjobx_torchx.threads import DaemonPool
 
 _SESSION = "torchx"  # TorchX's default, which some schedulers have in their paths
 
@@ -22,14 +22,14 @@ _SESSION = "torchx"  # TorchX's default, which some schedulers have in their pat
 class Native:
     """There is one for the whole process, closed at exit: closing one may kill its jobs.
 
-    Submits take turns, as in TorchX. Reads overlap, as they do under `torchx log`.
+    Submits run one at a time, as in TorchX. Reads overlap, as they do under `torchx log`.
     """
 
     def __init__(self, factory: Callable[..., Any], name: str) -> None:
         self.name = name
-        self.submits = Lane(f"torchx {name} submits", 1)
-        self.queries = Lane(f"torchx {name} queries", 4)
-        self.logs = Lane(f"torchx {name} logs", 4)
+        self.submits = DaemonPool(f"torchx {name} submits", 1)
+        self.queries = DaemonPool(f"torchx {name} queries", 4)
+        self.logs = DaemonPool(f"torchx {name} logs", 4)
         self.memory: dict[str, dict[str, Any]] = {}
         """The ledger of Runners that have no home."""
         # On the main thread, TorchX's local scheduler would take over SIGINT and SIGTERM.

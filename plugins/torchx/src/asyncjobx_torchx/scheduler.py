@@ -40,7 +40,7 @@ from asyncjobx_torchx.native import Native, is_outage
 from asyncjobx_torchx.options import options_class, to_cfg
 from asyncjobx_torchx.status import read_status, replica_counts
 from asyncjobx_torchx.submitting import submit_once, warn_of_limits
-from asyncjobx_torchx.threads import Lane
+from asyncjobx_torchx.threads import DaemonPool
 
 T = TypeVar("T")
 _POLL_BUDGET = 30.0  # seconds; TorchX describes one app at a time
@@ -140,8 +140,8 @@ class BridgedScheduler(Scheduler[Any]):
             raise UnsupportedError(f"TorchX scheduler {self.native.name} has no logs")
         if status.state in (AppState.SUBMITTED, AppState.PENDING):
             return []
-        lane = self.native.logs
-        return await self._call("find the logs", self._sources, app_id, status, lane=lane)
+        pool = self.native.logs
+        return await self._call("find the logs", self._sources, app_id, status, pool=pool)
 
     async def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         try:
@@ -155,10 +155,14 @@ class BridgedScheduler(Scheduler[Any]):
             raise failure from error
 
     async def _call(
-        self, doing: str, function: Callable[..., T], *arguments: object, lane: Lane | None = None
+        self,
+        doing: str,
+        function: Callable[..., T],
+        *arguments: object,
+        pool: DaemonPool | None = None,
     ) -> T:
         try:
-            return await (lane or self.native.queries)(function, *arguments)
+            return await (pool or self.native.queries)(function, *arguments)
         except Exception as error:
             raise self.native.translate(error, doing) from error
 

@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Lane:
-    """At most `width` threads, which live only while there are calls.
+class DaemonPool:
+    """At most `size` threads, which live only while there are calls.
 
-    They are daemons: an executor's are joined at exit, which a call that hangs would prevent.
+    The standard executor's threads and anyio's are joined at exit, which a call that hangs would
+    prevent. anyio's limits also belong to one event loop, and end when a caller is cancelled.
     """
 
-    def __init__(self, name: str, width: int) -> None:
+    def __init__(self, name: str, size: int) -> None:
         self._name = name
-        self._idle = width
+        self._idle = size
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()
 

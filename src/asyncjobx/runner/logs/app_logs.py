@@ -11,14 +11,14 @@ from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, Unsu
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.plugins.kit.pacing import Backoff
-from asyncjobx.runner.logs.attempts import Lanes, lane_of
+from asyncjobx.runner.logs.attempts import AttemptQueues, stream_key
 from asyncjobx.runner.logs.source_reader import DRAIN_PATIENCE, Reading, SourceReader
 from asyncjobx.runner.logs.splitter import START, Position
 from asyncjobx.runner.logs.tail import find_tail
 from asyncjobx.runner.tasks import translated
 
 DELETED_LOGS = "lines may be missing: the app was deleted"
-_READ_IN_TURN = 16  # up to this many sources are read one after another, in a fixed order
+_MAX_SEQUENTIAL = 16  # up to this many sources are read one after another, in a fixed order
 
 
 class AppLogs:
@@ -44,7 +44,7 @@ class AppLogs:
         self._positions = {} if positions is None else positions
         self._last = reading.query.last
         self._seen: set[str] = set()
-        self._lanes = Lanes()
+        self._readers = AttemptQueues()
         self._outdated = self._busy = False
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -56,7 +56,7 @@ class AppLogs:
 
     def close(self) -> None:
         self.ended = True
-        self._lanes.close()
+        self._readers.close()
         if self._task:
             self._task.cancel()
         if self._timer:
@@ -66,7 +66,7 @@ class AppLogs:
         self._outdated = True
         if not self._busy:
             self._busy = True
-            self._reading.outbox.room.admit(self._spawn)
+            self._reading.outbox.backpressure.call(self._spawn)
 
     def _spawn(self) -> None:
         if not self.ended:
@@ -88,8 +88,8 @@ class AppLogs:
         except Exception as error:
             cause = self._reading.outbox.failure = translated(error, self._reading.backend.prefix)
             self._reading.notify("gap", f"lines may be missing: {cause}")
-            self._lanes.finish()
-            await self._lanes.join()
+            self._readers.finish()
+            await self._readers.join()
         self._task = None
         self.close()
         self._on_end()
@@ -98,7 +98,7 @@ class AppLogs:
         pause = self._reading.backend.capabilities.log_source_interval
         try:
             for source in await self._new_sources():
-                self._lanes.add(self._reader(source, follow=True))
+                self._readers.add(self._reader(source, follow=True))
             self._backoff = None
         except UnsupportedError:
             raise
@@ -119,8 +119,8 @@ class AppLogs:
             return
         with contextlib.suppress(BackendUnavailableError):  # the last listing tries harder
             for source in await self._new_sources():
-                self._lanes.add(self._reader(source, follow=True))
-        await (self._lanes.join(wait) if self._seen else asyncio.sleep(wait))
+                self._readers.add(self._reader(source, follow=True))
+        await (self._readers.join(wait) if self._seen else asyncio.sleep(wait))
 
     async def _read_the_rest(self) -> None:
         deadline, backoff = time.monotonic() + DRAIN_PATIENCE, Backoff(0.5, 4)
@@ -133,19 +133,19 @@ class AppLogs:
                     raise
                 await backoff.sleep(error)
         ended = self.status.is_terminal()
-        in_turn = len(sources) <= _READ_IN_TURN and not self._lanes
-        latest = {lane_of(source): source for source in sources}
+        sequential = len(sources) <= _MAX_SEQUENTIAL and not self._readers
+        latest = {stream_key(source): source for source in sources}
         for source in sources:
             reader = self._reader(source, follow=False)
-            if ended or latest[lane_of(source)] is not source:
+            if ended or latest[stream_key(source)] is not source:
                 reader.finish()
-            if in_turn:
+            if sequential:
                 await reader.read()
             else:
-                self._lanes.add(reader)
+                self._readers.add(reader)
         if ended:
-            self._lanes.finish()
-        await self._lanes.join()
+            self._readers.finish()
+        await self._readers.join()
 
     async def _new_sources(self) -> list[LogSource]:
         backend, query = self._reading.backend, self._reading.query
@@ -159,10 +159,10 @@ class AppLogs:
                 "unsupported", "the backend mixes these lines with others; all are shown"
             )
         if self._last is not None:  # of the lines that are there at first; later ones all come
-            lanes: dict[Hashable, list[LogSource]] = {}
+            streams: dict[Hashable, list[LogSource]] = {}
             for source in sources:
-                lanes.setdefault(lane_of(source), []).append(source)
-            skips = [self._skip_to_tail(lane, self._last) for lane in lanes.values()]
+                streams.setdefault(stream_key(source), []).append(source)
+            skips = [self._skip_to_tail(each, self._last) for each in streams.values()]
             for failure in filter(
                 None, await asyncio.gather(*map(self._reading.tasks.spawn, skips))
             ):
@@ -171,10 +171,10 @@ class AppLogs:
         self._seen.update(source.key for source in sources)
         return sources
 
-    async def _skip_to_tail(self, lane: list[LogSource], wanted: int) -> AsyncJobXError | None:
+    async def _skip_to_tail(self, attempts: list[LogSource], wanted: int) -> AsyncJobXError | None:
         try:
-            for source in reversed(lane):
-                ended = self.status.is_terminal() or source is not lane[-1]
+            for source in reversed(attempts):
+                ended = self.status.is_terminal() or source is not attempts[-1]
                 position, found = await find_tail(self._reading, source, wanted, ended=ended)
                 self._positions[source.key] = position
                 wanted -= found

@@ -12,7 +12,7 @@ from asyncjobx.model.events import Notice
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.runner.logs.splitter import Block
-from asyncjobx.runner.turnstile import Turnstile
+from asyncjobx.runner.throttle import Throttle
 
 _FULL = 1024 * 1024
 _BLOCK_OVERHEAD = 400
@@ -37,12 +37,28 @@ class StatusSlot:
 Item = Parcel | StatusSlot | Notice
 
 
+class Backpressure(Throttle):
+    """Holds back all reads while it is paused, and spreads them out when it resumes."""
+
+    _paused = False
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+        self._release()
+
+    def _is_open(self) -> bool:
+        return self._left > 0 and not self._paused
+
+
 class Outbox:
     """Putting never waits, so a producer can be cancelled anywhere."""
 
     def __init__(self) -> None:
-        self.room = Turnstile()
-        """Producers pass it before each read. It is locked while the outbox is full."""
+        self.backpressure = Backpressure()
+        """Producers wait for it before each read. It is paused while the outbox is full."""
         self.failure: AsyncJobXError | None = None
         """The last error that cut a read short. The reader has been told with a `gap` notice."""
         self._items: deque[Item] = deque()
@@ -54,7 +70,7 @@ class Outbox:
         if type(item) is Parcel:
             self._size += len(item.block.data) + _BLOCK_OVERHEAD
             if self._size >= _FULL:
-                self.room.lock()
+                self.backpressure.pause()
         self._readable.set()
 
     def take(self) -> Item | None:
@@ -64,7 +80,7 @@ class Outbox:
         if type(item) is Parcel:
             self._size -= len(item.block.data) + _BLOCK_OVERHEAD
             if self._size < _FULL // 2:
-                self.room.unlock()
+                self.backpressure.resume()
         elif type(item) is StatusSlot:
             item.open = False
         return item

@@ -104,7 +104,7 @@ class SourceReader:
 
     def _resume(self, _idle: object = None) -> None:
         self._idle = None
-        self._reading.outbox.room.admit(self._spawn)
+        self._reading.outbox.backpressure.call(self._spawn)
 
     def _spawn(self) -> None:
         if self._on_end:
@@ -198,7 +198,7 @@ class SourceReader:
             self._send(block)
             if query.until_ns and splitter.time >= query.until_ns + 1000:
                 self._whole = True
-            await self._reading.outbox.room.wait()
+            await self._reading.outbox.backpressure.wait()
 
     def _send(self, block: Block | None) -> None:
         if block:

@@ -45,8 +45,8 @@ from asyncjobx.runner.submitting.secrets import (
 )
 from asyncjobx.runner.submitting.workspaces import Build, Shared, Workspaces, assign_workspace, pin
 from asyncjobx.runner.tasks import SharedCalls, Tasks, translated
+from asyncjobx.runner.throttle import Throttle
 from asyncjobx.runner.tracking import Tracking
-from asyncjobx.runner.turnstile import Turnstile
 
 WorkspaceLike = Workspace | str | os.PathLike[str] | None
 _REPLICA_VARIABLES = frozenset(replica_env(replica_id="", attempt="", rank0_host=""))
@@ -86,9 +86,9 @@ class Planner:
         self._workspaces = workspaces
         self._tracking = tracking
         self._home = home
-        self._turnstile = Turnstile()
+        self._throttle = Throttle()
         self._submits = Tasks()
-        self._set_up = SharedCalls()
+        self._creating_home = SharedCalls()
 
     async def plan(
         self,
@@ -103,7 +103,11 @@ class Planner:
         succeeded: Collection[str] = (),
     ) -> Plan:
         """`succeeded` are the ids in `after` that the scheduler need not wait for any more."""
-        await self._turnstile.wait()
+        await self._throttle.wait()
+        if self._creating_home:
+            # Beside a burst of plans, that thread would wait for the GIL after every system call.
+            await self._creating_home.join()
+            await self._throttle.wait()
         backend, capabilities = target.backend, target.capabilities
         app = await self._own_copy(app, workspace)
         if app_id is not None:
@@ -232,15 +236,7 @@ class Planner:
 
     async def _create_home(self) -> None:
         if self._home and not self._home.exists:
-            await self._set_up.call("home", self._create_alone, self._home)
-
-    async def _create_alone(self, home: Home) -> None:
-        """Beside a burst of plans, the thread would wait for the GIL after every system call."""
-        self._turnstile.lock()
-        try:
-            await asyncio.to_thread(home.create)
-        finally:
-            self._turnstile.unlock()
+            await self._creating_home.call("home", asyncio.to_thread, self._home.create)
 
     async def _send(
         self, launch: Launch, submission: Submission[Any], request: object, keys: list[str]
