@@ -5,12 +5,12 @@ import json
 
 import pytest
 from asyncjobx_hpc import Job
-from asyncjobx_hpc.location import Location
-from asyncjobx_hpc.logs import read_sizes, sources_of
 from asyncjobx_hpc.lsf import replies as lsf
-from asyncjobx_hpc.records import read_records
 from asyncjobx_hpc.slurm import replies as slurm
 from asyncjobx_hpc.status import build_status, judge, status_of
+from asyncjobx_hpc.storage.logs import read_sizes, sources_of
+from asyncjobx_hpc.storage.records import read_records
+from asyncjobx_hpc.transport.location import Location
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -167,8 +167,8 @@ async def test_a_closed_port_and_a_missing_config_are_told_apart(ssh_cfg, sh, tr
 
 async def test_commands_are_found_through_the_login_profile(bench_for, ssh_cfg, lsf):
     profile = Path(os.environ["ASYNCJOBX_TEST_SSH_HOME"], ".bash_profile")
-    habits = "set -euC; echo Welcome; submit() { exit 9; }; cd() { exit 9; }"
-    profile.write_text(f"PATH={lsf.folder}/bin:$PATH; {habits}\n")
+    settings = "set -euC; echo Welcome; submit() { exit 9; }; cd() { exit 9; }"
+    profile.write_text(f"PATH={lsf.folder}/bin:$PATH; {settings}\n")
     try:
         bench = await bench_for("lsf", ssh_cfg)
         outcome = await bench.run(bench.app("echo hello"))

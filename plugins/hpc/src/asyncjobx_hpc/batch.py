@@ -39,20 +39,20 @@ from asyncjobx.plugins import (
 )
 from asyncjobx_hpc import scripts
 from asyncjobx_hpc.contract import BatchOptions, BatchRequest, Job, Launch
-from asyncjobx_hpc.folders import JobFolders, write_files_function
-from asyncjobx_hpc.location import Location, locate
-from asyncjobx_hpc.logs import LogFiles, sources_of
-from asyncjobx_hpc.outputs import ClusterOutputs
 from asyncjobx_hpc.polling import Poller, failure
-from asyncjobx_hpc.records import app_line
-from asyncjobx_hpc.rendering import (
+from asyncjobx_hpc.scripts.rendering import (
     job_files,
     send_function,
     snapshot_digest,
     write_secrets_function,
 )
 from asyncjobx_hpc.status import never_started
+from asyncjobx_hpc.storage.folders import JobFolders, write_files_function
+from asyncjobx_hpc.storage.logs import LogFiles, sources_of
+from asyncjobx_hpc.storage.outputs import ClusterOutputs
+from asyncjobx_hpc.storage.records import app_line
 from asyncjobx_hpc.transport import choose_transport
+from asyncjobx_hpc.transport.location import Location, locate
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
 
 OptionsT = TypeVar("OptionsT", bound=BatchOptions)

@@ -20,9 +20,9 @@ from asyncjobx import (
     BackendUnavailableError,
 )
 from asyncjobx_hpc.contract import Job
-from asyncjobx_hpc.folders import JobFolders
-from asyncjobx_hpc.records import Record, read_records, verdict_line
 from asyncjobx_hpc.status import ENDED, build_status, judge, lost, status_of, with_full_disk
+from asyncjobx_hpc.storage.folders import JobFolders
+from asyncjobx_hpc.storage.records import Record, read_records, verdict_line
 from asyncjobx_hpc.transport.shells import Result
 
 if TYPE_CHECKING:

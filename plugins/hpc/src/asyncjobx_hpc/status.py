@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
 from asyncjobx_hpc.contract import Job
-from asyncjobx_hpc.records import Record
+from asyncjobx_hpc.storage.records import Record
 
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 _SEND_PATIENCE = timedelta(minutes=10)  # as in `lock_is_stale`

@@ -6,9 +6,9 @@ import math
 
 from asyncjobx import InvalidOptionError, Role
 from asyncjobx.plugins import Submission
-from asyncjobx_hpc import containers
 from asyncjobx_hpc.contract import Launch
 from asyncjobx_hpc.lsf.options import LsfOptions
+from asyncjobx_hpc.scripts import containers
 
 _OURS = {"-J", "-o", "-oo", "-e", "-eo", "-n", "-cwd", "-outdir", "-K", "-I", "-Ip", "-Is", "-w"}
 _FUNCTIONS = """

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 
 from asyncjobx import AppDef, InvalidAppError, InvalidOptionError, Role, get_overlay
 from asyncjobx.plugins import Submission
-from asyncjobx_hpc import containers
 from asyncjobx_hpc.contract import Launch
-from asyncjobx_hpc.rendering import workspace_is_in_image
+from asyncjobx_hpc.scripts import containers
+from asyncjobx_hpc.scripts.rendering import workspace_is_in_image
 from asyncjobx_hpc.slurm.options import SlurmOptions
 
 Flags = dict[str, object]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from asyncjobx_hpc.contract import BatchOptions
-from asyncjobx_hpc.location import Location
-from asyncjobx_hpc.transport.library import AsyncSsh
+from asyncjobx_hpc.transport.asyncssh_client import AsyncSsh
+from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.processes import Local, SystemSsh
 from asyncjobx_hpc.transport.shells import Transport
 

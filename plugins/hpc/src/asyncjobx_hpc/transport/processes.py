@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import IO, cast
 
 from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError, WorkspaceError
-from asyncjobx_hpc.location import Location
+from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, Pipe, Transport
 
 _REFUSED = re.compile(

@@ -115,13 +115,13 @@ class Shells:
         self.transport = transport
         self._preamble = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\necho\n"
         self._streams = asyncio.Semaphore(_STREAMS)
-        self._turns = asyncio.Semaphore(_SHELLS)
+        self._free_shells = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []
         self._running: set[asyncio.Task[list[Result]]] = set()
 
     async def run(self, *commands: str) -> list[Result]:
         """Run each in a subshell, in order and in one round trip."""
-        await self._turns.acquire()
+        await self._free_shells.acquire()
         # A caller that is cancelled leaves the shell to finish, and so to be used again.
         task = asyncio.create_task(self._run(commands))
         self._running.add(task)
@@ -149,7 +149,7 @@ class Shells:
 
     def _finished(self, task: asyncio.Task[list[Result]]) -> None:
         self._running.discard(task)
-        self._turns.release()
+        self._free_shells.release()
         if not task.cancelled():
             task.exception()  # its caller may be gone
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
-from asyncjobx_hpc.location import Location
+from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
 
 _NO_FOLDER = 44  # see `enter`

@@ -17,8 +17,8 @@ from asyncjobx import (
     UnknownAppError,
 )
 from asyncjobx.plugins import Batcher, LogChunk, LogGap, LogItem, LogRequest, LogSource
-from asyncjobx_hpc.folders import JobFolders
-from asyncjobx_hpc.records import read_records
+from asyncjobx_hpc.storage.folders import JobFolders
+from asyncjobx_hpc.storage.records import read_records
 from asyncjobx_hpc.transport.shells import Result
 
 _CHUNK = 256 * 1024

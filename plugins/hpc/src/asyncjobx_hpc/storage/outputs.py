@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from asyncjobx import OutputError
 from asyncjobx.plugins import OutputFile, Outputs
-from asyncjobx_hpc.folders import JobFolders
+from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.transport.shells import Reader, Shells
 
 _CHUNK = 1 << 20

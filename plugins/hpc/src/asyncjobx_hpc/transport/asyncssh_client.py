@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
-from asyncjobx_hpc.location import Location
+from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, Pipe, Transport
 
 if TYPE_CHECKING:
