@@ -13,6 +13,7 @@ import tools
 
 JOBS = 1000
 JOB = tools.then_hold("echo ready")
+RELAYS = 3  # each serves 480 jobs under this limit
 WINDOW = 35  # seconds: long enough to take in one of the slow polls that repair missed events
 
 
@@ -48,7 +49,8 @@ async def ours():
                 sdk, command, *supervisors = await asyncio.to_thread(_observe, pids, WINDOW)
         await tools.wait_for_success(runner, handles)
     await asyncio.to_thread(watch.communicate)
-    tools.check(watch.returncode == 0 and len(supervisors) == 2, "watch or a supervisor failed")
+    tools.check(watch.returncode == 0, "watch failed")
+    tools.check(len(supervisors) == 2 + RELAYS, "the supervisor, its standby or a relay is missing")
     return {
         "sdk": sdk,
         "watch": command,
@@ -102,7 +104,7 @@ def run(report):
         cpu = own["cpu"] + mine["supervisors"]["cpu"]
         met = cpu < 0.01 and own["threads"] <= 8 and own["megabytes"] <= 60
         report.target(who, _describe(own), "1%, 8 threads, 60 MB", met)
-    report.row("supervisor and standby", _describe(mine["supervisors"]))
+    report.row(f"supervisor, standby and {RELAYS} relays", _describe(mine["supervisors"]))
     report.stall(mine)
     report.peers(
         lambda peer: f"{_describe(peer)}, for the status of {peer.get('jobs', JOBS):,} jobs",

@@ -85,7 +85,7 @@ def cpu_seconds(pid):
 
 
 def supervisor_pids():
-    """The supervisor and standby of this measurement's home, which their arguments name."""
+    """The supervisor, standby and relays of this measurement's home, which their arguments name."""
     mark, pids = f"\0{os.environ['ASYNCJOBX_HOME']}/apps/".encode(), []
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):

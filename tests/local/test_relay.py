@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 from asyncjobx import AppState, Runner
 
 FLOOD = [str(number) for number in range(1, 40_001)]  # more than a pipe holds
+KERNEL = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
 
 
 def children(pid):
@@ -96,6 +98,32 @@ async def test_a_killed_relay_is_replaced(lab, others):
         status = await reader.wait(handle)
     assert status.state is (AppState.FAILED if others == 2 else AppState.SUCCEEDED)
     assert await lab.lines(handle, streams="stdout") == ["up", *FLOOD]
+
+
+@pytest.mark.skipif(KERNEL < [6, 4], reason="the relay does not splice there")
+async def test_a_relay_killed_amid_a_flood_loses_no_byte(lab):
+    handle = await started(lab, "while [ ! -e stop ]; do seq 40000; done; hold end")
+    log = lab.folder(handle) / "w.0.0.stdout"
+    for _ in range(10):
+        size = log.stat().st_size
+        await lab.until(lambda size=size: log.stat().st_size > size + 500_000)
+        await lab.kill(*(await lab.until(lambda: relays(lab, handle))))
+    Path("stop").touch()
+    await lab.until(lambda: list(filter(lab.is_alive, relays(lab, handle))))
+    Path("end").touch()
+    await lab.wait(handle)
+    flood, text = "".join(f"{line}\n" for line in FLOOD), log.read_text()
+    assert text.replace(flood, "") == "up\n"
+
+
+@pytest.mark.parametrize("patch", ["pass", "import os; del os.splice"], ids=["splice", "copy"])
+async def test_a_truncated_log_goes_on_from_its_start(lab, patch_supervisor, patch):
+    patch_supervisor(patch)
+    handle = await started(lab, "hold go; seq 40000")
+    os.truncate(lab.folder(handle) / "w.0.0.stdout", 0)
+    Path("go").touch()
+    await lab.wait(handle)
+    assert await lab.lines(handle) == FLOOD
 
 
 async def test_output_that_dies_with_its_relay_is_reported(lab):

@@ -18,8 +18,8 @@ from asyncjobx.builtin.local.records import owners
 from asyncjobx.builtin.local.store import Progress, read_progress
 from asyncjobx.builtin.local.sweep import Sweep
 
-# A sweep reports an app after this long, changed or not. Only one that is still watched is polled
-# and so comes back, which is how the others are forgotten.
+# A sweep reports an app after this long, changed or not. If it is still watched, its next poll
+# adds it again. That is how apps that nobody watches any more are forgotten.
 _LEASE = 90.0
 
 

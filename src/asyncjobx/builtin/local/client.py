@@ -1,4 +1,4 @@
-"""A Runner's line to its supervisor, which it starts when there is none."""
+"""A Runner's connection to its supervisor, which it starts when there is none."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
 
 # The first process exits at once, so the submitter has no child to reap. Empty modules stand in for
-# the two packages above this one, whose imports are slow.
+# the two packages above this one, whose imports are slow. `main` enables garbage collection again.
 _BOOTSTRAP = """
-import posix, sys
+import gc, posix, sys
 posix.fork() and posix._exit(0)
+gc.disable()
 for name, path in ("asyncjobx", sys.argv[1]), ("asyncjobx.builtin", sys.argv[1] + "/builtin"):
     sys.modules[name] = type(sys)(name)
     sys.modules[name].__path__ = [path]
@@ -45,16 +46,11 @@ class Client:
         self._connecting: asyncio.Task[_Connection] | None = None
 
     async def submit(self, message: bytes, secrets: Mapping[str, Mapping[str, str]]) -> Answer:
-        """Send an app, which will inherit this process's environment as it is now."""
+        """Send an app, which will inherit this process's environment."""
         connection = await self._connect()
-        # Comparing the raw values takes a microsecond; decoding them takes fifty.
-        environment = getattr(os.environ, "_data", os.environ)
-        if environment != connection.environment:
-            connection.environment = dict(environment)
-            connection.ask(journal.encode({"event": "environment", "values": dict(os.environ)}))
         if secrets:
             values = {role: dict(variables) for role, variables in secrets.items()}
-            connection.ask(journal.encode({"event": "secrets", "values": values}))
+            message = journal.encode({"event": "secrets", "values": values}) + message
         return await connection.ask(message)
 
     async def adopt(self, app_ids: list[str]) -> Answer:
@@ -77,7 +73,8 @@ class Client:
         return await asyncio.shield(self._connecting)
 
     async def _start(self) -> _Connection:
-        # Not in a thread if it can be helped: a burst of submits would starve that of the GIL.
+        # Run on the event loop if the disk is local: a worker thread would wait for the GIL
+        # during a burst of submits.
         ours, first, lock = await self._disk.read(f"{self._directory}/", _start_supervisor)
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
@@ -94,7 +91,7 @@ class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self.environment: dict[Any, Any] | None = None
+        self._environment: dict[str, str] | None = None
         self.closed = asyncio.Event()
         self._waiting: deque[asyncio.Future[Answer]] = deque()
         self._unsent: list[bytes] = []
@@ -112,7 +109,11 @@ class _Connection(asyncio.Protocol):
         return future
 
     def _send(self) -> None:
-        """One write for a turn's messages wakes the supervisor once."""
+        """One write for a loop iteration's messages wakes the supervisor only once."""
+        # Copying the environment is slow, so it is done once for all of these submits.
+        if (environment := _environment()) != self._environment:
+            self._environment = environment
+            self._unsent.insert(0, journal.encode({"event": "environment", "values": environment}))
         if not self.transport.is_closing():
             self.transport.write(b"".join(self._unsent))
         self._unsent.clear()
@@ -138,6 +139,11 @@ class _Connection(asyncio.Protocol):
             future.set_result(answer)
 
 
+def _environment() -> dict[str, str]:
+    """`os.environ.copy()` would raise if another thread removed a variable meanwhile."""
+    return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
+
+
 def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[bytes], str]:
     """Our end of its socket, its first process, and its lock file."""
     directory, owner_id = folder.removesuffix("/"), os.urandom(8).hex()
@@ -147,7 +153,7 @@ def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[byte
         for name in (owners.LOCKS, journal.CANCELS, layout.OUTCOMES, layout.OUTPUTS):
             os.makedirs(f"{directory}/{name}", exist_ok=True)
         os.close(os.open(lock, os.O_CREAT | os.O_WRONLY, 0o600))
-    env = {name: value for name, value in os.environ.copy().items() if name.startswith(_KEPT)}
+    env = {name: value for name, value in _environment().items() if name.startswith(_KEPT)}
     env[owners.MARKER] = owners.SUPERVISOR + owner_id
     utf8 = int(sys.getfilesystemencoding() == "utf-8")
     python = [sys.executable, "-I", "-S", "-X", f"utf8={utf8}", "-c", _BOOTSTRAP]

@@ -1,4 +1,4 @@
-"""Keeps file calls from stalling the event loop, without paying for a thread where none can."""
+"""Keeps file calls from stalling the event loop, and uses a thread only where they could."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 _LOCAL_FILE_SYSTEMS = frozenset(
     {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 )
-_TURN = 0.004  # seconds of calls after which other tasks get the loop
+_TIME_SLICE = 0.004  # seconds of calls after which other tasks get the loop
 
 
 class Disk:
@@ -35,7 +35,7 @@ class Disk:
         """`call(path, *arguments)`, which must be short."""
         if not self.is_quick(path):
             return await self.in_thread(call, path, *arguments)
-        if self._spent > _TURN:
+        if self._spent > _TIME_SLICE:
             async with self._queue:  # so that a thousand tasks do not all resume at once
                 await asyncio.sleep(0)
                 self._spent = 0.0

@@ -29,7 +29,7 @@ def load_library() -> Any:
 
 
 class NextEvent(asyncio.Future[None]):
-    """Cancelling it gives its watch back."""
+    """Cancelling it removes its watch."""
 
     __slots__ = ("inotify", "watch")
     inotify: Inotify
@@ -63,7 +63,7 @@ class Inotify:
         return watch
 
     def next_event(self, path: str, mask: int) -> NextEvent | None:
-        """The watch serves once, so a job that prints while its reader is busy makes no events."""
+        """The watch fires once, so a job that prints while its reader is busy makes no events."""
         event = NextEvent()
         if (watch := self.watch(path, mask | _ONCE, event.wake)) is None:
             return None

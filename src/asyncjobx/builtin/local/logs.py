@@ -24,7 +24,8 @@ from asyncjobx.plugins.contracts.logs import (
 )
 
 _CHUNK = 64 * 1024
-# So many reads wait in place, which gets a line out a third sooner. Others go idle, holding less.
+# Up to this many reads stay open while they wait, which delivers a line a third sooner. The rest
+# end with `LogIdle`, which takes less memory.
 _OPEN_WAITS = 16
 _STREAMS = {"stdout": Stream.STDOUT, "stderr": Stream.STDERR}
 

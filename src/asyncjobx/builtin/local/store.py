@@ -106,7 +106,7 @@ def request_cancel(directory: str, state: State, here: dict[str, str]) -> None:
                 os.link(f"{directory}/{state.app['id']}/{journal.JOURNAL}", request)
             except OSError:
                 raise error from None
-    owners.ring(state.owner, here)
+    owners.wake(state.owner, here)
 
 
 def delete(directory: str, app_id: str, uid: str) -> str | None:

@@ -1,4 +1,4 @@
-"""One polling loop for many conditions, for what no event tells."""
+"""One polling loop for all the conditions that no event reports."""
 
 from __future__ import annotations
 
@@ -73,6 +73,6 @@ def _check_all(entries: dict[Hashable, _Entry]) -> tuple[list[tuple[Hashable, _E
             if not entry[0]():
                 continue
         except OSError:
-            pass  # whoever is called will meet it too, and can report it
+            pass  # the callback's own read will get the same error, and can report it
         met.append((key, entry))
     return met, time.thread_time() - began

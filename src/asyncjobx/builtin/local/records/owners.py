@@ -17,7 +17,7 @@ MARKER = "ASYNCJOBX_LOCAL_RUN"
 """A variable that tells which attempt a process descends from, wherever it has moved."""
 SUPERVISOR = "supervisor:"
 """How the marker of a supervisor starts. A supervisor that a job started outlives that job."""
-DOORBELL = signal.SIGURG  # ignored by default, so it can harm nobody
+CANCEL_SIGNAL = signal.SIGURG  # ignored by default, so it cannot harm another process
 
 
 def marker_of(pid: int) -> str | None:
@@ -37,7 +37,7 @@ def this_host() -> Record:
 
 
 def is_here(owner: Record, here: Record) -> bool:
-    """Whether this host may judge the owner. A container has its own name, but the host's boot."""
+    """Whether the owner ran on this host. A container has its own name, but the host's boot id."""
     return bool(owner["host"] == here["host"] or (here["boot"] and owner["boot"] == here["boot"]))
 
 
@@ -51,7 +51,7 @@ def lock_path(directory: str, owner_id: str) -> str:
 
 
 def hold_lock(descriptor: int) -> None:
-    """Until the descriptor is closed, if the file system has locks."""
+    """Lock the file until the descriptor is closed, if the file system has locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     except OSError:
@@ -78,11 +78,11 @@ def is_gone(directory: str, owner: Record, here: Record) -> bool:
     return unlocked or bool(owner["boot"] != here["boot"])
 
 
-def ring(owner: Record, here: Record) -> None:
+def wake(owner: Record, here: Record) -> None:
     """Have the owner look for cancel requests now, and not at its next round."""
     if shares_pids(owner, here):
         for pid in owner["pids"]:
-            processes.send(pid, owner["clock"], DOORBELL)
+            processes.send(pid, owner["clock"], CANCEL_SIGNAL)
 
 
 def check(owner: Record) -> None:

@@ -1,4 +1,4 @@
-"""What a journal's records add up to. Does no I/O, and holds all the rules for retries."""
+"""What a journal's records add up to. It replays stored decisions, and does no I/O."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     Record = dict[str, Any]
 
 WAITING, STARTING, RUNNING, EXITED = range(4)
-LOST = "its supervisor was killed or the host restarted, so its outcome is lost"
 
 
 class Replica:
@@ -37,12 +36,11 @@ class Replica:
 
 
 class State:
-    """One app. `verdict` says how it will end, once that is known; `end` that it has."""
+    """One app. `verdict` is set once its outcome is known, and `end` once nothing of it runs."""
 
     verdict: Record | None = None
     end: Record | None = None
     first_launch: Record | None = None
-    lost: int | None = None  # a replica whose exit code nobody saw
     note = ""  # trouble that does not decide the outcome, such as a full disk
 
     def __init__(self, claim: Record, app: Record) -> None:
@@ -66,7 +64,8 @@ class State:
         self.unwanted: list[int] = []
         """Replicas to be stopped. The supervisor empties it."""
         self.retries = [0] * len(self.roles)
-        self._dropped: dict[int, set[int]] = {}  # by role: failed with no retry left
+        self.dropped: dict[int, set[int]] = {}
+        """By role, the replicas that it goes on without."""
 
     def apply(self, record: Record) -> None:
         event = record["event"]
@@ -84,21 +83,13 @@ class State:
         elif event == "exit":
             self._exit(record)
         elif event == "stop":
-            self._decide(record)
+            self._settle(record)
         elif event == "end":
             self.end = record
         elif event == "cleared":
             del self.after[record["app"]]
         elif event == "owner":
             self.owner = record["owner"]
-
-    def outcome(self) -> Record:
-        """How the app ends, given that nothing of it runs or is due."""
-        if self.verdict:
-            return self.verdict
-        if self.lost is not None:
-            return {"state": "FAILED", "replica": self.lost, "cause": LOST}
-        return {"state": "SUCCEEDED"}
 
     def _launch(self, record: Record) -> None:
         self.first_launch = self.first_launch or record
@@ -107,8 +98,6 @@ class State:
             new = self.replicas[index] = Replica(last.role, last.role_name, last.number)
             new.attempt, new.phase, new.launched = last.attempt + 1, STARTING, record["clock"]
             self.due.discard(index)
-            if self._dropped:
-                self._dropped.get(last.role, set()).discard(index)
 
     def _exit(self, record: Record) -> None:
         index = record["replica"]
@@ -116,32 +105,37 @@ class State:
         replica.phase, replica.code = EXITED, record["code"]
         if "error" in record:
             replica.error, replica.error_time = record["error"], record["error_time"]
-        if replica.code == 0 or replica.stopped:
-            return
-        if replica.code is None:
-            self.lost = index  # it may have succeeded, so the others may finish their work
-        else:
-            self._fail(index)
+        decision = record.get("decision") or self._first_release_decision(index)
+        if "restart" in decision:
+            self._stop(decision["restart"])
+            self.due.update(decision["restart"])
+            self.retries[replica.role] += 1
+            for dropped in self.dropped.values():
+                dropped.difference_update(decision["restart"])
+        elif "drop" in decision:
+            self.dropped.setdefault(replica.role, set()).add(index)
+        elif "verdict" in decision:
+            self._settle(decision["verdict"])
 
-    def _fail(self, index: int) -> None:
-        at = self.replicas[index].role
-        role = self.roles[at]
+    def _first_release_decision(self, index: int) -> Record:
+        """What an exit without a `decision` means, as the first release stored none.
+
+        This is part of the format. It must not change when the rules in `asyncjobx.gang` do.
+        """
+        replica = self.replicas[index]
+        if replica.code in (0, None) or replica.stopped:
+            return {}
+        at, role = replica.role, self.roles[replica.role]
         if self.retries[at] < role["max_retries"]:
-            self.retries[at] += 1
-            policy = role["retry_policy"]
-            again = [index]
-            if policy != "REPLICA":
-                whole = policy == "APPLICATION"
-                again = [i for i, other in enumerate(self.replicas) if whole or other.role == at]
-            self.due.update(again)
-            self._stop(again)
-            return
-        dropped = self._dropped.setdefault(at, set())
-        dropped.add(index)
-        if role["replicas"] - len(dropped) < role["min_replicas"]:
-            self._decide({"state": "FAILED", "replica": index})
+            if role["retry_policy"] == "REPLICA":
+                return {"restart": [index]}
+            whole = role["retry_policy"] == "APPLICATION"
+            return {"restart": [i for i, r in enumerate(self.replicas) if whole or r.role == at]}
+        if role["replicas"] - len(self.dropped.get(at, ())) > role["min_replicas"]:
+            return {"drop": True}
+        return {"verdict": {"state": "FAILED", "replica": index}}
 
-    def _decide(self, verdict: Record) -> None:
+    def _settle(self, verdict: Record) -> None:
         if self.verdict is None:
             self.verdict = verdict
             self.due.clear()

@@ -1,36 +1,38 @@
-"""An app in the hands of a supervisor. Every change is a record, applied and then journalled."""
+"""An app that a supervisor runs. It asks `asyncjobx.gang` what to do, and journals the answers."""
 
 from __future__ import annotations
 
 import os
+import re
 import time
 
 from asyncjobx.builtin.local.records import journal
-from asyncjobx.builtin.local.records.state import STARTING
-from asyncjobx.builtin.local.supervisor import spawning
+from asyncjobx.builtin.local.records.state import EXITED
+from asyncjobx.gang import ERROR_FILE_ENV, Drop, End, Gang, Restart, RoleRules, read_error_file
 from asyncjobx.gang.processes import clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record, State
-    from asyncjobx.builtin.local.supervisor.relay_client import Relays
+    from asyncjobx.builtin.local.records.state import Record, Replica, State
+
+_LOST = "its supervisor was killed or the host restarted, so its outcome is lost"
+_MACRO = re.compile(r"\$\{(img_root|app_id|replica_id|rank0_env)\}")
 
 
 class Run:
     """One attempt of one replica, until the last of its processes is gone."""
 
     exited = False
-    is_child = True  # else its exit has to be polled for, and its code cannot be learnt
+    is_child = True  # if not, its exit has to be polled for, and its code cannot be learnt
     strays_escape = False  # its orphans may have gone to another process than our reaper
 
     def __init__(self, app: App, index: int) -> None:
-        replica = app.state.replicas[index]
         self.app = app
         self.index = index
-        self.pid, self.launched, self.seen = replica.pid, replica.launched, replica.seen
-        self.marker = spawning.marker(app.state, index)
+        self.replica = replica = app.state.replicas[index]
+        self.pid, self.seen = replica.pid, replica.seen
+        self.marker = f"{app.state.token}.{index}.{replica.attempt}"
         self.stem = replica.file_stem(replica.attempt)
-        self.grace: float = app.state.request["grace_period"]
 
 
 class App:
@@ -46,6 +48,9 @@ class App:
         self.runs: dict[int, Run] = {}
         self.starting: dict[int, str] = {}
         """The programs of the replicas that are launched, and have yet to be spawned."""
+        self.gang = _restore_gang(state)
+        if self.gang.end:  # the first release stored no verdict with the last exit
+            self.stop(**_verdict(self.gang.end))
 
     def record(self, record: Record) -> None:
         self.state.apply(record)
@@ -56,72 +61,78 @@ class App:
             self.record({"event": "note", "text": text})
 
     def stop(self, state: str, cause: str = "", replica: int | None = None) -> None:
-        """Settle how the app ends, unless that is settled."""
+        """Set how the app ends, unless it already has a verdict."""
         if not (self.state.verdict or self.state.end):
             self.record({"event": "stop", "state": state, "cause": cause, "replica": replica})
             self.starting.clear()
 
+    def time_is_up(self) -> None:
+        if end := self.gang.time_passed(float("inf")):
+            self.stop(**_verdict(end))
+
     def exited(self, run: Run, code: int | None) -> None:
+        """The exit and its decision are one record, so no crash can come between them."""
         run.exited = True
-        record = {"event": "exit", "replica": run.index, "code": code}
+        record: Record = {"event": "exit", "replica": run.index, "code": code}
         if code != 0:
-            record |= spawning.error_report(self.state, self.state.replicas[run.index], self.logs)
+            text, written = read_error_file(self.error_file(run))
+            record |= {"error": text, "error_time": written} if text else {}
+        if not run.replica.stopped and (decision := self._decide(run.index, code)):
+            record["decision"] = decision
         self.record(record)
         if code and not self.state.note and _is_full(self.writer.folder):
             self.note(f"the disk that holds {self.writer.folder} is full")
 
-    def launch_if_ready(self) -> None:
-        state = self.state
-        if state.due and not state.after and state.due.isdisjoint(self.runs):
-            indexes = sorted(state.due)
-            if self.find_programs(indexes):
-                times = {"time": time.time(), "clock": clock()}
-                self.record({"event": "launch", "replicas": indexes, **times})
-
-    def find_programs(self, indexes: list[int]) -> bool:
-        """For all of the replicas before any starts; otherwise the app fails."""
-        if self.environment is None:
-            self.stop("FAILED", "its supervisor was lost before it could start", indexes[0])
-            return False
-        for index in indexes:
-            try:
-                replica = self.state.replicas[index]
-                self.starting[index] = spawning.find_program(self.state, replica, self.environment)
-            except (OSError, *journal.MALFORMED) as error:
-                self._cannot_start(index, error)
-                return False
-        return True
-
-    def spawn_next(self, relays: Relays) -> Run | None:
-        index = next(iter(self.starting))
-        program = self.starting.pop(index)
-        if self.state.replicas[index].phase != STARTING:
-            return None
-        run = Run(self, index)
-        try:
-            spawning.make_output_folder(self.state.claim["outputs"])
-            fields = relays.spawn(run, lambda files: spawning.spawn(self, index, program, files))
-        except (OSError, *journal.MALFORMED) as error:
-            self._cannot_start(index, error)
-            return None
-        run.pid, run.seen = fields["pid"], clock()
-        self.record({"event": "spawn", "replica": index, **fields, "clock": run.seen})
-        self.runs[index] = run
-        return run
-
     def end_if_over(self) -> None:
-        state = self.state
-        if not (self.runs or self.starting or state.due or state.end):
-            self.record({**state.outcome(), "event": "end", "time": time.time()})
+        if (verdict := self.state.verdict) and not (self.runs or self.starting or self.state.end):
+            self.record({**verdict, "event": "end", "time": time.time()})
 
-    def _cannot_start(self, index: int, error: Exception) -> None:
-        program = self.state.roles[self.state.replicas[index].role]["command"][:1]
-        why = getattr(error, "strerror", None) or f"the request is malformed ({error!r})"
-        if self.secrets and not isinstance(error, OSError):
-            why = "the request is malformed"  # the error may quote a secret
-        if isinstance(error, FileNotFoundError) and error.filename and os.path.isdir(self.logs):
-            why = "the interpreter that it names does not exist"
-        self.stop("FAILED", f"cannot start {' '.join(map(repr, program))}: {why}", index)
+    def fill(self, text: str, replica: Replica) -> str:
+        """Replace the macros in a text of the replica's role."""
+        if "${" not in text:
+            return text
+        values = {**self.state.roles[replica.role]["macros"], "replica_id": str(replica.number)}
+        return _MACRO.sub(lambda macro: values[macro[1]], text)
+
+    def error_file(self, run: Run) -> str:
+        role = self.state.roles[run.replica.role]
+        if own := role["env"].get(ERROR_FILE_ENV):
+            return os.path.join(role["cwd"], self.fill(own, run.replica))
+        return f"{self.logs}/{run.stem}.error.json"
+
+    def _decide(self, index: int, code: int | None) -> Record | None:
+        step: Restart | Drop | End | None
+        if code:
+            launch = self.state.first_launch
+            step = self.gang.failed(index, clock() - launch["clock"] if launch else 0.0)
+        else:
+            step = self.gang.succeeded(index) if code == 0 else self.gang.lost(index)
+        if isinstance(step, Restart):
+            return {"restart": step.replicas}
+        if isinstance(step, End):
+            return {"verdict": _verdict(step)}
+        return {"drop": True} if step else None
+
+
+def _verdict(end: End) -> Record:
+    is_lost = end.failed is not None and end.cause  # of the steps that we ask for, only it has both
+    return {"state": end.state, "replica": end.failed, "cause": _LOST if is_lost else end.cause}
+
+
+def _restore_gang(state: State) -> Gang:
+    """A `Gang` that knows what the journal has decided so far."""
+    roles = [
+        RoleRules(role["replicas"], role["min_replicas"], role["max_retries"], role["retry_policy"])
+        for role in state.roles
+    ]
+    gang = Gang(roles, state.request["time_limit"], state.retries)
+    dropped = set().union(*state.dropped.values())
+    for index in dropped:
+        gang.apply(Drop(index))
+    for index, replica in enumerate(state.replicas):
+        if replica.phase == EXITED and index not in state.due and index not in dropped:
+            (gang.succeeded if replica.code == 0 else gang.lost)(index)
+    return gang
 
 
 def _is_full(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""The supervisor's end of the socket to its Runner: lines of JSON, each answered in turn."""
+"""The supervisor's end of the socket to its Runner: lines of JSON, answered in order."""
 
 from __future__ import annotations
 

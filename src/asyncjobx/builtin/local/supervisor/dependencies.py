@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from asyncjobx.builtin.local.records import journal, layout, owners
-from asyncjobx.builtin.local.supervisor import recovery
 from asyncjobx.gang.processes import clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from asyncjobx.builtin.local.records.state import Record
     from asyncjobx.builtin.local.supervisor.app import App
-    from asyncjobx.builtin.local.supervisor.engine import Engine
 
 _PAUSE = 0.1
 
 
 class Dependencies:
-    """The ends of this supervisor's apps are told; the journals of the others are polled."""
+    """The engine reports the ends of its own `apps`. The journals of other apps are polled."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(
+        self, directory: str, owner: Record, apps: dict[str, App], touch: Callable[[App], None]
+    ) -> None:
         self.next_poll = float("inf")
-        self._engine = engine
+        self._directory = directory
+        self._owner = owner
+        self._apps = apps
+        self._touch = touch
         self._waiting: dict[str, tuple[str, dict[App, None]]] = {}  # by the awaited app's token
 
     def add(self, app: App) -> None:
         for app_id, token in app.state.after.items():
             self._waiting.setdefault(token, (app_id, {}))[1][app] = None
-            if token not in self._engine.apps:
+            if token not in self._apps:
                 self.next_poll = min(self.next_poll, clock() + _PAUSE)
 
     def ended(self, app: App, state: str) -> None:
@@ -36,18 +42,18 @@ class Dependencies:
                     del self._waiting[token]
         self._release(app.state.token, state)
 
-    def poll(self) -> None:
-        began, engine = clock(), self._engine
-        foreign = [(t, app_id) for t, (app_id, _) in self._waiting.items() if t not in engine.apps]
+    def poll(self, adopt: Callable[[str], None]) -> None:
+        began = clock()
+        foreign = [(t, app_id) for t, (app_id, _) in self._waiting.items() if t not in self._apps]
         for token, app_id in foreign:
             try:
-                state = journal.load(f"{engine.directory}/{app_id}")
+                state = journal.load(f"{self._directory}/{app_id}")
                 if state is None or state.token != token:
-                    self._release(token, layout.deleted_outcome(engine.directory, token))
+                    self._release(token, layout.deleted_outcome(self._directory, token))
                 elif state.end:
                     self._release(token, state.end["state"])
-                elif owners.is_gone(engine.directory, state.owner, engine.owner):
-                    recovery.adopt(engine, app_id)
+                elif owners.is_gone(self._directory, state.owner, self._owner):
+                    adopt(app_id)
             except OSError:
                 continue
             except (journal.DamagedError, *journal.MALFORMED):
@@ -61,6 +67,6 @@ class Dependencies:
             if state == "SUCCEEDED":
                 app.record({"event": "cleared", "app": app_id})
             else:
-                what = f"ended {state}" if state else "was deleted"
-                app.stop("CANCELLED", f"{app_id}, which it was to run after, {what}")
-            self._engine.touch(app)
+                fate = f"ended {state}" if state else "was deleted"
+                app.stop("CANCELLED", f"{app_id}, which it was to run after, {fate}")
+            self._touch(app)

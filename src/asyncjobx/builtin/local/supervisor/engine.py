@@ -1,4 +1,4 @@
-"""Moves a supervisor's apps on: spawns, reaps, retries, cancels and ends them."""
+"""Drives a supervisor's apps: spawns, reaps, cancels and ends them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import heapq
 import os
 
 from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.supervisor import recovery, spawning
 from asyncjobx.builtin.local.supervisor.dependencies import Dependencies
 from asyncjobx.builtin.local.supervisor.relay_client import Relays
 from asyncjobx.builtin.local.supervisor.stopping import Stopper
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from asyncjobx.builtin.local.supervisor.app import App, Run
     from asyncjobx.builtin.local.supervisor.environments import Environments
 
-_ROUND = 1.0  # between looks for other hosts' cancel requests, and tries at a full disk
+_ROUND = 1.0  # seconds between checks for other hosts' cancel requests, and retries of writes
 _ADOPTED_PAUSE = 0.1
 _NEVER = float("inf")
 
@@ -35,7 +36,7 @@ class Engine:
         self.relays = Relays(self._finished, lambda run: self.touch(run.app))
         self._running: dict[int, Run] = {}
         self._stopper = Stopper(self._running, reaper)
-        self._dependencies = Dependencies(self)
+        self._dependencies = Dependencies(directory, owner, self.apps, self.touch)
         self._touched: dict[App, None] = {}
         self._unwritten: dict[App, None] = {}
         self._deadlines: list[tuple[float, str]] = []
@@ -55,6 +56,10 @@ class Engine:
                 if not run.is_child:
                     self._next_adopted_poll = self._next_round = 0.0
         self.touch(app)
+
+    def adopt(self, app_id: str) -> None:
+        if app := recovery.adopt(self.directory, self.owner, app_id):
+            self.add(app)
 
     def touch(self, app: App) -> None:
         """Have `advance` look at an app."""
@@ -81,12 +86,12 @@ class Engine:
             self._unwritten.clear()
         while self._deadlines and self._deadlines[0][0] <= now:
             if app := self.apps.get(heapq.heappop(self._deadlines)[1]):
-                limit = app.state.request["time_limit"]
-                self._stop(app, "FAILED", f"the app ran past its time limit of {limit:g} s")
+                app.time_is_up()
+                self.touch(app)
         if now >= self._next_adopted_poll:
             self._poll_adopted()
         if now >= self._dependencies.next_poll:
-            self._dependencies.poll()
+            self._dependencies.poll(self.adopt)
         if now >= self._stopper.next_sweep:
             self.sweep()
 
@@ -97,7 +102,8 @@ class Engine:
     def take_cancels(self) -> None:
         for token in journal.names(f"{self.directory}/{journal.CANCELS}"):
             if app := self.apps.get(token):
-                self._stop(app, "CANCELLED", "")
+                app.stop("CANCELLED")
+                self.touch(app)
                 if app.writer.flush(announce=False):
                     journal.remove(f"{self.directory}/{journal.CANCELS}/{token}")
 
@@ -106,7 +112,7 @@ class Engine:
             pid, code = exited
             if (run := self._running.get(pid)) and run.is_child:
                 self._exited(run, code)
-            if _PEEK:  # only now: were we killed before, the standby would find the code
+            if _PEEK:  # last, so that the standby finds the code if we are killed before this
                 os.waitpid(pid, 0)
 
     def advance(self) -> None:
@@ -120,20 +126,20 @@ class Engine:
 
     def _advance(self, app: App) -> None:
         state = app.state
-        app.launch_if_ready()
+        spawning.launch_if_ready(app)
         # A launch that is not on disk could be repeated by whoever takes over.
         if app.starting and app.writer.flush():
             while app.starting:
-                if run := app.spawn_next(self.relays):
+                if run := spawning.spawn_next(app, self.relays):
                     self._running[run.pid] = run
                     app.writer.flush(announce=False)
         while state.unwanted:
             index = state.unwanted.pop()  # after a replay, it may be meant for an earlier attempt
             if index in app.runs and state.replicas[index].stopped:
                 self._stopper.stop(app.runs[index])
-        if state.request["time_limit"] and state.first_launch and state.token not in self._timed:
+        if app.gang.time_limit and state.first_launch and state.token not in self._timed:
             self._timed.add(state.token)
-            deadline = state.first_launch["clock"] + state.request["time_limit"]
+            deadline = state.first_launch["clock"] + app.gang.time_limit
             heapq.heappush(self._deadlines, (deadline, state.token))
         app.end_if_over()
         if not app.writer.flush():
@@ -141,12 +147,6 @@ class Engine:
             app.writer.summarize(*_outcome(state))
         elif state.end:
             self._forget(app, state.end["state"])
-
-    def _stop(self, app: App, state: str, cause: str) -> None:
-        # An app whose replicas have all ended keeps its own outcome.
-        if app.state.due or app.starting or not all(run.exited for run in app.runs.values()):
-            app.stop(state, cause)
-            self.touch(app)
 
     def _exited(self, run: Run, code: int | None) -> None:
         app = run.app
@@ -186,7 +186,7 @@ class Engine:
 
 
 def _outcome(state: State) -> list[object]:
-    """How an app has ended, in brief: its state, and the replica that failed with its code."""
+    """For `Writer.summarize`: the final state, and the replica that failed with its code."""
     if not (end := state.end):
         return []
     index = end.get("replica")

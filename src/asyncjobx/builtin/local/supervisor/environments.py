@@ -1,4 +1,4 @@
-"""Environments and secrets, kept where the standby finds them and nobody else does."""
+"""Keeps environments and secrets in a file that only the supervisor and its standby have."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Environments:
-    """A file without a name, as environments hold secrets. A key is `[offset, length]`."""
+    """The file has no name, because environments hold secrets. A key is `[offset, length]`."""
 
     def __init__(self) -> None:
         self.in_memory = False

@@ -8,7 +8,7 @@ import time
 
 from asyncjobx.builtin.local.records import journal, layout
 from asyncjobx.builtin.local.records.state import State
-from asyncjobx.builtin.local.supervisor import recovery, spawning
+from asyncjobx.builtin.local.supervisor import spawning
 from asyncjobx.builtin.local.supervisor.app import App
 
 TYPE_CHECKING = False
@@ -25,8 +25,11 @@ class Intake:
         self._environment_key: list[int] | None = None
         self._secrets: Record = {}
 
-    def handle(self, line: bytes) -> Record:
-        """The answer: `problem` and `detail`, the `uid` of an earlier submit, or else nothing."""
+    def handle(self, line: bytes) -> Record | None:
+        """The answer has `problem` and `detail`, the `uid` of an earlier submit, or nothing.
+
+        Secrets and environments are for the apps that follow them, and get no answer.
+        """
         try:
             message = json.loads(line)
             if message["event"] == "app":
@@ -37,18 +40,19 @@ class Intake:
             elif message["event"] == "environment":
                 self._environment = message["values"]
                 self._environment_key = self._environments.store(self._environment)
-            elif message["event"] == "adopt":
+            else:
                 for app_id in message["ids"]:
-                    recovery.adopt(self._engine, app_id)
+                    self._engine.adopt(app_id)
                 # The Runner reads the journals next, and must find those ended that are over.
                 self._engine.sweep()
                 self._engine.relays.wait_until_drained()
                 self._engine.advance()
+                return {}
         except OSError as error:
             return {"problem": "disk", "detail": str(error)}
         except journal.MALFORMED as error:
             return {"problem": "usage", "detail": f"the request is malformed ({error!r})"}
-        return {}
+        return None
 
     def _submit(self, message: Record, line: bytes, secrets: Record) -> Record:
         folder = f"{self._engine.directory}/{message['id']}"
@@ -69,7 +73,7 @@ class Intake:
         return {"uid": earlier.token} if same else {"problem": "exists"}
 
     def _claim(self, folder: str, message: Record, line: bytes, secrets: Record) -> Record | None:
-        """None once the app is ours, else what to answer if no app has the id."""
+        """Returns None on success, or else the answer to give unless an earlier app has the id."""
         engine, request = self._engine, message["request"]
         _check(request)
         claim: Record = {
@@ -95,7 +99,7 @@ class Intake:
         if request["log_dir"]:
             if journal.names(folder):
                 return taken
-            claim["logs"] = spawning.make_log_folder(request["log_dir"], message["id"])
+            claim["logs"] = _make_log_folder(request["log_dir"], message["id"])
         app, claimed = App(folder, state, self._environment), False
         if secrets:
             app.secrets, in_memory = secrets, self._environments.in_memory
@@ -106,7 +110,7 @@ class Intake:
                 draft = _place(
                     layout.workspace_folder(engine.directory, message["draft"]), workspace
                 )
-            app.launch_if_ready()
+            spawning.launch_if_ready(app)
             claimed = app.writer.claim(journal.encode(claim) + line + b"\n", engine.owner["id"])
         finally:
             if not claimed and claim.get("secrets"):
@@ -119,6 +123,19 @@ class Intake:
             return taken
         engine.add(app)
         return None
+
+
+def _make_log_folder(log_dir: str, app_id: str) -> str:
+    """The folder is always new, so the logs of an earlier app with this id stay as they are."""
+    os.makedirs(log_dir, exist_ok=True)
+    folder, count = os.path.join(log_dir, app_id), 1
+    while True:
+        try:
+            os.mkdir(folder)
+            return folder
+        except FileExistsError:
+            count += 1
+            folder = os.path.join(log_dir, f"{app_id}~{count}")
 
 
 def _place(draft: str, folder: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import signal
@@ -21,6 +22,8 @@ _MESSAGES_PER_TURN = 8  # exits wait no longer than this many spawns
 
 def main(directory: str, owner_id: str) -> None:
     """Called in a detached process whose standard input is the Runner's socket."""
+    gc.freeze()  # a collection would copy the pages that our forks share
+    gc.enable()
     socket, lock = os.dup(0), owners.lock_path(directory, owner_id)
     _reset_inheritance(lock)
     owners.hold_lock(os.open(lock, os.O_RDWR))
@@ -36,7 +39,8 @@ def main(directory: str, owner_id: str) -> None:
         os.close(socket)  # the Runner must notice the supervisor's death
         if _stand_by(supervisor, is_reaper):
             return
-        recovery.take_over(engine, inherited=is_reaper)
+        for app in recovery.take_over(directory, owner_id, environments, inherited=is_reaper):
+            engine.add(app)
         _serve(engine, None, None)
     if not os.fstat(2).st_size:  # else it holds a traceback
         journal.remove(lock)
@@ -69,7 +73,7 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, owners.DOORBELL):
+    for number in (signal.SIGCHLD, owners.CANCEL_SIGNAL):
         signal.signal(number, lambda *_: None)
     engine.reap()
     busy_at = clock()
@@ -93,13 +97,14 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
         if signals in ready:
             numbers = os.read(signals, 65536)
             engine.reap()
-            if owners.DOORBELL in numbers:
+            if owners.CANCEL_SIGNAL in numbers:
                 engine.take_cancels()
         if channel and intake:
             if channel.descriptor in ready:
                 channel.receive()
             for line in channel.lines[:_MESSAGES_PER_TURN]:
-                channel.reply(intake.handle(line))
+                if (answer := intake.handle(line)) is not None:
+                    channel.reply(answer)
                 busy_at = clock()
             del channel.lines[:_MESSAGES_PER_TURN]
             channel.flush()  # before the spawns, so that the Runner works meanwhile

@@ -17,14 +17,17 @@ from asyncjobx.gang import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.builtin.local.supervisor.engine import Engine
+    from asyncjobx.builtin.local.records.state import Record
+    from asyncjobx.builtin.local.supervisor.environments import Environments
 
 
-def take_over(engine: Engine, *, inherited: bool) -> None:
-    """As the standby, go on with the apps of the supervisor that was its child."""
-    apps, owner_id = [], engine.owner["id"]
-    for name in journal.names(engine.directory):
-        folder = f"{engine.directory}/{name}"
+def take_over(
+    directory: str, owner_id: str, environments: Environments, *, inherited: bool
+) -> list[App]:
+    """For a standby: the apps of its dead supervisor, whose jobs it may have `inherited`."""
+    apps = []
+    for name in journal.names(directory):
+        folder = f"{directory}/{name}"
         if name.startswith(f"{journal.DRAFT}{owner_id}-"):
             journal.discard_draft(folder)
         try:
@@ -35,58 +38,57 @@ def take_over(engine: Engine, *, inherited: bool) -> None:
         if state and not state.end and state.owner["id"] == owner_id:
             apps.append(app := App(folder, state, None))
             if state.claim["owner"]["id"] == owner_id:
-                _restore_environment(app, engine)
+                _restore_environment(app, environments)
     children = _settled_children(owner_id) if inherited else set()
     unknown = children - {r.pid for app in apps for r in app.state.replicas if r.phase == RUNNING}
-    for app in sorted(apps, key=_launch_time):
+    apps.sort(key=_launch_time)
+    for app in apps:
         if inherited and app.environment is not None:
             _resume_launch(app, unknown)
         else:
             _search_for_launched(app)
         _restore_runs(app, children, visible=True)
-        engine.add(app)
+    return apps
 
 
-def adopt(engine: Engine, app_id: str) -> None:
+def adopt(directory: str, owner: Record, app_id: str) -> App | None:
     """Become the owner of an unfinished app, if its supervisor and standby are both gone."""
-    folder = f"{engine.directory}/{app_id}"
+    folder = f"{directory}/{app_id}"
     try:
         descriptor = os.open(f"{folder}/{journal.JOURNAL}", os.O_RDWR)
     except FileNotFoundError:
-        return
+        return None
     try:
-        owners.hold_lock(descriptor)  # against other adopters
+        owners.hold_lock(descriptor)  # so that only one supervisor adopts it
         state = journal.load(folder)
-        if not state or state.end or state.token in engine.apps:
-            return
+        if not state or state.end or not owners.is_gone(directory, state.owner, owner):
+            return None
         former = state.owner
-        if not owners.is_gone(engine.directory, former, engine.owner):
-            return
-        app, visible = App(folder, state, None), owners.shares_pids(former, engine.owner)
+        app, visible = App(folder, state, None), owners.shares_pids(former, owner)
         if not visible:
-            state.request["time_limit"] = None  # it was counted on another boot's clock
+            app.gang.time_limit = None  # it was counted on another boot's clock
         _search_for_launched(app)
         _restore_runs(app, set(), visible=visible)
         if state.after:
-            app.stop("FAILED", "its supervisor was lost before it could start")
-        app.record({"event": "owner", "owner": engine.owner})
+            app.stop("FAILED", spawning.NEVER_STARTED)
+        app.record({"event": "owner", "owner": owner})
         app.end_if_over()
         if not app.writer.flush():
             raise OSError(f"cannot write to {folder}/{journal.JOURNAL}")
-        journal.remove(owners.lock_path(engine.directory, former["id"]))
-        engine.add(app)
+        journal.remove(owners.lock_path(directory, former["id"]))
+        return app
     except journal.DamagedError:
-        return
+        return None
     finally:
         os.close(descriptor)
 
 
-def _restore_environment(app: App, engine: Engine) -> None:
+def _restore_environment(app: App, environments: Environments) -> None:
     """An app whose secrets are lost gets no environment, so that nothing starts without them."""
     claim = app.state.claim
-    secrets = engine.environments.load(claim["secrets"]) if "secrets" in claim else {}
+    secrets = environments.load(claim["secrets"]) if "secrets" in claim else {}
     if secrets is not None:
-        app.environment, app.secrets = engine.environments.load(claim["environment"]), secrets
+        app.environment, app.secrets = environments.load(claim["environment"]), secrets
 
 
 def _starting(app: App) -> list[int]:
@@ -98,7 +100,7 @@ def _launch_time(app: App) -> float:
 
 
 def _settled_children(owner_id: str) -> set[int]:
-    """Our children but for relays, once one that was being spawned has stopped looking like us."""
+    """Our children, without relays. A child has our marker until its `exec`, so wait for that."""
     while True:
         children = {
             p for p in processes.children(os.getpid()) if processes.name_of(p) != relay.NAME
@@ -112,7 +114,7 @@ def _resume_launch(app: App, unknown: set[int]) -> None:
     """Each spawn is journalled before the next, so at most one child has no record."""
     if not (indexes := _starting(app)):
         return
-    marker = spawning.marker(app.state, indexes[0])
+    marker = Run(app, indexes[0]).marker
     earliest = app.state.replicas[indexes[0]].launched - processes.RESOLUTION
     candidates = [
         (found == marker, -process.born, pid)
@@ -126,7 +128,7 @@ def _resume_launch(app: App, unknown: set[int]) -> None:
     if candidates:
         _spawned(app, indexes.pop(0), max(candidates)[2])
     if indexes:
-        app.find_programs(indexes)
+        spawning.find_programs(app, indexes)
 
 
 def _search_for_launched(app: App) -> None:
@@ -136,10 +138,11 @@ def _search_for_launched(app: App) -> None:
     youngest_first = sorted(processes.table().items(), key=lambda item: -item[1].born)
     leaders = {owners.marker_of(pid): pid for pid, p in youngest_first if p.session == pid}
     for index in indexes:
-        if pid := leaders.get(spawning.marker(app.state, index)):
+        run = Run(app, index)
+        if pid := leaders.get(run.marker):
             _spawned(app, index, pid)
         else:
-            app.record({"event": "exit", "replica": index, "code": None})
+            app.exited(run, None)
 
 
 def _spawned(app: App, index: int, pid: int) -> None:

@@ -13,36 +13,43 @@ It sends every supervisor lists of `[KIND, MARKER, ERRNO]`.
 
 from __future__ import annotations
 
-import _socket
 import errno
+import fcntl
 import gc
 import os
+import re
 import select
 import signal
 import sys
+import termios
 
 from asyncjobx.builtin.local.records import journal
 from asyncjobx.gang.processes import clock, set_name
 
-NAME = b"asyncjobx-relay"  # as a fork, it has its supervisor's marker and arguments
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from socket import socket as Socket
+
+NAME = b"asyncjobx-relay"  # tells it from its supervisor, whose marker and arguments it has
 CLOSED, DRAINED, TROUBLE = "closed", "drained", "trouble"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 SPARE_DESCRIPTORS = 64  # for open log files and connections
 MAX_MESSAGE = 32 * 1024
 _OPEN_FILES = 32
 _NOTICES_PER_MESSAGE = 200
-_BUFFER = 1 << 20  # the most that a pipe holds, so one read empties it
 _RETRY = 0.5
-_LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_LOG_FLAGS = os.O_WRONLY | os.O_CREAT  # `splice` refuses O_APPEND
 
 
-def is_same_user(connection: _socket.socket) -> bool:
+def is_same_user(connection: Socket) -> bool:
     """An abstract socket has no permissions, so each end checks the other."""
-    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    import socket
+
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return memoryview(credentials).cast("I")[1] == os.geteuid()
 
 
-def main(listener: _socket.socket, descriptor_limit: int) -> None:
+def main(listener: Socket, descriptor_limit: int) -> None:
     """Run in a fork of the supervisor. Never returns."""
     try:
         import resource
@@ -66,7 +73,7 @@ def main(listener: _socket.socket, descriptor_limit: int) -> None:
 class _Stream:
     """One pipe and its log file."""
 
-    backlog = b""  # what a full disk has refused
+    backlog = b""  # read from the pipe, and not yet in the log
     trouble = 0
 
     def __init__(self, pipe: int, marker: str, folder: str, logs: str, name: str) -> None:
@@ -87,16 +94,18 @@ class _Stream:
 
 
 class _Relay:
-    def __init__(self, listener: _socket.socket) -> None:
+    def __init__(self, listener: Socket) -> None:
         self._listener = listener
         self._poller = select.epoll()
         self._poller.register(listener.fileno(), select.EPOLLIN)
-        self._connections: dict[int, tuple[_socket.socket, list[tuple[str, str, int]]]] = {}
+        self._connections: dict[int, tuple[Socket, list[tuple[str, str, int]]]] = {}
         self._streams: dict[int, _Stream] = {}
         self._attempts: dict[str, list[_Stream]] = {}
         self._files: dict[_Stream, int] = {}
         self._paused: list[_Stream] = []
-        self._buffer = memoryview(bytearray(_BUFFER))
+        # Before Linux 6.4, `splice` caused no inotify event, so followers would not wake up.
+        release = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+        self._can_splice = hasattr(os, "splice") and release >= [6, 4]
 
     def serve(self) -> None:
         self._accept()
@@ -105,9 +114,10 @@ class _Relay:
             timeout = 0.01 if self._send_notices() else _RETRY if self._paused else -1
             for descriptor, events in self._poller.poll(timeout, 64):
                 if stream := self._streams.get(descriptor):
-                    self._copy(stream)
-                    if events & select.EPOLLHUP and descriptor in self._streams:
-                        self._copy(stream)  # finds the end now, and so saves a round
+                    if events & select.EPOLLIN:
+                        self._copy(stream)
+                    if events & select.EPOLLHUP and not stream.backlog:
+                        self._close(stream)
                 elif descriptor in self._connections:
                     self._receive(descriptor)
                 elif descriptor == self._listener.fileno():
@@ -117,12 +127,11 @@ class _Relay:
                 self._resume()
 
     def _accept(self) -> None:
-        descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
-        connection = _socket.socket(fileno=descriptor)
+        connection, _ = self._listener.accept()
         if is_same_user(connection):
             connection.setblocking(False)
-            self._connections[descriptor] = connection, []
-            self._poller.register(descriptor, select.EPOLLIN)
+            self._connections[connection.fileno()] = connection, []
+            self._poller.register(connection, select.EPOLLIN)
         else:
             connection.close()
 
@@ -138,7 +147,7 @@ class _Relay:
             return
         marker, *fields = os.fsdecode(message).split("\0")
         if not fields:
-            for stream in self._attempts.get(marker, [])[:]:
+            for stream in self._attempts.get(marker, []):
                 self._copy(stream)
             self._notify(DRAINED, marker)
             return
@@ -146,48 +155,63 @@ class _Relay:
         for pipe, name in zip(memoryview(attached[0][2]).cast("i"), names, strict=True):
             stream = self._streams[pipe] = _Stream(pipe, marker, folder, logs, name)
             self._attempts.setdefault(marker, []).append(stream)
-            os.set_blocking(pipe, False)
             self._poller.register(pipe, select.EPOLLIN)
 
     def _copy(self, stream: _Stream) -> None:
-        if stream.backlog:
+        """Move what the pipe holds now into the log."""
+        count = int.from_bytes(fcntl.ioctl(stream.pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+        if stream.backlog or not count or (self._can_splice and self._splice(stream, count)):
             return
         try:
-            count = os.readv(stream.pipe, [self._buffer])
+            os.set_blocking(stream.pipe, False)
+            stream.backlog = os.read(stream.pipe, count)
         except BlockingIOError:
             return
-        if not count:
-            self._close(stream)
-        elif not self._write(stream, self._buffer[:count]):
+        if not self._write(stream):
             # The job waits once its pipe is full, and so loses nothing.
             self._poller.unregister(stream.pipe)
             self._paused.append(stream)
 
+    def _splice(self, stream: _Stream, count: int) -> bool:
+        """The bytes go straight from the pipe to the file, so killing the relay loses none."""
+        try:
+            log = self._log_end(stream)
+            return os.splice(stream.pipe, log, count, flags=os.SPLICE_F_NONBLOCK) == count
+        except OSError:
+            return False  # `_write` reports the error, unless the file system only lacks `splice`
+
+    def _log_end(self, stream: _Stream) -> int:
+        """The log's descriptor, positioned at its end even if somebody has truncated it."""
+        if stream not in self._files:
+            if len(self._files) >= _OPEN_FILES:
+                self._close_file(next(iter(self._files)))
+            self._files[stream] = stream.open_log()
+        os.lseek(self._files[stream], 0, os.SEEK_END)
+        return self._files[stream]
+
     def _resume(self) -> None:
         paused, self._paused = self._paused, []
         for stream in paused:
-            if self._write(stream, memoryview(stream.backlog)):
+            if self._write(stream):
                 self._poller.register(stream.pipe, select.EPOLLIN)
             else:
                 self._paused.append(stream)
 
-    def _write(self, stream: _Stream, data: memoryview) -> bool:
-        """False if the disk is full. After any other error the data is dropped."""
+    def _write(self, stream: _Stream) -> bool:
+        """Write the backlog. False if the disk is full; after any other error it is dropped."""
         trouble = 0
         try:
-            if stream not in self._files:
-                if len(self._files) >= _OPEN_FILES:
-                    self._close_file(next(iter(self._files)))
-                self._files[stream] = stream.open_log()
-            while data:
-                data = data[os.write(self._files[stream], data) :]
+            log = self._log_end(stream)
+            while stream.backlog:
+                stream.backlog = stream.backlog[os.write(log, stream.backlog) :]
         except OSError as error:
             trouble = error.errno or errno.EIO
             self._close_file(stream)  # so that deleting the log frees its space
         if trouble != stream.trouble and (trouble or stream.trouble in DISK_FULL):
             stream.trouble = trouble
             self._notify(TROUBLE, stream.marker, trouble)
-        stream.backlog = bytes(data) if trouble in DISK_FULL else b""
+        if trouble not in DISK_FULL:
+            stream.backlog = b""
         return not stream.backlog
 
     def _close(self, stream: _Stream) -> None:

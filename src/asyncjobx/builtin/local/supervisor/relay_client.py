@@ -1,8 +1,10 @@
-"""The supervisor's side of the relays: it starts them, hands them pipes and replaces dead ones."""
+"""The supervisor's side of the relays: it starts them, hands them pipes and replaces dead ones.
+
+`socket` is imported where it is used, so that the first submit's answer does not wait for it.
+"""
 
 from __future__ import annotations
 
-import _socket
 import errno
 import json
 import os
@@ -32,17 +34,19 @@ _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _HELD = 62
 _MAX_DESCRIPTORS = 8192
 _SEND_BUFFER = 32 * 1024  # descriptors on their way count against the user's limit
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 class _Connection:
     def __init__(self, name: str) -> None:
+        import socket
+
         self.name = name
         self.runs: dict[str, Run] = {}
         """By marker, until their pipes are closed."""
-        self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            self.socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, _SEND_BUFFER)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
             self.socket.connect(_address(name))
             if not relay.is_same_user(self.socket):
                 raise ConnectionRefusedError
@@ -50,12 +54,19 @@ class _Connection:
             self.socket.close()
             raise
 
+    def read(self) -> bytes:
+        import socket
+
+        return self.socket.recv(relay.MAX_MESSAGE, socket.MSG_DONTWAIT)
+
     def send_pipes(self, message: bytes, pipes: list[int]) -> None:
+        import socket
+
         numbers = b"".join(pipe.to_bytes(4, sys.byteorder) for pipe in pipes)
-        deadline = clock() + _PATIENCE
+        deadline = clock() + _TIMEOUT
         while True:
             try:
-                self.socket.sendmsg([message], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)])
+                self.socket.sendmsg([message], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers)])
                 return
             except OSError as error:
                 if error.errno != errno.ETOOMANYREFS or clock() > deadline:
@@ -70,7 +81,7 @@ class Relays:
         self.connections: dict[int, _Connection] = {}
         self._on_drained = on_drained
         self._on_note = on_note
-        self._own: list[_Connection] = []  # of the others we do not know how full they are
+        self._own: list[_Connection] = []  # only these get new pipes, as we know their load
         self._of: dict[Run, _Connection] = {}
         self._draining: set[Run] = set()
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -92,8 +103,8 @@ class Relays:
                 opens = enumerate(paths, 1)
                 actions: Actions = [(os.POSIX_SPAWN_OPEN, *o, _LOG_FLAGS, 0o666) for o in opens]
                 return {"pid": start(actions)}
-            # Users expect the files in their `log_dir`, and each file that appears wakes all
-            # who wait for another in its folder. A lone replica saves the cost until it prints.
+            # Create the files now: users expect them in their `log_dir`, and a file that appears
+            # later wakes every follower that waits in its folder. A lone replica needs neither.
             if "logs" in run.app.state.claim or len(run.app.state.replicas) > 1:
                 for path in paths:
                     os.close(os.open(path, _LOG_FLAGS, 0o666))
@@ -108,7 +119,7 @@ class Relays:
 
     def inherit(self, run: Run) -> None:
         """Take on a run that another supervisor started."""
-        if not (name := run.app.state.replicas[run.index].relay):
+        if not (name := run.replica.relay):
             return
         try:
             known = [c for c in self.connections.values() if c.name == name]
@@ -130,7 +141,7 @@ class Relays:
             self._replace(connection)
 
     def wait_until_drained(self) -> None:
-        deadline = clock() + _PATIENCE
+        deadline = clock() + _TIMEOUT
         while self._draining and (left := deadline - clock()) > 0:
             for descriptor in select.select(self.connections, [], [], left)[0]:
                 self.receive(descriptor)
@@ -138,7 +149,7 @@ class Relays:
     def receive(self, descriptor: int) -> None:
         while connection := self.connections.get(descriptor):
             try:
-                message = connection.socket.recv(relay.MAX_MESSAGE, _socket.MSG_DONTWAIT)
+                message = connection.read()
             except BlockingIOError:
                 return
             except ConnectionResetError:
@@ -190,8 +201,10 @@ class Relays:
                 return target
 
     def _start(self) -> _Connection:
+        import socket
+
         name = os.urandom(8).hex()
-        listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             listener.bind(_address(name))
             listener.listen()
@@ -220,7 +233,7 @@ class Relays:
 
     def _reopen(self, run: Run) -> bool:
         """Give the pipes of a job that is still alive to a new relay."""
-        inodes = run.app.state.replicas[run.index].pipes
+        inodes = run.replica.pipes
         streams = {f"pipe:[{inode}]": name for inode, name in zip(inodes, _STREAMS, strict=False)}
         folder, pipes = f"/proc/{run.pid}/fd", {}
         for path in (f"{folder}/{name}" for name in journal.names(folder) if not run.exited):

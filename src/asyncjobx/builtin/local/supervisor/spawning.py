@@ -1,39 +1,77 @@
-"""Turns one replica of a request into a process."""
+"""Launches an app's replicas that are due, and turns each into a process."""
 
 from __future__ import annotations
 
 import errno
 import os
-import re
 import signal
+import time
 
+from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.records.owners import MARKER
+from asyncjobx.builtin.local.records.state import STARTING
+from asyncjobx.builtin.local.supervisor.app import App, Run
+from asyncjobx.gang import ERROR_FILE_ENV
+from asyncjobx.gang.processes import clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from asyncjobx.builtin.local.records.state import Record, Replica, State
-    from asyncjobx.builtin.local.supervisor.app import App
+    from asyncjobx.builtin.local.records.state import Replica
+    from asyncjobx.builtin.local.supervisor.relay_client import Relays
 
-_MACRO = re.compile(r"\$\{(img_root|app_id|replica_id|rank0_env)\}")
-_ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
-_MAX_ERROR_BYTES = 256 * 1024
+NEVER_STARTED = "its supervisor was lost before it could start"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def marker(state: State, index: int) -> str:
-    return f"{state.token}.{index}.{state.replicas[index].attempt}"
+def launch_if_ready(app: App) -> None:
+    state = app.state
+    if state.due and not state.after and state.due.isdisjoint(app.runs):
+        indexes = sorted(state.due)
+        if find_programs(app, indexes):
+            times = {"time": time.time(), "clock": clock()}
+            app.record({"event": "launch", "replicas": indexes, **times})
 
 
-def find_program(state: State, replica: Replica, inherited: dict[str, str]) -> str:
-    """The file that the replica runs. Raises `OSError` if there is none."""
-    role = state.roles[replica.role]
-    cwd, name = role["cwd"], _fill(role["command"][0], role, replica)
+def find_programs(app: App, indexes: list[int]) -> bool:
+    """Find every replica's program before any of them starts. The app fails if one is missing."""
+    if app.environment is None:
+        app.stop("FAILED", NEVER_STARTED, indexes[0])
+        return False
+    for index in indexes:
+        try:
+            app.starting[index] = _find_program(app, app.state.replicas[index])
+        except (OSError, *journal.MALFORMED) as error:
+            _cannot_start(app, index, error)
+            return False
+    return True
+
+
+def spawn_next(app: App, relays: Relays) -> Run | None:
+    index = next(iter(app.starting))
+    program = app.starting.pop(index)
+    if app.state.replicas[index].phase != STARTING:
+        return None
+    run = Run(app, index)
+    try:
+        _make_output_folder(app.state.claim["outputs"])
+        fields = relays.spawn(run, lambda file_actions: _spawn(run, program, file_actions))
+    except (OSError, *journal.MALFORMED) as error:
+        _cannot_start(app, index, error)
+        return None
+    run.pid, run.seen = fields["pid"], clock()
+    app.record({"event": "spawn", "replica": index, **fields, "clock": run.seen})
+    app.runs[index] = run
+    return run
+
+
+def _find_program(app: App, replica: Replica) -> str:
+    role = app.state.roles[replica.role]
+    cwd, name = role["cwd"], app.fill(role["command"][0], replica)
     if not os.path.isdir(cwd):
         raise FileNotFoundError(errno.ENOENT, f"its folder {cwd} does not exist")
-    folders = [""] if "/" in name else _search_path(state, replica, inherited)
-    for folder in folders:
+    for folder in [""] if "/" in name else _search_path(app, replica):
         path = f"{folder}/{name}" if folder.startswith("/") else os.path.join(cwd, folder, name)
         if os.access(path, os.X_OK) and not os.path.isdir(path):
             return path
@@ -42,31 +80,40 @@ def find_program(state: State, replica: Replica, inherited: dict[str, str]) -> s
     raise FileNotFoundError(errno.ENOENT, "no such file" if "/" in name else "not found on PATH")
 
 
-def spawn(app: App, index: int, program: str, file_actions: list[Any]) -> int:
-    state, inherited, replica = app.state, app.environment or {}, app.state.replicas[index]
-    role, stem = state.roles[replica.role], f"{app.logs}/{replica.file_stem(replica.attempt)}"
+def _search_path(app: App, replica: Replica) -> list[str]:
+    role, request = app.state.roles[replica.role], app.state.request
+    own = role["env"].get("PATH")
+    path = app.fill(own, replica) if own else (app.environment or {}).get("PATH") or os.defpath
+    folders = path.split(":")
+    folders.insert(0 if request["prepend_cwd"] else len(folders), role["cwd"])
+    return folders + [folder for folder in request["extra_path"] if folder not in folders]
+
+
+def _spawn(run: Run, program: str, file_actions: list[Any]) -> int:
+    app, replica = run.app, run.replica
+    role = app.state.roles[replica.role]
     env = {
-        **inherited,
-        "PATH": ":".join(_search_path(state, replica, inherited)),
+        **(app.environment or {}),
+        "PATH": ":".join(_search_path(app, replica)),
         "PWD": role["cwd"],
         "PYTHONUNBUFFERED": "1",
-        "PET_LOG_DIR": f"{stem}.torchelastic",
-        _ERROR_FILE: f"{stem}.error.json",
+        "PET_LOG_DIR": f"{app.logs}/{run.stem}.torchelastic",
+        ERROR_FILE_ENV: app.error_file(run),
     }
     if devices := role.get("cuda_devices"):
         env["CUDA_VISIBLE_DEVICES"] = devices[replica.number]
     for name, value in role["env"].items():
-        if name != "PATH" or not state.request["prepend_cwd"]:
-            env[name] = _fill(value, role, replica) if "${" in value else value
+        if name != "PATH" or not app.state.request["prepend_cwd"]:
+            env[name] = app.fill(value, replica) if "${" in value else value
     env |= app.secrets.get(role["name"], {})
-    env["ASYNCJOBX_OUTPUT_DIR"] = state.claim["outputs"]
+    env["ASYNCJOBX_OUTPUT_DIR"] = app.state.claim["outputs"]
     env["ASYNCJOBX_ATTEMPT"] = str(replica.attempt)
-    env[MARKER] = marker(state, index)
+    env[MARKER] = run.marker
     os.chdir(role["cwd"])  # posix_spawn has no other way, and this process has one thread
     try:
         return os.posix_spawn(
             program,
-            [_fill(word, role, replica) for word in role["command"]],
+            [app.fill(word, replica) for word in role["command"]],
             env,
             file_actions=file_actions,
             setsid=True,
@@ -76,54 +123,18 @@ def spawn(app: App, index: int, program: str, file_actions: list[Any]) -> int:
         os.chdir("/")
 
 
-def error_report(state: State, replica: Replica, logs: str) -> Record:
-    """What an exit record says of the attempt's error file."""
-    role = state.roles[replica.role]
-    path = f"{logs}/{replica.file_stem(replica.attempt)}.error.json"
-    if own := role["env"].get(_ERROR_FILE):
-        path = os.path.join(role["cwd"], _fill(own, role, replica))
+def _make_output_folder(folder: str) -> None:
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            text = os.read(descriptor, _MAX_ERROR_BYTES).decode(errors="replace").strip()
-            return {"error": text, "error_time": os.fstat(descriptor).st_mtime} if text else {}
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return {}
-
-
-def make_output_folder(folder: str) -> None:
-    try:
-        os.mkdir(folder)
+        os.mkdir(folder)  # one system call, where `makedirs` makes two
     except (FileExistsError, FileNotFoundError):
         os.makedirs(folder, exist_ok=True)
 
 
-def make_log_folder(log_dir: str, app_id: str) -> str:
-    """A new folder: the logs of an earlier app with this id stay as they are."""
-    os.makedirs(log_dir, exist_ok=True)
-    folder, count = os.path.join(log_dir, app_id), 1
-    while True:
-        try:
-            os.mkdir(folder)
-            return folder
-        except FileExistsError:
-            count += 1
-            folder = os.path.join(log_dir, f"{app_id}~{count}")
-
-
-def _search_path(state: State, replica: Replica, inherited: dict[str, str]) -> list[str]:
-    role, request = state.roles[replica.role], state.request
-    own = role["env"].get("PATH")
-    path = _fill(own, role, replica) if own else inherited.get("PATH") or os.defpath
-    folders = path.split(":")
-    folders.insert(0 if request["prepend_cwd"] else len(folders), role["cwd"])
-    return folders + [folder for folder in request["extra_path"] if folder not in folders]
-
-
-def _fill(text: str, role: Record, replica: Replica) -> str:
-    if "${" not in text:
-        return text
-    values = {**role["macros"], "replica_id": str(replica.number)}
-    return _MACRO.sub(lambda macro: values[macro[1]], text)
+def _cannot_start(app: App, index: int, error: Exception) -> None:
+    program = app.state.roles[app.state.replicas[index].role]["command"][:1]
+    why = getattr(error, "strerror", None) or f"the request is malformed ({error!r})"
+    if app.secrets and not isinstance(error, OSError):
+        why = "the request is malformed"  # the error may quote a secret
+    if isinstance(error, FileNotFoundError) and error.filename and os.path.isdir(app.logs):
+        why = "the interpreter that it names does not exist"
+    app.stop("FAILED", f"cannot start {' '.join(map(repr, program))}: {why}", index)

@@ -1,7 +1,7 @@
 """Ends an attempt's processes, all of them: SIGTERM, then SIGKILL after the grace period.
 
-A process belongs to an attempt by its session, its marker or its ancestors. One that has shed all
-three is caught as an orphan, once every attempt that could have started it is being stopped.
+A process belongs to an attempt by its session, its marker or its ancestors. An orphan with none of
+the three is stopped once every attempt that could have started it is being stopped.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from asyncjobx.builtin.local.supervisor.app import Run
 
-_LINGER = 0.1  # for what an attempt leaves behind, such as a `tee`, to finish by itself
+_LINGER = 0.1  # lets what an attempt leaves behind, such as a `tee`, finish by itself
 _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.25
 
@@ -27,10 +27,10 @@ _LONGEST_PAUSE = 0.25
 class _Stop:
     def __init__(self, run: Run, delay: float) -> None:
         self.term_at = clock() + delay
-        self.kill_at = self.term_at + run.grace
+        self.kill_at = self.term_at + run.app.state.request["grace_period"]
         self.members: dict[int, float] = {}  # with when they were seen
         self.warned: set[int] = set()
-        self.immune: set[int] = set()  # another user's, as under sudo
+        self.immune: set[int] = set()  # we may not signal them, as under sudo
 
 
 class Stopper:
@@ -81,7 +81,7 @@ class Stopper:
         return finished
 
     def _may_have_leftovers(self, run: Run) -> bool:
-        """The quick look after each exit: it reads one file, unless there are orphans."""
+        """Runs after each exit, so it reads only one file unless there are orphans."""
         self._replace_dead_reaper(run)
         if self._reaper is None:
             return run in self._stops or signal_group(run.pid, 0)
@@ -129,14 +129,14 @@ class Stopper:
         orphans = set(self._orphans(children.get(self._reaper, ()))) if self._reaper else set()
         everywhere = self._reaper is None or any(run.strays_escape for run in roots)
         markers = {run.marker: run for run in roots}
-        others = [run.launched for run in self._running.values() if run not in roots]
+        others = [run.replica.launched for run in self._running.values() if run not in roots]
         unclaimed_before = min(others, default=float("inf")) - processes.RESOLUTION
         for pid in table if everywhere else orphans:
             marker, process = marker_of(pid), table[pid]
-            nobodys = marker is None and pid in orphans and process.session not in sessions
+            unclaimed = marker is None and pid in orphans and process.session not in sessions
             if marker in markers:
                 roots[markers[marker]].append(pid)
-            elif nobodys and process.born < unclaimed_before:
+            elif unclaimed and process.born < unclaimed_before:
                 roots[max(roots, key=lambda run: self._stops[run].kill_at)].append(pid)
         return roots
 
