@@ -43,7 +43,7 @@ def lab_lock(name, mode=fcntl.LOCK_EX):
 
 
 @pytest.fixture(scope="session")
-def share():
+def cluster_lock():
     """A worker keeps it between tests too, so that none of them is left for after an outage:
     each controller comes back in its own time, up to a minute later."""
     with lab_lock("cluster", fcntl.LOCK_SH) as file:
@@ -51,9 +51,9 @@ def share():
 
 
 @pytest.fixture
-def turn(request, share):
+def alone_if_marked(request, cluster_lock):
     if request.node.get_closest_marker("alone"):
-        fcntl.flock(share, fcntl.LOCK_EX)
+        fcntl.flock(cluster_lock, fcntl.LOCK_EX)
 
 
 class Cluster:
@@ -211,7 +211,7 @@ class Cluster:
 
 
 @pytest.fixture
-async def cluster(tmp_path, turn):
+async def cluster(tmp_path, alone_if_marked):
     kubeconfig = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
     user = kubeconfig["users"][0]["user"]
     tls = ssl.create_default_context(

@@ -256,7 +256,7 @@ async def test_a_denial_is_an_outage_until_it_has_lasted(cluster, proxy, runner,
     async with cluster.runner(kubeconfig=proxy.kubeconfig) as never_allowed:
         with pytest.raises(BackendRefusedError, match=str(code)):
             await never_allowed.status(handle)
-    monkeypatch.setattr("asyncjobx_kubernetes.api.client._REFUSAL_PATIENCE", 0)
+    monkeypatch.setattr("asyncjobx_kubernetes.api.client._DENIAL_GRACE", 0)
     with pytest.raises(BackendRefusedError, match=str(code)):
         await runner.status(handle)
 

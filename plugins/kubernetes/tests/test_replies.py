@@ -172,7 +172,9 @@ def test_damaged_objects_give_a_status_or_our_own_error(data):
     with contextlib.suppress(AsyncJobXError):
         if app := App.of(read_object(*each) for each in objects):
             status = app.status()
-            json.dumps([status.to_json(), len(app.strays()), len([*log_sources(app, status)])])
+            json.dumps(
+                [status.to_json(), len(app.jobs_to_stop()), len([*log_sources(app, status)])]
+            )
 
 
 @fuzz
@@ -262,7 +264,7 @@ def test_stamps_come_off_however_the_bytes_are_cut(lines, size):
         for chunk in reader.feed(log[at : at + size]):
             found[chunk.time_ns] = found.get(chunk.time_ns, b"") + chunk.data
     assert found == {1893456000 * 10**9 + n: line + b"\n" for n, line in enumerate(lines)}
-    assert reader.complaint() == ""
+    assert reader.error_text() == ""
 
 
 @fuzz
@@ -272,4 +274,4 @@ def test_stamps_come_off_however_the_bytes_are_cut(lines, size):
 def test_text_without_a_true_stamp_is_never_a_line(pieces):
     reader = StampedLines()
     assert [chunk for piece in pieces for chunk in reader.feed(piece)] == []
-    assert len(reader.complaint()) < 600
+    assert len(reader.error_text()) < 600

@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from asyncjobx import AppState, AppStatus, BackendRefusedError
 from asyncjobx.plugins import together
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused, is_barred
+from asyncjobx_kubernetes.api.client import Client, Refused, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import list_records
 from asyncjobx_kubernetes.inventory import Inventory
 from asyncjobx_kubernetes.launching import reference
@@ -43,8 +43,8 @@ class Deleter:
         records = [record for part in listed for record in part]
         app = await self._fetch(app_id)
         if app and app.uid == uid:
-            await self._leave_outcome(app)
-            await self._remove([*app.tops, *app.jobs, *app.pods, *records], launched=True)
+            await self._store_outcome(app)
+            await self._remove([*app.roots, *app.jobs, *app.pods, *records], launched=True)
             self._inventory.expect(app_id, None)
         elif uid:  # an earlier delete may have been cut short
             await self._remove([record for record in records if record.run == uid], launched=True)
@@ -62,7 +62,7 @@ class Deleter:
         try:
             table, _ = await list_records(self._client, kind, self._inventory.selector([app_id]))
         except Refused as error:
-            if not is_barred(error):
+            if not is_inaccessible(error):
                 raise
             return []
         return [*table.get(app_id, {}).values()]
@@ -71,29 +71,29 @@ class Deleter:
         """Unless `launched`, a claim stays if its submit has completed it since it was listed."""
         custom = {record.kind for record in records}.difference(_DEPENDENTS)
         for kind in (*custom, *_DEPENDENTS):
-            doomed = {record.uid: record for record in records if record.kind is kind}
+            by_uid = {record.uid: record for record in records if record.kind is kind}
             exact = kind is schema.SERVICE and not launched
             calls = (
                 self._client.delete(
                     kind, r.name, r.uid, r.version if exact and isinstance(r, Workload) else ""
                 )
-                for r in doomed.values()
+                for r in by_uid.values()
             )
             for reply in await asyncio.gather(*calls, return_exceptions=True):
                 # Pods go with their owner anyway, only later.
-                if reply and not (kind is schema.POD and is_barred(reply)):
+                if reply and not (kind is schema.POD and is_inaccessible(reply)):
                     raise reply
 
-    async def _leave_outcome(self, app: App) -> None:
+    async def _store_outcome(self, app: App) -> None:
         status = _as_ended(app.status())
         metadata = {
             "labels": {schema.UID: app.uid},  # the uid of a run without it goes with its first Job
             "annotations": {schema.OUTCOME: write_outcome(status)},
         }
-        top = app.tops[0]
-        subject = reference(top.kind.new({"name": top.name, "uid": top.uid}))
+        root = app.roots[0]
+        subject = reference(root.kind.new({"name": root.name, "uid": root.uid}))
         event = schema.EVENT.new(
-            {"name": schema.run_name(top.app_id, app.uid), **metadata},
+            {"name": schema.run_name(root.app_id, app.uid), **metadata},
             involvedObject={**subject, "namespace": self._client.namespace},
             type="Normal",
             reason="Deleted",
@@ -104,9 +104,9 @@ class Deleter:
         # A user who may delete an app does not need the rights to leave its outcome.
         with contextlib.suppress(BackendRefusedError):
             await self._client.call("POST", self._client.path(schema.EVENT), event)
-        for top in app.tops:
+        for root in app.roots:
             with contextlib.suppress(BackendRefusedError):
-                await self._client.patch(top.kind, top.name, top.uid, {"metadata": metadata})
+                await self._client.patch(root.kind, root.name, root.uid, {"metadata": metadata})
 
     async def _from_event(self, app_id: str, uid: str) -> AppStatus | None:
         query = {"fieldSelector": f"metadata.name={schema.run_name(app_id, uid)}"}

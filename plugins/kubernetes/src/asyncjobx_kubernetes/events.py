@@ -13,8 +13,8 @@ from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.fields import explanation, items, text
 
-_PATIENCE = timedelta(seconds=5)  # before a wait wants explaining
-_KEEP = 15  # seconds
+_EXPLAIN_AFTER = timedelta(seconds=5)  # before a wait wants explaining
+_CACHE_SECONDS = 15  # seconds
 _MAX_EVENTS = 1000
 _QUERY = {"fieldSelector": "type=Warning,reason!=FailedScheduling,reason!=BackoffLimitExceeded"}
 
@@ -27,7 +27,7 @@ class Events:
 
     async def explain(self, apps: Sequence[tuple[App, AppStatus]]) -> None:
         """Fills in `msg`, with one list for all apps."""
-        overdue = datetime.now(UTC) - _PATIENCE
+        overdue = datetime.now(UTC) - _EXPLAIN_AFTER
         silent = [
             (app, status)
             for app, status in apps
@@ -35,12 +35,12 @@ class Events:
             and not status.msg
             and (status.submit_time or overdue) < overdue
         ]
-        if silent and time.monotonic() - self._read_at > _KEEP:
+        if silent and time.monotonic() - self._read_at > _CACHE_SECONDS:
             self._read_at = time.monotonic()
             with contextlib.suppress(BackendError):  # the status is true without them
                 self._warnings = await self._read()
         for app, status in silent:
-            for record in app.pods or (*app.jobs, *app.tops):
+            for record in app.pods or (*app.jobs, *app.roots):
                 if warning := self._warnings.get(record.uid):
                     status.msg = f"{record.role or record.name} cannot start: {warning}"
                     break

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused, is_barred
+from asyncjobx_kubernetes.api.client import Client, Refused, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import Mirror, Table, list_records
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.fields import items, text
@@ -16,9 +16,9 @@ from asyncjobx_kubernetes.schema import Kind
 
 Found = dict[str, App | AsyncJobXError]
 _NAMED_IDS = 100  # at most, in one selector; for more, all apps are listed
-_TRUSTED_SILENCE = 0.5  # seconds
+_PING_AFTER = 0.5  # seconds
 _WATCH_LAG = 2  # seconds that a watch gets to catch up with a list
-APPS_PER_TURN = 250  # of the event loop
+APPS_PER_YIELD = 250  # of the event loop
 
 
 class Inventory:
@@ -64,7 +64,7 @@ class Inventory:
         finally:
             for mirror, task in zip(self._mirrors, tasks, strict=True):
                 task.cancel()
-                mirror.tried.set()
+                mirror.started.set()
             self._mirrors = []
             self._awaited.clear()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -76,7 +76,7 @@ class Inventory:
             self._is_awaited(app_id)
 
     def mirrored(self, app_id: str) -> App | None:
-        if self._is_current() and not self._is_awaited(app_id):
+        if self._is_synced() and not self._is_awaited(app_id):
             return self._from_mirrors(app_id)
         return None
 
@@ -84,25 +84,27 @@ class Inventory:
         """A deleted run's own workloads, as a watch saw them go."""
         deadline = time.monotonic() + _WATCH_LAG
         while (app := self._from_mirrors(app_id)) and app.uid == uid:
-            if not self._is_current() or time.monotonic() > deadline:
+            if not self._is_synced() or time.monotonic() > deadline:
                 return None
             await asyncio.sleep(0.02)
-        seen = [top for mirror in self._mirrors for top in mirror.deleted if top.app_id == app_id]
-        app = App.of([top for top in seen if top.run == uid] or [t for t in seen if not t.run])
+        seen = [
+            root for mirror in self._mirrors for root in mirror.deleted if root.app_id == app_id
+        ]
+        app = App.of([root for root in seen if root.run == uid] or [t for t in seen if not t.run])
         return app if app and app.uid == uid else None
 
     async def read(self, app_ids: Sequence[str]) -> Found:
         if len(app_ids) > _NAMED_IDS:  # mirrors that are starting are making the same list
             for mirror in self._mirrors:
-                await mirror.tried.wait()
-        heard = max((mirror.heard for mirror in self._mirrors), default=0)
-        if self._is_current() and time.monotonic() - heard > _TRUSTED_SILENCE:
+                await mirror.started.wait()
+        last_heard = max((mirror.last_heard for mirror in self._mirrors), default=0)
+        if self._is_synced() and time.monotonic() - last_heard > _PING_AFTER:
             await self._ping()
         found: Found = {}
         for count, app_id in enumerate(app_ids, 1):
-            if (app := self.mirrored(app_id)) and _is_coherent(app):
+            if (app := self.mirrored(app_id)) and _is_consistent(app):
                 found[app_id] = app
-            if count % APPS_PER_TURN == 0:
+            if count % APPS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         # Only the server can say that an app does not exist.
         if rest := [app_id for app_id in app_ids if app_id not in found]:
@@ -115,24 +117,26 @@ class Inventory:
             app_ids = {app_id for app_id in app_ids if schema.DNS_LABEL.fullmatch(app_id)}
             if not app_ids:
                 return {}
-        barred: dict[Kind, AsyncJobXError] = {}
+        inaccessible: dict[Kind, AsyncJobXError] = {}
         awaited = self._awaited.copy()
-        tables = await self._list([schema.JOB, schema.POD], app_ids, barred)
+        tables = await self._list([schema.JOB, schema.POD], app_ids, inaccessible)
         found = await _gather(tables, app_ids)
         if app_ids is None or (others := app_ids - found.keys()):
             wanted = None if app_ids is None else others
-            tables += await self._list(self._custom_kinds, wanted, barred)
+            tables += await self._list(self._custom_kinds, wanted, inaccessible)
             found |= await _gather(tables, wanted)
         # The lists were made side by side, so an app may have ended between them.
         apps = {i: app for i, app in found.items() if isinstance(app, App)}
-        if torn := [i for i, app in apps.items() if _is_torn(app) and schema.POD not in barred]:
-            pods, _ = await list_records(self._client, schema.POD, self.selector(torn))
-            found |= await _gather([tables[0], pods, *tables[2:]], torn)
+        if lagging := [
+            i for i, app in apps.items() if _pods_lag(app) and schema.POD not in inaccessible
+        ]:
+            pods, _ = await list_records(self._client, schema.POD, self.selector(lagging))
+            found |= await _gather([tables[0], pods, *tables[2:]], lagging)
         if app_ids is None:
-            if barred.keys() >= {schema.JOB, *self._custom_kinds}:
-                raise barred[schema.JOB]
-        elif barred and (missing := app_ids - found.keys()):
-            found |= await self._hidden(missing, barred)
+            if inaccessible.keys() >= {schema.JOB, *self._custom_kinds}:
+                raise inaccessible[schema.JOB]
+        elif inaccessible and (missing := app_ids - found.keys()):
+            found |= await self._explain_missing(missing, inaccessible)
         # A watch that lags must not bring back the run that had an id before. A submit or a delete
         # that ended during these lists knows better than they do.
         for app_id in (app_ids or found) if self._mirrors else ():
@@ -148,23 +152,25 @@ class Inventory:
         self,
         kinds: Sequence[Kind],
         app_ids: Collection[str] | None,
-        barred: dict[Kind, AsyncJobXError],
+        inaccessible: dict[Kind, AsyncJobXError],
     ) -> list[Table]:
         calls = (list_records(self._client, kind, self.selector(app_ids)) for kind in kinds)
         tables: list[Table] = []
         for kind, reply in zip(
             kinds, await asyncio.gather(*calls, return_exceptions=True), strict=True
         ):
-            if isinstance(reply, AsyncJobXError) and is_barred(reply):
-                barred[kind] = reply
+            if isinstance(reply, AsyncJobXError) and is_inaccessible(reply):
+                inaccessible[kind] = reply
             elif isinstance(reply, BaseException):
                 raise reply
             tables.append({} if isinstance(reply, BaseException) else reply[0])
         return tables
 
-    async def _hidden(self, app_ids: Collection[str], barred: dict[Kind, AsyncJobXError]) -> Found:
+    async def _explain_missing(
+        self, app_ids: Collection[str], inaccessible: dict[Kind, AsyncJobXError]
+    ) -> Found:
         """An app of a kind that cannot be read is not missing. Its Service tells the kind."""
-        errors = {kind.api_version: error for kind, error in barred.items()}
+        errors = {kind.api_version: error for kind, error in inaccessible.items()}
         found: Found = {}
         query = {"labelSelector": self.selector(app_ids)}
         try:
@@ -175,7 +181,7 @@ class Inventory:
                     if app_id in app_ids and kind in errors:
                         found[app_id] = BackendRefusedError(f"cannot read {kind}: {errors[kind]}")
         except Refused as error:  # which is no reason to fail the apps that were found
-            return dict.fromkeys(app_ids, barred.get(schema.JOB, error))
+            return dict.fromkeys(app_ids, inaccessible.get(schema.JOB, error))
         return found
 
     async def _ping(self) -> None:
@@ -183,11 +189,11 @@ class Inventory:
         try:
             await self._client.call("GET", "/version")
         except AsyncJobXError as error:
-            if not is_barred(error):
+            if not is_inaccessible(error):
                 raise
 
-    def _is_current(self) -> bool:
-        return bool(self._mirrors) and all(mirror.current for mirror in self._mirrors)
+    def _is_synced(self) -> bool:
+        return bool(self._mirrors) and all(mirror.synced for mirror in self._mirrors)
 
     def _from_mirrors(self, app_id: str) -> App | None:
         return _assemble([mirror.table for mirror in self._mirrors], app_id)
@@ -196,7 +202,7 @@ class Inventory:
         if app_id not in self._awaited:
             return False
         app, uid = self._from_mirrors(app_id), self._awaited[app_id]
-        if (app.uid == uid) if app else (uid is None and self._is_current()):
+        if (app.uid == uid) if app else (uid is None and self._is_synced()):
             del self._awaited[app_id]
         return app_id in self._awaited
 
@@ -211,25 +217,25 @@ async def _gather(tables: list[Table], app_ids: Collection[str] | None) -> Found
     for count, app_id in enumerate(every, 1):
         if schema.DNS_LABEL.fullmatch(app_id) and (app := _assemble(tables, app_id)):
             found[app_id] = app
-        if count % APPS_PER_TURN == 0:
+        if count % APPS_PER_YIELD == 0:
             await asyncio.sleep(0)
     return found
 
 
-def _is_torn(app: App) -> bool:
+def _pods_lag(app: App) -> bool:
     """Its controller has counted pods as ended, and the pods do not show it."""
     counted = sum(job.succeeded + job.failed for job in app.jobs)
     ended = sum(not pod.live for pod in app.pods)
-    return all(top.finished for top in app.tops) and (
+    return all(root.finished for root in app.roots) and (
         ended < len(app.pods) or ended < min(counted, 1)
     )
 
 
-def _is_coherent(app: App) -> bool:
+def _is_consistent(app: App) -> bool:
     """Watches run apart, so an end is taken from them only if every pod bears it out."""
-    if not any(workload.finished for workload in (*app.tops, *app.jobs)):
+    if not any(workload.finished for workload in (*app.roots, *app.jobs)):
         return True
-    if any(pod.live for pod in app.pods) and not all(top.finished for top in app.tops):
+    if any(pod.live for pod in app.pods) and not all(root.finished for root in app.roots):
         return True
     counted = sum(job.succeeded + job.failed for job in app.jobs)
     ended = sum(pod.state in (AppState.SUCCEEDED, AppState.FAILED) for pod in app.pods)

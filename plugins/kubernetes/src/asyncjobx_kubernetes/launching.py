@@ -54,7 +54,7 @@ class Launch:
     async def run(self) -> str:
         """Returns the uid of the run."""
         if self._submission.options.validate_spec:
-            await self._try_wrapped_jobs()
+            await self._validate_wrapped_jobs()
         claim = await self._claim()
         try:
             if owners := items(claim, "metadata", "ownerReferences"):
@@ -63,10 +63,10 @@ class Launch:
             try:
                 created = await self._start()
             except (AppExistsError, BackendRefusedError):
-                await self._take_back(claim)
+                await self._roll_back(claim)
                 raise
             await self._complete(claim, created)
-        except _StillThere:
+        except _StillDeleting:
             raise
         except BackendUnavailableError as error:
             raise SubmitUnknownError(self._submission.handle, str(error)) from error
@@ -80,7 +80,7 @@ class Launch:
             self._service, *self._workloads = json.loads(objects)
             self._uid = uid
 
-    async def _try_wrapped_jobs(self) -> None:
+    async def _validate_wrapped_jobs(self) -> None:
         """An AppWrapper's schema takes anything, and its controller would fail much later."""
         for workload in self._workloads:
             wrapped = [
@@ -101,7 +101,9 @@ class Launch:
     async def _claim(self) -> Json:
         claim = await self._create(self._service)  # if its reply is lost, still nothing has started
         launched = items(claim, "metadata", "ownerReferences")
-        if not launched and _note(claim, schema.KIND) != _note(self._service, schema.KIND):
+        if not launched and _annotation(claim, schema.KIND) != _annotation(
+            self._service, schema.KIND
+        ):
             raise AppExistsError(self._submission.handle)
         return claim
 
@@ -113,7 +115,7 @@ class Launch:
         if len(items(claim, "metadata", "ownerReferences")) > 1:  # the other roles may remain
             return schema.run_uid(text(claim, "metadata", "labels", schema.UID), text(owner, "uid"))
         await self._delete(claim)
-        raise _StillThere(self._submission.handle)
+        raise _StillDeleting(self._submission.handle)
 
     async def _start(self) -> list[Json]:
         # Several Jobs are created suspended, so that none runs unless all were accepted.
@@ -179,7 +181,7 @@ class Launch:
                 raise BackendRefusedError(f"{self._client.server} has no {kind}; {_HINTS[kind]}")
             raise refusal
         if existing is None or "deletionTimestamp" in mapping(existing, "metadata"):
-            raise _StillThere(self._submission.handle)
+            raise _StillDeleting(self._submission.handle)
         if _identity(existing) != _identity(wanted):
             raise AppExistsError(self._submission.handle)
         return existing
@@ -193,7 +195,7 @@ class Launch:
                 service = {**self._service, "metadata": self._service["metadata"] | owners}
                 await self._client.call("POST", self._client.path(schema.SERVICE), service)
 
-    async def _take_back(self, claim: Json) -> None:
+    async def _roll_back(self, claim: Json) -> None:
         with contextlib.suppress(Refused):
             for wanted in self._workloads:
                 if not schema.DNS_LABEL.fullmatch(text(wanted, "metadata", "name")):
@@ -230,7 +232,7 @@ class Launch:
         return self._client.path(self._kind(data), text(data, "metadata", "name"))
 
 
-class _StillThere(BackendUnavailableError):
+class _StillDeleting(BackendUnavailableError):
     def __init__(self, handle: str) -> None:
         super().__init__(f"an earlier {handle} is still being deleted", retry_after=1)
 
@@ -249,7 +251,7 @@ _HINTS = {
 }
 
 
-def _note(data: Json, key: str) -> str:
+def _annotation(data: Json, key: str) -> str:
     return text(data, "metadata", "annotations", key)
 
 
@@ -261,7 +263,7 @@ def _run_uid(data: object) -> str:
 def _identity(data: Json) -> tuple[str, str, str]:
     labels = mapping(data, "metadata", "labels")
     return (
-        _note(data, schema.FINGERPRINT),
+        _annotation(data, schema.FINGERPRINT),
         text(labels, schema.SCHEDULER),
         text(labels, schema.APP_ID),
     )

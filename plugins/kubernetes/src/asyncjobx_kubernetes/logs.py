@@ -108,8 +108,8 @@ class LogReader:
                 if chunks := lines.feed(data):
                     yield chunks
         # A node that is out of inotify instances cannot follow, but the next read loses nothing.
-        if (complaint := lines.complaint()) and pod.started and "follow" not in query:
-            yield LogGap(complaint)
+        if (error_text := lines.error_text()) and pod.started and "follow" not in query:
+            yield LogGap(error_text)
 
     async def _tail(self, pod: Pod, query: Query, count: int) -> list[LogChunk] | None:
         """One chunk a line, or None where the server's way of counting lines differs from ours."""
@@ -119,7 +119,7 @@ class LogReader:
         lines = StampedLines()
         chunks = lines.feed(data)
         split = any(len(chunk.data) >= _RUNTIME_LINE for chunk in chunks)
-        return None if split or len(data) >= _MAX_TAIL or lines.complaint() else chunks
+        return None if split or len(data) >= _MAX_TAIL or lines.error_text() else chunks
 
     @contextlib.asynccontextmanager
     async def _open(

@@ -37,7 +37,7 @@ from asyncjobx_kubernetes.api.client import Client, Refused
 from asyncjobx_kubernetes.api.location import locate
 from asyncjobx_kubernetes.deleting import Deleter
 from asyncjobx_kubernetes.events import Events
-from asyncjobx_kubernetes.inventory import APPS_PER_TURN, Found, Inventory
+from asyncjobx_kubernetes.inventory import APPS_PER_YIELD, Found, Inventory
 from asyncjobx_kubernetes.logs import LogReader, log_sources
 from asyncjobx_kubernetes.options import ClusterOptions, KubernetesOptions, McadOptions
 from asyncjobx_kubernetes.read.apps import App
@@ -164,7 +164,7 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         statuses: dict[str, AppStatus | AsyncJobXError] = {}
         waiting, settled = [], []
         for count, (app_id, app) in enumerate(found.items(), 1):
-            if count % APPS_PER_TURN == 0:
+            if count % APPS_PER_YIELD == 0:
                 await asyncio.sleep(0)
             try:
                 if isinstance(app, AsyncJobXError):
@@ -175,9 +175,9 @@ class _ClusterScheduler(Scheduler[OptionsT]):
                 continue
             if not status.is_terminal():
                 waiting.append((app, status))
-                if app.strays() or app.unaborted():
+                if app.jobs_to_stop() or app.job_to_abort():
                     settled.append(app)
-        await stopping.follow_up(self._client, settled)
+        await stopping.stop_remaining(self._client, settled)
         await self._events.explain(waiting)
         return statuses
 

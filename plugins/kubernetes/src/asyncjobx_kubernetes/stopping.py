@@ -17,7 +17,7 @@ from asyncjobx_kubernetes.schema import Json
 
 _NO_QUEUE = "asyncjobx-cancelled"  # Kueue never admits from a queue that does not exist
 _KUBELET_DELAY = 30  # seconds
-_RESTART_PATIENCE = 60  # seconds
+_RESTART_TIMEOUT = 60  # seconds
 
 
 async def cancel(client: Client, app: App, *, exact: bool) -> None:
@@ -29,15 +29,15 @@ async def cancel(client: Client, app: App, *, exact: bool) -> None:
             await _stop_job(client, app, job, exact=exact and not owner)
 
 
-async def follow_up(client: Client, apps: Iterable[App]) -> None:
+async def stop_remaining(client: Client, apps: Iterable[App]) -> None:
     """Stops what goes on in apps whose fate is settled.
 
     Those who may only read leave this to the next who may write.
     """
     calls = []
     for app in apps:
-        calls += [_stop_job(client, app, job) for job in app.strays()]
-        if job := app.unaborted():
+        calls += [_stop_job(client, app, job) for job in app.jobs_to_stop()]
+        if job := app.job_to_abort():
             calls.append(_abort(client, job))
     await asyncio.gather(*calls, return_exceptions=True)
 
@@ -77,27 +77,27 @@ async def _cancel_owner(client: Client, owner: Workload, exact: bool) -> None:
         return
     path, patch = client.path(owner.kind, owner.name), _mark(owner, schema.CANCELLED, exact)
     if owner.kind is schema.VOLCANO_JOB:
-        await _outwait_restart(client, owner)
+        await _wait_for_restart(client, owner)
         await _abort(client, owner)
         patch = _mark(owner, schema.CANCELLED, False)  # its controller is at work on it by now
     elif owner.kind is schema.APPWRAPPER_1:
         current = await client.find("GET", path)
-        patch["spec"] = _disarmed(items(current, "spec", "resources", "GenericItems"))
+        patch["spec"] = _expiring_spec(items(current, "spec", "resources", "GenericItems"))
     else:
         # Suspended and then resumed by Kueue, an AppWrapper would make its Jobs anew.
         if not owner.admitted:
             patch["spec"] = {"suspend": True}
         if owner.kind is schema.APPWRAPPER_2:
             # With no time for pods to start, it also fails over Jobs that it is yet to make.
-            impatient = dict.fromkeys(schema.APPWRAPPER_WAITS, "0s")
-            patch["metadata"]["annotations"] |= {schema.APPWRAPPER_RETRIES: "0", **impatient}
+            no_waits = dict.fromkeys(schema.APPWRAPPER_WAITS, "0s")
+            patch["metadata"]["annotations"] |= {schema.APPWRAPPER_RETRIES: "0", **no_waits}
     await _patch(client, owner, patch)
 
 
-async def _outwait_restart(client: Client, job: Workload) -> None:
+async def _wait_for_restart(client: Client, job: Workload) -> None:
     """Volcano drops a command that comes while the job restarts."""
     phase, path = job.phase, client.path(job.kind, job.name)
-    for _ in range(_RESTART_PATIENCE):
+    for _ in range(_RESTART_TIMEOUT):
         if phase != "Restarting":
             return
         await asyncio.sleep(1)
@@ -125,7 +125,7 @@ async def _patch(client: Client, record: Record, patch: Json) -> None:
     await client.patch(record.kind, record.name, record.uid, patch)
 
 
-def _disarmed(wrapped: list[object]) -> Json:
+def _expiring_spec(wrapped: list[object]) -> Json:
     """MCAD cannot hold an AppWrapper back, so its Jobs are made to end as soon as they appear."""
     for item in map(mapping, wrapped):
         if text(item, "generictemplate", "apiVersion") == schema.JOB.api_version:

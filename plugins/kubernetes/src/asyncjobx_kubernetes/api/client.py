@@ -34,7 +34,7 @@ _OBJECTS_PER_REPLY = 1000
 _THROTTLED_TRIES = 3
 _LONGEST_WAIT = 60.0
 _LOGIN_PAUSE = 10
-_REFUSAL_PATIENCE = 60  # seconds
+_DENIAL_GRACE = 60  # seconds
 _LOGGING_IN = "login"
 _OBJECT_NAME = re.compile(r"(/namespaces/[^/]+/[^/]+/)[^/]+")
 _OTHER_UID = re.compile(r"metadata\.uid: Invalid value|UID in precondition")
@@ -154,7 +154,7 @@ class Client:
             denied = {0: _LOGGING_IN, 401: _LOGGING_IN, 403: right}.get(code)
             if method == "GET" and denied in self._rights:
                 since = self._rights[denied] = self._rights[denied] or time.monotonic()
-                if time.monotonic() - since < _REFUSAL_PATIENCE:
+                if time.monotonic() - since < _DENIAL_GRACE:
                     raise Unavailable(str(error), code) from error
             raise
 
@@ -265,6 +265,6 @@ def failure(server: str, code: int, body: bytes, retry_after: str = "") -> Backe
     return Refused(message, code)
 
 
-def is_barred(error: BaseException) -> bool:
+def is_inaccessible(error: BaseException) -> bool:
     """The kind is not installed, or not ours to read."""
     return isinstance(error, Refused) and error.code in (403, 404)

@@ -57,7 +57,7 @@ async def _load(access: Access) -> Credentials:
     else:
         files = KubeConfigMerger(os.pathsep.join(access.files))
         for path, document in files.config_files.items():
-            _anchor_login_program(document, access.user, os.path.dirname(path))
+            _resolve_login_program(document, access.user, os.path.dirname(path))
         loader = KubeConfigLoader(
             files.config,
             access.context,
@@ -89,7 +89,7 @@ async def _load(access: Access) -> Credentials:
     )
 
 
-def _anchor_login_program(document: object, user: str, folder: str) -> None:
+def _resolve_login_program(document: object, user: str, folder: str) -> None:
     """To kubectl, a relative path starts at the kubeconfig; to the library, at our own folder."""
     for entry in items(document, "users"):
         login = mapping(entry, "user", "exec")

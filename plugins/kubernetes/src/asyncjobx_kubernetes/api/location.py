@@ -31,10 +31,10 @@ class Access(NamedTuple):
 
 def locate(options: ClusterOptions) -> str:
     """`SERVER/NAMESPACE`. With no cluster configured the server is empty, which suits a dry run."""
-    ways, current = _ways(options)
-    access = _preferred(options, ways, current)
+    accesses, current = _accesses(options)
+    access = _preferred(options, accesses, current)
     if current and not (access and access.context):  # this pod's own cluster is not what it means
-        raise ConfigError(_no_such_context(options, ways, current))
+        raise ConfigError(_no_such_context(options, accesses, current))
     namespace = options.namespace or (access and access.namespace) or "default"
     if not DNS_LABEL.fullmatch(namespace):
         raise InvalidOptionError("namespace", f"{namespace!r:.80} cannot be a namespace")
@@ -56,14 +56,14 @@ def split_location(location: str) -> tuple[str, str]:
 def find_access(options: ClusterOptions, location: str) -> Access:
     """A handle only chooses among the clusters that are configured: it never adds one."""
     server, namespace = split_location(location)
-    ways, current = _ways(options)
-    preferred = _preferred(options, ways, current)
+    accesses, current = _accesses(options)
+    preferred = _preferred(options, accesses, current)
     alias = address(options.cluster_url) if options.cluster_url else None
     if preferred and server in (preferred.server, alias):
         return preferred
-    if matching := [way for way in ways if way.server == server]:
-        return max(matching, key=lambda way: way.namespace == namespace)
-    if not ways or not server:
+    if matching := [access for access in accesses if access.server == server]:
+        return max(matching, key=lambda access: access.namespace == namespace)
+    if not accesses or not server:
         raise BackendRefusedError(
             f"no Kubernetes cluster is configured: {_paths(options)} has no current context, and "
             "this is not a pod; set KUBECONFIG, or the option kubeconfig or context"
@@ -86,38 +86,38 @@ def address(url: str) -> str:
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
 
 
-def _preferred(options: ClusterOptions, ways: list[Access], current: str) -> Access | None:
-    named = {way.context: way for way in ways}
+def _preferred(options: ClusterOptions, accesses: list[Access], current: str) -> Access | None:
+    named = {access.context: access for access in accesses}
     if options.context and options.context not in named:
-        raise InvalidOptionError("context", _no_such_context(options, ways, options.context))
+        raise InvalidOptionError("context", _no_such_context(options, accesses, options.context))
     return named.get(options.context or current) or named.get(None)
 
 
-def _no_such_context(options: ClusterOptions, ways: list[Access], name: str) -> str:
-    known = ", ".join(way.context for way in ways if way.context) or "none"
+def _no_such_context(options: ClusterOptions, accesses: list[Access], name: str) -> str:
+    known = ", ".join(access.context for access in accesses if access.context) or "none"
     return (
         f"{_paths(options)} has no context {name!r} with a cluster that names a server; "
         f"such contexts there: {known}"
     )
 
 
-def _ways(options: ClusterOptions) -> tuple[list[Access], str]:
+def _accesses(options: ClusterOptions) -> tuple[list[Access], str]:
     """Also the current context's name. Of several files the first wins, as with kubectl."""
     paths = filter(None, _paths(options).split(os.pathsep))
     loaded = {path: _load(path, bool(options.kubeconfig)) for path in paths}
     files = tuple(path for path, document in loaded.items() if mapping(document))
     documents = [loaded[path] for path in files]
     clusters, contexts = _by_name(documents, "cluster"), _by_name(documents, "context")
-    ways = []
+    accesses = []
     for name, context in contexts.items():
         if server := text(clusters.get(text(context, "cluster")), "server"):
             namespace, user = text(context, "namespace"), text(context, "user")
-            ways.append(Access(address(server), namespace, name, user, files))
+            accesses.append(Access(address(server), namespace, name, user, files))
     if host := os.environ.get("KUBERNETES_SERVICE_HOST"):
         port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
         server = address(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
-        ways.append(Access(server, _own_namespace()))
-    return ways, next(filter(None, (text(d, "current-context") for d in documents)), "")
+        accesses.append(Access(server, _own_namespace()))
+    return accesses, next(filter(None, (text(d, "current-context") for d in documents)), "")
 
 
 def _paths(options: ClusterOptions) -> str:

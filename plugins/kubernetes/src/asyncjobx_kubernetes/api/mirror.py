@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from asyncjobx import AsyncJobXError
 from asyncjobx.plugins import Backoff
-from asyncjobx_kubernetes.api.client import Client, Unavailable, failure, is_barred
+from asyncjobx_kubernetes.api.client import Client, Unavailable, failure, is_inaccessible
 from asyncjobx_kubernetes.read.fields import decode, items, mapping, number, text
 from asyncjobx_kubernetes.read.objects import Record, Workload, read_object
 from asyncjobx_kubernetes.schema import Kind
@@ -18,7 +18,7 @@ from asyncjobx_kubernetes.schema import Kind
 Table = dict[str, dict[str, Record]]
 """Records by app id and uid."""
 _WATCH_SECONDS = 50  # below the patience of our client, and of most load balancers
-_BARRED_PAUSE = 60
+_INACCESSIBLE_PAUSE = 60
 _REMEMBERED_DELETIONS = 1000
 
 
@@ -42,11 +42,11 @@ class Mirror:
         self.table: Table = {}
         self.deleted: deque[Workload] = deque(maxlen=_REMEMBERED_DELETIONS)
         """The last state of the apps' own workloads that the watch saw deleted."""
-        self.current = False
+        self.synced = False
         """The table can be believed: it is being watched, or the kind is barred and it is empty."""
-        self.heard = 0.0
+        self.last_heard = 0.0
         """When the server last spoke, by `time.monotonic`."""
-        self.tried = asyncio.Event()
+        self.started = asyncio.Event()
         self._client = client
         self._kind = kind
         self._selector = selector
@@ -54,7 +54,7 @@ class Mirror:
         self._version = ""
 
     async def run(self) -> None:
-        backoff, barred = Backoff(0.2, 10), Backoff(2, _BARRED_PAUSE)
+        backoff, slow = Backoff(0.2, 10), Backoff(2, _INACCESSIBLE_PAUSE)
         while True:
             began = time.monotonic()
             try:
@@ -65,25 +65,25 @@ class Mirror:
                     backoff.reset()
                     continue
                 pause = backoff.delay()
-                self.current = False
+                self.synced = False
             except AsyncJobXError as error:
-                was_current = self.current
+                was_synced = self.synced
                 # Where only the watch is refused, the list is all the more out of date.
-                self.current = is_barred(error) and not self._version and not self.table
+                self.synced = is_inaccessible(error) and not self._version and not self.table
                 if not (isinstance(error, Unavailable) and error.code == 429):
                     self._version = ""  # expired, or from a server that has since been restored
-                if was_current and not self.current:
+                if was_synced and not self.synced:
                     self._changed(self.table)
                     if time.monotonic() - began > 1:
                         backoff.reset()
-                pause = barred.delay() if is_barred(error) else backoff.delay(error)
-            self.tried.set()
+                pause = slow.delay() if is_inaccessible(error) else backoff.delay(error)
+            self.started.set()
             await asyncio.sleep(pause)
 
     async def _list(self) -> None:
         table, self._version = await list_records(self._client, self._kind, self._selector)
-        before, self.table, self.current = self.table, table, False
-        if self.tried.is_set():
+        before, self.table, self.synced = self.table, table, False
+        if self.started.is_set():
             self._changed(before.keys() | table.keys())
 
     async def _watch(self) -> None:
@@ -96,12 +96,12 @@ class Mirror:
         }
         path = self._client.path(self._kind)
         async with self._client.open("GET", path, query=query, pool="streams") as response:
-            self.current, self.heard = True, time.monotonic()
-            self.tried.set()
+            self.synced, self.last_heard = True, time.monotonic()
+            self.started.set()
             rest = b""
             async for data in response.content.iter_any():
                 *lines, rest = (rest + data).split(b"\n")
-                self.heard = time.monotonic()
+                self.last_heard = time.monotonic()
                 for line in filter(None, lines):
                     self.apply(line)
                 await asyncio.sleep(0)  # reading does not pause while data is waiting

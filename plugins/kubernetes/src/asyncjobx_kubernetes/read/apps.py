@@ -36,7 +36,7 @@ class Summary(NamedTuple):
 
 @dataclass(slots=True)
 class App:
-    tops: list[Workload]
+    roots: list[Workload]
     """What we created: a Job per role, the first role's first, or one custom resource."""
     jobs: list[Workload]
     pods: list[Pod]
@@ -52,30 +52,30 @@ class App:
                 pods.append(record)
             elif isinstance(record, Workload):
                 workloads.append(record)
-        tops = [workload for workload in workloads if workload.summary]
-        if not tops:
+        roots = [workload for workload in workloads if workload.summary]
+        if not roots:
             return None
-        if len(tops) > 1:
-            tops = _of_newest_run(tops)
-        jobs, top = tops, tops[0]
-        if top.kind is not schema.JOB:
-            jobs = [w for w in workloads if w.kind is schema.JOB and w.owner in ("", top.uid)]
-            jobs = [job for job in jobs if job.run == top.run or job.owner]
-        owners = {workload.uid for workload in (*tops, *jobs)}
+        if len(roots) > 1:
+            roots = _of_newest_run(roots)
+        jobs, root = roots, roots[0]
+        if root.kind is not schema.JOB:
+            jobs = [w for w in workloads if w.kind is schema.JOB and w.owner in ("", root.uid)]
+            jobs = [job for job in jobs if job.run == root.run or job.owner]
+        owners = {workload.uid for workload in (*roots, *jobs)}
         pods = sorted((pod for pod in pods if pod.owner in owners), key=_age)
-        return cls(tops, sorted(jobs, key=_age), pods)
+        return cls(roots, sorted(jobs, key=_age), pods)
 
     @property
     def uid(self) -> str:
-        return schema.run_uid(self.tops[0].run, self.tops[0].uid)
+        return schema.run_uid(self.roots[0].run, self.roots[0].uid)
 
     @property
     def owner(self) -> Workload | None:
-        return None if self.tops[0].kind is schema.JOB else self.tops[0]
+        return None if self.roots[0].kind is schema.JOB else self.roots[0]
 
     @property
     def cancelled(self) -> bool:
-        return any(top.stopped == schema.CANCELLED for top in self.tops)
+        return any(root.stopped == schema.CANCELLED for root in self.roots)
 
     def has_failed(self) -> bool:
         return bool(self._failure())
@@ -83,7 +83,7 @@ class App:
     def pods_of(self, job: Workload) -> list[Pod]:
         return [pod for pod in self.pods if pod.owner == job.uid]
 
-    def strays(self) -> list[Workload]:
+    def jobs_to_stop(self) -> list[Workload]:
         """The Jobs that go on although the app's fate is settled, and that nothing else stops."""
         owner = self.owner
         unattended = owner is None or owner.ignores_failures
@@ -91,18 +91,18 @@ class App:
             return []
         return [job for job in self.jobs if not (job.finished or job.failing or job.stopped)]
 
-    def unaborted(self) -> Workload | None:
+    def job_to_abort(self) -> Workload | None:
         """The Volcano job, if it was cancelled and shows no sign of it."""
-        top = self.tops[0]
-        going = top.kind is schema.VOLCANO_JOB and top.phase in ("Pending", "Running")
-        return top if going and self.cancelled else None
+        root = self.roots[0]
+        going = root.kind is schema.VOLCANO_JOB and root.phase in ("Pending", "Running")
+        return root if going and self.cancelled else None
 
     def status(self) -> AppStatus:
         """Raises if the app was stored in a format that this release cannot read."""
-        summary = read_summary(self.tops[0].summary)
-        for top in self.tops:
+        summary = read_summary(self.roots[0].summary)
+        for root in self.roots:
             # What remains of an app that is being deleted would tell another story.
-            if top.outcome and (outcome := read_outcome(top.outcome)) and outcome.uid == self.uid:
+            if root.outcome and (outcome := read_outcome(root.outcome)) and outcome.uid == self.uid:
                 return outcome
         owner, latest = self.owner, self._latest_pods()
         state, msg = self._verdict()
@@ -113,14 +113,14 @@ class App:
             msg=msg,
             name=summary.name,
             metadata=dict(summary.metadata),
-            submit_time=min((top.created for top in self.tops if top.created), default=None),
+            submit_time=min((root.created for root in self.roots if root.created), default=None),
             start_time=min((pod.started for pod in self.pods if pod.started), default=None),
             uid=self.uid,
-            native_id=self.tops[0].name,
-            output_dir=self.tops[0].output_dir or None,
+            native_id=self.roots[0].name,
+            output_dir=self.roots[0].output_dir or None,
         )
         if status.is_terminal():
-            ends = (record.ended for record in (*self.tops, *self.jobs, *self.pods))
+            ends = (record.ended for record in (*self.roots, *self.jobs, *self.pods))
             status.end_time = max(filter(None, ends), default=None)
         if state in (AppState.SUCCEEDED, AppState.FAILED):  # a cancelled pod may never have run
             starts = (job.started for job in self.jobs if job.failed or job.succeeded)
@@ -138,17 +138,22 @@ class App:
         owner = self.owner
         if owner and owner.state is AppState.UNKNOWN:
             return AppState.UNKNOWN, owner.why
-        if all(top.state is AppState.SUCCEEDED for top in self.tops) and not self._missing_roles():
+        if (
+            all(root.state is AppState.SUCCEEDED for root in self.roots)
+            and not self._missing_roles()
+        ):
             # Stopped Jobs count as done to MCAD, and to an elastic role that has enough.
             stopped = self.cancelled and (owner or any(job.failed for job in self.jobs))
             return (AppState.CANCELLED if stopped else AppState.SUCCEEDED), ""
         if failure := self._failure():
-            if self._is_quiet():
+            if self._has_stopped():
                 return AppState.FAILED, failure
             return AppState.RUNNING, f"{failure}; stopping the rest"
         if self.cancelled or (owner and owner.state is AppState.CANCELLED):
-            return (AppState.CANCELLED, "") if self._is_quiet() else (self._progress(), "stopping")
-        return self._progress(), self._hold_up()
+            return (
+                (AppState.CANCELLED, "") if self._has_stopped() else (self._progress(), "stopping")
+            )
+        return self._progress(), self._waiting_reason()
 
     def _failure(self) -> str:
         """Why the app fails, once that is certain. What we stopped ourselves does not count."""
@@ -166,7 +171,7 @@ class App:
         why = (failed[0].why if failed else "") or (owner.why if owner else "")
         if why != TIME_LIMIT and (pod := self._culprit({job.uid for job in failed})):
             return describe_exit(pod.role, pod.replica, pod.exit_code, pod.why)
-        where = f"role {failed[0].role}" if failed else f"its {self.tops[0].kind.name}"
+        where = f"role {failed[0].role}" if failed else f"its {self.roots[0].kind.name}"
         return f"{where} failed: {why}" if why else f"{where} failed"
 
     def _culprit(self, owners: set[str]) -> Pod | None:
@@ -179,7 +184,7 @@ class App:
         pick = max if last_straw else min
         return pick(failed, key=lambda pod: (pod.ended or _NEVER, pod.replica), default=None)
 
-    def _is_quiet(self) -> bool:
+    def _has_stopped(self) -> bool:
         """Nothing runs, and nothing will."""
         if any(pod.live for pod in self.pods):
             return False
@@ -194,20 +199,20 @@ class App:
         owner = self.owner
         if any(pod.state is not AppState.PENDING for pod in self.pods):
             return AppState.RUNNING
-        if self.pods or any(top.suspended for top in self.tops):
+        if self.pods or any(root.suspended for root in self.roots):
             return AppState.PENDING
-        begun = any(w.state is not AppState.PENDING or w.running for w in (*self.tops, *self.jobs))
+        begun = any(w.state is not AppState.PENDING or w.running for w in (*self.roots, *self.jobs))
         return AppState.RUNNING if begun or (owner and owner.restarts) else AppState.PENDING
 
-    def _hold_up(self) -> str:
+    def _waiting_reason(self) -> str:
         stuck = [pod for pod in self.pods if pod.state is AppState.PENDING and pod.why]
         if stuck:
             pod = min(stuck, key=lambda pod: (pod.role, pod.replica))
             others = f" and {len(stuck) - 1} more" if len(stuck) > 1 else ""
             return f"{pod.role}[{pod.replica}]{others} cannot start: {pod.why}"
-        if top := next((top for top in self.tops if top.suspended), None):
-            if top.queue:
-                return f"waiting for Kueue to admit it from the queue {top.queue}"
+        if root := next((root for root in self.roots if root.suspended), None):
+            if root.queue:
+                return f"waiting for Kueue to admit it from the queue {root.queue}"
             return "its launch is not complete" if self._missing_roles() else "suspended"
         owner = self.owner
         return owner.why if owner and owner.state is AppState.PENDING else ""
@@ -216,13 +221,13 @@ class App:
         if self.owner:
             return []
         present = {job.role for job in self.jobs}
-        return [role for role in read_summary(self.tops[0].summary).roles if role not in present]
+        return [role for role in read_summary(self.roots[0].summary).roles if role not in present]
 
     def _is_launching(self) -> bool:
         """Jobs are created suspended, but Kueue may admit one before the next exists."""
-        top = self.tops[0]
-        young = top.created is not None and datetime.now(UTC) - top.created < _LAUNCH_TIME
-        return all(job.suspended for job in self.jobs) or bool(top.queue and young)
+        root = self.roots[0]
+        young = root.created is not None and datetime.now(UTC) - root.created < _LAUNCH_TIME
+        return all(job.suspended for job in self.jobs) or bool(root.queue and young)
 
     def _latest_pods(self) -> dict[tuple[str, int], Pod]:
         return {(pod.role, pod.replica): pod for pod in self.pods}
@@ -234,7 +239,7 @@ class App:
         if pod:
             replica.state, replica.hostname = pod.state, pod.hostname
             replica.exit_code, replica.attempt = pod.exit_code, pod.attempt
-            stopped = any(w.stopped for w in (*self.tops, *self.jobs) if w.uid == pod.owner)
+            stopped = any(w.stopped for w in (*self.roots, *self.jobs) if w.uid == pod.owner)
             killed = stopped or (pod.deleting and app.state is AppState.FAILED)
             if pod.state is AppState.FAILED and killed:
                 replica.state = AppState.CANCELLED
@@ -242,23 +247,23 @@ class App:
             replica.state, replica.exit_code = AppState.SUCCEEDED, 0
         elif app.is_terminal():
             # Its pod is gone. If there was no other, it is what ended the app.
-            alone = sum(read_summary(self.tops[0].summary).roles.values()) == 1
+            alone = sum(read_summary(self.roots[0].summary).roles.values()) == 1
             replica.state = app.state if alone else _state_without_pod(app.state, self.owner)
         if (owner := self.owner) and owner.kind.name == "AppWrapper":
             replica.attempt = owner.restarts
         return replica
 
 
-def _of_newest_run(tops: list[Workload]) -> list[Workload]:
-    if custom := [top for top in tops if top.kind is not schema.JOB]:
+def _of_newest_run(roots: list[Workload]) -> list[Workload]:
+    if custom := [root for root in roots if root.kind is not schema.JOB]:
         return [max(custom, key=_age)]
-    newest = max(tops, key=_age)
+    newest = max(roots, key=_age)
     try:
         first = next(iter(read_summary(newest.summary).roles))
     except BackendRefusedError:  # `status` reports it, for this app alone
         first = ""
     # The Jobs of a run from the first release have no label, until they get it one by one.
-    jobs = [job for job in tops if job.run in ("", newest.run) or not newest.run]
+    jobs = [job for job in roots if job.run in ("", newest.run) or not newest.run]
     return sorted(jobs, key=lambda job: (job.role != first, job.name))
 
 

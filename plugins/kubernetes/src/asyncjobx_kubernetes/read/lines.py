@@ -10,7 +10,7 @@ from asyncjobx.plugins import LogChunk
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = 36
-_LONGEST_COMPLAINT = 500
+_LONGEST_ERROR = 500
 
 
 class StampedLines:
@@ -19,7 +19,7 @@ class StampedLines:
     def __init__(self) -> None:
         self._time = 0  # of the line that is under way
         self._start = b""  # of a line, too short to hold its stamp
-        self._complaint = b""
+        self._error_text = b""
 
     def feed(self, data: bytes) -> list[LogChunk]:
         chunks = []
@@ -35,7 +35,7 @@ class StampedLines:
                 self._time = self._time or -1
             piece = data[at : end or None]
             if self._time < 0:
-                self._complaint = (self._complaint + piece)[:_LONGEST_COMPLAINT]
+                self._error_text = (self._error_text + piece)[:_LONGEST_ERROR]
             elif piece:
                 chunks.append(LogChunk(piece, None, self._time))
             at = end or len(data)
@@ -43,9 +43,9 @@ class StampedLines:
                 self._time = 0
         return chunks
 
-    def complaint(self) -> str:
+    def error_text(self) -> str:
         """Text without a stamp: kubelet reports errors in the body of a successful reply."""
-        return (self._complaint + self._start).decode(errors="replace").strip()
+        return (self._error_text + self._start).decode(errors="replace").strip()
 
 
 def _nanoseconds(second: bytes, fraction: bytes | None, zone: bytes) -> int:

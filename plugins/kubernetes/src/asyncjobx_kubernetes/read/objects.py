@@ -143,7 +143,7 @@ def read_object(kind: Kind, data: object) -> Record:
         deleting="deletionTimestamp" in metadata,
     )
     if isinstance(record, Pod):
-        _place_pod(record, text(metadata, "namespace"), notes, spec)
+        _read_pod_identity(record, text(metadata, "namespace"), notes, spec)
         _read_pod(record, status)
         record.fixed_name = "generateName" not in metadata
     elif isinstance(record, Workload):
@@ -157,7 +157,7 @@ def read_object(kind: Kind, data: object) -> Record:
     return record
 
 
-def _place_pod(pod: Pod, namespace: str, notes: Json, spec: Json) -> None:
+def _read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None:
     pod.replica = counter(notes, schema.JOB_INDEX) or counter(notes, schema.REPLICA) or 0
     for key in (schema.JOB_ATTEMPT, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT):
         pod.attempt += counter(notes, key) or 0

@@ -11,7 +11,7 @@ from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import McadOptions
 from asyncjobx_kubernetes.render.jobs import first_job_host, job_name, job_spec
 from asyncjobx_kubernetes.render.metadata import Draft
-from asyncjobx_kubernetes.render.pods import Place, annotation
+from asyncjobx_kubernetes.render.pods import PodIdentity, annotation
 from asyncjobx_kubernetes.render.restarts import shared_budget
 from asyncjobx_kubernetes.schema import Json, Kind
 
@@ -63,7 +63,7 @@ def _v1beta1(
             "without retries MCAD does not act on a failed role: the others run on until "
             "asyncjobx next reads the app's status"
         )
-    return schema.APPWRAPPER_1.new(draft.top_metadata(_name(draft)), spec=spec)
+    return schema.APPWRAPPER_1.new(draft.root_metadata(_name(draft)), spec=spec)
 
 
 def _v1beta2(
@@ -81,7 +81,7 @@ def _v1beta2(
     spec: Json = {"components": components}
     if options.kueue_queue:
         spec["suspend"] = True
-    metadata = draft.top_metadata(_name(draft), {schema.APPWRAPPER_RETRIES: str(budget)})
+    metadata = draft.root_metadata(_name(draft), {schema.APPWRAPPER_RETRIES: str(budget)})
     return schema.APPWRAPPER_2.new(metadata, spec=spec)
 
 
@@ -97,7 +97,7 @@ def _job(draft: Draft, role: Role, options: McadOptions) -> Json:
         own["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] = options.network
     variable = f"TORCHX_MCAD_{re.sub('[^A-Z0-9]', '', role.name.upper())}_0_HOSTS"
     role = replace(role, env={variable: host, **role.env})
-    spec = job_spec(draft, role, Place(annotation(schema.JOB_INDEX), "0", host), defaults=own)
+    spec = job_spec(draft, role, PodIdentity(annotation(schema.JOB_INDEX), "0", host), defaults=own)
     metadata = draft.metadata({schema.ROLE: role.name})
     return schema.JOB.new({"name": name, "namespace": draft.namespace, **metadata}, spec=spec)
 

@@ -8,7 +8,7 @@ from asyncjobx import Role
 from asyncjobx.plugins import short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.render.metadata import Draft
-from asyncjobx_kubernetes.render.pods import Place, annotation, pod_template
+from asyncjobx_kubernetes.render.pods import PodIdentity, annotation, pod_template
 from asyncjobx_kubernetes.schema import Json
 
 _MAX_NAME = 63 - len("-9999")  # a pod's hostname is the Job's name and an index
@@ -24,16 +24,16 @@ def plain_jobs(draft: Draft) -> list[Json]:
             draft.submission.warn("Kueue admits each role's Job on its own; a jobset goes whole")
     jobs = []
     for role in draft.roles:
-        place = Place(
+        identity = PodIdentity(
             annotation(schema.JOB_INDEX),
             annotation(schema.JOB_ATTEMPT) if role.max_retries else "0",
             first_job_host(draft),
         )
         spare = role.num_replicas - (role.min_replicas or role.num_replicas)
-        spec = job_spec(draft, role, place, retries=role.max_retries, spare=spare)
+        spec = job_spec(draft, role, identity, retries=role.max_retries, spare=spare)
         if draft.options.kueue_queue:
             spec["suspend"] = True
-        metadata = draft.top_metadata(job_name(draft, role), {schema.ROLE: role.name})
+        metadata = draft.root_metadata(job_name(draft, role), {schema.ROLE: role.name})
         jobs.append(schema.JOB.new(metadata, spec=spec))
     return jobs
 
@@ -51,7 +51,7 @@ def first_job_host(draft: Draft) -> str:
 def job_spec(
     draft: Draft,
     role: Role,
-    place: Place,
+    identity: PodIdentity,
     *,
     retries: int = 0,
     spare: int = 0,
@@ -65,7 +65,7 @@ def job_spec(
         "backoffLimit": min(retries + spare, schema.INT32_MAX),
         "backoffLimitPerIndex": retries,  # also makes the controller number each pod's attempt
         "podReplacementPolicy": "Failed",  # never two pods of one replica at once
-        "template": pod_template(draft, role, place, defaults),
+        "template": pod_template(draft, role, identity, defaults),
     }
     if spare:
         spec["maxFailedIndexes"] = spare

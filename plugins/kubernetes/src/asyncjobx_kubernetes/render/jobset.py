@@ -7,7 +7,7 @@ from asyncjobx.plugins import short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.render.jobs import job_spec
 from asyncjobx_kubernetes.render.metadata import Draft
-from asyncjobx_kubernetes.render.pods import Place, annotation
+from asyncjobx_kubernetes.render.pods import PodIdentity, annotation
 from asyncjobx_kubernetes.render.restarts import shared_budget
 from asyncjobx_kubernetes.schema import Json
 
@@ -16,7 +16,7 @@ _MAX_NAME, _MAX_ROLE = 35, 14
 
 
 def jobset(draft: Draft) -> Json:
-    name = short_name(_lettered(draft.submission.app_id), _MAX_NAME)
+    name = short_name(_starting_with_letter(draft.submission.app_id), _MAX_NAME)
     retried = [role for role in draft.roles if role.max_retries]
     together = any(_restarts_peers(role) or _restarts_others(draft, role) for role in retried)
     for role in retried if together else ():
@@ -30,10 +30,10 @@ def jobset(draft: Draft) -> Json:
         retries = 0 if together else role.max_retries
         counter = schema.JOBSET_ATTEMPT if together else schema.JOB_ATTEMPT
         attempt = annotation(counter) if together or retries else "0"
-        place = Place(annotation(schema.JOB_INDEX), attempt, rank0_host)
+        identity = PodIdentity(annotation(schema.JOB_INDEX), attempt, rank0_host)
         template = {
             "metadata": draft.metadata({schema.ROLE: role.name}),
-            "spec": job_spec(draft, role, place, retries=retries),
+            "spec": job_spec(draft, role, identity, retries=retries),
         }
         jobs.append({"name": _role_name(role), "replicas": 1, "template": template})
     spec: Json = {
@@ -44,7 +44,7 @@ def jobset(draft: Draft) -> Json:
         spec["failurePolicy"] = _failure_policy(draft, retried)
     if draft.options.kueue_queue:
         spec["suspend"] = True
-    return schema.JOBSET.new(draft.top_metadata(name), spec=spec)
+    return schema.JOBSET.new(draft.root_metadata(name), spec=spec)
 
 
 def _failure_policy(draft: Draft, retried: list[Role]) -> Json:
@@ -52,8 +52,10 @@ def _failure_policy(draft: Draft, retried: list[Role]) -> Json:
     rules: list[Json] = [
         {"name": "deadline", "action": "FailJobSet", "onJobFailureReasons": ["DeadlineExceeded"]}
     ]
-    if brittle := [_role_name(role) for role in draft.roles if not role.max_retries]:
-        rules.append({"name": "noRetries", "action": "FailJobSet", "targetReplicatedJobs": brittle})
+    if unretried := [_role_name(role) for role in draft.roles if not role.max_retries]:
+        rules.append(
+            {"name": "noRetries", "action": "FailJobSet", "targetReplicatedJobs": unretried}
+        )
     return {"maxRestarts": shared_budget(draft, retried, "JobSet"), "rules": rules}
 
 
@@ -66,9 +68,9 @@ def _restarts_others(draft: Draft, role: Role) -> bool:
 
 
 def _role_name(role: Role) -> str:
-    return short_name(_lettered(role.name), _MAX_ROLE)
+    return short_name(_starting_with_letter(role.name), _MAX_ROLE)
 
 
-def _lettered(name: str) -> str:
+def _starting_with_letter(name: str) -> str:
     """JobSet wants names that start with a letter."""
     return name if name[0].isalpha() else f"n.{name}"

@@ -63,7 +63,7 @@ class Draft:
         }
         return {"labels": labels, "annotations": self.options.annotations | (annotations or {})}
 
-    def top_metadata(self, name: str, annotations: dict[str, str] | None = None) -> Json:
+    def root_metadata(self, name: str, annotations: dict[str, str] | None = None) -> Json:
         """For an object that we create ourselves, and that a status is read from."""
         app = self.submission.app
         summary = {

@@ -14,7 +14,7 @@ from asyncjobx_kubernetes.schema import Json
 
 # Mounted onto itself, the folder could not be the target of a rename from the rest of its volume.
 _SPARE_PATH = "/.asyncjobx-outputs"
-_SHORT_LIVED = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
+_EPHEMERAL = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
 _SHARED_WITH_INIT = ("image", "imagePullPolicy", "resources", "securityContext")
 
 
@@ -23,7 +23,7 @@ def create_output_dir(template: Json, draft: Draft, role: Role, output_dir: str)
     spec, own = template["spec"], template["metadata"]["annotations"][schema.CONTAINER]
     container = next(each for each in spec["containers"] if each["name"] == own)
     folder = _path(output_dir)
-    mount, volume = _lasting_mount(spec, container, role, folder)
+    mount, volume = _persistent_mount(spec, container, role, folder)
     if draft.options.output_mkdir:
         init = {key: copy.deepcopy(container[key]) for key in _SHARED_WITH_INIT if key in container}
         init |= {"name": "asyncjobx-outputs", "volumeMounts": [dict(mount)]}
@@ -49,7 +49,7 @@ def create_output_dir(template: Json, draft: Draft, role: Role, output_dir: str)
         )
 
 
-def _lasting_mount(
+def _persistent_mount(
     spec: Json, container: Json, role: Role, folder: PurePosixPath
 ) -> tuple[Json, Json]:
     """The mount that the folder lies on, and its volume."""
@@ -62,7 +62,7 @@ def _lasting_mount(
         (v for v in map(mapping, volumes) if "name" in mount and text(v, "name") == mount["name"]),
         {},
     )
-    if volume.keys() <= {"name"} or volume.keys() & _SHORT_LIVED:
+    if volume.keys() <= {"name"} or volume.keys() & _EPHEMERAL:
         raise _refusal(role, folder, f"on the mount {parent}, which goes with the pod")
     if flag(mount, "readOnly") or any(flag(source, "readOnly") for source in volume.values()):
         raise _refusal(role, folder, f"on the mount {parent}, which is read-only")

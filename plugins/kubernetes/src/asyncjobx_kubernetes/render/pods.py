@@ -36,7 +36,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
-class Place:
+class PodIdentity:
     """How a pod learns where it stands. Each is a value, or a reference from `annotation`."""
 
     replica_id: str
@@ -48,10 +48,12 @@ def annotation(key: str) -> str:
     return f"{_FIELD_PATH}metadata.annotations['{key}']"
 
 
-def pod_template(draft: Draft, role: Role, place: Place, defaults: Json | None = None) -> Json:
+def pod_template(
+    draft: Draft, role: Role, identity: PodIdentity, defaults: Json | None = None
+) -> Json:
     """`defaults` is the kind's own overlay, which the user's can change."""
     options = draft.options
-    replica_id = _REPLICA_ID if place.replica_id.startswith(_FIELD_PATH) else place.replica_id
+    replica_id = _REPLICA_ID if identity.replica_id.startswith(_FIELD_PATH) else identity.replica_id
     values = macros.Values("", draft.submission.app_id, replica_id, RANK0_ENV)
     volumes, mounts = _volumes(role)
     container = {
@@ -59,7 +61,7 @@ def pod_template(draft: Draft, role: Role, place: Place, defaults: Json | None =
         "image": role.image,
         "imagePullPolicy": options.image_pull_policy,
         "command": [_literal(text, values) for text in (role.entrypoint, *role.args)],
-        "env": _env(draft, role, place, values),
+        "env": _env(draft, role, identity, values),
         "envFrom": [{"secretRef": {"name": name}} for name in options.env_from_secrets],
         "resources": _resources(role.resource or Resource(-1, -1, -1), options),
         "ports": _ports(role),
@@ -94,13 +96,13 @@ def pod_template(draft: Draft, role: Role, place: Place, defaults: Json | None =
     for overlay in (app_overlay, get_overlay(role, "kubernetes", "V1Pod")):
         if overlay:
             apply_overlay(template, values.apply(replace(role, metadata=overlay)).metadata)
-    template = _claimed(template, draft, role)
+    template = _with_own_metadata(template, draft, role)
     if draft.submission.output_dir:
         create_output_dir(template, draft, role, draft.submission.output_dir)
     return template
 
 
-def _claimed(template: Json, draft: Draft, role: Role) -> Json:
+def _with_own_metadata(template: Json, draft: Draft, role: Role) -> Json:
     """Puts back what a status is read by, whatever an overlay did."""
     at = f"role {role.name}: metadata.kubernetes"
     if foreign := template.keys() - {"apiVersion", "kind", "metadata", "spec"}:
@@ -134,10 +136,10 @@ def _filled(text: str, values: macros.Values) -> str:
     return f"${text}" if filled == text else filled
 
 
-def _env(draft: Draft, role: Role, place: Place, values: macros.Values) -> list[Json]:
+def _env(draft: Draft, role: Role, identity: PodIdentity, values: macros.Values) -> list[Json]:
     options, secrets = draft.options, secret_variables(draft.submission, role.name)
     # Ours come first: a value can refer only to variables before it.
-    own = replica_env(**vars(place))
+    own = replica_env(**vars(identity))
     env: list[Json] = []
     for name, text in {**own, "PYTHONUNBUFFERED": "1", **role.env, **own}.items():
         if name in options.secret_env or name in secrets:

@@ -7,7 +7,7 @@ from asyncjobx.plugins import short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.render.jobs import time_limit
 from asyncjobx_kubernetes.render.metadata import Draft
-from asyncjobx_kubernetes.render.pods import Place, annotation, pod_template
+from asyncjobx_kubernetes.render.pods import PodIdentity, annotation, pod_template
 from asyncjobx_kubernetes.render.restarts import shared_budget
 from asyncjobx_kubernetes.schema import Json
 
@@ -35,8 +35,8 @@ def volcano_job(draft: Draft, queue: str) -> Json:
             own: Json = {"hostname": f"{name}-{task}-0"}
             if seconds := time_limit(draft):
                 own["activeDeadlineSeconds"] = seconds
-            place = Place(str(replica), attempt, rank0_host)
-            template = pod_template(draft, role, place, {"spec": own})
+            identity = PodIdentity(str(replica), attempt, rank0_host)
+            template = pod_template(draft, role, identity, {"spec": own})
             template["metadata"]["annotations"][schema.REPLICA] = str(replica)
             fields = {"name": task, "replicas": 1, "minAvailable": int(replica < needed)}
             policies = {"policies": _policies(draft, role)} if replica < needed else {}
@@ -51,7 +51,7 @@ def volcano_job(draft: Draft, queue: str) -> Json:
     }
     if draft.options.priority_class:
         spec["priorityClassName"] = draft.options.priority_class
-    return schema.VOLCANO_JOB.new(draft.top_metadata(name), spec=spec)
+    return schema.VOLCANO_JOB.new(draft.root_metadata(name), spec=spec)
 
 
 def _policies(draft: Draft, role: Role) -> list[Json]:
