@@ -1,12 +1,15 @@
-"""The manual's PBS scheduler, on stand-ins that run each job at once."""
+"""Batch systems of third parties. The manual's PBS runs on stand-ins that start jobs at once."""
 
+import dataclasses
+import os
 import re
 from pathlib import Path
 
 import pytest
+from asyncjobx_hpc.lsf import Lsf
 
 from asyncjobx import AppState, Runner
-from asyncjobx.plugins import Provider, hookimpl
+from asyncjobx.plugins import Capabilities, Provider, hookimpl
 
 MANUAL = Path(__file__).parents[3] / "docs/schedulers/lsf.md"
 QSUB = """
@@ -42,3 +45,35 @@ async def test_another_system_is_one_short_file(sh, shims, local_cfg, code, stat
             assert [line.text async for line in lines] == ["there"]
     assert status.state is state, status.msg
     assert "select=2:ncpus=1" in (shims.folder / "flags").read_text()
+
+
+class OlderLsf(Lsf):
+    """As one written for the first release: its container sees only the job's folder."""
+
+    capabilities = Capabilities(workspace="dir")
+
+    def launch(self, submission):
+        volume = '--volume="$dir:$dir"'
+        words = ["podman", "run", "--rm", volume, submission.app.roles[0].image, "/bin/sh"]
+        return dataclasses.replace(super().launch(submission), containers={"main": words})
+
+    @staticmethod
+    @hookimpl
+    def asyncjobx_schedulers():
+        return [Provider("older", OlderLsf)]
+
+
+@pytest.mark.service("podman")
+async def test_a_container_without_the_output_folder_loses_no_output(
+    sh, lsf, local_cfg, tmp_path, files_in
+):
+    script = 'cd "$ASYNCJOBX_OUTPUT_DIR" && mkdir state && echo weights >state/last.pt'
+    app = sh(script, image=os.environ["ASYNCJOBX_TEST_BUSYBOX_IMAGE"])
+    async with Runner({}, plugins=[OlderLsf]) as runner:
+        handle = await runner.submit(app, "older", local_cfg)
+        status = await runner.wait(handle, 180)
+        assert status.state is AppState.SUCCEEDED, status.msg
+        pulled = files_in(await runner.pull(handle, tmp_path / "pulled"))
+        assert pulled["state/last.pt"] == b"weights\n"
+        assert await runner.delete(handle) == status.output_dir
+    assert files_in(status.output_dir) == {"state/last.pt": b"weights\n"}

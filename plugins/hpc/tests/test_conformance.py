@@ -43,6 +43,8 @@ class TestSlurm(SchedulerConformance):
 
 @pytest.mark.service("slurm", "sshd")
 class TestSlurmOverSsh(SchedulerConformance):
+    test_failures_follow_the_gang_rules = None  # The transport plays no part in the rules.
+
     @pytest.fixture
     def subject(self, ssh_cfg, lab, dump):
         return Subject(

@@ -7,7 +7,7 @@ import pytest
 from asyncjobx_hpc import Job
 from asyncjobx_hpc.lsf import replies as lsf
 from asyncjobx_hpc.slurm import replies as slurm
-from asyncjobx_hpc.status import build_status, judge, status_of
+from asyncjobx_hpc.status import build_status, infer_outcome, status_of
 from asyncjobx_hpc.storage.logs import read_sizes, sources_of
 from asyncjobx_hpc.storage.records import read_records
 from asyncjobx_hpc.transport.location import Location
@@ -123,7 +123,7 @@ def test_only_the_scripts_own_record_means_success():
     record = read_records(f"{APP}a/state/job:7\na/state/batch:1700000009 end succ")["a"]
     completed = Job("a", AppState.SUCCEEDED)
     assert status_of(record, completed) is None
-    assert judge(record, completed, {})[0] is AppState.FAILED
+    assert infer_outcome(record, completed, {})[0] is AppState.FAILED
 
 
 def test_a_folder_that_cannot_be_read_is_not_a_missing_app():
@@ -173,7 +173,7 @@ def test_only_our_own_errors_come_out(text):
         assert not Location.parse(text).host.startswith("-")
     with contextlib.suppress(AsyncJobXError):
         for record in read_records(text).values():
-            outcome = judge(record, None, {}) or (AppState.FAILED, "")
+            outcome = infer_outcome(record, None, {}) or (AppState.FAILED, "")
             status = status_of(record, None) or build_status(record, *outcome)
             json.dumps(status.to_json())
             assert all("/" not in source.key for source in sources_of(status))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import warnings
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from asyncjobx_hpc.slurm import Slurm
@@ -136,3 +137,29 @@ async def test_a_host_that_only_a_handle_names_gets_no_credential(
         settings = (shims.folder / "settings").read_text().splitlines()
         assert ("forwardagent yes" in settings) == (named_by == "option")
         assert ("gssapidelegatecredentials yes" in settings) == (named_by != "handle")
+
+
+@pytest.mark.service("sshd")
+@pytest.mark.parametrize("first", ["handle", "option"])
+async def test_the_option_host_counts_whichever_call_comes_first(
+    stranger_host, sh, tmp_path, first
+):
+    port, key, given = stranger_host
+    (tmp_path / "known_hosts").write_text(f"[127.0.0.1]:{port} {key}")
+    (ssh_config := tmp_path / "config").write_text(
+        f"UserKnownHostsFile {tmp_path}/known_hosts\nIdentityAgent none\n"
+        "PubkeyAuthentication no\nGSSAPIAuthentication no\nSetEnv KEY=key\n"
+    )
+    host, config = f"me@127.0.0.1:{port}", {"slurm": {"ssh_config": str(ssh_config)}}
+
+    async def key_sent_by(call):
+        given.clear()
+        with pytest.raises(BackendError, match=r"ended|cannot reach"):
+            await call
+        return given.get("KEY")
+
+    async with Runner({"schedulers": config}, home=False) as runner:
+        if first == "option":  # A plan that is never sent gives handles no rights.
+            await runner.dryrun(sh(), "slurm", {"host": host})
+        assert await key_sent_by(runner.describe(f"slurm://{quote(host, safe='')}/a")) is None
+        assert await key_sent_by(runner.list("slurm", {"host": host})) == "key"

@@ -12,9 +12,9 @@ else:
         # Every command imports this module, and few of them need the rest.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from asyncjobx_hpc import batch
+        from asyncjobx_hpc import batch, contract
 
-        return getattr(batch, name)
+        return getattr(batch if name == "BatchScheduler" else contract, name)
 
 
 __all__ = ["BatchOptions", "BatchRequest", "BatchScheduler", "Job", "Launch"]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 import json
 import os
 import shlex
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from asyncjobx import (
     AppDef,
@@ -32,13 +31,13 @@ from asyncjobx.plugins import (
     LogRequest,
     LogSource,
     Outputs,
-    Scheduler,
     SchedulerContext,
     Submission,
     app_from_dict,
+    parse_json,
 )
 from asyncjobx_hpc import scripts
-from asyncjobx_hpc.contract import BatchOptions, BatchRequest, Job, Launch
+from asyncjobx_hpc.contract import BatchOptions, BatchRequest, BatchSystem, OptionsT
 from asyncjobx_hpc.polling import Poller, failure
 from asyncjobx_hpc.scripts.rendering import (
     job_files,
@@ -55,26 +54,20 @@ from asyncjobx_hpc.transport import choose_transport
 from asyncjobx_hpc.transport.location import Location, locate
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
 
-OptionsT = TypeVar("OptionsT", bound=BatchOptions)
 _TAKEN, _IN_DOUBT, _REFUSED, _NO_UPLOAD = 45, 46, 47, 48  # see `submit` in scripts/login.sh
 _UPLOAD_TRIES = 5  # a delete may remove an upload before the submit has taken hold of it
-# Takes the variables alone: a profile's functions and shell options could upset ours.
+# Load only the profile's variables: its functions and shell options could break our scripts.
 _LOAD_PROFILE = """eval "$(bash -lc 'export -p >&3' 3>&1 >/dev/null)\""""
 
 
-class BatchScheduler(Scheduler[OptionsT]):
-    """A batch system behind a login node. A subclass only writes commands and reads replies.
-
-    Patterns must mean the same to bash's `=~` and to Python.
-    """
+class BatchScheduler(BatchSystem[OptionsT]):
+    """A batch system behind a login node. A subclass defines the members of `BatchSystem`."""
 
     Options: ClassVar[type] = BatchOptions
     capabilities = Capabilities(
         mounts=(BindMount, VolumeMount, DeviceMount),
         after=True,
         secrets=True,
-        uids=True,
-        outputs="own",
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,
@@ -82,45 +75,10 @@ class BatchScheduler(Scheduler[OptionsT]):
         max_concurrent_submits=3,  # leaves a shell for polls and logs
     )
 
-    name: ClassVar[str]
-    """Names the folder, within `job_dir`, of this system's jobs."""
-    program: ClassVar[str]
-    """If it is not on the login node's PATH, the user's login profile is read."""
-    commands: ClassVar[str]
-    """Bash for the login node, run once in each shell. It defines these functions:
-
-    - `list_jobs` prints the user's jobs for `read_queue`, and fails unless the listing is whole;
-    - `find_job NAME` prints a line for each unfinished job of that name: its number, then a path
-      in the folder that it was submitted from;
-    - `cancel_job NUMBER` succeeds also if the job has ended already;
-    - `list_history NUMBER...`, which is optional, prints forgotten jobs for `read_history`.
-    """
-    accepted: ClassVar[str]
-    """Matches the line of the submit command's output whose first group is the job's number."""
-    in_doubt: ClassVar[str]
-    """Matches the errors after which a job may have been accepted all the same."""
-    unavailable: ClassVar[str]
-    """Matches the errors that are worth another try."""
-
-    @abc.abstractmethod
-    def launch(self, submission: Submission[OptionsT]) -> Launch:
-        """How to submit the app as a job named `submission.app_id`, and start its replicas."""
-
-    @abc.abstractmethod
-    def after_flags(self, jobs: Sequence[str]) -> Sequence[str]:
-        """Make a job wait until these have succeeded, and be cancelled if one does not."""
-
-    @abc.abstractmethod
-    def read_queue(self, text: str) -> Mapping[str, Job] | None:
-        """Jobs by number, from the output of `list_jobs`. None if that is not a listing."""
-
-    def read_history(self, text: str) -> Mapping[str, Job]:
-        """Jobs by number, from the output of `list_history`."""
-        return {}
-
-    def read_farewell(self, text: str) -> Job | None:
-        """Why a job was stopped, if the end of its `batch.log` tells. The name is not used."""
-        return None
+    def __init_subclass__(cls) -> None:
+        # The job folders need these, also where a subclass declares capabilities of its own.
+        super().__init_subclass__()
+        cls.capabilities = dataclasses.replace(cls.capabilities, uids=True, outputs="own")
 
     def __init__(self, context: SchedulerContext[OptionsT]) -> None:
         super().__init__(context)
@@ -180,12 +138,12 @@ class BatchScheduler(Scheduler[OptionsT]):
         return (await self._poller.poll(app_ids)).statuses
 
     async def list(self) -> dict[str, AppStatus]:
-        survey = await self._poller.poll(None)
-        if survey.queue_error:
-            raise survey.queue_error
+        polled = await self._poller.poll(None)
+        if polled.queue_error:
+            raise polled.queue_error
         return {
             app_id: s if isinstance(s, AppStatus) else AppStatus(AppState.UNKNOWN, msg=str(s))
-            for app_id, s in survey.statuses.items()
+            for app_id, s in polled.statuses.items()
         }
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
@@ -212,10 +170,9 @@ class BatchScheduler(Scheduler[OptionsT]):
     async def describe(self, app_id: str) -> AppDef | None:
         path = shlex.quote(f"{app_id}/app.json")
         text = await self._folders.do(f"[ ! -e {path} ] || cat {path}")
-        try:
-            return app_from_dict(json.loads(text)) if text else None
-        except json.JSONDecodeError:
-            raise BackendRefusedError(f"the job folder of {app_id} is damaged") from None
+        if text and parse_json(text) is None:
+            raise BackendRefusedError(f"the job folder of {app_id} is damaged")
+        return app_from_dict(parse_json(text)) if text else None
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         return sources_of(status)
@@ -265,20 +222,21 @@ class BatchScheduler(Scheduler[OptionsT]):
         """
         if not submission.after:
             return command, []
-        survey = await self._poller.poll([*submission.after, submission.app_id])
-        if (own := survey.records.get(submission.app_id)) and (own.job or own.end):
-            # Nothing is sent, unless that run is deleted first. Then it must not skip its wait.
+        polled = await self._poller.poll([*submission.after, submission.app_id])
+        if (own := polled.records.get(submission.app_id)) and (own.job or own.end):
+            # A repeated submit sends nothing. If the run is deleted meanwhile, it must fail
+            # rather than start without its dependencies.
             return ["sh", "-c", "echo 'it was deleted meanwhile: submit it again'; exit 1"], []
         jobs = []
         for app_id in submission.after:
-            status = survey.statuses.get(app_id)
+            status = polled.statuses.get(app_id)
             if not isinstance(status, AppStatus):
                 raise status or UnknownAppError(submission.handle.rpartition("/")[0] + f"/{app_id}")
             if status.state in (AppState.FAILED, AppState.CANCELLED):
                 files["state/batch"] = f"{time.time():.0f} end cancelled {never_started(app_id)}\n"
             elif status.state is not AppState.SUCCEEDED:
-                if not (job := survey.records[app_id].job):
+                if not (job := polled.records[app_id].job):
                     raise BackendUnavailableError(f"{app_id} is still being submitted")
                 jobs.append(job)
-        uids = [survey.records[app_id].uid for app_id in submission.after]
+        uids = [polled.records[app_id].uid for app_id in submission.after]
         return [command[0], *(self.after_flags(jobs) if jobs else ()), *command[1:]], uids

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 from asyncjobx import AppState, InvalidOptionError
-from asyncjobx.plugins import option
+from asyncjobx.plugins import Scheduler, Submission, option
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class BatchOptions:
 
     host: str | None = option(
         None,
+        connection=True,
         help="The login node, as [USER@]HOST[:PORT] or a name from the SSH config. "
         "Without it, this machine's commands are used.",
     )
@@ -77,7 +79,8 @@ class Launch:
     containers: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By role, shell words that run a command in its container; empty if `launch` does that.
 
-    The container must see `$dir` and `$outputs` at their own paths.
+    The container must see `$dir` at its own path. If it does not see `$outputs` likewise, its
+    outputs stay in `$dir` until the app is deleted.
     """
 
 
@@ -102,3 +105,53 @@ class Job(NamedTuple):
     state: AppState
     cause: str = ""
     directory: str = ""
+
+
+OptionsT = TypeVar("OptionsT", bound=BatchOptions)
+
+
+class BatchSystem(Scheduler[OptionsT]):
+    """What a subclass of `BatchScheduler` defines: it writes commands and reads their replies.
+
+    Patterns must mean the same to bash's `=~` and to Python.
+    """
+
+    name: ClassVar[str]
+    """Names the folder, within `job_dir`, of this system's jobs."""
+    program: ClassVar[str]
+    """If it is not on the login node's PATH, the user's login profile is read."""
+    commands: ClassVar[str]
+    """Bash for the login node, run once in each shell. It defines these functions:
+
+    - `list_jobs` prints the user's jobs for `read_queue`, and fails unless the listing is whole;
+    - `find_job NAME` prints a line for each unfinished job of that name: its number, then a path
+      in the folder that it was submitted from;
+    - `cancel_job NUMBER` succeeds also if the job has ended already;
+    - `list_history NUMBER...`, which is optional, prints forgotten jobs for `read_history`.
+    """
+    accepted: ClassVar[str]
+    """Matches the line of the submit command's output whose first group is the job's number."""
+    in_doubt: ClassVar[str]
+    """Matches the errors after which a job may have been accepted all the same."""
+    unavailable: ClassVar[str]
+    """Matches the errors that are worth another try."""
+
+    @abc.abstractmethod
+    def launch(self, submission: Submission[OptionsT]) -> Launch:
+        """How to submit the app as a job named `submission.app_id`, and start its replicas."""
+
+    @abc.abstractmethod
+    def after_flags(self, jobs: Sequence[str]) -> Sequence[str]:
+        """Make a job wait until these have succeeded, and be cancelled if one does not."""
+
+    @abc.abstractmethod
+    def read_queue(self, text: str) -> Mapping[str, Job] | None:
+        """Jobs by number, from the output of `list_jobs`. None if that is not a listing."""
+
+    def read_history(self, text: str) -> Mapping[str, Job]:
+        """Jobs by number, from the output of `list_history`."""
+        return {}
+
+    def read_farewell(self, text: str) -> Job | None:
+        """Why a job was stopped, if the end of its `batch.log` tells. The name is not used."""
+        return None

@@ -1,15 +1,17 @@
-"""The status of any number of apps, for one command of the batch system and at most one more."""
+"""Polls any number of apps with one listing of the queue, and at most one of the history."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import anyio
+import anyio.lowlevel
 
 from asyncjobx import (
     AppState,
@@ -19,21 +21,18 @@ from asyncjobx import (
     BackendRefusedError,
     BackendUnavailableError,
 )
-from asyncjobx_hpc.contract import Job
-from asyncjobx_hpc.status import ENDED, build_status, judge, lost, status_of, with_full_disk
+from asyncjobx_hpc.contract import BatchSystem, Job
+from asyncjobx_hpc.status import ENDED, build_status, infer_outcome, lost, status_of, with_full_disk
 from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.records import Record, read_records, verdict_line
 from asyncjobx_hpc.transport.shells import Result
 
-if TYPE_CHECKING:
-    from asyncjobx_hpc.batch import BatchScheduler
-
-_APPS_PER_TURN = 1000  # of the event loop
-_READ_IN_LOOP = 50_000  # bytes of a reply; more take long enough to be worth a thread
+_YIELD_EVERY = 1000  # apps, so that a large poll does not hold up the event loop
+_READ_IN_LOOP = 50_000  # bytes; a longer reply is parsed in a thread
 
 
 @dataclass
-class Survey:
+class PollResult:
     records: dict[str, Record] = field(default_factory=dict)
     statuses: dict[str, AppStatus | AsyncJobXError] = field(default_factory=dict)
     queue_error: BackendError | None = None
@@ -48,99 +47,104 @@ class _Queued(NamedTuple):
 
 
 class Poller:
-    def __init__(self, system: BatchScheduler[Any], folders: JobFolders) -> None:
+    def __init__(self, system: BatchSystem[Any], folders: JobFolders) -> None:
         self._system = system
         self._folders = folders
         # While the queue says the same of a waiting job, its folder need not be read.
         self._queued: dict[str, _Queued] = {}
 
-    async def poll(self, app_ids: Sequence[str] | None) -> Survey:
-        """Of all apps, with None."""
+    async def poll(self, app_ids: Sequence[str] | None) -> PollResult:
+        """With None, poll every app that has a folder."""
         known = {i: self._queued[i] for i in app_ids or () if i in self._queued}
         wanted = ["'*'"] if app_ids is None else [shlex.quote(i) for i in app_ids if i not in known]
-        # Records first: a job that they name was in the queue before that is listed.
+        # Read the records first, so that every job they name is submitted before the listing.
         files, queue = await self._folders.run(_reading(wanted), "list_jobs")
         if files is None or queue is None:
             return await self._without_folders(app_ids or ())
-        survey, jobs = Survey(), self._jobs(queue)
+        polled, jobs = PollResult(), self._jobs(queue)
         if jobs is None:
-            survey.queue_error = failure(self._system, queue, may_refuse=False)
+            polled.queue_error = failure(self._system, queue, may_refuse=False)
         self._queued = {
             i: q for i, q in self._queued.items() if (jobs or {}).get(q.record.job or "") == q.job
         }
         for app_id in known.keys() & self._queued.keys():
-            survey.records[app_id], _, survey.statuses[app_id] = known.pop(app_id)
-        await self._join(survey, files, jobs, {})
+            polled.records[app_id], _, polled.statuses[app_id] = known.pop(app_id)
+        await self._join(polled, files, jobs, {})
         if known:
             [changed] = await self._folders.run(_reading(list(map(shlex.quote, known))))
             if changed:
-                await self._join(survey, changed, jobs, known)
-        if survey.over:
-            await self._settle(survey)
-        return survey
+                await self._join(polled, changed, jobs, known)
+        if polled.over:
+            await self._settle(polled)
+        return polled
 
     def forget(self, app_id: str) -> None:
         self._queued.pop(app_id, None)
 
     async def deleted_status(self, app_id: str, uid: str) -> AppStatus | None:
-        """From the run's trace. A run is deleted only once it has ended or was cancelled."""
+        """Read a deleted run's trace. The run had ended, or was cancelled, before the delete."""
         name = f"{app_id}-{uid}"
         [trace] = await self._folders.run(_reading_traces([name]))
         record = read_records(trace.text).get(name) if trace else None
         if record is None or record.error:
             return None
         record.output_dir, record.sending = f"{self._folders.job_dir}/outputs/{name}", None
-        outcome = judge(record, None, {}) or lost(record)
+        outcome = infer_outcome(record, None, {}) or lost(record)
         return status_of(record, None) or build_status(record, *outcome, record.cancelled)
 
     def _jobs(self, queue: Result) -> Mapping[str, Job] | None:
         return None if queue.code else self._system.read_queue(queue.text)
 
-    async def _without_folders(self, app_ids: Sequence[str]) -> Survey:
+    async def _without_folders(self, app_ids: Sequence[str]) -> PollResult:
         """Either nothing was ever submitted here, or the file system is away."""
         if not app_ids:
-            return Survey()
+            return PollResult()
         queue = await self._folders.run_outside("list_jobs")
         if (jobs := self._jobs(queue)) is None:
             raise failure(self._system, queue, may_refuse=False)
         unfinished = [job for job in jobs.values() if job.state not in ENDED]
         names = {name for job in unfinished for name in (job.name, job.directory.split("/")[-1])}
-        return Survey(statuses=dict.fromkeys(names.intersection(app_ids), self._folders.gone()))
+        return PollResult(statuses=dict.fromkeys(names.intersection(app_ids), self._folders.gone()))
 
     async def _join(
         self,
-        survey: Survey,
+        polled: PollResult,
         files: Result,
         jobs: Mapping[str, Job] | None,
         earlier: Mapping[str, _Queued],
     ) -> None:
-        """`earlier` has the apps whose records were read after the queue."""
+        """Match records with jobs. `earlier` has the apps that were read after the listing."""
         if len(files.output) > _READ_IN_LOOP:
-            records = await asyncio.to_thread(read_records, files.text, self._folders.job_dir)
+            records = await anyio.to_thread.run_sync(
+                read_records, files.text, self._folders.job_dir
+            )
         else:
             records = read_records(files.text, self._folders.job_dir)
-        survey.records |= records
+        polled.records |= records
         jobs = jobs or {}
         for count, (app_id, record) in enumerate(records.items(), 1):
             job = jobs.get(record.job) if record.job else _unfinished(jobs, app_id)
             if job and not _is_of(job, app_id):
                 job = None
-            status = record.error or status_of(record, job) or survey.queue_error
+            status = record.error or status_of(record, job) or polled.queue_error
             if not status and app_id in earlier and not _is_same(record, earlier[app_id].record):
                 status = build_status(record, AppState.SUBMITTED, "")
             if status is None:
-                survey.over[app_id] = job
+                polled.over[app_id] = job
                 continue
-            survey.statuses[app_id] = status
+            polled.statuses[app_id] = status
             if isinstance(status, AppStatus) and status.state is AppState.PENDING and job:
                 self._queued[app_id] = _Queued(record, job, status)
-            if count % _APPS_PER_TURN == 0:
-                await asyncio.sleep(0)
+            if count % _YIELD_EVERY == 0:
+                await anyio.lowlevel.checkpoint()
 
-    async def _settle(self, survey: Survey) -> None:
-        """Read the records again, as a job may have ended since, and ask what else is known."""
-        system, over = self._system, survey.over
-        before = [survey.records[app_id] for app_id in over]
+    async def _settle(self, polled: PollResult) -> None:
+        """Decide the outcome of jobs that have ended with none on record.
+
+        The records are read again, as a job may have written its outcome since the first read.
+        """
+        system, over = self._system, polled.over
+        before = [polled.records[app_id] for app_id in over]
         forgotten = [
             r.job for r, job in zip(before, over.values(), strict=True) if r.job and not job
         ]
@@ -155,12 +159,12 @@ class Poller:
         records = read_records(again.text, self._folders.job_dir) if again else {}
         others = records | (read_records(deleted.text) if deleted else {})
         past = system.read_history(history.text) if history and forgotten else {}
-        history_is_down = history and history.code and _may_pass(system, history)
+        history_is_down = history and history.code and _is_temporary(system, history)
         commands = []
         for (app_id, job), earlier, farewell in zip(over.items(), before, farewells, strict=True):
             if (record := records.get(app_id)) is None:
                 continue  # deleted meanwhile
-            survey.records[app_id] = record
+            polled.records[app_id] = record
             status = record.error or status_of(record, None)
             if not status and not _is_same(record, earlier):
                 status = build_status(record, AppState.SUBMITTED, "")
@@ -170,38 +174,37 @@ class Poller:
             if not job and record.stopped and farewell:
                 job = system.read_farewell(farewell.text)
             if status:
-                survey.statuses[app_id] = status
+                polled.statuses[app_id] = status
                 continue
-            outcome = judge(record, job, others)
+            outcome = infer_outcome(record, job, others)
             if not outcome and history and history_is_down:
-                survey.statuses[app_id] = BackendUnavailableError(history.complaint)
+                polled.statuses[app_id] = BackendUnavailableError(history.complaint)
                 continue
             state, msg = outcome or lost(record)
             if disk and disk.code and state is AppState.FAILED:
                 msg = with_full_disk(msg, record)
-            end_time = (record.last_seen if record.stopped else record.cancelled) or _now()
-            survey.statuses[app_id] = build_status(record, state, msg, outcome and end_time)
+            end_time = record.last_seen if record.stopped else record.cancelled
+            end_time = end_time or datetime.now(UTC).replace(microsecond=0)
+            polled.statuses[app_id] = build_status(record, state, msg, outcome and end_time)
             if outcome or record.has_secrets:
                 verdict = verdict_line(state, msg, end_time) if outcome else ""
                 commands.append(f"settle {shlex.join([app_id, record.uid, verdict])}")
-        if commands:  # so that verdicts outlast the batch system's memory, and secrets do not
+        if commands:  # Store the verdicts, as the batch system forgets, and remove the secrets.
             with contextlib.suppress(BackendUnavailableError):
                 await self._folders.run("\n".join(commands))
 
 
-def failure(
-    system: BatchScheduler[Any], result: Result, *, may_refuse: bool = True
-) -> BackendError:
-    """The error for a failed command. A listing asks for nothing that could be refused."""
+def failure(system: BatchSystem[Any], result: Result, *, may_refuse: bool = True) -> BackendError:
+    """The error for a failed command. Pass `may_refuse=False` for one that is always valid."""
     if re.search(r": line \d+: (exec: )?\S+ (command )?not found", result.text):
         hint = "set the option `host` to a login node, or put them on its PATH"
         return BackendRefusedError(f"the {system.name} commands are not installed there: {hint}")
-    if not may_refuse or _may_pass(system, result):
+    if not may_refuse or _is_temporary(system, result):
         return BackendUnavailableError(result.complaint)
     return BackendRefusedError(result.complaint)
 
 
-def _may_pass(system: BatchScheduler[Any], result: Result) -> bool:
+def _is_temporary(system: BatchSystem[Any], result: Result) -> bool:
     was_killed = 128 < result.code < 160
     return was_killed or bool(re.search(f"{system.unavailable}|{system.in_doubt}", result.text))
 
@@ -219,7 +222,7 @@ def _is_same(record: Record, earlier: Record) -> bool:
 
 
 def _is_of(job: Job, app_id: str) -> bool:
-    """Its number does not tell, as numbers wrap around. People and sites rename jobs."""
+    """Job numbers wrap around, so check the name, or the folder in case the job was renamed."""
     return job.name == app_id or job.directory.endswith(f"/{app_id}")
 
 
@@ -231,7 +234,3 @@ def _unfinished(jobs: Mapping[str, Job], name: str) -> Job | None:
 def _ended(history: Mapping[str, Job], app_id: str, record: Record) -> Job | None:
     job = history.get(record.job or "")
     return job if job and _is_of(job, app_id) and job.state in ENDED else None
-
-
-def _now() -> datetime:
-    return datetime.now(UTC).replace(microsecond=0)

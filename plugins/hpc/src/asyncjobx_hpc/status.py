@@ -10,7 +10,7 @@ from asyncjobx_hpc.contract import Job
 from asyncjobx_hpc.storage.records import Record
 
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
-_SEND_PATIENCE = timedelta(minutes=10)  # as in `lock_is_stale`
+_SUBMIT_TIMEOUT = timedelta(minutes=10)  # the same as in `lock_is_stale` in login.sh
 
 
 def status_of(record: Record, job: Job | None) -> AppStatus | None:
@@ -21,12 +21,12 @@ def status_of(record: Record, job: Job | None) -> AppStatus | None:
         return build_status(record, job.state, job.cause)
     if record.verdict:
         return build_status(record, *record.verdict)
-    if record.sending and not record.job and datetime.now(UTC) - record.sending < _SEND_PATIENCE:
+    if record.sending and not record.job and datetime.now(UTC) - record.sending < _SUBMIT_TIMEOUT:
         return build_status(record, AppState.SUBMITTED, "")
     return None
 
 
-def judge(
+def infer_outcome(
     record: Record, job: Job | None, others: Mapping[str, Record]
 ) -> tuple[AppState, str] | None:
     """The outcome of a job that ended before it could record one; None if nothing tells.
@@ -68,15 +68,13 @@ def build_status(
 ) -> AppStatus:
     roles = [
         RoleStatus(role, [_replica(record, role, number, state) for number in range(count)])
-        for role, count in record.roles.items()
+        for role, count in record.app.roles.items()
     ]
-    status = AppStatus(
+    status = record.app.status(
         state,
         num_restarts=record.restarts,
         msg=with_full_disk(msg, record) if record.disk_was_full else msg,
         roles=roles,
-        name=record.name,
-        metadata=record.metadata,
         submit_time=record.submitted,
         start_time=record.began,
         end_time=end_time,

@@ -6,6 +6,7 @@ import json
 import re
 
 from asyncjobx import AppState
+from asyncjobx.plugins import text_at, value_at
 from asyncjobx_hpc.contract import Job
 
 _EMPTY = re.compile(r"^No (unfinished )?job found", re.MULTILINE)
@@ -20,11 +21,7 @@ def read_bjobs(text: str) -> dict[str, Job] | None:
     """Lines such as "LSF is down. Please wait ..." may come before the JSON."""
     try:
         records = json.JSONDecoder().raw_decode(text, text.index("{"))[0]["RECORDS"]
-        return {
-            str(r["JOBID"]): _job(r)._replace(directory=str(r.get("SUB_CWD") or ""))
-            for r in records
-            if "ERROR" not in r
-        }
+        return {str(r["JOBID"]): _job(r) for r in records if "ERROR" not in r}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {} if _EMPTY.search(text) else None
 
@@ -49,20 +46,20 @@ def read_farewell(text: str) -> Job | None:
     return _exited("", "", reasons[-1]) if reasons and "REQUEUE" not in reasons[-1] else None
 
 
-def _job(record: dict[str, object]) -> Job:
+def _job(record: object) -> Job:
     state, name, code, reason, waiting = (
-        str(record.get(key) or "").strip()
+        str(value_at(record, key) or "").strip()
         for key in ("STAT", "JOB_NAME", "EXIT_CODE", "EXIT_REASON", "PEND_REASON")
     )
-    if state in _WAITING:
-        return Job(name, AppState.PENDING, waiting if state == "PEND" else state)
-    if state == "RUN":
-        return Job(name, AppState.RUNNING)
-    if state == "DONE":
-        return Job(name, AppState.SUCCEEDED)
     if state == "EXIT":
-        return _exited(name, code, reason)
-    return Job(name, AppState.UNKNOWN, f"LSF says {state}")  # UNKWN and ZOMBI, too, are not final
+        job = _exited(name, code, reason)
+    elif state in _WAITING:
+        job = Job(name, AppState.PENDING, waiting if state == "PEND" else state)
+    elif state in ("RUN", "DONE"):
+        job = Job(name, AppState.RUNNING if state == "RUN" else AppState.SUCCEEDED)
+    else:  # Even a job that is UNKWN or ZOMBI may come back.
+        job = Job(name, AppState.UNKNOWN, f"LSF says {state}")
+    return job._replace(directory=text_at(record, "SUB_CWD"))
 
 
 def _exited(name: str, code: str, reason: str) -> Job:

@@ -2,6 +2,8 @@
 
 from importlib.resources import files
 
+from asyncjobx.gang import MAX_ERROR_BYTES
+
 
 def _read(*names: str) -> str:
     return "\n".join((files(__name__) / f"{name}.sh").read_text() for name in names)
@@ -9,4 +11,4 @@ def _read(*names: str) -> str:
 
 BATCH = _read("shared", "batch")
 LOGIN = _read("shared", "login", "uploads", "outputs")
-REPLICA = _read("replica")
+REPLICA = _read("replica").replace("@MAX_ERROR_BYTES@", str(MAX_ERROR_BYTES))

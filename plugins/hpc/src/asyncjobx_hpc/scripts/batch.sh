@@ -1,5 +1,5 @@
 # The rest is the same for every app. It starts the roles, enforces retries and the time limit,
-# and records the outcome. Needs bash 4.2.
+# and records the outcome. With replica.sh it follows the rules of `asyncjobx.gang`. Needs bash 4.2.
 
 # Succeeds if the batch system is stopping the job, as for a cancel, a requeue or its time limit.
 declare -F job_is_ending >/dev/null || job_is_ending() { false; }
@@ -10,9 +10,10 @@ declare -F warn_replicas >/dev/null || warn_replicas() { false; }
 
 steps=()    # by process id, the index of the role
 ending=
+deadline=0  # the time limit, in seconds since 1970
 outage_limit=3600 # seconds; a lasting fault can read like an outage, and would hold the nodes
 
-is_this_run() { # a job may outlast its deletion, and then the folder's name may be another's
+is_this_run() { # A job may still run after it was deleted, when another run has its folder name.
   local app
   read -r app <"$dir/state/app" && [[ $app == *"\"uid\":\"$uid\""* ]]
 }
@@ -27,7 +28,7 @@ record() { # On a full disk it uses the reserve, and starts a new line after the
 create() { (set -C; printf %s "$2" >"$1") 2>/dev/null; } # an empty file needs no room on the disk
 track() { steps[$1]=$launching; }
 
-spend_retry() { # ROLE_INDEX: replicas draw on the same tokens
+spend_retry() { # ROLE_INDEX: takes one of the retry tokens, which replica.sh uses too
   local n
   for ((n = 1; n <= retries[$1]; n++)); do
     create "$dir/tokens/retry.${roles[$1]}.$n" "" && return
@@ -48,7 +49,7 @@ launch_role() { # ROLE_INDEX
   launching=$1
   log_sizes[$1]=$(wc -c <"$dir/batch.log")
   launch "$1" "${roles[$1]}" "${rounds[$1]}" "${retries[$1]}" "${policies[$1]}" "${spares[$1]}" \
-    "$rank0"
+    "$rank0" "$deadline"
 }
 
 count_starts() { # ROLE_INDEX
@@ -57,7 +58,8 @@ count_starts() { # ROLE_INDEX
 
 met_an_outage() { # ROLE_INDEX: succeeds if that is why none of its replicas has started
   ((SECONDS - first_tried[$1] < outage_limit)) || return
-  # All since its launch, as other roles write there too. What pyxis cannot reach is a registry.
+  # Search all output since the launch, as other roles write there too. A network error from
+  # pyxis is about an image registry, not about the batch system.
   [[ $(tail -c "+$((log_sizes[$1] + 1))" "$dir/batch.log" | grep -av pyxis:) =~ $outage ]] || return
   stop_steps "$1"
   [ "$(count_starts "$1")" = "${starts[$1]}" ]
@@ -102,7 +104,8 @@ finish() { # OUTCOME [DETAIL...]
   exit
 }
 
-give_way() { # to the batch system, which knows the outcome, and may run this script again
+# Exits with no outcome: the batch system knows why it stops the job, and may run it again.
+exit_stopped() {
   trap - EXIT
   record stopped
   [ -d "$dir/secrets" ] && job_is_over && is_this_run && rm -rf "$dir/secrets"
@@ -111,14 +114,15 @@ give_way() { # to the batch system, which knows the outcome, and may run this sc
   exit 143
 }
 
-give_way_if_stopped() { # since how the replicas ended then says nothing of the app
+# While the job is being stopped, the replicas' exit codes say nothing about the app.
+exit_if_stopped() {
   local seconds
   [ -n "$ending" ] || [ -e "$dir/state/cancel" ] || job_is_ending || [ -n "$ending" ] || return 0
   for ((seconds = 0; seconds < 3600 && ! ending; seconds++)); do
     [ -e "$dir/state/cancel" ] && finish cancelled
     sleep 1
   done
-  give_way
+  exit_stopped
 }
 
 find_culprit() { # ROLE_INDEX: prints REPLICA CODE [CAUSE], if a replica has failed
@@ -134,35 +138,40 @@ find_culprit() { # ROLE_INDEX: prints REPLICA CODE [CAUSE], if a replica has fai
   done
 }
 
+check_time_limit() {
+  local now
+  printf -v now '%(%s)T' -1
+  ((deadline == 0 || now <= deadline)) || finish failed "$overdue_message"
+}
+
 on_failure() { # ROLE_INDEX EXIT_CODE
-  local role=${roles[$1]} culprit index
+  local role=${roles[$1]} culprit index only=
   read -r culprit < <(find_culprit "$1")
   if [ -z "$culprit" ]; then sleep 2; fi # a signal for this script may be on its way
-  give_way_if_stopped
+  exit_if_stopped
+  [ ! -e "$dir/tokens/overdue.$deadline" ] || finish failed "$overdue_message" # from replica.sh
   if [ -z "$culprit" ] && met_an_outage "$1"; then
     echo "launching role $role again"
     launch_role "$1"
-  elif ! spend_retry "$1"; then
+  elif [ ! -e "$dir/tokens/fatal.$role.${rounds[$1]}" ] && spend_retry "$1"; then
+    [ "${policies[$1]}" = APPLICATION ] || only=$1
+    stop_steps $only
+    check_time_limit
+    record restart
+    for index in ${only:-${!roles[@]}}; do start_role "$index"; done
+  else
     grep -qiE 'oom.kill|out of memory' "$dir/batch.log" && culprit+=${culprit:+ out of memory}
     [ -z "$culprit" ] || finish replica "$role" "$culprit"
-    finish failed "role $role was stopped, or could not start (code $2): $(last_words)"
-  elif [ "${policies[$1]}" = APPLICATION ]; then
-    stop_steps
-    record restart
-    for index in "${!roles[@]}"; do start_role "$index"; done
-  else
-    stop_steps "$1"
-    record restart
-    start_role "$1"
+    finish failed "role $role was stopped, or could not start (code $2): $(log_tail)"
   fi
 }
 
-last_words() { tail -n 3 "$dir/batch.log" | tail -c 500 | tr '\n' ' '; }
+log_tail() { tail -n 3 "$dir/batch.log" | tail -c 500 | tr '\n' ' '; }
 
 run_setup() {
-  # Copies, so that set-up lines may use these names for their own ends.
+  # Local variables, so that a set-up line that uses one of these names cannot change ours.
   local line dir=$dir job roles retries policies spares steps time_limit grace_period
-  local outage outage_limit uid=$uid outputs
+  local deadline overdue_message outage outage_limit uid=$uid outputs
   if ((${#setup[@]})) && ! type module >/dev/null 2>&1; then
     for line in /etc/profile.d/*{lmod,module}*.sh; do [ ! -r "$line" ] || . "$line"; done
   fi
@@ -188,7 +197,7 @@ copy_workspaces() { # so that a job cannot change what other jobs run; see uploa
 }
 
 main() {
-  local stored index pid code ticks=0
+  local stored index pid ticks=0
   is_this_run || exit 1
   exec >>"$dir/batch.log" 2>&1 # LSF would hold it back until the job has ended
   create "$dir/state/job" "$job"$'\n'
@@ -200,28 +209,28 @@ main() {
 
   trap ending=1 TERM INT HUP USR2
   trap : USR1
-  trap 'finish failed "the batch script exited early: $(last_words)"' EXIT
+  trap 'finish failed "the batch script exited early: $(log_tail)"' EXIT
   [ ! -s "$dir/state/batch" ] || record restart
   record begin
+  ((time_limit == 0)) || deadline=$(($(date +%s) - SECONDS + time_limit))
   cd "$dir" && mkdir -p -m 700 "$outputs" && copy_workspaces &&
     run_setup && set +eu && cd "$dir" && find_hosts ||
-    { [ -z "$ending" ] || give_way; finish failed "$(last_words)"; }
-  [ -z "$ending" ] || give_way
+    { [ -z "$ending" ] || exit_stopped; finish failed "$(log_tail)"; }
+  [ -z "$ending" ] || exit_stopped
 
   for index in "${!roles[@]}"; do start_role "$index"; done
   while ((${#steps[@]})); do
     if ((ticks++ < 100)); then sleep 0.1; else sleep 0.5; fi
-    [ -z "$ending" ] || give_way
+    [ -z "$ending" ] || exit_stopped
     for pid in "${!steps[@]}"; do
       [ -n "${steps[pid]}" ] && ! kill -0 "$pid" 2>/dev/null || continue
       index=${steps[pid]}
       unset "steps[pid]"
       wait "$pid" || { on_failure "$index" $?; ticks=0; }
     done
-    ((time_limit && SECONDS > time_limit && ${#steps[@]})) &&
-      finish failed "the time limit of $time_limit s was reached"
+    ((${#steps[@]} == 0)) || check_time_limit
   done
-  give_way_if_stopped
+  exit_if_stopped
   finish succeeded
 }
 

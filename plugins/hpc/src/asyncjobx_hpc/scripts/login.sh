@@ -31,7 +31,7 @@ read_uid() { # FOLDER: sets uid, as `_read_app` in records.py does
   uid=$(printf %s "$app" | sha256sum) && uid=${uid::16}
 }
 
-# Relative paths then stay with that run, even if its folder is renamed and its id is used again.
+# Afterwards, relative paths point at that run, even if its folder is renamed and its id reused.
 enter_run() { # ID UID: fails unless that run has the id. An empty UID means any.
   local uid
   cd "$job_folders/$1" 2>/dev/null && read_uid . && [ "${2:-$uid}" = "$uid" ]
@@ -55,20 +55,20 @@ read_bytes() { # FILE OFFSET COUNT
   exec dd if="$1" iflag=skip_bytes,count_bytes skip="$2" count="$3" bs=256K 2>/dev/null
 }
 
-# One rename frees the id and leaves the run's trace. It cannot take a later run by mistake:
-# whoever freed the id for that run has put this one in the target's place.
+# One rename frees the id and turns the folder into the run's trace. It cannot move a later run by
+# mistake: if one has the id, this run's trace exists already, and the rename fails.
 retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
-  local trace=$job_folders/.ended/$1-$2 turn
+  local trace=$job_folders/.ended/$1-$2 try
   shopt -s nullglob dotglob
   export LC_ALL=C
-  for turn in first last; do
+  for try in first last; do
     enter_run "$@" || break
-    # The disk may be full.
-    [ $turn = first ] || rm -f reserve batch.log logs/*.[0-9]*.[0-9]*.{out,err}
-    touch state 2>/dev/null # from now on, its age is the trace's
+    # The first try may have failed on a full disk, so make room.
+    [ $try = first ] || rm -f reserve batch.log logs/*.[0-9]*.[0-9]*.{out,err}
+    touch state 2>/dev/null # `sweep` takes this for the time of the delete
     mkdir -p -m 700 "${trace%/*}" && mv -T "$job_folders/$1" "$trace" && break
     [ -d "$trace" ] && break
-    [ $turn = first ] || return 1
+    [ $try = first ] || return 1
   done
   cd "$trace" 2>/dev/null || return 44
 }
@@ -107,7 +107,7 @@ sweep() { # Once a day, removes week-old traces, and finishes deletes that were 
 # The rest calls the batch system's find_job and cancel_job, and the request's write_files,
 # write_secrets and send.
 
-claim() { # ID DIGEST...: the folder appears whole and locked, or belongs to someone else
+claim() { # ID DIGEST...: creates the job's folder atomically and locked; fails if it exists
   local draft=.new.$HOSTNAME.$BASHPID.$RANDOM code
   mkdir -m 700 "$draft" "$draft"/{state,logs,tokens} && cd "$draft" || exit
   # The reserve is given up when a record cannot be written, to make room on a full disk.
@@ -120,13 +120,13 @@ claim() { # ID DIGEST...: the folder appears whole and locked, or belongs to som
   return 1
 }
 
-withdraw_claim() { # ID: of the current folder, whose job never reached the queue
+withdraw_claim() { # ID: removes the current folder, whose job never reached the queue
   local uid
   read_uid . && retire "$1" "$uid" && release_uploads
   [ "$PWD" != "$job_folders/.ended/$1-$uid" ] || remove_tree "$PWD"
 }
 
-take_lock() { # of the current folder
+take_lock() { # the submit lock of the current folder
   create state/sending "$me" && return
   lock_is_stale state/sending && rm -f state/sending
   return 1
@@ -142,7 +142,7 @@ delete_claim() { # ID: removes what an interrupted submit left, and never a run
   [ -n "$job" ] || is_run || withdraw_claim "$1"
 }
 
-is_run() { [ -s state/job ] || [ -s state/batch ]; } # rather than only a claim
+is_run() { [ -s state/job ] || [ -s state/batch ]; } # fails for a folder whose job was never sent
 
 lock_is_stale() { # FILE
   local host pid since
@@ -166,10 +166,10 @@ accept() { read_uid . && printf '\n%s' "$uid" && exit 0; exit 46; }
 # Exits with 0 accepted, and prints the run's uid last. Otherwise 45 taken by another app, 46 in
 # doubt, 47 refused, 48 an upload is missing; with any other code nothing was sent.
 submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
-  local id=$1 me resumed= turn stored job= said code line uid
+  local id=$1 me resumed= try stored job= said code line uid
   printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1
   trap '' HUP PIPE # a lost connection must not stop it halfway
-  for ((turn = 0; ; turn++)); do
+  for ((try = 0; ; try++)); do
     cd "$job_folders" || exit
     cd ".ended/$id-$5" 2>/dev/null && accept # an earlier try started it, and it was deleted
     if [ ! -d "$id" ]; then
@@ -178,11 +178,11 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
       [ "$stored" = "$2" ] || exit 45
       is_run && accept
       take_lock && resumed=1 && break
-    elif ((turn > 10)); then
+    elif ((try > 10)); then
       echo "$job_folders/$id is in the way, and is not a job folder that you can read"
       exit 1
     fi
-    ((turn < 100)) || { echo "another process is submitting it"; exit 46; }
+    ((try < 100)) || { echo "another process is submitting it"; exit 46; }
     sleep 0.2
   done
 
@@ -215,9 +215,9 @@ cancel() { # ID UID
   local job= marked=
   trap '' HUP PIPE
   enter_run "$@" || return 0
-  # The job may still be in the queue, where a cancel would reach those that come after it.
+  # An ended job may still be in the queue, and cancelling it would cancel its dependants.
   grep -qs '^[0-9]* end ' state/batch && return
-  # First the mark, so that the batch script does not take the signals for a failure.
+  # Write the mark first, so that the batch script does not take the signals for a failure.
   create state/cancel "$(date +%s)" && marked=1
   { read -r job 2>/dev/null <state/job || look_for_job "$1"; } &&
     { [ -z "$job" ] || cancel_job "$job"; } && { rm -rf secrets; return 0; }

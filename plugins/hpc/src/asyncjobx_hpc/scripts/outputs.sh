@@ -16,7 +16,8 @@ inventory() { # FOLDER [FIND_TEST...]: prints MODE TYPE SIZE TIME /PATH//LINK_TA
     -type f -printf '%m f %s %T@ /%P//\0' -o -type l -printf '%m l 0 0 /%P//%l\0' \)
 }
 
-# With -u what the job created or changed, and with -d the rest. Without the upload, all is new.
+# With -u, prints what the job created or changed, and with -d the rest. If the upload is gone,
+# every file counts as new.
 compare_with_upload() { # WORK_FOLDER -u|-d
   local digest=${1#work-} upload
   upload=$job_dir/workspaces/$digest
@@ -51,8 +52,9 @@ send_outputs() { # ID UID MARK BYTES: that many bytes of names, each with a NUL,
   enter_run "$1" "$2" || cd "$job_folders/.ended/$1-$2" 2>/dev/null || cd /
   before=$(pwd -P)
   printf %s "$3"
-  { said=$(head -c "$4" | LC_ALL=C tar -cPf - --format=gnu --no-recursion --hard-dereference \
-    --no-unquote --null -T - 2>&1 >&3); } 3>&1
+  # `tail` takes in all names before tar writes, as the client reads only after it has sent them.
+  { said=$(head -c "$4" | tail -c "$4" | LC_ALL=C tar -cPf - --format=gnu --no-recursion \
+    --hard-dereference --no-unquote --null -T - 2>&1 >&3); } 3>&1
   [ "$before" = / ] || [ . -ef "$before" ] || said+=$'\nthe app was deleted meanwhile; pull again'
   printf %s "$said$3"
 }

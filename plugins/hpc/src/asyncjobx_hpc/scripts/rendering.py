@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from asyncjobx import BindMount, Role, UnsupportedError
+from asyncjobx.gang import ERROR_FILE_ENV, Gang
 from asyncjobx.plugins import (
     OUTPUT_ENV,
     RANK0_ENV,
@@ -25,6 +26,15 @@ _NOT_EXPORTABLE = re.compile(
     r"(?![A-Za-z_][A-Za-z0-9_]*$).*|_|BASH.*|E?UID|PPID|GROUPS|SHELLOPTS|SHLVL|RANDOM|SRANDOM"
     r"|SECONDS|EPOCH(SECONDS|REALTIME)|LINENO|OPTIND|HISTCMD|FUNCNAME|DIRSTACK",
     re.DOTALL,
+)
+# replica.sh reads the file $5, so link that to the role's own.
+_OWN_ERROR_FILE = (
+    f'(file=${ERROR_FILE_ENV}; [ -z "${{file##/*}}" ] || file=$PWD/$file; ln -s "$file" "$5")'
+)
+# Files in a container that lacks the output folder would be lost with it. To outputs.sh, `work-0`
+# is a workspace in which every file is new, so they are pulled and kept under the same names.
+_OUTPUTS_NOT_MOUNTED = (
+    f'[ -d "${OUTPUT_ENV}" ] || {{ {OUTPUT_ENV}=$1/work-0; mkdir -p "${OUTPUT_ENV}" || exit 126; }}'
 )
 
 
@@ -43,7 +53,7 @@ def write_secrets_function(submission: Submission[Any]) -> str:
 
 
 def send_function(submission: Submission[Any], command: Sequence[str]) -> str:
-    """Batch systems store the submitter's environment, where a secret may have come from."""
+    """Bash that submits the job without the secrets' variables, as batch systems store those."""
     names = {
         name
         for secrets in submission.secrets.values()
@@ -109,6 +119,7 @@ def _image_folder(role: Role) -> str | None:
 def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outage: str) -> str:
     app, options = submission.app, submission.options
     spares = [r.num_replicas - (r.min_replicas or r.num_replicas) for r in app.roles]
+    overdue = Gang([], app.time_limit).time_passed(math.inf)
     return "\n".join(
         [
             "#!/bin/bash",
@@ -122,6 +133,7 @@ def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outa
             _array("spares", spares),
             _array("setup", options.setup),
             f"time_limit={math.ceil(app.time_limit or 0)}",
+            f"overdue_message={shlex.quote(overdue.cause if overdue else '')}",
             f"grace_period={options.grace_period}",
             f"outage={shlex.quote(outage)}",
             "",
@@ -153,13 +165,15 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
     lines.append('set -- "$@" "$PWD"')
     env = {
         "PYTHONUNBUFFERED": '"${PYTHONUNBUFFERED-1}"',
-        "TORCHELASTIC_ERROR_FILE": '"$5"',
+        ERROR_FILE_ENV: '"$5"',
         **{name: shell_word(value, values) for name, value in role.env.items()},
         **replica_env(replica_id='"$2"', attempt='"$3"', rank0_host='"$4"'),
         OUTPUT_ENV: _output_folder(submission, "1"),
     }
     odd = [f"{shlex.quote(k)}={v}" for k, v in env.items() if _NOT_EXPORTABLE.fullmatch(k)]
     lines += [f"export {k}={v}" for k, v in env.items() if not _NOT_EXPORTABLE.fullmatch(k)]
+    lines += [_OWN_ERROR_FILE] if role.env.get(ERROR_FILE_ENV) else []
+    lines += [_OUTPUTS_NOT_MOUNTED] if cwd is None else []
     lines += _secret_lines(submission, role)
     command = [shell_word(word, values) for word in (role.entrypoint, *role.args)]
     if odd and "=" in role.entrypoint:
@@ -171,7 +185,7 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
 
 
 def _secret_lines(submission: Submission[Any], role: Role) -> list[str]:
-    """They run inside a container, so its runtime never sees a value."""
+    """Lines that load the secrets. They run inside any container, so its runtime sees none."""
     names = submission.secrets.get(role.name, {})
     if odd := [name for name in names if _NOT_EXPORTABLE.fullmatch(name)]:
         raise UnsupportedError(

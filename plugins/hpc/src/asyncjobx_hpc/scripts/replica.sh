@@ -1,17 +1,17 @@
 #!/bin/sh
 # Runs one replica, records its attempts, and takes the decisions that concern it alone. POSIX sh,
 # since it may run in a container. Its variables have odd names to keep out of the job's way.
-# usage: replica.sh ROLE ROUND RETRIES POLICY SPARE_REPLICAS RANK0_HOST REPLICA
+# usage: replica.sh ROLE ROUND RETRIES POLICY SPARE_REPLICAS RANK0_HOST DEADLINE REPLICA
 
-_role=$1 _round=$2 _retries=$3 _policy=$4 _spares=$5 _rank0=$6 _replica=$7
+_role=$1 _round=$2 _retries=$3 _policy=$4 _spares=$5 _rank0=$6 _deadline=$7 _replica=$8
 case $_replica in [!0-9]*) eval "_replica=\$$_replica" ;; esac
-# Relative paths stay with this run, should it be deleted and its id be used again.
+# Relative paths keep pointing at this run's folder, even if it is deleted and its id is reused.
 _start=$PWD
 cd "$(dirname "$0")" || exit
 _dir=$PWD
 _journal=state/replica.$_role.$_replica
 
-# The batch system signals the program too. This shell only has to outlast it.
+# The batch system signals the program too. This shell only waits to record its exit.
 _stopping=
 trap _stopping=1 TERM INT HUP
 trap : USR1 USR2
@@ -65,7 +65,7 @@ run_attempt() { # sets _code
     esac
   done
   set +f
-  # `exit 137` and SIGKILL give the same $?, but only of the signal does the shell say a word.
+  # `exit 137` and SIGKILL give the same $?, but the shell prints a message only for a signal.
   [ "$_code" -gt 128 ] && [ -n "$_signalled" ] && _code=$((128 - _code))
   # A relay ends when it has written everything, unless a process that was left holds its pipe.
   _n=0
@@ -88,6 +88,20 @@ take() { # NAME COUNT: one of the tokens that the role's replicas share
   return 1
 }
 
+record_error() { # It never uses the reserve, which is for the exit code.
+  [ -f "$_log.json" ] && [ -s "$_log.json" ] || return
+  # A link leads to the role's own file, which an earlier attempt or job may have left.
+  [ -L "$_log.json" ] && [ "$_journal" -nt "$_log.json" ] && return
+  _error=$(head -c @MAX_ERROR_BYTES@ "$_log.json" | tr '\n' '\r')
+  printf '%s %s error %s\n' "$(date +%s)" "$_attempt" "$_error" >>"$_journal"
+}
+
+fail() { # [TOKEN]: tells the batch script of this failure, and why it must not be retried
+  [ -z "$1" ] || create "$1" ""
+  create "failed.$_role.$_round" "$_replica $_code $(printf %s "${_cause##*exec: }" | tail -c 300)"
+  exit 1
+}
+
 _attempt=$_round
 if [ -f "$_journal" ]; then
   while read -r _ _earlier _; do
@@ -104,13 +118,19 @@ while [ -z "$_stopping" ]; do
     record stop $_code
     break
   fi
-  [ $_code != 0 ] && [ -s "$_log.json" ] && record error "$(head -c 32768 "$_log.json" | tr -d '\n')"
+  [ $_code = 0 ] || record_error
   record exit $_code
   [ $_code = 0 ] && exit
 
+  _cause=
+  case $_code in 126 | 127) _cause=$(tail -n 1 "$_log.err" | tail -c 5000) ;; esac
+  # If our own script complains, the program never started, and a retry would fare no better.
+  case $_cause in "$_dir/"role-*.sh:* | "$_dir/"container-*.sh:*) fail "fatal.$_role.$_round" ;; esac
+
   if [ "$_policy" = REPLICA ] && take "retry.$_role" "$_retries"; then
+    [ "$_deadline" = 0 ] || [ "$(date +%s)" -le "$_deadline" ] || fail "overdue.$_deadline"
     trap '' TERM
-    kill -s TERM -- -$$ 2>/dev/null # what the attempt left in this shell's process group
+    kill -s TERM -- -$$ 2>/dev/null # processes that the attempt left in this process group
     trap _stopping=1 TERM
     _attempt=$((_attempt + 1))
     record restart
@@ -119,9 +139,6 @@ while [ -z "$_stopping" ]; do
   if [ "$_retries" = 0 ] || [ -e "tokens/retry.$_role.$_retries" ]; then
     take "lost.$_role.$_round" "$_spares" && exit
   fi
-  _cause=
-  case $_code in 126 | 127) _cause=$(tail -n 1 "$_log.err" | tail -c 300) ;; esac
-  create "failed.$_role.$_round" "$_replica $_code ${_cause##*exec: }"
-  exit 1
+  fail
 done
 exit 143

@@ -17,12 +17,12 @@ from asyncjobx_hpc.slurm.options import SlurmOptions
 Flags = dict[str, object]
 """By long name. True is a flag with no value; None and False leave it out."""
 
-_OURS = {
+_RESERVED = {
     *("array", "chdir", "clusters", "cluster", "error", "het-group", "input", "job-name", "nodes"),
     *("ntasks", "ntasks-per-node", "open-mode", "output", "parsable", "quiet", "test-only", "wait"),
     *("wrap", "kill-on-bad-exit", "multi-prog", "help", "usage", "version"),
 }
-_RIVALS = [
+_CONFLICTS = [
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"},
     {"cpus-per-task", "cpus-per-gpu"},
@@ -169,19 +169,19 @@ def _problem(name: str) -> str | None:
         return "is not a long flag, as in --exclusive or --nice=100"
     if name == "dependency":
         return "cannot be given; use `after`"
-    return "is one that asyncjobx sets or relies on" if name in _OURS else None
+    return "is one that asyncjobx sets or relies on" if name in _RESERVED else None
 
 
 def _merged(flags: Flags, *layers: Mapping[str, object]) -> Flags:
-    """A later flag also takes away those that Slurm would not accept beside it."""
+    """A later flag also removes the earlier flags that conflict with it."""
     for layer in layers:
         for name, value in layer.items():
-            rivals = next((group for group in _RIVALS if name in group), set())
+            replaced = next((group for group in _CONFLICTS if name in group), set())
             if name == "gres" and "gpu" in str(value):
-                rivals = _RIVALS[1]
-            elif name in _RIVALS[1] and str(flags.get("gres")).startswith("gpu:"):
-                rivals = rivals | {"gres"}
-            flags = {**{k: v for k, v in flags.items() if k not in rivals}, name: value}
+                replaced = _CONFLICTS[1]
+            elif name in _CONFLICTS[1] and str(flags.get("gres")).startswith("gpu:"):
+                replaced = replaced | {"gres"}
+            flags = {**{k: v for k, v in flags.items() if k not in replaced}, name: value}
     return flags
 
 

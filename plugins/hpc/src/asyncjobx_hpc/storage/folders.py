@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import shlex
 import tarfile
-import tempfile
 import time
 from collections.abc import Mapping
 from weakref import WeakValueDictionary
+
+import anyio
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
 
-_NO_FOLDER = 44  # see `enter`
+_NO_FOLDER = 44  # see `enter` in scripts/login.sh
 
 
 class JobFolders:
@@ -23,7 +23,7 @@ class JobFolders:
         self._shells = shells
         self._root = location.path(scheduler)
         self._uploads = location.path("uploads")
-        self._uploading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._uploading: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._exists = False
         self.job_dir = ""
         """As an absolute path on the cluster, once `run` has found the job folders."""
@@ -36,7 +36,7 @@ class JobFolders:
         if all(result.code != _NO_FOLDER for result in results):
             if not existed and not results[-1].code:
                 self._exists, self.job_dir = True, os.fsdecode(results[-1].output)
-        elif existed:  # to take that for "no such app" would end every job
+        elif existed:  # Answering "no such app" here would report every job as gone.
             raise self.gone()
         elif results[-1].code != _NO_FOLDER:  # a first submit has made the folder just now
             return await self.run(*commands)
@@ -63,12 +63,12 @@ class JobFolders:
         return result.text if result else None
 
     async def upload(self, digest: str, directory: str) -> None:
-        """Put a snapshot on the cluster, unless it is there. Concurrent callers take turns.
+        """Put a snapshot on the cluster, unless it is there. Concurrent callers share a lock.
 
         It runs in the caller's task, since `directory` may be removed once its submit has ended.
         """
         try:
-            async with self._uploading.setdefault(digest, asyncio.Lock()):
+            async with self._uploading.setdefault(digest, anyio.Lock()):
                 await self._upload(digest, directory)
         except ReplyLostError as error:
             raise BackendUnavailableError(str(error)) from error
@@ -84,9 +84,9 @@ class JobFolders:
         if not found.output:
             return
         archive = f"{os.fsdecode(found.output)}/.{os.urandom(8).hex()}.tar"
-        with await asyncio.to_thread(tempfile.NamedTemporaryFile, suffix=".tar") as local:
-            await asyncio.to_thread(_pack, directory, local.name)
-            await self._shells.transport.put(local.name, archive)
+        async with anyio.NamedTemporaryFile(suffix=".tar") as local:
+            await anyio.to_thread.run_sync(_pack, directory, local.wrapped.name)
+            await self._shells.transport.put(local.wrapped.name, archive)
         result = await self.run_outside(f"unpack {shlex.quote(archive)} {name}")
         if result.code:
             raise WorkspaceError(f"cannot unpack the workspace: {result.complaint}")
@@ -98,7 +98,7 @@ def write_files_function(files: Mapping[str, str]) -> str:
 
 
 def _pack(directory: str, archive: str) -> None:
-    # A change is told by a file's time, which some file systems keep in whole seconds.
+    # A job's changes are detected by file times, which some file systems keep in whole seconds.
     latest = int(time.time()) - 2
 
     def backdated(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -85,6 +85,7 @@ class LogFiles:
         future: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._waiting[future] = path, size
         self._pause = self._interval
+        # A plain task, because it serves every follower and must outlive this one.
         if self._sweeping is None or self._sweeping.done():
             self._sweeping = asyncio.create_task(self._sweep())
         try:
@@ -97,7 +98,8 @@ class LogFiles:
         while self._waiting:
             await asyncio.sleep(self._pause)
             self._pause = min(self._pause * 1.3, self._interval * 8)
-            waiting = list(self._waiting.items())
+            if not (waiting := list(self._waiting.items())):
+                return
             try:
                 sizes = await self._sizes([path for _, (path, _) in waiting])
             except Exception as error:
@@ -111,8 +113,6 @@ class LogFiles:
                     future.set_result(size)
 
     async def _sizes(self, paths: list[str]) -> list[int | Exception]:
-        if not paths:
-            return []
         [result] = await self._folders.run(f"read_sizes {shlex.join(paths)}")
         return list(read_sizes(result.text, paths)) if result else [0] * len(paths)
 
@@ -121,7 +121,7 @@ class LogFiles:
         return _read_uids(apps, app_ids)
 
     async def _chunks(self, wanted: list[tuple[str, int, int]]) -> list[tuple[bytes, str | None]]:
-        """Each with the run that had the id afterwards. An id never returns to an earlier run."""
+        """Each chunk, with the uid that its id had just after the read, to detect a new run."""
         app_ids = [path.partition("/")[0] for path, _, _ in wanted]
         *results, apps = await self._folders.run(
             *(f"read_bytes {shlex.quote(path)} {at} {count}" for path, at, count in wanted),

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import re
 import shlex
 import tarfile
 from collections.abc import AsyncGenerator, Sequence
 
+import anyio
+
 from asyncjobx import OutputError
 from asyncjobx.plugins import OutputFile, Outputs
 from asyncjobx_hpc.storage.folders import JobFolders
-from asyncjobx_hpc.transport.shells import Reader, Shells
+from asyncjobx_hpc.transport.shells import CHUNK, Reader, Shells
 
-_CHUNK = 1 << 20
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_NAME = 1 << 16
 _ENTRY = re.compile(r"([0-7]+) ([fl]) (\d+) (-?[\d.]+) /(.+?)//(.*)", re.DOTALL | re.ASCII)
@@ -35,7 +35,7 @@ class ClusterOutputs(Outputs):
 
     async def list(self) -> Sequence[OutputFile]:
         listing = await self._do("list", f"list_outputs {self._run}")
-        return await asyncio.to_thread(read_listing, listing)
+        return await anyio.to_thread.run_sync(read_listing, listing)
 
     async def read(
         self, files: Sequence[OutputFile]
@@ -53,7 +53,7 @@ class ClusterOutputs(Outputs):
                 if file and not left:
                     yield file, b""
                 while left:
-                    data = await reader.some(min(left, _CHUNK))
+                    data = await reader.some(min(left, CHUNK))
                     left -= len(data)
                     if file:
                         yield file, data

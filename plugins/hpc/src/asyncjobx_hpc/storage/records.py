@@ -5,15 +5,15 @@ sending        HOST PID TIME, while a submit is under way
 job            the job's number
 cancel         TIME
 batch          TIME begin | start ROLE | restart | stopped | full | end OUTCOME [DETAIL]
-replica.R.K    TIME ATTEMPT start HOST | restart | error JSON | exit CODE | stop CODE
+replica.R.K    TIME ATTEMPT start HOST | restart | error TEXT | exit CODE | stop CODE
 verdict        JSON: what the batch system said of a job that could not record its own end
 
+An error file's line feeds are stored as carriage returns.
 The first release wrote no `uid`, `after_uids` or `secrets`. Its uid is a hash of the `app` line.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -28,13 +28,12 @@ from asyncjobx import (
     BackendUnavailableError,
     ReplicaStatus,
 )
-from asyncjobx.plugins import Submission, describe_exit
+from asyncjobx.gang import shorten_error
+from asyncjobx.plugins import JobRecord, Submission, describe_exit
 
 FORMAT = 1
-_MAX_REPLICAS = 10_000
 _MAX_ATTEMPTS = 1_000_000
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-_UID = re.compile("[0-9a-f]+")
 _COMPLAINT = re.compile(rf"grep: ({_NAME.pattern})/state/[^:]*: (.*)", re.ASCII)
 _ENDS = {
     "succeeded": AppState.SUCCEEDED,
@@ -47,11 +46,9 @@ _ENDS = {
 class Record:
     """One app's folder. A line that cannot be read, as when torn, is skipped."""
 
+    app: JobRecord = field(default_factory=JobRecord)
     uid: str = ""
     output_dir: str | None = None
-    name: str = ""
-    metadata: dict[str, str] = field(default_factory=dict)
-    roles: dict[str, int] = field(default_factory=dict)
     after: list[str] = field(default_factory=list)
     after_uids: dict[str, str] = field(default_factory=dict)
     has_secrets: bool = False
@@ -73,15 +70,13 @@ class Record:
 
 def app_line(submission: Submission[Any], after_uids: Sequence[str], now: float) -> str:
     """`uid` comes second, where the scripts look for it."""
-    app = submission.app
-    metadata = {key: value for key, value in app.metadata.items() if isinstance(value, str)}
-    roles = {role.name: role.num_replicas for role in app.roles}
+    app = JobRecord.of(submission)
     fields = {
         "format": FORMAT,
         "uid": submission.uid,
         "name": app.name,
-        "metadata": metadata,
-        "roles": roles,
+        "metadata": app.metadata,
+        "roles": app.roles,
         "after": list(submission.after),
         "after_uids": list(after_uids),
         "secrets": bool(submission.secrets),
@@ -116,7 +111,7 @@ def read_records(text: str, job_dir: str = "") -> dict[str, Record]:
             raise BackendUnavailableError(f"cannot read the job folders: {line[:300]}")
     for app_id, record in records.items():
         record.output_dir = f"{job_dir}/outputs/{app_id}-{record.uid}"
-        if not record.roles and not record.error:
+        if not record.app.roles and not record.error:
             record.error = BackendUnavailableError(f"the job folder of {app_id} is damaged")
     return records
 
@@ -142,26 +137,17 @@ def _read_line(record: Record, file: str, content: str) -> None:
 
 
 def _read_app(record: Record, line: str) -> None:
-    app = json.loads(line)
-    if app["format"] > FORMAT:
+    fields = json.loads(line)
+    if fields["format"] > FORMAT:
         record.error = BackendRefusedError("a newer asyncjobx-hpc submitted this app: upgrade it")
         return
-    roles = {role: int(count) for role, count in dict(app["roles"]).items()}
-    after = list(app["after"])
-    after_uids = dict(zip(after, app.get("after_uids", ()), strict=False))
-    uid = app.get("uid") or hashlib.sha256(line.encode()).hexdigest()[:16]
-    if (
-        all(map(_NAME.fullmatch, [*roles, *after]))
-        and all(map(_UID.fullmatch, [uid, *after_uids.values()]))
-        and sum(map(abs, roles.values())) <= _MAX_REPLICAS
-    ):
-        record.name, record.metadata = str(app["name"]), dict(app["metadata"])
-        record.submitted, record.after, record.roles = _time(app["time"]), after, roles
-        record.uid, record.after_uids, record.has_secrets = (
-            uid,
-            after_uids,
-            bool(app.get("secrets")),
-        )
+    app, after = JobRecord.from_dict(fields), list(fields["after"])
+    uid, after_uids = app.run_uid(line), fields.get("after_uids", ())
+    # These become parts of paths.
+    if all(map(_NAME.fullmatch, [*app.roles, *after, uid, *after_uids])):
+        record.submitted, record.has_secrets = _time(fields["time"]), bool(fields.get("secrets"))
+        record.after, record.after_uids = after, dict(zip(after, after_uids, strict=False))
+        record.app, record.uid = app, uid
 
 
 def _read_batch(record: Record, content: str) -> None:
@@ -198,7 +184,7 @@ def _read_replica(record: Record, role: str, number: int, content: str) -> None:
     if event == "restart":
         record.restarts += 1
     elif event == "error":
-        replica.structured_error_msg = rest[0]
+        replica.structured_error_msg = shorten_error(rest[0].replace("\r", "\n").encode())
     elif event in ("exit", "stop"):
         replica.exit_code = int(rest[0])
         ended = AppState.FAILED if replica.exit_code else AppState.SUCCEEDED

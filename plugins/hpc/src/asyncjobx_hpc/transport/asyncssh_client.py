@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import shlex
-import warnings
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import Any
+
+import anyio
+import asyncssh
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
+from asyncjobx.plugins import SharedConnection
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, Pipe, Transport
-
-if TYPE_CHECKING:
-    import asyncssh
-
-_CHUNK = 1 << 20
+from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport
 
 
 class AsyncSsh(Transport):
@@ -33,14 +30,12 @@ class AsyncSsh(Transport):
             "agent_forwarding": False,
             "x11_forwarding": False,
         }
-        self._connecting: asyncio.Task[asyncssh.SSHClientConnection] | None = None
-        self._uploading = asyncio.Lock()
+        self._connection = SharedConnection(self._connect, lambda ssh: not ssh.is_closed())
+        self._uploading = anyio.Lock()
         self._has_sftp = True
 
     async def spawn(self) -> Pipe:
-        connection = await self._connection()
-        import asyncssh
-
+        connection = await self._connection.get()
         with _translating(self._host):
             try:
                 process = await connection.create_process(
@@ -52,30 +47,25 @@ class AsyncSsh(Transport):
         return _Channel(self._host, process)
 
     async def put(self, local: str, remote: str) -> None:
-        async with self._uploading:
-            connection = await self._connection()
-            with _translating(self._host), await asyncio.to_thread(open, local, "rb") as source:
+        async with self._uploading, await anyio.open_file(local, "rb") as source:
+            connection = await self._connection.get()
+            with _translating(self._host):
                 sftp = await self._start_sftp(connection)
                 if sftp is None:
                     return await self._put_through_cat(connection, source, remote)
                 async with sftp, sftp.open(os.fsencode(remote), "wb") as target:
-                    while data := await asyncio.to_thread(source.read, _CHUNK):
+                    while data := await source.read(CHUNK):
                         await target.write(data)
 
     async def close(self) -> None:
-        if task := self._connecting:
-            task.cancel()
-            await asyncio.wait([task])
-            if not task.cancelled() and not task.exception():
-                task.result().abort()
-                await task.result().wait_closed()
+        if connection := await self._connection.release():
+            connection.abort()
+            await connection.wait_closed()
 
     async def _start_sftp(
         self, connection: asyncssh.SSHClientConnection
     ) -> asyncssh.SFTPClient | None:
         """None where the site has no SFTP, or the user's start-up files print into it."""
-        import asyncssh
-
         if self._has_sftp:
             with contextlib.suppress(asyncssh.SFTPBadMessage, asyncssh.ChannelOpenError):
                 return await connection.start_sftp_client()
@@ -83,12 +73,12 @@ class AsyncSsh(Transport):
         return None
 
     async def _put_through_cat(
-        self, connection: asyncssh.SSHClientConnection, source: IO[bytes], remote: str
+        self, connection: asyncssh.SSHClientConnection, source: anyio.AsyncFile[bytes], remote: str
     ) -> None:
         command = f"cat >{shlex.quote(remote)}"
         async with connection.create_process(command, encoding=None, request_pty=False) as process:
             with contextlib.suppress(BrokenPipeError):  # its exit status tells why
-                while data := await asyncio.to_thread(source.read, _CHUNK):
+                while data := await source.read(CHUNK):
                     process.stdin.write(data)
                     await process.stdin.drain()
                 process.stdin.write_eof()
@@ -99,23 +89,12 @@ class AsyncSsh(Transport):
             cause = said[-500:].decode(errors="replace").strip()
             raise WorkspaceError(f"cannot upload the workspace to {self._host}: {cause}")
 
-    async def _connection(self) -> asyncssh.SSHClientConnection:
-        task = self._connecting
-        if task is None or (task.done() and (task.exception() or task.result().is_closed())):
-            task = self._connecting = asyncio.create_task(self._connect())
-        return await asyncio.shield(task)
-
     async def _connect(self) -> asyncssh.SSHClientConnection:
-        await asyncio.to_thread(_import_asyncssh)
-        import asyncssh
-
         with _translating(self._host):
-            await asyncio.to_thread(self._check_config)
+            await anyio.to_thread.run_sync(self._check_config)
             return await asyncssh.connect(self._host, **self._arguments)
 
     def _check_config(self) -> None:
-        import asyncssh
-
         try:
             if not self._is_named:
                 self._withhold_what_any_host_gets()
@@ -131,8 +110,6 @@ class AsyncSsh(Transport):
             )
 
     def _withhold_what_any_host_gets(self) -> None:
-        import asyncssh
-
         config = self._arguments["config"]
         general = asyncssh.SSHClientConnectionOptions(
             host=ANY_HOST, config=config, client_keys=None
@@ -151,13 +128,13 @@ class _Channel(Pipe):
         self._process = process
         self._last = b""
 
-    def write(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
         with _translating(self._host):
             self._process.stdin.write(data)
 
     async def read(self) -> bytes:
         with _translating(self._host):
-            data = await self._process.stdout.read(_CHUNK)
+            data = await self._process.stdout.read(CHUNK)
         if data:
             self._last = data[-200:]
             return data
@@ -167,20 +144,12 @@ class _Channel(Pipe):
     def is_open(self) -> bool:
         return not self._process.is_closing()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._process.close()
-
-
-def _import_asyncssh() -> None:
-    # Its import makes `cryptography` warn about ciphers that nobody here asked for.
-    warnings.filterwarnings("ignore", ".*deprecated", UserWarning, r"asyncssh\.crypto\.")
-    import asyncssh  # noqa: F401
 
 
 @contextlib.contextmanager
 def _translating(host: str) -> Iterator[None]:
-    import asyncssh
-
     try:
         yield
     except asyncssh.HostKeyNotVerifiable as error:

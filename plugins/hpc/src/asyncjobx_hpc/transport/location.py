@@ -54,7 +54,7 @@ class Location(NamedTuple):
 
 
 def locate(options: BatchOptions) -> str:
-    """Without `host` it names this machine, which a laptop may reach over SSH."""
+    """The location for handles. Without `host` it names this machine, for others to reach."""
     host, folder = options.host, options.job_dir
     if host is not None and not re.fullmatch(_HOST, host, re.ASCII):
         raise InvalidOptionError("host", f"option host: expected [USER@]HOST[:PORT], not {host!r}")

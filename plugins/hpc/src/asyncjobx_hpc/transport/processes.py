@@ -10,27 +10,30 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import IO, cast
+from subprocess import PIPE
+from typing import IO
+
+import anyio
+from anyio.abc import Process
 
 from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, Pipe, Transport
+from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport
 
 _REFUSED = re.compile(
     "Permission denied|Host key verification failed|Too many authentication failures"
     "|[Bb]ad configuration option|Can't open user config|Bad owner or permissions"
 )
 _NEEDED_BY_SSH = ("HOME", "PATH", "SSH_AUTH_SOCK")
-_QUEUED_READS = 8
 
 
 class Local(Transport):
     async def spawn(self) -> Pipe:
-        return await _Process.start(BASH)
+        return await _run(BASH)
 
     async def put(self, local: str, remote: str) -> None:
         try:
-            await asyncio.to_thread(shutil.copyfile, local, remote)
+            await anyio.to_thread.run_sync(shutil.copyfile, local, remote)
         except OSError as error:
             raise WorkspaceError(f"cannot write {remote}: {error}") from None
 
@@ -47,18 +50,15 @@ class SystemSsh(Transport):
         return await self._start(shlex.join(BASH))
 
     async def put(self, local: str, remote: str) -> None:
-        with await asyncio.to_thread(open, local, "rb") as source:
-            process = await self._start(f"cat >{shlex.quote(remote)}", source)
-        try:
-            await process.exited.wait()
-            if process.code not in (0, 255):  # 255 is ssh's own
-                raise WorkspaceError(f"cannot write {remote}: {await process.failure()}")
-            if process.code:
-                raise await process.failure()
-        finally:
-            await process.close()
+        async with await anyio.open_file(local, "rb") as source:
+            ssh = await self._start(f"cat >{shlex.quote(remote)}", source.wrapped)
+        async with contextlib.aclosing(ssh):
+            if (code := await ssh.process.wait()) == 255:  # ssh itself failed
+                raise await ssh.failure()
+            if code:
+                raise WorkspaceError(f"cannot write {remote}: {await ssh.failure()}")
 
-    async def _start(self, command: str, stdin: IO[bytes] | None = None) -> _Process:
+    async def _start(self, command: str, stdin: IO[bytes] | int = PIPE) -> _Program:
         self._limits = self._limits or await self._limits_for_any_host()
         (flags, env), location = self._limits, self._location
         words = [
@@ -69,17 +69,16 @@ class SystemSsh(Transport):
             *(("-p", str(location.port)) if location.port else ()),
             *("--", location.host, command),
         ]
-        return await _Process.start(words, stdin, env)
+        return await _run(words, stdin, env)
 
     async def _limits_for_any_host(self) -> tuple[list[str], dict[str, str]]:
         """Flags and an environment that withhold what the SSH config would hand to any host."""
         command = [*self._ssh, "-G", "-T", "-o", "CanonicalizeHostname=no", ANY_HOST]
-        process = await _Process.start(command)
-        try:
-            lines = (await process.read_all()).decode(errors="replace").splitlines()
-        finally:
-            await process.close()
-        flags = ["-a", "-x"]
+        async with contextlib.aclosing(await _run(command)) as ssh:
+            settings = b"".join([data async for data in ssh.stdout])
+            if await ssh.process.wait():
+                raise await ssh.failure()
+        lines, flags = settings.decode(errors="replace").splitlines(), ["-a", "-x"]
         if "gssapidelegatecredentials yes" in lines:
             flags.append("-k")
         if any(line.startswith("setenv ") for line in lines):
@@ -93,102 +92,56 @@ class SystemSsh(Transport):
         }
 
 
-class _Process(Pipe, asyncio.SubprocessProtocol):
-    """Not `asyncio.subprocess`, whose `wait` also waits for pipes that a ControlMaster keeps."""
+async def _run(
+    command: Sequence[str], stdin: IO[bytes] | int = PIPE, env: Mapping[str, str] | None = None
+) -> _Program:
+    try:
+        # Its own session keeps Ctrl-C from cutting a submit short.
+        process = await anyio.open_process(command, stdin=stdin, env=env, start_new_session=True)
+    except (FileNotFoundError, PermissionError) as error:
+        raise BackendRefusedError(f"cannot run {command[0]}: {error}") from None
+    except OSError as error:
+        raise BackendUnavailableError(f"cannot run {command[0]}: {error}") from None
+    return _Program(command[0], process)
 
-    _transport: asyncio.SubprocessTransport
 
-    def __init__(self, name: str) -> None:
+class _Program(Pipe):
+    def __init__(self, name: str, process: Process) -> None:
+        assert process.stdout
+        self.process, self.stdout = process, process.stdout
         self._name = name
-        self._output: asyncio.Queue[bytes] = asyncio.Queue()
         self._errors = b""
-        self._errors_ended = asyncio.Event()
-        self.exited = asyncio.Event()
+        # A plain task, because a shell outlives the call that opened it.
+        self._draining = asyncio.create_task(self._drain_errors())
 
-    @classmethod
-    async def start(
-        cls,
-        command: Sequence[str],
-        stdin: IO[bytes] | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> _Process:
-        process, loop = cls(command[0]), asyncio.get_running_loop()
-        try:
-            # Its own session keeps Ctrl-C from cutting a submit short.
-            await loop.subprocess_exec(
-                lambda: process,
-                *command,
-                stdin=stdin or asyncio.subprocess.PIPE,
-                env=env,
-                start_new_session=True,
-            )
-        except (FileNotFoundError, PermissionError) as error:
-            raise BackendRefusedError(f"cannot run {command[0]}: {error}") from None
-        except OSError as error:
-            raise BackendUnavailableError(f"cannot run {command[0]}: {error}") from None
-        return process
-
-    @property
-    def code(self) -> int | None:
-        return self._transport.get_returncode()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.SubprocessTransport, transport)
-        self._stdout = cast(asyncio.ReadTransport, self._transport.get_pipe_transport(1))
-
-    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
-        if fd == 1:
-            self._output.put_nowait(os.fsencode(data))
-            if self._output.qsize() >= _QUEUED_READS:
-                self._stdout.pause_reading()
-        else:
-            self._errors = (self._errors + os.fsencode(data))[-2000:]
-
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if fd == 1:
-            self._output.put_nowait(b"")
-        elif fd == 2:
-            self._errors_ended.set()
-
-    def process_exited(self) -> None:
-        self.exited.set()
-
-    def write(self, data: bytes) -> None:
-        stdin = self._transport.get_pipe_transport(0)
-        if isinstance(stdin, asyncio.WriteTransport) and not stdin.is_closing():
-            stdin.write(data)
+    async def write(self, data: bytes) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(anyio.BrokenResourceError, OSError):  # `read` will say why
+            await self.process.stdin.send(data)
 
     async def read(self) -> bytes:
-        if self._output.empty():
-            self._stdout.resume_reading()
-        if data := await self._output.get():
-            return data
-        raise await self.failure()
-
-    async def read_all(self) -> bytes:
-        """The output of a program that must succeed."""
-        output = b""
         try:
-            while True:
-                output += await self.read()
-        except BackendError:
-            await self.exited.wait()
-            if self.code:
-                raise
-        return output
+            return await self.stdout.receive(CHUNK)
+        except anyio.EndOfStream:
+            raise await self.failure() from None
 
     async def failure(self) -> BackendError:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await self._errors_ended.wait()
+        await asyncio.wait([self._draining], timeout=1)  # a ControlMaster may keep stderr open
         said = " ".join(self._errors.decode(errors="replace").split())
         kind = BackendRefusedError if _REFUSED.search(said) else BackendUnavailableError
         return kind(f"{self._name} ended: {said}" if said else f"{self._name} ended")
 
     def is_open(self) -> bool:
-        return not self.exited.is_set()
+        return self.process.returncode is None
 
-    async def close(self) -> None:
-        # Ends this process alone: a request that is under way is a subshell, and finishes.
-        self._transport.close()
-        await self.exited.wait()
+    async def aclose(self) -> None:
+        self._draining.cancel()
+        # This kills the shell alone. A request that is under way is a subshell, and finishes.
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+        await self.process.aclose()
+
+    async def _drain_errors(self) -> None:
+        assert self.process.stderr
+        async for data in self.process.stderr:
+            self._errors = (self._errors + data)[-2000:]

@@ -9,14 +9,18 @@ import abc
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable
+from typing import NamedTuple, TypeVar
+
+import anyio
 
 from asyncjobx import BackendUnavailableError
 
+T = TypeVar("T")
 ANY_HOST = "any-host.invalid"
 """Looked up in the SSH config, to learn what that gives to every host. Never contacted."""
 BASH = ("bash", "--noprofile", "--norc", "-s")
+CHUNK = 1 << 20
 _SHELLS = 4
 _STREAMS = 2  # with the shells and SFTP that is 7 channels; sshd allows 10 by default
 _TIMEOUT = 100
@@ -50,17 +54,17 @@ class Pipe(abc.ABC):
     """The standard input and output of a `BASH` process. Raises only our own errors."""
 
     @abc.abstractmethod
-    def write(self, data: bytes) -> None: ...
+    async def write(self, data: bytes) -> None: ...
 
     @abc.abstractmethod
     async def read(self) -> bytes:
-        """Some bytes, never none."""
+        """At least one byte. The end of the output is an error."""
 
     @abc.abstractmethod
     def is_open(self) -> bool: ...
 
     @abc.abstractmethod
-    async def close(self) -> None: ...
+    async def aclose(self) -> None: ...
 
 
 class Transport(abc.ABC):
@@ -84,11 +88,7 @@ class Reader:
 
     async def some(self, most: int) -> bytes:
         if not self._buffer:
-            try:
-                async with asyncio.timeout(_TIMEOUT):
-                    self._buffer = memoryview(await self._pipe.read())
-            except TimeoutError:
-                raise _silence() from None
+            self._buffer = memoryview(await _in_time(self._pipe.read()))
         data, self._buffer = self._buffer[:most], self._buffer[most:]
         return bytes(data)
 
@@ -103,7 +103,7 @@ class Reader:
         """What comes before the mark, which is dropped."""
         data = bytearray()
         while (at := data.find(mark)) < 0:
-            data += await self.some(1 << 20)
+            data += await self.some(CHUNK)
         self._buffer = memoryview(bytes(data[at + len(mark) :]) + self._buffer)
         return bytes(data[:at])
 
@@ -122,7 +122,7 @@ class Shells:
     async def run(self, *commands: str) -> list[Result]:
         """Run each in a subshell, in order and in one round trip."""
         await self._free_shells.acquire()
-        # A caller that is cancelled leaves the shell to finish, and so to be used again.
+        # A plain task, so that a cancelled caller leaves at once while the shell stays usable.
         task = asyncio.create_task(self._run(commands))
         self._running.add(task)
         task.add_done_callback(self._finished)
@@ -130,35 +130,32 @@ class Shells:
 
     @contextlib.asynccontextmanager
     async def stream(self, command: str, data: bytes) -> AsyncIterator[Reader]:
-        """Run a command with much output in a shell of its own, with `data` on its stdin."""
-        async with self._streams:
-            pipe = await self.transport.spawn()
-            try:
-                pipe.write(os.fsencode(f"{self._preamble}{{\n{command}\n}}; exit\n") + data)
-                yield Reader(pipe)
-            finally:
-                await pipe.close()
+        """Run a command with much output in a shell of its own. It must read `data` first."""
+        async with self._streams, contextlib.aclosing(await self.transport.spawn()) as pipe:
+            script = os.fsencode(f"{self._preamble}{{\n{command}\n}}; exit\n")
+            await _in_time(pipe.write(script + data))
+            yield Reader(pipe)
 
     async def close(self) -> None:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
         idle, self._idle = self._idle, []
-        await asyncio.gather(*(pipe.close() for pipe in idle))
+        await asyncio.gather(*(pipe.aclose() for pipe in idle))
         await self.transport.close()
 
     def _finished(self, task: asyncio.Task[list[Result]]) -> None:
         self._running.discard(task)
         self._free_shells.release()
         if not task.cancelled():
-            task.exception()  # its caller may be gone
+            task.exception()  # Its caller may be gone, and asyncio would log the error.
 
     async def _run(self, commands: tuple[str, ...]) -> list[Result]:
         pipe = await self._take()
         try:
             results = await _exchange(pipe, commands)
         except BaseException as error:
-            await pipe.close()
+            await pipe.aclose()
             if isinstance(error, BackendUnavailableError):
                 raise ReplyLostError(str(error)) from error
             raise
@@ -170,34 +167,31 @@ class Shells:
             pipe = self._idle.pop()
             if pipe.is_open():
                 return pipe
-            await pipe.close()
+            await pipe.aclose()
         pipe = await self.transport.spawn()
         try:
-            pipe.write(os.fsencode(self._preamble + _SERVE.lstrip()))
+            await _in_time(pipe.write(os.fsencode(self._preamble + _SERVE.lstrip())))
             await _exchange(pipe, ())  # so that a failed login is not taken for a lost reply
         except BaseException:
-            await pipe.close()
+            await pipe.aclose()
             raise
         return pipe
 
 
-def _silence() -> BackendUnavailableError:
-    return BackendUnavailableError(f"the login node said nothing for {_TIMEOUT} s")
+async def _in_time(step: Awaitable[T]) -> T:
+    with anyio.move_on_after(_TIMEOUT):
+        return await step
+    raise BackendUnavailableError(f"the login node said nothing for {_TIMEOUT} s")
 
 
 async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:
     mark = os.urandom(12).hex()
     steps = "".join(f"(\n{command}\n)\nprintf '{mark}%03d' $?\n" for command in commands)
     request = f"printf {mark}...\n{steps}printf {mark}end".encode(errors="surrogateescape")
-    pipe.write(b"%d\n%s" % (len(request), request))
+    await _in_time(pipe.write(b"%d\n%s" % (len(request), request)))
     reply, end = bytearray(), f"{mark}end".encode()
-    try:
-        async with asyncio.timeout(_TIMEOUT) as silence:
-            while reply.find(end, max(0, len(reply) - 4096)) < 0:
-                reply += await pipe.read()
-                silence.reschedule(asyncio.get_running_loop().time() + _TIMEOUT)
-    except TimeoutError:
-        raise _silence() from None
+    while reply.find(end, max(0, len(reply) - 4096)) < 0:
+        reply += await _in_time(pipe.read())
     # Before the first mark comes whatever the start-up files printed.
     _, *parts = bytes(reply).split(mark.encode())
     return [Result(int(parts[n + 1][:3]), parts[n][3:]) for n in range(len(commands))]

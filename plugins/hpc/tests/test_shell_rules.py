@@ -1,0 +1,70 @@
+"""The shell's gang rules and error files, beyond the conformance suite's table of failures."""
+
+import json
+import os
+
+import pytest
+
+from asyncjobx import AppDef, AppState, Role
+from asyncjobx.gang import ERROR_FILE_ENV, shorten_error
+
+SYSTEMS = ["lsf", pytest.param("slurm", marks=pytest.mark.service("slurm"))]
+
+
+@pytest.mark.parametrize("policy", ["REPLICA", "ROLE", "APPLICATION"])
+async def test_no_retry_begins_past_the_time_limit(
+    bench_for, local_cfg, lsf, shims, tmp_path, policy
+):
+    """The clock jumps, or stopping takes long, before the batch script next checks the limit."""
+    late = tmp_path / "late"
+    if policy == "REPLICA":
+        shims.add("date", f'[ -e {late} ] && exec "$real" -d tomorrow "$@"; exec "$real" "$@"')
+        script, limit = f"touch {late}; exit 3", 600.5
+    else:
+        linger = f"trap '' TERM; touch {late}; sleep 6"
+        fail = f"until [ -e {late} ]; do sleep 0.05; done; exit 3"
+        script, limit = f"[ $ASYNCJOBX_REPLICA_ID = 0 ] || {{ {linger}; }}; {fail}", 4.5
+    bench = await bench_for("lsf", local_cfg, grace_period=6)
+    app = bench.app(script, num_replicas=2, max_retries=1, retry_policy=policy)
+    app.time_limit = limit
+    status = await bench.wait(await bench.submit(app))
+    assert (status.state, status.num_restarts) == (AppState.FAILED, 0)
+    assert status.msg == f"the app ran past its time limit of {limit} s"
+
+
+@pytest.mark.parametrize("policy", ["REPLICA", "APPLICATION"])
+async def test_only_a_program_that_cannot_start_is_not_retried(bench_for, local_cfg, lsf, policy):
+    bench, rules = await bench_for("lsf", local_cfg), {"max_retries": 1, "retry_policy": policy}
+    missing = await bench.run(AppDef("a", [Role("main", entrypoint="no-such-program", **rules)]))
+    started = await bench.run(bench.app("no-such-program", **rules))
+    assert (missing.status.num_restarts, started.status.num_restarts) == (0, 1)
+    assert "no-such-program" in missing.status.msg
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+async def test_a_roles_own_error_file_is_read(bench_for, local_cfg, lsf, project, system):
+    bench = await bench_for(system, local_cfg)
+    script = f'printf "first\\nsecond" >"${ERROR_FILE_ENV}"; ls *.error; exit 1'
+    app = bench.app(script, env={ERROR_FILE_ENV: "it's ${replica_id}.error"})
+    outcome = await bench.run(app, workspace=project)
+    assert outcome.texts == ["it's 0.error"]
+    assert outcome.status.structured_error_msg == "first\nsecond"
+
+
+async def test_an_error_file_of_an_earlier_job_is_not_read(bench_for, local_cfg, lsf, tmp_path):
+    bench, path = await bench_for("lsf", local_cfg), tmp_path / "error"
+    env = {ERROR_FILE_ENV: str(path)}
+    first = await bench.run(bench.app(f"echo old >{path}; exit 1", env=env))
+    os.utime(path, (0, 0))
+    second = await bench.run(bench.app("exit 1", env=env))
+    assert first.status.structured_error_msg == "old"
+    assert second.status.structured_error_msg == "<NONE>"
+
+
+async def test_a_long_error_file_stays_json(bench_for, local_cfg, lsf, tmp_path):
+    report = json.dumps({"message": f"begin {'x' * 200_000} end"}, indent=1)
+    (tmp_path / "report").write_text(report)
+    bench = await bench_for("lsf", local_cfg)
+    outcome = await bench.run(bench.app(f'cp {tmp_path}/report "${ERROR_FILE_ENV}"; exit 1'))
+    assert outcome.status.structured_error_msg == shorten_error(report.encode())
+    assert json.loads(outcome.status.structured_error_msg)["message"].endswith("x end")
