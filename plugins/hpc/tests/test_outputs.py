@@ -70,6 +70,15 @@ async def test_files_in_the_job_folder_are_outputs(bench_for, local_cfg, lsf, tm
     assert files_in(await bench.runner.delete(handle)) == expected
 
 
+async def test_more_names_than_a_pipe_holds_are_pulled(bench_for, local_cfg, lsf, tmp_path):
+    bench = await bench_for("lsf", local_cfg)
+    script = 'cd "$ASYNCJOBX_OUTPUT_DIR"; seq -f "%0240g" 1500 | xargs touch'
+    handle = (await bench.run(bench.app(script))).status.handle
+    async with bench.deadline():
+        pulled = await bench.runner.pull(handle, tmp_path / "pulled")
+    assert len(list(Path(pulled).glob("0*"))) == 1500
+
+
 async def test_a_file_that_tar_cannot_read_is_an_error(bench_for, local_cfg, lsf, shims, tmp_path):
     bench = await bench_for("lsf", local_cfg)
     status = (await bench.run(bench.app('touch "$ASYNCJOBX_OUTPUT_DIR/a"'))).status

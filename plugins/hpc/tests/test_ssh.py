@@ -1,6 +1,7 @@
 """The transports, against a real sshd."""
 
 import asyncio
+import hashlib
 import os
 import re
 import socket
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import AppState, BackendRefusedError, BackendUnavailableError, Runner
+from asyncjobx import AppState, BackendRefusedError, BackendUnavailableError, Runner, WorkspaceError
 
 pytestmark = pytest.mark.service("slurm", "sshd")
 both = pytest.mark.parametrize("transport", ["asyncssh", "ssh"])
@@ -53,24 +54,22 @@ async def test_a_workspace_is_sent_once_and_stays_clean(
     assert len(os.listdir(job_dir / "uploads")) == 1
 
 
-async def test_a_greeting_that_breaks_sftp_stops_no_upload(bench_for, ssh_cfg, tmp_path, lab):
-    """Most sites start their SFTP server through the user's shell, unlike the lab."""
-    text, key = Path(ssh_cfg["ssh_config"]).read_text(), tmp_path / "key"
-    await lab.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
-    usual = re.search("IdentityFile (.*)", text)[1]
-    (config := tmp_path / "config").write_text(text.replace(usual, str(key)))
-    (project := tmp_path / "project").mkdir()
-    (project / "data").write_bytes(bytes(3_000_000))
-    authorized = Path(f"{usual}.pub")
-    keys = authorized.read_text()
-    command = "echo Welcome; eval ${SSH_ORIGINAL_COMMAND/#internal-sftp*/cat}"
-    authorized.write_text(f'{keys}command="{command}" {Path(f"{key}.pub").read_text()}')
-    try:
-        bench = await bench_for("slurm", ssh_cfg, ssh_config=str(config))
-        outcome = await bench.run(bench.app("wc -c <data"), workspace=project)
-    finally:
-        authorized.write_text(keys)
-    assert outcome.texts == ["3000000"]
+@pytest.mark.parametrize("transport", ["asyncssh", "ssh", "local"])
+async def test_a_large_upload_arrives_whole_or_says_why(
+    bench_for, ssh_cfg, job_dir, project, shims, transport
+):
+    """The `shims` fixture also has the start-up files print a greeting."""
+    (project / "data").write_bytes(data := os.urandom(5_000_000))
+    bench = await bench_for("slurm", ssh_cfg, transport=transport)
+    shims.add(
+        "cat", '[[ $(readlink /proc/$$/fd/1) == *.tar ]] && exec >/dev/full; exec "$real" "$@"'
+    )
+    with pytest.raises(WorkspaceError, match=r"cannot upload.*No space left"):
+        await bench.submit(bench.app("true"), workspace=project)
+    assert os.listdir(job_dir / "uploads") == []
+    shims.add("cat", 'exec "$real" "$@"')
+    outcome = await bench.run(bench.app("sha256sum <data"), workspace=project)
+    assert outcome.texts == [f"{hashlib.sha256(data).hexdigest()}  -"]
 
 
 async def test_a_job_from_the_login_node_is_reached_from_elsewhere(

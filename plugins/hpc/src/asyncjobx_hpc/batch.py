@@ -39,14 +39,9 @@ from asyncjobx.plugins import (
 from asyncjobx_hpc import scripts
 from asyncjobx_hpc.contract import BatchOptions, BatchRequest, BatchSystem, OptionsT
 from asyncjobx_hpc.polling import Poller, failure
-from asyncjobx_hpc.scripts.rendering import (
-    job_files,
-    send_function,
-    snapshot_digest,
-    write_secrets_function,
-)
+from asyncjobx_hpc.scripts.rendering import job_files, snapshot_digest, submit_functions
 from asyncjobx_hpc.status import never_started
-from asyncjobx_hpc.storage.folders import JobFolders, write_files_function
+from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.logs import LogFiles, sources_of
 from asyncjobx_hpc.storage.outputs import ClusterOutputs
 from asyncjobx_hpc.storage.records import app_line
@@ -194,14 +189,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
             if (digest := snapshot_digest(role)) and role.workspace
         }
         arguments = [submission.app_id, submission.fingerprint, self.accepted, self.in_doubt]
-        script = "\n".join(
-            [
-                write_files_function(files),
-                write_secrets_function(submission),
-                send_function(submission, command),
-                f"submit {shlex.join([*arguments, submission.uid, *snapshots])}",
-            ]
-        )
+        functions = submit_functions(submission, command, files)
+        script = f"{functions}\nsubmit {shlex.join([*arguments, submission.uid, *snapshots])}"
         for _ in range(_UPLOAD_TRIES):
             try:
                 result = await self._folders.create_and_run(script)

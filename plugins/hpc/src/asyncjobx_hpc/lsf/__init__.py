@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from asyncjobx.plugins import Submission
 from asyncjobx_hpc.batch import BatchScheduler
-from asyncjobx_hpc.contract import Job, Launch
 from asyncjobx_hpc.lsf import replies, request
 from asyncjobx_hpc.lsf.options import LsfOptions
 
@@ -46,17 +44,10 @@ class Lsf(BatchScheduler[LsfOptions]):
     in_doubt = "[Tt]imeout|timed out|LSF library call|End of file|XDR"
     unavailable = "not responding|[Pp]lease wait|Cannot connect|LIM is down|[Tt]ry (again )?later"
 
-    def launch(self, submission: Submission[LsfOptions]) -> Launch:
-        return request.launch(submission)
+    launch = staticmethod(request.launch)
+    read_queue = staticmethod(replies.read_bjobs)
+    read_history = staticmethod(replies.read_bhist)
+    read_farewell = staticmethod(replies.read_farewell)
 
     def after_flags(self, jobs: Sequence[str]) -> Sequence[str]:
         return ["-w", " && ".join(f"done({job})" for job in jobs), "-ti"]
-
-    def read_queue(self, text: str) -> Mapping[str, Job] | None:
-        return replies.read_bjobs(text)
-
-    def read_history(self, text: str) -> Mapping[str, Job]:
-        return replies.read_bhist(text)
-
-    def read_farewell(self, text: str) -> Job | None:
-        return replies.read_farewell(text)

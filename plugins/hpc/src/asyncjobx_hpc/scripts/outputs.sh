@@ -8,6 +8,7 @@ own_names+='|(logs/)?\.nfs[0-9a-f]+|logs/[^/]*\.[0-9]+\.[0-9]+\.(out|err|json|sa
 work_names='\./work-[A-Za-z0-9]+'
 bytecode='*/__pycache__/*.pyc*'
 
+enter_run_or_trace() { enter_run "$1" "$2" || cd "$job_folders/.ended/$1-$2" 2>/dev/null; } # ID UID
 find_own() { find . -mindepth 1 -regextype posix-extended -regex "\./($own_names)" -prune "$@"; }
 work_folders() { find . -maxdepth 1 -type d -regex "$work_names" -printf '%P\n' | sort; }
 
@@ -34,7 +35,7 @@ list_outputs() { # ID UID: each folder's name, followed by its inventory
   export LC_ALL=C
   set -o pipefail
   printf '%s\0' "$job_dir/outputs/$1-$2"
-  enter_run "$@" || cd "$job_folders/.ended/$1-$2" 2>/dev/null && was_in=$PWD
+  enter_run_or_trace "$@" && was_in=$PWD
   inventory "$job_dir/outputs/$1-$2" || return
   [ -n "$was_in" ] || return 0
   for work in $(work_folders); do
@@ -49,7 +50,7 @@ list_outputs() { # ID UID: each folder's name, followed by its inventory
 send_outputs() { # ID UID MARK BYTES: that many bytes of names, each with a NUL, come on stdin
   local said before
   unset TAR_OPTIONS
-  enter_run "$1" "$2" || cd "$job_folders/.ended/$1-$2" 2>/dev/null || cd /
+  enter_run_or_trace "$@" || cd /
   before=$(pwd -P)
   printf %s "$3"
   # `tail` takes in all names before tar writes, as the client reads only after it has sent them.
@@ -62,7 +63,7 @@ send_outputs() { # ID UID MARK BYTES: that many bytes of names, each with a NUL,
 remove_outputs() { # ID UID
   trap '' HUP PIPE
   remove_tree "$job_dir/outputs/$1-$2" || return
-  enter_run "$@" || cd "$job_folders/.ended/$1-$2" 2>/dev/null || return 0
+  enter_run_or_trace "$@" || return 0
   remove_tree $(work_folders) && find_own -o ! -type d -print0 | xargs -0 rm -f --
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncjobx import BindMount, Role, UnsupportedError
@@ -43,25 +43,32 @@ def snapshot_digest(role: Role) -> str | None:
     return role.workspace.digest if role.workspace and role.workspace.directory else None
 
 
-def write_secrets_function(submission: Submission[Any]) -> str:
-    """Bash for the login node. `printf` is a builtin, so no process has a value as an argument."""
-    writes = ["mkdir -p secrets" if submission.secret_values else ":"]
-    for role, values in submission.secret_values.items():
-        text = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in values.items())
-        writes.append(f"printf %s {shlex.quote(text)} >secrets/{shlex.quote(role)}")
-    return "write_secrets() {\n" + " &&\n".join(writes) + "\n}"
-
-
-def send_function(submission: Submission[Any], command: Sequence[str]) -> str:
-    """Bash that submits the job without the secrets' variables, as batch systems store those."""
+def submit_functions(
+    submission: Submission[Any], command: Sequence[str], files: Mapping[str, str]
+) -> str:
+    """Bash that defines `write_files`, `write_secrets` and `send`, for `submit` in login.sh."""
+    secrets = {
+        f"secrets/{role}": "".join(f"export {k}={shlex.quote(v)}\n" for k, v in values.items())
+        for role, values in submission.secret_values.items()
+    }
+    # Batch systems store the submitter's environment, which a secret may have been read from.
     names = {
         name
-        for secrets in submission.secrets.values()
-        for key, secret in secrets.items()
+        for references in submission.secrets.values()
+        for key, secret in references.items()
         for name in (key, secret.name if secret.source == "from_env" else key)
     }
     hidden = " ".join(sorted(name for name in names if not _NOT_EXPORTABLE.fullmatch(name)))
-    return f"send() {{ {f'export -n {hidden}; ' if hidden else ''}exec {shlex.join(command)}; }}"
+    return (
+        f"write_files() {{ {_writes(files)}; }}\n"
+        f"write_secrets() {{ {f'mkdir -p secrets && {_writes(secrets)}' if secrets else ':'}; }}\n"
+        f"send() {{ {f'export -n {hidden}; ' if hidden else ''}exec {shlex.join(command)}; }}"
+    )
+
+
+def _writes(files: Mapping[str, str]) -> str:
+    """`printf` is a builtin, so no process gets a secret as an argument."""
+    return " &&\n".join(f"printf %s {shlex.quote(v)} >{shlex.quote(k)}" for k, v in files.items())
 
 
 def workspace_is_in_image(role: Role) -> bool:

@@ -125,7 +125,9 @@ while [ -z "$_stopping" ]; do
   _cause=
   case $_code in 126 | 127) _cause=$(tail -n 1 "$_log.err" | tail -c 5000) ;; esac
   # If our own script complains, the program never started, and a retry would fare no better.
-  case $_cause in "$_dir/"role-*.sh:* | "$_dir/"container-*.sh:*) fail "fatal.$_role.$_round" ;; esac
+  case $_cause in
+    "$_dir/role-$_role.sh:"* | "$_dir/container-$_role.sh:"*) fail "fatal.$_role.$_round" ;;
+  esac
 
   if [ "$_policy" = REPLICA ] && take "retry.$_role" "$_retries"; then
     [ "$_deadline" = 0 ] || [ "$(date +%s)" -le "$_deadline" ] || fail "overdue.$_deadline"

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from asyncjobx.plugins import Submission
 from asyncjobx_hpc.batch import BatchScheduler
-from asyncjobx_hpc.contract import Job, Launch
 from asyncjobx_hpc.slurm import replies, request
 from asyncjobx_hpc.slurm.options import SlurmOptions
 
@@ -51,17 +49,10 @@ class Slurm(BatchScheduler[SlurmOptions]):
         "|persistent connection|talking to the database"
     )
 
-    def launch(self, submission: Submission[SlurmOptions]) -> Launch:
-        return request.launch(submission)
+    launch = staticmethod(request.launch)
+    read_queue = staticmethod(replies.read_squeue)
+    read_history = staticmethod(replies.read_sacct)
+    read_farewell = staticmethod(replies.read_farewell)
 
     def after_flags(self, jobs: Sequence[str]) -> Sequence[str]:
         return [f"--dependency=afterok:{':'.join(jobs)}", "--kill-on-invalid-dep=yes"]
-
-    def read_queue(self, text: str) -> Mapping[str, Job] | None:
-        return replies.read_squeue(text)
-
-    def read_history(self, text: str) -> Mapping[str, Job]:
-        return replies.read_sacct(text)
-
-    def read_farewell(self, text: str) -> Job | None:
-        return replies.read_farewell(text)

@@ -6,7 +6,7 @@ import os
 import shlex
 import tarfile
 import time
-from collections.abc import Mapping
+from typing import IO
 from weakref import WeakValueDictionary
 
 import anyio
@@ -84,20 +84,17 @@ class JobFolders:
         if not found.output:
             return
         archive = f"{os.fsdecode(found.output)}/.{os.urandom(8).hex()}.tar"
-        async with anyio.NamedTemporaryFile(suffix=".tar") as local:
-            await anyio.to_thread.run_sync(_pack, directory, local.wrapped.name)
-            await self._shells.transport.put(local.wrapped.name, archive)
+        async with anyio.TemporaryFile("w+b") as local:
+            size = await anyio.to_thread.run_sync(_pack, directory, local.wrapped)
+            if error := await self._shells.put(local, size, archive):
+                raise WorkspaceError(f"cannot upload the workspace: {error.splitlines()[0]}")
         result = await self.run_outside(f"unpack {shlex.quote(archive)} {name}")
         if result.code:
             raise WorkspaceError(f"cannot unpack the workspace: {result.complaint}")
 
 
-def write_files_function(files: Mapping[str, str]) -> str:
-    writes = (f"printf %s {shlex.quote(text)} >{shlex.quote(name)}" for name, text in files.items())
-    return "write_files() {\n" + " &&\n".join(writes) + "\n}"
-
-
-def _pack(directory: str, archive: str) -> None:
+def _pack(directory: str, archive: IO[bytes]) -> int:
+    """Write a tar archive, rewind it, and return its size."""
     # A job's changes are detected by file times, which some file systems keep in whole seconds.
     latest = int(time.time()) - 2
 
@@ -106,7 +103,10 @@ def _pack(directory: str, archive: str) -> None:
         return member
 
     try:
-        with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
+        with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
             tar.add(directory, ".", filter=backdated)
+        size = archive.tell()
+        archive.seek(0)
     except OSError as error:
         raise WorkspaceError(f"cannot pack the workspace {directory}: {error}") from None
+    return size

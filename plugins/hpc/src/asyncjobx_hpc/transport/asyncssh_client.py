@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 import asyncssh
 
-from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
+from asyncjobx import BackendRefusedError, BackendUnavailableError
 from asyncjobx.plugins import SharedConnection
 from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport
@@ -31,8 +31,6 @@ class AsyncSsh(Transport):
             "x11_forwarding": False,
         }
         self._connection = SharedConnection(self._connect, lambda ssh: not ssh.is_closed())
-        self._uploading = anyio.Lock()
-        self._has_sftp = True
 
     async def spawn(self) -> Pipe:
         connection = await self._connection.get()
@@ -46,48 +44,10 @@ class AsyncSsh(Transport):
                 raise
         return _Channel(self._host, process)
 
-    async def put(self, local: str, remote: str) -> None:
-        async with self._uploading, await anyio.open_file(local, "rb") as source:
-            connection = await self._connection.get()
-            with _translating(self._host):
-                sftp = await self._start_sftp(connection)
-                if sftp is None:
-                    return await self._put_through_cat(connection, source, remote)
-                async with sftp, sftp.open(os.fsencode(remote), "wb") as target:
-                    while data := await source.read(CHUNK):
-                        await target.write(data)
-
     async def close(self) -> None:
         if connection := await self._connection.release():
             connection.abort()
             await connection.wait_closed()
-
-    async def _start_sftp(
-        self, connection: asyncssh.SSHClientConnection
-    ) -> asyncssh.SFTPClient | None:
-        """None where the site has no SFTP, or the user's start-up files print into it."""
-        if self._has_sftp:
-            with contextlib.suppress(asyncssh.SFTPBadMessage, asyncssh.ChannelOpenError):
-                return await connection.start_sftp_client()
-        self._has_sftp = False
-        return None
-
-    async def _put_through_cat(
-        self, connection: asyncssh.SSHClientConnection, source: anyio.AsyncFile[bytes], remote: str
-    ) -> None:
-        command = f"cat >{shlex.quote(remote)}"
-        async with connection.create_process(command, encoding=None, request_pty=False) as process:
-            with contextlib.suppress(BrokenPipeError):  # its exit status tells why
-                while data := await source.read(CHUNK):
-                    process.stdin.write(data)
-                    await process.stdin.drain()
-                process.stdin.write_eof()
-            _, said = await process.communicate()
-        if process.exit_status is None:
-            raise BackendUnavailableError(f"lost the connection to {self._host}")
-        if process.exit_status:
-            cause = said[-500:].decode(errors="replace").strip()
-            raise WorkspaceError(f"cannot upload the workspace to {self._host}: {cause}")
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
         with _translating(self._host):
@@ -131,6 +91,7 @@ class _Channel(Pipe):
     async def write(self, data: bytes) -> None:
         with _translating(self._host):
             self._process.stdin.write(data)
+            await self._process.stdin.drain()
 
     async def read(self) -> bytes:
         with _translating(self._host):
@@ -158,10 +119,6 @@ def _translating(host: str) -> Iterator[None]:
     except asyncssh.PermissionDenied as error:
         hint = "load a key into ssh-agent, or set transport=ssh to reuse a ControlMaster login"
         raise BackendRefusedError(f"{host}: {error.reason}; {hint}") from error
-    except (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection) as error:
-        raise BackendUnavailableError(f"lost the connection to {host}") from error
-    except asyncssh.SFTPError as error:
-        raise WorkspaceError(f"cannot upload the workspace to {host}: {error.reason}") from error
     except (asyncssh.KeyExchangeFailed, ValueError) as error:  # bad configs and keys, too
         raise BackendRefusedError(f"cannot connect to {host}: {error}") from error
     except (asyncssh.Error, OSError) as error:

@@ -7,16 +7,13 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from subprocess import PIPE
-from typing import IO
 
 import anyio
 from anyio.abc import Process
 
-from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError, WorkspaceError
+from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError
 from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport
 
@@ -31,12 +28,6 @@ class Local(Transport):
     async def spawn(self) -> Pipe:
         return await _run(BASH)
 
-    async def put(self, local: str, remote: str) -> None:
-        try:
-            await anyio.to_thread.run_sync(shutil.copyfile, local, remote)
-        except OSError as error:
-            raise WorkspaceError(f"cannot write {remote}: {error}") from None
-
 
 class SystemSsh(Transport):
     def __init__(self, location: Location, config: str | None, *, is_named: bool) -> None:
@@ -47,18 +38,6 @@ class SystemSsh(Transport):
         )
 
     async def spawn(self) -> Pipe:
-        return await self._start(shlex.join(BASH))
-
-    async def put(self, local: str, remote: str) -> None:
-        async with await anyio.open_file(local, "rb") as source:
-            ssh = await self._start(f"cat >{shlex.quote(remote)}", source.wrapped)
-        async with contextlib.aclosing(ssh):
-            if (code := await ssh.process.wait()) == 255:  # ssh itself failed
-                raise await ssh.failure()
-            if code:
-                raise WorkspaceError(f"cannot write {remote}: {await ssh.failure()}")
-
-    async def _start(self, command: str, stdin: IO[bytes] | int = PIPE) -> _Program:
         self._limits = self._limits or await self._limits_for_any_host()
         (flags, env), location = self._limits, self._location
         words = [
@@ -67,9 +46,9 @@ class SystemSsh(Transport):
             *("-o", "RemoteCommand=none"),
             *(("-l", location.user) if location.user else ()),
             *(("-p", str(location.port)) if location.port else ()),
-            *("--", location.host, command),
+            *("--", location.host, shlex.join(BASH)),
         ]
-        return await _run(words, stdin, env)
+        return await _run(words, env)
 
     async def _limits_for_any_host(self) -> tuple[list[str], dict[str, str]]:
         """Flags and an environment that withhold what the SSH config would hand to any host."""
@@ -92,12 +71,10 @@ class SystemSsh(Transport):
         }
 
 
-async def _run(
-    command: Sequence[str], stdin: IO[bytes] | int = PIPE, env: Mapping[str, str] | None = None
-) -> _Program:
+async def _run(command: Sequence[str], env: Mapping[str, str] | None = None) -> _Program:
     try:
         # Its own session keeps Ctrl-C from cutting a submit short.
-        process = await anyio.open_process(command, stdin=stdin, env=env, start_new_session=True)
+        process = await anyio.open_process(command, env=env, start_new_session=True)
     except (FileNotFoundError, PermissionError) as error:
         raise BackendRefusedError(f"cannot run {command[0]}: {error}") from None
     except OSError as error:

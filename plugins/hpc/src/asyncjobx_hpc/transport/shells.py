@@ -9,6 +9,7 @@ import abc
 import asyncio
 import contextlib
 import os
+import shlex
 from collections.abc import AsyncIterator, Awaitable
 from typing import NamedTuple, TypeVar
 
@@ -22,7 +23,7 @@ ANY_HOST = "any-host.invalid"
 BASH = ("bash", "--noprofile", "--norc", "-s")
 CHUNK = 1 << 20
 _SHELLS = 4
-_STREAMS = 2  # with the shells and SFTP that is 7 channels; sshd allows 10 by default
+_STREAMS = 2  # with the shells and an upload that is 7 channels; sshd allows 10 by default
 _TIMEOUT = 100
 # A request runs only once all of it has arrived, and survives the loss of its connection.
 _SERVE = """
@@ -71,10 +72,6 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     async def spawn(self) -> Pipe: ...
 
-    @abc.abstractmethod
-    async def put(self, local: str, remote: str) -> None:
-        """Copy one file, to an absolute path."""
-
     async def close(self) -> None:  # noqa: B027
         pass
 
@@ -112,9 +109,10 @@ class Shells:
     """`preamble` runs once in each shell."""
 
     def __init__(self, transport: Transport, preamble: str) -> None:
-        self.transport = transport
+        self._transport = transport
         self._preamble = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\necho\n"
         self._streams = asyncio.Semaphore(_STREAMS)
+        self._uploading = anyio.Lock()
         self._free_shells = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []
         self._running: set[asyncio.Task[list[Result]]] = set()
@@ -131,10 +129,24 @@ class Shells:
     @contextlib.asynccontextmanager
     async def stream(self, command: str, data: bytes) -> AsyncIterator[Reader]:
         """Run a command with much output in a shell of its own. It must read `data` first."""
-        async with self._streams, contextlib.aclosing(await self.transport.spawn()) as pipe:
+        async with self._streams, contextlib.aclosing(await self._transport.spawn()) as pipe:
             script = os.fsencode(f"{self._preamble}{{\n{command}\n}}; exit\n")
             await _in_time(pipe.write(script + data))
             yield Reader(pipe)
+
+    async def put(self, source: anyio.AsyncFile[bytes], size: int, path: str) -> str:
+        """Copy `size` bytes to a file, through a shell of its own. Returns the error, if any."""
+        mark, path = os.urandom(12).hex(), shlex.quote(path)
+        # After an error the rest is still read, so that the sender gets to hear of it.
+        save = f"cat >{path} || {{ echo failed; rm -f {path}; cat >/dev/null; }}"
+        script = f"printf {mark}; head -c {size} | {{ {save}; }} 2>&1; printf {mark}; exit\n"
+        async with self._uploading, contextlib.aclosing(await self._transport.spawn()) as pipe:
+            reader = Reader(pipe)
+            await _in_time(pipe.write(os.fsencode(script)))
+            await reader.until(mark.encode())  # start-up files may have printed something
+            while data := await source.read(CHUNK):
+                await _in_time(pipe.write(data))
+            return (await reader.until(mark.encode())).decode(errors="replace")
 
     async def close(self) -> None:
         for task in self._running:
@@ -142,7 +154,7 @@ class Shells:
         await asyncio.gather(*self._running, return_exceptions=True)
         idle, self._idle = self._idle, []
         await asyncio.gather(*(pipe.aclose() for pipe in idle))
-        await self.transport.close()
+        await self._transport.close()
 
     def _finished(self, task: asyncio.Task[list[Result]]) -> None:
         self._running.discard(task)
@@ -168,7 +180,7 @@ class Shells:
             if pipe.is_open():
                 return pipe
             await pipe.aclose()
-        pipe = await self.transport.spawn()
+        pipe = await self._transport.spawn()
         try:
             await _in_time(pipe.write(os.fsencode(self._preamble + _SERVE.lstrip())))
             await _exchange(pipe, ())  # so that a failed login is not taken for a lost reply
