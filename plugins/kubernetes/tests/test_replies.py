@@ -248,7 +248,7 @@ def test_damaged_lists_give_our_own_errors(data):
 @fuzz
 @given(st.integers(300, 599), st.binary(), st.text() | st.just("9" * 400))
 def test_any_error_reply_is_translated(code, body, retry_after):
-    error = failure("server", code, body, retry_after)
+    error = failure("server", code, body, {"Retry-After": retry_after})
     passing = code in (408, 410, 429) or code >= 500
     assert isinstance(error, BackendUnavailableError if passing else BackendRefusedError)
     assert (getattr(error, "retry_after", None) or 0) <= 60

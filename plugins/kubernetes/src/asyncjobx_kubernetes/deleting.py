@@ -1,4 +1,4 @@
-"""Removes a run's objects, and leaves its outcome for those who wait on it.
+"""Delete a run's objects, and store its outcome for those who wait on it.
 
 The outcome goes onto the run's workloads, where watches see it, and into an Event for readers
 whose watch is down. The server expires Events, so they do not pile up.
@@ -13,19 +13,18 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from asyncjobx import AppState, AppStatus, BackendRefusedError
-from asyncjobx.plugins import together
+from asyncjobx.plugins import list_at, text_at, together
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused, is_inaccessible
+from asyncjobx_kubernetes.api.client import Client, ignoring, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import list_records
 from asyncjobx_kubernetes.inventory import Inventory
 from asyncjobx_kubernetes.launching import reference
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.fields import items, text
 from asyncjobx_kubernetes.read.objects import Record, Workload
 from asyncjobx_kubernetes.read.outcomes import read_outcome, write_outcome
 from asyncjobx_kubernetes.schema import Kind
 
-_DEPENDENTS = (schema.JOB, schema.POD, schema.SERVICE)  # in the order of deletion: the claim last
+_DEPENDENTS = (schema.JOB, schema.POD, schema.SERVICE)  # the Service claims the id, so it goes last
 
 
 class Deleter:
@@ -37,7 +36,7 @@ class Deleter:
         self._fetch = fetch
 
     async def delete(self, app_id: str, uid: str | None) -> None:
-        """Object by object, as deleting a collection takes a permission that fewer users have."""
+        """Delete one object at a time: fewer users have the permission to delete a collection."""
         # These are listed before the app is read, so none belongs to a later run than the app.
         listed = await together(self._list(kind, app_id) for kind in _DEPENDENTS)
         records = [record for part in listed for record in part]
@@ -59,16 +58,13 @@ class Deleter:
         return status if status and status.is_terminal() else None
 
     async def _list(self, kind: Kind, app_id: str) -> list[Record]:
-        try:
+        with ignoring(403, 404):
             table, _ = await list_records(self._client, kind, self._inventory.selector([app_id]))
-        except Refused as error:
-            if not is_inaccessible(error):
-                raise
-            return []
-        return [*table.get(app_id, {}).values()]
+            return [*table.get(app_id, {}).values()]
+        return []
 
     async def _remove(self, records: list[Record], *, launched: bool) -> None:
-        """Unless `launched`, a claim stays if its submit has completed it since it was listed."""
+        """Unless `launched`, keep a Service that a submit has completed since it was listed."""
         custom = {record.kind for record in records}.difference(_DEPENDENTS)
         for kind in (*custom, *_DEPENDENTS):
             by_uid = {record.uid: record for record in records if record.kind is kind}
@@ -87,7 +83,9 @@ class Deleter:
     async def _store_outcome(self, app: App) -> None:
         status = _as_ended(app.status())
         metadata = {
-            "labels": {schema.UID: app.uid},  # the uid of a run without it goes with its first Job
+            "labels": {
+                schema.UID: app.uid
+            },  # an unlabelled run would lose its uid with its first Job
             "annotations": {schema.OUTCOME: write_outcome(status)},
         }
         root = app.roots[0]
@@ -101,7 +99,7 @@ class Deleter:
             source={"component": "asyncjobx"},
             lastTimestamp=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         )
-        # A user who may delete an app does not need the rights to leave its outcome.
+        # A user who may delete an app does not need the permission to store its outcome.
         with contextlib.suppress(BackendRefusedError):
             await self._client.call("POST", self._client.path(schema.EVENT), event)
         for root in app.roots:
@@ -112,8 +110,8 @@ class Deleter:
         query = {"fieldSelector": f"metadata.name={schema.run_name(app_id, uid)}"}
         with contextlib.suppress(BackendRefusedError):
             reply = await self._client.call("GET", self._client.path(schema.EVENT), query=query)
-            for event in items(reply, "items"):
-                return read_outcome(text(event, "metadata", "annotations", schema.OUTCOME))
+            for event in list_at(reply, "items"):
+                return read_outcome(text_at(event, "metadata", "annotations", schema.OUTCOME))
         return None
 
 

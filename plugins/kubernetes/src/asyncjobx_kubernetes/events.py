@@ -1,4 +1,4 @@
-"""Why an app waits, where only events tell: a pod that is refused, a volume that will not mount."""
+"""Explain the waits that only Events report, such as a refused pod or a failed mount."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from asyncjobx import AppState, AppStatus, BackendError
+from asyncjobx.plugins import list_at, text_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.fields import explanation, items, text
+from asyncjobx_kubernetes.read.fields import explanation
 
-_EXPLAIN_AFTER = timedelta(seconds=5)  # before a wait wants explaining
-_CACHE_SECONDS = 15  # seconds
+_EXPLAIN_AFTER = timedelta(seconds=5)
+_CACHE_SECONDS = 15
 _MAX_EVENTS = 1000
 _QUERY = {"fieldSelector": "type=Warning,reason!=FailedScheduling,reason!=BackoffLimitExceeded"}
 
@@ -49,8 +50,8 @@ class Events:
         warnings, count = {}, 0
         async with contextlib.aclosing(self._client.pages(schema.EVENT, _QUERY)) as pages:
             async for page in pages:
-                for event in items(page, "items"):
-                    warnings[text(event, "involvedObject", "uid")] = explanation(event)
+                for event in list_at(page, "items"):
+                    warnings[text_at(event, "involvedObject", "uid")] = explanation(event)
                 if (count := count + len(page["items"])) >= _MAX_EVENTS:
                     break
         return warnings

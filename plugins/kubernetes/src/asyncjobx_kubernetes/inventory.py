@@ -1,4 +1,4 @@
-"""The apps in a namespace: from the mirrors while they can be believed, else from the server."""
+"""The apps in a namespace: from the mirrors while they are up to date, else from the server."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import time
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError
+from asyncjobx.plugins import HttpRefusedError, list_at, text_at, together
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused, is_inaccessible
+from asyncjobx_kubernetes.api.client import Client, ignoring, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import Mirror, Table, list_records
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.fields import items, text
 from asyncjobx_kubernetes.schema import Kind
 
 Found = dict[str, App | AsyncJobXError]
 _NAMED_IDS = 100  # at most, in one selector; for more, all apps are listed
 _PING_AFTER = 0.5  # seconds
 _WATCH_LAG = 2  # seconds that a watch gets to catch up with a list
-APPS_PER_YIELD = 250  # of the event loop
+APPS_PER_YIELD = 250  # to the event loop
 
 
 class Inventory:
@@ -46,6 +46,7 @@ class Inventory:
 
         kinds = (schema.JOB, schema.POD, *self._custom_kinds)
         self._mirrors = [Mirror(self._client, kind, self.selector(), note) for kind in kinds]
+        # Plain tasks, because a task group must not stay open across a generator's `yield`.
         tasks = [asyncio.create_task(mirror.run()) for mirror in self._mirrors]
         for task in tasks:
             task.add_done_callback(lambda _: wake.set())
@@ -70,7 +71,7 @@ class Inventory:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def expect(self, app_id: str, uid: str | None) -> None:
-        """Distrust the mirrors about an app until they show this run, or with None no app."""
+        """Bypass the mirrors for an app until they show this run, or, with None, no app."""
         if self._mirrors:
             self._awaited[app_id] = uid
             self._is_awaited(app_id)
@@ -81,7 +82,7 @@ class Inventory:
         return None
 
     async def last_seen(self, app_id: str, uid: str) -> App | None:
-        """A deleted run's own workloads, as a watch saw them go."""
+        """A deleted run's root workloads, in the state in which a watch saw them deleted."""
         deadline = time.monotonic() + _WATCH_LAG
         while (app := self._from_mirrors(app_id)) and app.uid == uid:
             if not self._is_synced() or time.monotonic() > deadline:
@@ -138,12 +139,10 @@ class Inventory:
         elif inaccessible and (missing := app_ids - found.keys()):
             found |= await self._explain_missing(missing, inaccessible)
         # A watch that lags must not bring back the run that had an id before. A submit or a delete
-        # that ended during these lists knows better than they do.
+        # that ended during these lists is newer than they are.
         for app_id in (app_ids or found) if self._mirrors else ():
-            app, overtaken = (
-                found.get(app_id),
-                self._awaited.get(app_id, "") != awaited.get(app_id, ""),
-            )
+            app = found.get(app_id)
+            overtaken = self._awaited.get(app_id, "") != awaited.get(app_id, "")
             if not (overtaken or isinstance(app, AsyncJobXError)):
                 self.expect(app_id, app.uid if app else None)
         return found
@@ -154,17 +153,16 @@ class Inventory:
         app_ids: Collection[str] | None,
         inaccessible: dict[Kind, AsyncJobXError],
     ) -> list[Table]:
-        calls = (list_records(self._client, kind, self.selector(app_ids)) for kind in kinds)
-        tables: list[Table] = []
-        for kind, reply in zip(
-            kinds, await asyncio.gather(*calls, return_exceptions=True), strict=True
-        ):
-            if isinstance(reply, AsyncJobXError) and is_inaccessible(reply):
-                inaccessible[kind] = reply
-            elif isinstance(reply, BaseException):
-                raise reply
-            tables.append({} if isinstance(reply, BaseException) else reply[0])
-        return tables
+        async def list_kind(kind: Kind) -> Table:
+            try:
+                return (await list_records(self._client, kind, self.selector(app_ids)))[0]
+            except HttpRefusedError as error:
+                if not is_inaccessible(error):
+                    raise
+                inaccessible[kind] = error
+                return {}
+
+        return await together(map(list_kind, kinds))
 
     async def _explain_missing(
         self, app_ids: Collection[str], inaccessible: dict[Kind, AsyncJobXError]
@@ -175,22 +173,19 @@ class Inventory:
         query = {"labelSelector": self.selector(app_ids)}
         try:
             async for page in self._client.pages(schema.SERVICE, query):
-                for service in items(page, "items"):
-                    app_id = text(service, "metadata", "labels", schema.APP_ID)
-                    kind = text(service, "metadata", "annotations", schema.KIND)
+                for service in list_at(page, "items"):
+                    app_id = text_at(service, "metadata", "labels", schema.APP_ID)
+                    kind = text_at(service, "metadata", "annotations", schema.KIND)
                     if app_id in app_ids and kind in errors:
                         found[app_id] = BackendRefusedError(f"cannot read {kind}: {errors[kind]}")
-        except Refused as error:  # which is no reason to fail the apps that were found
+        except HttpRefusedError as error:  # this must not fail the apps that were found
             return dict.fromkeys(app_ids, inaccessible.get(schema.JOB, error))
         return found
 
     async def _ping(self) -> None:
         """A watch that is quiet looks just like one whose server is gone."""
-        try:
+        with ignoring(403, 404):
             await self._client.call("GET", "/version")
-        except AsyncJobXError as error:
-            if not is_inaccessible(error):
-                raise
 
     def _is_synced(self) -> bool:
         return bool(self._mirrors) and all(mirror.synced for mirror in self._mirrors)
@@ -223,7 +218,7 @@ async def _gather(tables: list[Table], app_ids: Collection[str] | None) -> Found
 
 
 def _pods_lag(app: App) -> bool:
-    """Its controller has counted pods as ended, and the pods do not show it."""
+    """Whether the controller has counted pods as ended that were still listed as live."""
     counted = sum(job.succeeded + job.failed for job in app.jobs)
     ended = sum(not pod.live for pod in app.pods)
     return all(root.finished for root in app.roots) and (
@@ -232,7 +227,7 @@ def _pods_lag(app: App) -> bool:
 
 
 def _is_consistent(app: App) -> bool:
-    """Watches run apart, so an end is taken from them only if every pod bears it out."""
+    """Each kind's watch lags on its own, so trust an end only if every pod confirms it."""
     if not any(workload.finished for workload in (*app.roots, *app.jobs)):
         return True
     if any(pod.live for pod in app.pods) and not all(root.finished for root in app.roots):

@@ -1,4 +1,4 @@
-"""Creates an app's objects, all or none.
+"""Create an app's objects, all or none.
 
 The Service comes first and claims the id, for a run whose uid it carries. It gets its owners last,
 so it also tells whether the launch was completed, and goes when someone deletes the workload with
@@ -21,10 +21,10 @@ from asyncjobx import (
     SubmitUnknownError,
     UsageError,
 )
-from asyncjobx.plugins import Submission
+from asyncjobx.plugins import HttpRefusedError, Submission, dict_at, list_at, text_at
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused
-from asyncjobx_kubernetes.read.fields import flag, items, mapping, text
+from asyncjobx_kubernetes.api.client import Client
+from asyncjobx_kubernetes.read.fields import flag_at
 from asyncjobx_kubernetes.render.secrets import run_secret, secret_data
 from asyncjobx_kubernetes.schema import Json, Kind
 
@@ -43,7 +43,7 @@ class Launch:
         self._query = {
             "fieldValidation": "Strict" if submission.options.validate_spec else "Ignore"
         }
-        objects = items(request, "items")
+        objects = list_at(request, "items")
         if len(objects) < 2 or [self._kind(o) for o in objects].count(schema.SERVICE) != 1:
             raise UsageError("plan.request['items'] has to hold the Service and the workloads")
         self._service = next(o for o in objects if self._kind(o) is schema.SERVICE)
@@ -57,7 +57,7 @@ class Launch:
             await self._validate_wrapped_jobs()
         claim = await self._claim()
         try:
-            if owners := items(claim, "metadata", "ownerReferences"):
+            if owners := list_at(claim, "metadata", "ownerReferences"):
                 return await self._confirm(claim, owners[0])
             self._join(claim)
             try:
@@ -73,7 +73,7 @@ class Launch:
         return self._uid
 
     def _join(self, existing: Json) -> None:
-        """Continues the run that an earlier submit began. A uid's text is nothing but the uid."""
+        """Continue the run that an earlier submit began. Uids are random, so replacing is safe."""
         uid = _run_uid(existing)
         if uid != self._uid and schema.DNS_LABEL.fullmatch(uid):
             objects = json.dumps([self._service, *self._workloads]).replace(self._uid, uid)
@@ -84,23 +84,23 @@ class Launch:
         """An AppWrapper's schema takes anything, and its controller would fail much later."""
         for workload in self._workloads:
             wrapped = [
-                *(mapping(c, "template") for c in items(workload, "spec", "components")),
+                *(dict_at(c, "template") for c in list_at(workload, "spec", "components")),
                 *(
-                    mapping(item, "generictemplate")
-                    for item in items(workload, "spec", "resources", "GenericItems")
+                    dict_at(item, "generictemplate")
+                    for item in list_at(workload, "spec", "resources", "GenericItems")
                 ),
             ]
-            for job in (o for o in wrapped if text(o, "apiVersion") == schema.JOB.api_version):
+            for job in (o for o in wrapped if text_at(o, "apiVersion") == schema.JOB.api_version):
                 path, query = self._client.path(schema.JOB), {**self._query, "dryRun": "All"}
                 try:
                     await self._client.call("POST", path, job, query)
-                except Refused as error:
-                    if error.code in (400, 422):  # the rest is not about the Job's content
+                except HttpRefusedError as error:
+                    if error.status in (400, 422):  # the rest is not about the Job's content
                         raise
 
     async def _claim(self) -> Json:
-        claim = await self._create(self._service)  # if its reply is lost, still nothing has started
-        launched = items(claim, "metadata", "ownerReferences")
+        claim = await self._create(self._service)  # nothing has started if this reply is lost
+        launched = list_at(claim, "metadata", "ownerReferences")
         if not launched and _annotation(claim, schema.KIND) != _annotation(
             self._service, schema.KIND
         ):
@@ -108,19 +108,21 @@ class Launch:
         return claim
 
     async def _confirm(self, claim: Json, owner: object) -> str:
-        path = self._client.path(self._kind(owner), text(owner, "name"))
+        path = self._client.path(self._kind(owner), text_at(owner, "name"))
         workload = await self._client.find("GET", path)
-        if text(workload, "metadata", "uid") == text(owner, "uid"):
+        if text_at(workload, "metadata", "uid") == text_at(owner, "uid"):
             return _run_uid(workload)
-        if len(items(claim, "metadata", "ownerReferences")) > 1:  # the other roles may remain
-            return schema.run_uid(text(claim, "metadata", "labels", schema.UID), text(owner, "uid"))
+        if len(list_at(claim, "metadata", "ownerReferences")) > 1:  # the other roles may remain
+            return schema.run_uid(
+                text_at(claim, "metadata", "labels", schema.UID), text_at(owner, "uid")
+            )
         await self._delete(claim)
         raise _StillDeleting(self._submission.handle)
 
     async def _start(self) -> list[Json]:
         # Several Jobs are created suspended, so that none runs unless all were accepted.
         held = len(self._workloads) > 1 and not any(
-            flag(workload, "spec", "suspend") for workload in self._workloads
+            flag_at(workload, "spec", "suspend") for workload in self._workloads
         )
         await self._create_secret([], {"dryRun": "All"})  # a refusal comes before anything starts
         created: list[Json] = []
@@ -142,7 +144,7 @@ class Launch:
     async def _create_secret(self, owners: list[Json], query: dict[str, str]) -> None:
         if not self._secrets:
             return
-        labels, references = mapping(self._service, "metadata", "labels"), map(reference, owners)
+        labels, references = dict_at(self._service, "metadata", "labels"), map(reference, owners)
         secret = run_secret(
             self._submission.app_id, self._uid, labels, [*references], self._secrets
         )
@@ -152,11 +154,11 @@ class Launch:
             message = str(error)
             for value in filter(None, self._secrets.values()):  # the Runner masks only plain text
                 message = message.replace(value, "***")
-            if not isinstance(error, Refused):
+            if not isinstance(error, HttpRefusedError):
                 raise BackendUnavailableError(message) from None
             # Its name holds the uid, so one that exists is from an earlier try. A full quota
             # refuses before the name is looked at.
-            if error.code != 409 and not (error.code == 403 and await self._exists(secret)):
+            if error.status != 409 and not (error.status == 403 and await self._exists(secret)):
                 raise BackendRefusedError(f"{_NO_SECRET}: {message}") from None
 
     async def _create(self, wanted: Json) -> Json:
@@ -164,23 +166,23 @@ class Launch:
         kind = self._kind(wanted)
         try:
             created = await self._client.call("POST", self._client.path(kind), wanted, self._query)
-        except Refused as error:
+        except HttpRefusedError as error:
             refusal = error
         else:
-            if not text(created, "metadata", "uid"):
+            if not text_at(created, "metadata", "uid"):
                 raise BackendUnavailableError(f"{self._client.server} sent back no {kind.name}")
             return created
         existing = None
-        if refusal.code in (403, 409):  # a full quota refuses before the name is looked at
+        if refusal.status in (403, 409):  # a full quota refuses before the name is looked at
             try:
                 existing = await self._client.find("GET", self._path(wanted))
-            except Refused:
+            except HttpRefusedError:
                 raise refusal from None
-        if existing is None and refusal.code != 409:
-            if refusal.code == 404 and "namespaces" not in str(refusal):
+        if existing is None and refusal.status != 409:
+            if refusal.status == 404 and "namespaces" not in str(refusal):
                 raise BackendRefusedError(f"{self._client.server} has no {kind}; {_HINTS[kind]}")
             raise refusal
-        if existing is None or "deletionTimestamp" in mapping(existing, "metadata"):
+        if existing is None or "deletionTimestamp" in dict_at(existing, "metadata"):
             raise _StillDeleting(self._submission.handle)
         if _identity(existing) != _identity(wanted):
             raise AppExistsError(self._submission.handle)
@@ -188,22 +190,27 @@ class Launch:
 
     async def _complete(self, claim: Json, created: list[Json]) -> None:
         owners: Json = {"ownerReferences": [reference(workload) for workload in created]}
-        owners["labels"] = mapping(self._service, "metadata", "labels")
-        with contextlib.suppress(Refused):  # the app runs, and only `delete` will remove this
+        owners["labels"] = dict_at(self._service, "metadata", "labels")
+        with contextlib.suppress(
+            HttpRefusedError
+        ):  # the app runs, and only `delete` will remove this
             if not await self._patch(claim, {"metadata": owners}):
-                # A rival submit of the same app was refused, and has taken the claim back.
+                # A rival submit of the same app was refused, and has deleted the Service.
                 service = {**self._service, "metadata": self._service["metadata"] | owners}
                 await self._client.call("POST", self._client.path(schema.SERVICE), service)
 
     async def _roll_back(self, claim: Json) -> None:
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(HttpRefusedError):
             for wanted in self._workloads:
-                if not schema.DNS_LABEL.fullmatch(text(wanted, "metadata", "name")):
+                if not schema.DNS_LABEL.fullmatch(text_at(wanted, "metadata", "name")):
                     continue
-                with contextlib.suppress(Refused):
+                with contextlib.suppress(HttpRefusedError):
                     existing = await self._client.call("GET", self._path(wanted))
                     # If the claim has gone meanwhile, the same app may have begun a later run.
-                    later = text(existing, "metadata", "labels", schema.UID) not in ("", self._uid)
+                    later = text_at(existing, "metadata", "labels", schema.UID) not in (
+                        "",
+                        self._uid,
+                    )
                     if _identity(existing) == _identity(wanted) and not later:
                         await self._delete(existing)
             await self._delete(claim)
@@ -215,21 +222,21 @@ class Launch:
         return False
 
     async def _delete(self, existing: Json) -> None:
-        name, uid = (text(existing, "metadata", key) for key in ("name", "uid"))
+        name, uid = (text_at(existing, "metadata", key) for key in ("name", "uid"))
         await self._client.delete(self._kind(existing), name, uid)
 
     async def _patch(self, existing: Json, patch: Json) -> bool:
-        name, uid = (text(existing, "metadata", key) for key in ("name", "uid"))
+        name, uid = (text_at(existing, "metadata", key) for key in ("name", "uid"))
         return await self._client.patch(self._kind(existing), name, uid, patch)
 
     def _kind(self, data: object) -> Kind:
-        key = text(data, "apiVersion"), text(data, "kind")
+        key = text_at(data, "apiVersion"), text_at(data, "kind")
         if key not in self._kinds:
             raise UsageError(f"this scheduler does not create or read {key[1]} ({key[0]})")
         return self._kinds[key]
 
     def _path(self, data: Json) -> str:
-        return self._client.path(self._kind(data), text(data, "metadata", "name"))
+        return self._client.path(self._kind(data), text_at(data, "metadata", "name"))
 
 
 class _StillDeleting(BackendUnavailableError):
@@ -252,23 +259,23 @@ _HINTS = {
 
 
 def _annotation(data: Json, key: str) -> str:
-    return text(data, "metadata", "annotations", key)
+    return text_at(data, "metadata", "annotations", key)
 
 
 def _run_uid(data: object) -> str:
-    metadata = mapping(data, "metadata")
-    return schema.run_uid(text(metadata, "labels", schema.UID), text(metadata, "uid"))
+    metadata = dict_at(data, "metadata")
+    return schema.run_uid(text_at(metadata, "labels", schema.UID), text_at(metadata, "uid"))
 
 
 def _identity(data: Json) -> tuple[str, str, str]:
-    labels = mapping(data, "metadata", "labels")
+    labels = dict_at(data, "metadata", "labels")
     return (
         _annotation(data, schema.FINGERPRINT),
-        text(labels, schema.SCHEDULER),
-        text(labels, schema.APP_ID),
+        text_at(labels, schema.SCHEDULER),
+        text_at(labels, schema.APP_ID),
     )
 
 
 def reference(data: Json) -> Json:
-    names = {key: text(data, "metadata", key) for key in ("name", "uid")}
-    return {"apiVersion": text(data, "apiVersion"), "kind": text(data, "kind"), **names}
+    names = {key: text_at(data, "metadata", key) for key in ("name", "uid")}
+    return {"apiVersion": text_at(data, "apiVersion"), "kind": text_at(data, "kind"), **names}

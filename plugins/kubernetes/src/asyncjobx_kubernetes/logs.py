@@ -8,9 +8,17 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from asyncjobx import AppState, AppStatus, BackendUnavailableError, Stream, UnknownAppError
-from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest, LogSource
+from asyncjobx.plugins import (
+    HttpRefusedError,
+    LogChunk,
+    LogEnd,
+    LogGap,
+    LogItem,
+    LogRequest,
+    LogSource,
+)
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Pool, Query, Refused
+from asyncjobx_kubernetes.api.client import Client, Purpose, Query
 from asyncjobx_kubernetes.inventory import Inventory
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.lines import StampedLines
@@ -51,7 +59,7 @@ class LogReader:
         self._followers = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
-        pod = await self._now(request.source.ref) if request.source.ref else None
+        pod = await self._refreshed(request.source.ref) if request.source.ref else None
         if pod is None:
             await self._check_run(request)
             yield LogGap(_GONE)
@@ -76,23 +84,23 @@ class LogReader:
                     if ended:
                         yield LogEnd()
                     return
-            # A place that was reached before has the nanoseconds that a caller's time lacks.
+            # A resumed read starts at a line's own time, which has nanoseconds; a user's has none.
             resumed = request.since_ns if (request.since_ns or 0) % 1000 else None
-            reading = self._chunks(pod, query, "streams" if follow else "reads")
+            reading = self._chunks(pod, query, "stream" if follow else "log")
             async with contextlib.aclosing(reading) as batches:
                 async for item in batches:
                     if resumed and isinstance(item, list) and (item[0].time_ns or 0) > resumed:
                         yield LogGap("the log was rotated")
                     resumed = None
                     yield item
-        except Refused as error:
-            if error.code not in (400, 404):
+        except HttpRefusedError as error:
+            if error.status not in (400, 404):
                 raise
-            if error.code == 400 and not ended:
+            if error.status == 400 and not ended:
                 raise BackendUnavailableError(str(error)) from error
             await self._check_run(request)
             if pod.started:  # a container that never ran has no log to miss
-                yield LogGap(_GONE if error.code == 404 else str(error))
+                yield LogGap(_GONE if error.status == 404 else str(error))
             ended = True
         finally:
             self._followers -= follow
@@ -100,10 +108,10 @@ class LogReader:
             yield LogEnd()
 
     async def _chunks(
-        self, pod: Pod, query: Query, pool: Pool
+        self, pod: Pod, query: Query, purpose: Purpose
     ) -> AsyncGenerator[list[LogChunk] | LogGap, None]:
         lines = StampedLines()
-        async with self._open(pod, query, pool) as response:
+        async with self._open(pod, query, purpose) as response:
             async for data in response.content.iter_chunked(_READ_SIZE):
                 if chunks := lines.feed(data):
                     yield chunks
@@ -114,7 +122,7 @@ class LogReader:
     async def _tail(self, pod: Pod, query: Query, count: int) -> list[LogChunk] | None:
         """One chunk a line, or None where the server's way of counting lines differs from ours."""
         query = {**query, "tailLines": count, "limitBytes": _MAX_TAIL}
-        async with self._open(pod, query, "reads") as response:
+        async with self._open(pod, query, "log") as response:
             data = await response.read()
         lines = StampedLines()
         chunks = lines.feed(data)
@@ -123,21 +131,21 @@ class LogReader:
 
     @contextlib.asynccontextmanager
     async def _open(
-        self, pod: Pod, query: Query, pool: Pool
+        self, pod: Pod, query: Query, purpose: Purpose
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         path = self._client.path(schema.POD, f"{pod.name}/log")
-        async with self._client.open("GET", path, query=query, pool=pool) as response:
-            # A log is asked for by name alone. It is this pod's if the pod has that name still.
+        async with self._client.open("GET", path, query=query, purpose=purpose) as response:
+            # A log is requested by name alone, so check that the name is still this pod's.
             if pod.fixed_name and not await self._from_server(pod):
-                raise Refused(_GONE, 404)
+                raise HttpRefusedError(_GONE, 404)
             yield response
 
     async def _check_run(self, request: LogRequest) -> None:
         if request.uid and (app := await self._fetch(request.app_id)) and app.uid != request.uid:
             raise UnknownAppError(request.app_id)
 
-    async def _now(self, pod: Pod) -> Pod | None:
-        """The pod as it is by now. A restart may have given its name to another."""
+    async def _refreshed(self, pod: Pod) -> Pod | None:
+        """The pod's present state, or None if it is gone, even if another now has its name."""
         app = self._inventory.mirrored(pod.app_id)
         if known := next((p for p in app.pods if p.uid == pod.uid), None) if app else None:
             return pod if known.state is AppState.PENDING else known

@@ -5,35 +5,37 @@ from __future__ import annotations
 import abc
 import asyncio
 import builtins
-import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from asyncjobx import (
     AppDef,
     AppStatus,
     AsyncJobXError,
-    BackendError,
     BindMount,
     DeviceMount,
-    InvalidAppError,
     RetryPolicy,
     VolumeMount,
 )
 from asyncjobx.plugins import (
     Batcher,
     Capabilities,
+    GangStopper,
+    HttpRefusedError,
+    JobRecord,
     LogItem,
     LogRequest,
     LogSource,
     Scheduler,
     SchedulerContext,
     Submission,
-    app_from_dict,
+    parse_json,
+    text_at,
 )
 from asyncjobx_kubernetes import launching, schema, stopping
-from asyncjobx_kubernetes.api.client import Client, Refused
+from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.api.location import locate
 from asyncjobx_kubernetes.deleting import Deleter
 from asyncjobx_kubernetes.events import Events
@@ -41,7 +43,6 @@ from asyncjobx_kubernetes.inventory import APPS_PER_YIELD, Found, Inventory
 from asyncjobx_kubernetes.logs import LogReader, log_sources
 from asyncjobx_kubernetes.options import ClusterOptions, KubernetesOptions, McadOptions
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.fields import decode, text
 from asyncjobx_kubernetes.render.appwrapper import appwrapper
 from asyncjobx_kubernetes.render.jobs import plain_jobs
 from asyncjobx_kubernetes.render.jobset import jobset
@@ -81,6 +82,7 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         self._logs = LogReader(self._client, self._inventory, self._fetch)
         self._deleter = Deleter(self._client, self._inventory, self._fetch)
         self._events = Events(self._client)
+        self._stopper = GangStopper()
 
     @classmethod
     def locate(cls, options: OptionsT) -> str:
@@ -113,14 +115,15 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         return self._inventory.changes()
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
-        # An app that ends in this very moment keeps its own outcome, but a busy one must stop too.
+        # Patch only the version that was read, so an app that has just ended keeps its outcome.
+        # The last try drops that condition, because a busy app's version keeps changing.
         for left in reversed(range(_EXACT_CANCELS + 1)):
             try:
                 if (app := await self._fetch(app_id)) and app.uid == (uid := uid or app.uid):
                     await stopping.cancel(self._client, app, exact=bool(left))
                 return
-            except Refused as error:
-                if error.code != 409 or not left:
+            except HttpRefusedError as error:
+                if error.status != 409 or not left:
                     raise
 
     async def delete(self, app_id: str, uid: str | None = None) -> None:
@@ -135,11 +138,10 @@ class _ClusterScheduler(Scheduler[OptionsT]):
     async def describe(self, app_id: str) -> AppDef | None:
         path = self._client.path(schema.SERVICE, schema.service_name(app_id))
         metadata = (await self._client.find("GET", path) or {}).get("metadata")
-        stored = text(metadata, "annotations", schema.DEFINITION)
-        if stored and text(metadata, "labels", schema.SCHEDULER) == self._name:
-            with contextlib.suppress(BackendError, InvalidAppError):
-                return app_from_dict(decode(stored.encode(errors="replace")))
-        return None
+        if text_at(metadata, "labels", schema.SCHEDULER) != self._name:
+            return None
+        stored = text_at(metadata, "annotations", schema.DEFINITION)
+        return JobRecord(definition=parse_json(stored)).app()
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         app = self._inventory.mirrored(app_id)
@@ -162,7 +164,7 @@ class _ClusterScheduler(Scheduler[OptionsT]):
 
     async def _statuses(self, found: Found) -> dict[str, AppStatus | AsyncJobXError]:
         statuses: dict[str, AppStatus | AsyncJobXError] = {}
-        waiting, settled = [], []
+        waiting, stops = [], {}
         for count, (app_id, app) in enumerate(found.items(), 1):
             if count % APPS_PER_YIELD == 0:
                 await asyncio.sleep(0)
@@ -176,10 +178,9 @@ class _ClusterScheduler(Scheduler[OptionsT]):
             if not status.is_terminal():
                 waiting.append((app, status))
                 if app.jobs_to_stop() or app.job_to_abort():
-                    settled.append(app)
-        await stopping.stop_remaining(self._client, settled)
+                    stops[app_id] = partial(stopping.stop_remaining, self._client, app)
         await self._events.explain(waiting)
-        return statuses
+        return await self._stopper.stop(statuses, stops)
 
 
 class KubernetesScheduler(_ClusterScheduler[KubernetesOptions]):

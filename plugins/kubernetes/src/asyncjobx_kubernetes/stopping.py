@@ -1,17 +1,16 @@
-"""Stops an app and keeps its objects. Suspending alone would not do: Kueue resumes."""
+"""Stop an app and keep its objects. Suspending is not enough, because Kueue would resume it."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from asyncjobx import AppState
+from asyncjobx.plugins import dict_at, list_at, text_at
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, Refused
+from asyncjobx_kubernetes.api.client import Client, ignoring
 from asyncjobx_kubernetes.launching import reference
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.fields import items, mapping, text
 from asyncjobx_kubernetes.read.objects import Record, Workload
 from asyncjobx_kubernetes.schema import Json
 
@@ -29,23 +28,19 @@ async def cancel(client: Client, app: App, *, exact: bool) -> None:
             await _stop_job(client, app, job, exact=exact and not owner)
 
 
-async def stop_remaining(client: Client, apps: Iterable[App]) -> None:
-    """Stops what goes on in apps whose fate is settled.
-
-    Those who may only read leave this to the next who may write.
-    """
-    calls = []
-    for app in apps:
-        calls += [_stop_job(client, app, job) for job in app.jobs_to_stop()]
-        if job := app.job_to_abort():
-            calls.append(_abort(client, job))
-    await asyncio.gather(*calls, return_exceptions=True)
+async def stop_remaining(client: Client, app: App) -> None:
+    """Stop what still runs in an app that has failed or was cancelled."""
+    calls = [_stop_job(client, app, job) for job in app.jobs_to_stop()]
+    if job := app.job_to_abort():
+        calls.append(_abort(client, job))
+    for error in filter(None, await asyncio.gather(*calls, return_exceptions=True)):
+        raise error
 
 
 async def _stop_job(client: Client, app: App, job: Workload, *, exact: bool = False) -> None:
-    """A Job that fails deletes its pods, logs and all. So where it can, this ends the pods.
+    """End the pods rather than the Job if possible: a failed Job deletes its pods and their logs.
 
-    The Job's own deadline is the net below, in case this process dies halfway.
+    The Job gets a later deadline too, in case this process dies halfway.
     """
     reason = schema.OTHER_ROLE_FAILED if app.has_failed() else schema.CANCELLED
     patch = _mark(job, reason, exact)
@@ -79,16 +74,16 @@ async def _cancel_owner(client: Client, owner: Workload, exact: bool) -> None:
     if owner.kind is schema.VOLCANO_JOB:
         await _wait_for_restart(client, owner)
         await _abort(client, owner)
-        patch = _mark(owner, schema.CANCELLED, False)  # its controller is at work on it by now
+        patch = _mark(owner, schema.CANCELLED, False)  # the abort has changed its version
     elif owner.kind is schema.APPWRAPPER_1:
         current = await client.find("GET", path)
-        patch["spec"] = _expiring_spec(items(current, "spec", "resources", "GenericItems"))
+        patch["spec"] = _expiring_spec(list_at(current, "spec", "resources", "GenericItems"))
     else:
         # Suspended and then resumed by Kueue, an AppWrapper would make its Jobs anew.
         if not owner.admitted:
             patch["spec"] = {"suspend": True}
         if owner.kind is schema.APPWRAPPER_2:
-            # With no time for pods to start, it also fails over Jobs that it is yet to make.
+            # With no time for pods to start, it also fails if it has yet to create its Jobs.
             no_waits = dict.fromkeys(schema.APPWRAPPER_WAITS, "0s")
             patch["metadata"]["annotations"] |= {schema.APPWRAPPER_RETRIES: "0", **no_waits}
     await _patch(client, owner, patch)
@@ -101,24 +96,19 @@ async def _wait_for_restart(client: Client, job: Workload) -> None:
         if phase != "Restarting":
             return
         await asyncio.sleep(1)
-        phase = text(await client.find("GET", path), "status", "state", "phase")
+        phase = text_at(await client.find("GET", path), "status", "state", "phase")
 
 
 async def _abort(client: Client, job: Workload) -> None:
     # A command takes no precondition, so look first whether the name is still this job's.
-    if (
-        text(await client.find("GET", client.path(job.kind, job.name)), "metadata", "uid")
-        != job.uid
-    ):
+    current = await client.find("GET", client.path(job.kind, job.name))
+    if text_at(current, "metadata", "uid") != job.uid:
         return
     target = reference(job.kind.new({"name": job.name, "uid": job.uid}))
     metadata = {"name": f"abort-{job.uid}", "ownerReferences": [target]}
     command = schema.VOLCANO_COMMAND.new(metadata, action="AbortJob", target=target)
-    try:
+    with ignoring(409):
         await client.call("POST", client.path(schema.VOLCANO_COMMAND), command)
-    except Refused as error:
-        if error.code != 409:
-            raise
 
 
 async def _patch(client: Client, record: Record, patch: Json) -> None:
@@ -127,9 +117,9 @@ async def _patch(client: Client, record: Record, patch: Json) -> None:
 
 def _expiring_spec(wrapped: list[object]) -> Json:
     """MCAD cannot hold an AppWrapper back, so its Jobs are made to end as soon as they appear."""
-    for item in map(mapping, wrapped):
-        if text(item, "generictemplate", "apiVersion") == schema.JOB.api_version:
-            mapping(item, "generictemplate", "spec")["activeDeadlineSeconds"] = 0
+    for item in map(dict_at, wrapped):
+        if text_at(item, "generictemplate", "apiVersion") == schema.JOB.api_version:
+            dict_at(item, "generictemplate", "spec")["activeDeadlineSeconds"] = 0
             item["completionstatus"] = "Complete,Failed"
     return {"resources": {"GenericItems": wrapped}, "schedulingSpec": {"minAvailable": None}}
 

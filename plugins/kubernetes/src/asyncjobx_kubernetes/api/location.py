@@ -1,6 +1,7 @@
 """Which cluster and namespace are meant, from the user's own configuration alone.
 
-This reads files, and so blocks, but it spares a dry run the import of the client library.
+This blocks while it reads files. It does not use the client library, whose import takes seconds
+that a dry run should not wait for.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ from urllib.parse import urlsplit
 import yaml
 
 from asyncjobx import BackendRefusedError, ConfigError, InvalidHandleError, InvalidOptionError
+from asyncjobx.plugins import dict_at, list_at, text_at
 from asyncjobx_kubernetes.options import ClusterOptions
-from asyncjobx_kubernetes.read.fields import items, mapping, text
 from asyncjobx_kubernetes.schema import DNS_LABEL, Json
 
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -33,7 +34,7 @@ def locate(options: ClusterOptions) -> str:
     """`SERVER/NAMESPACE`. With no cluster configured the server is empty, which suits a dry run."""
     accesses, current = _accesses(options)
     access = _preferred(options, accesses, current)
-    if current and not (access and access.context):  # this pod's own cluster is not what it means
+    if current and not (access and access.context):  # never fall back to this pod's cluster
         raise ConfigError(_no_such_context(options, accesses, current))
     namespace = options.namespace or (access and access.namespace) or "default"
     if not DNS_LABEL.fullmatch(namespace):
@@ -75,7 +76,7 @@ def find_access(options: ClusterOptions, location: str) -> Access:
 
 
 def address(url: str) -> str:
-    """A server's URL as handles spell it: without credentials, and without what is usual."""
+    """A server's URL as handles spell it: without credentials, `https://` or port 443."""
     try:
         parts = urlsplit(url if "://" in url else f"https://{url}")
     except ValueError:
@@ -102,22 +103,22 @@ def _no_such_context(options: ClusterOptions, accesses: list[Access], name: str)
 
 
 def _accesses(options: ClusterOptions) -> tuple[list[Access], str]:
-    """Also the current context's name. Of several files the first wins, as with kubectl."""
+    """Every way to a cluster, and the current context. The first file wins, as in kubectl."""
     paths = filter(None, _paths(options).split(os.pathsep))
     loaded = {path: _load(path, bool(options.kubeconfig)) for path in paths}
-    files = tuple(path for path, document in loaded.items() if mapping(document))
+    files = tuple(path for path, document in loaded.items() if dict_at(document))
     documents = [loaded[path] for path in files]
     clusters, contexts = _by_name(documents, "cluster"), _by_name(documents, "context")
     accesses = []
     for name, context in contexts.items():
-        if server := text(clusters.get(text(context, "cluster")), "server"):
-            namespace, user = text(context, "namespace"), text(context, "user")
+        if server := text_at(clusters.get(text_at(context, "cluster")), "server"):
+            namespace, user = text_at(context, "namespace"), text_at(context, "user")
             accesses.append(Access(address(server), namespace, name, user, files))
     if host := os.environ.get("KUBERNETES_SERVICE_HOST"):
         port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
         server = address(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
         accesses.append(Access(server, _own_namespace()))
-    return accesses, next(filter(None, (text(d, "current-context") for d in documents)), "")
+    return accesses, next(filter(None, (text_at(d, "current-context") for d in documents)), "")
 
 
 def _paths(options: ClusterOptions) -> str:
@@ -142,8 +143,8 @@ def _load(path: str, required: bool) -> object:
 
 
 def _check_types(document: object, path: str) -> None:
-    """Else a namespace `2024` would count as none, and a quoted "false" as true."""
-    texts = [("current-context", mapping(document))]
+    """Without this, a namespace `2024` would count as none, and a quoted "false" as true."""
+    texts = [("current-context", dict_at(document))]
     texts += [("namespace", context) for context in _by_name([document], "context").values()]
     for key, fields in texts:
         if not isinstance(value := fields.get(key), str | None):
@@ -156,8 +157,8 @@ def _check_types(document: object, path: str) -> None:
 
 def _by_name(documents: list[object], kind: str) -> dict[str, Json]:
     found: dict[str, Json] = {}
-    for entry in (entry for document in documents for entry in items(document, f"{kind}s")):
-        found.setdefault(text(entry, "name"), mapping(entry, kind))
+    for entry in (entry for document in documents for entry in list_at(document, f"{kind}s")):
+        found.setdefault(text_at(entry, "name"), dict_at(entry, kind))
     return found
 
 

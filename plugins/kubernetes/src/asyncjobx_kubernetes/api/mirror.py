@@ -9,27 +9,27 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from asyncjobx import AsyncJobXError
-from asyncjobx.plugins import Backoff
-from asyncjobx_kubernetes.api.client import Client, Unavailable, failure, is_inaccessible
-from asyncjobx_kubernetes.read.fields import decode, items, mapping, number, text
+from asyncjobx.plugins import Backoff, HttpUnavailableError, dict_at, list_at, text_at
+from asyncjobx_kubernetes.api.client import Client, failure, is_inaccessible
+from asyncjobx_kubernetes.read.fields import count_at, decode
 from asyncjobx_kubernetes.read.objects import Record, Workload, read_object
 from asyncjobx_kubernetes.schema import Kind
 
 Table = dict[str, dict[str, Record]]
 """Records by app id and uid."""
-_WATCH_SECONDS = 50  # below the patience of our client, and of most load balancers
+_WATCH_SECONDS = 50  # shorter than our read timeout, and than most load balancers'
 _INACCESSIBLE_PAUSE = 60
 _REMEMBERED_DELETIONS = 1000
 
 
 async def list_records(client: Client, kind: Kind, selector: str) -> tuple[Table, str]:
-    """Also the version to watch from."""
+    """The matching objects, and the version to watch from."""
     table: Table = {}
     version = ""
     async with contextlib.aclosing(client.pages(kind, {"labelSelector": selector})) as pages:
         async for page in pages:
-            version = text(page, "metadata", "resourceVersion")
-            for item in items(page, "items"):
+            version = text_at(page, "metadata", "resourceVersion")
+            for item in list_at(page, "items"):
                 record = read_object(kind, item)
                 table.setdefault(record.app_id, {})[record.uid] = record
     return table, version
@@ -43,9 +43,9 @@ class Mirror:
         self.deleted: deque[Workload] = deque(maxlen=_REMEMBERED_DELETIONS)
         """The last state of the apps' own workloads that the watch saw deleted."""
         self.synced = False
-        """The table can be believed: it is being watched, or the kind is barred and it is empty."""
+        """Whether the table is up to date: it is being watched, or the kind is inaccessible."""
         self.last_heard = 0.0
-        """When the server last spoke, by `time.monotonic`."""
+        """When the server last sent anything, by `time.monotonic`."""
         self.started = asyncio.Event()
         self._client = client
         self._kind = kind
@@ -68,9 +68,9 @@ class Mirror:
                 self.synced = False
             except AsyncJobXError as error:
                 was_synced = self.synced
-                # Where only the watch is refused, the list is all the more out of date.
+                # If only the watch is refused, the table holds a list that is going stale.
                 self.synced = is_inaccessible(error) and not self._version and not self.table
-                if not (isinstance(error, Unavailable) and error.code == 429):
+                if not (isinstance(error, HttpUnavailableError) and error.status == 429):
                     self._version = ""  # expired, or from a server that has since been restored
                 if was_synced and not self.synced:
                     self._changed(self.table)
@@ -95,7 +95,7 @@ class Mirror:
             "timeoutSeconds": _WATCH_SECONDS,
         }
         path = self._client.path(self._kind)
-        async with self._client.open("GET", path, query=query, pool="streams") as response:
+        async with self._client.open("GET", path, query=query, purpose="stream") as response:
             self.synced, self.last_heard = True, time.monotonic()
             self.started.set()
             rest = b""
@@ -108,10 +108,10 @@ class Mirror:
 
     def apply(self, line: bytes) -> None:
         event = decode(line)
-        action, data = text(event, "type"), mapping(event, "object")
+        action, data = text_at(event, "type"), dict_at(event, "object")
         if action == "ERROR":
-            raise failure(self._client.server, number(data, "code") or 500, line)
-        self._version = text(data, "metadata", "resourceVersion") or self._version
+            raise failure(self._client.server, count_at(data, "code") or 500, line)
+        self._version = text_at(data, "metadata", "resourceVersion") or self._version
         if action not in ("ADDED", "MODIFIED", "DELETED"):
             return
         record = read_object(self._kind, data)

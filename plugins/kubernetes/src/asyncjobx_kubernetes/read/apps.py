@@ -7,44 +7,34 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 from asyncjobx import (
     AppState,
     AppStatus,
     BackendRefusedError,
-    BackendUnavailableError,
     ReplicaStatus,
     RoleStatus,
 )
-from asyncjobx.plugins import describe_exit
+from asyncjobx.plugins import JobRecord, describe_exit, int_at, parse_json
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.read.fields import decode, items, mapping, number, text
 from asyncjobx_kubernetes.read.objects import TIME_LIMIT, Pod, Record, Workload
 from asyncjobx_kubernetes.read.outcomes import read_outcome
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
-_MAX_REPLICAS = 10_000
 _LAUNCH_TIME = timedelta(minutes=5)
-
-
-class Summary(NamedTuple):
-    name: str
-    metadata: dict[str, str]
-    roles: dict[str, int]
 
 
 @dataclass(slots=True)
 class App:
     roots: list[Workload]
-    """What we created: a Job per role, the first role's first, or one custom resource."""
+    """The workloads that we created: one custom resource, or a Job per role, led by the first."""
     jobs: list[Workload]
     pods: list[Pod]
     """Oldest first."""
 
     @classmethod
     def of(cls, records: Iterable[Record]) -> App | None:
-        """Leaves out what a deleted app with the same id has left behind."""
+        """Objects that remain from an earlier run with the same id are left out."""
         workloads: list[Workload] = []
         pods: list[Pod] = []
         for record in records:
@@ -84,7 +74,7 @@ class App:
         return [pod for pod in self.pods if pod.owner == job.uid]
 
     def jobs_to_stop(self) -> list[Workload]:
-        """The Jobs that go on although the app's fate is settled, and that nothing else stops."""
+        """The Jobs that go on after a failure or a cancel, and that nothing else stops."""
         owner = self.owner
         unattended = owner is None or owner.ignores_failures
         if not (self.cancelled or (unattended and self._failure())):
@@ -101,7 +91,7 @@ class App:
         """Raises if the app was stored in a format that this release cannot read."""
         summary = read_summary(self.roots[0].summary)
         for root in self.roots:
-            # What remains of an app that is being deleted would tell another story.
+            # While an app is being deleted, its remaining objects would give a wrong status.
             if root.outcome and (outcome := read_outcome(root.outcome)) and outcome.uid == self.uid:
                 return outcome
         owner, latest = self.owner, self._latest_pods()
@@ -185,7 +175,7 @@ class App:
         return pick(failed, key=lambda pod: (pod.ended or _NEVER, pod.replica), default=None)
 
     def _has_stopped(self) -> bool:
-        """Nothing runs, and nothing will."""
+        """Whether no pod runs, and no controller will start another."""
         if any(pod.live for pod in self.pods):
             return False
         owner = self.owner
@@ -246,7 +236,7 @@ class App:
         elif done:
             replica.state, replica.exit_code = AppState.SUCCEEDED, 0
         elif app.is_terminal():
-            # Its pod is gone. If there was no other, it is what ended the app.
+            # Its pod is gone. If it was the only replica, the app's state is its state.
             alone = sum(read_summary(self.roots[0].summary).roles.values()) == 1
             replica.state = app.state if alone else _state_without_pod(app.state, self.owner)
         if (owner := self.owner) and owner.kind.name == "AppWrapper":
@@ -270,27 +260,18 @@ def _of_newest_run(roots: list[Workload]) -> list[Workload]:
 def _state_without_pod(state: AppState, owner: Workload | None) -> AppState:
     if state is not AppState.SUCCEEDED:
         return AppState.CANCELLED
-    # A Job names the indexes that succeeded, so there this is one that an elastic role lost.
+    # A Job names the indexes that succeeded, so in a plain Job this is a dropped replica.
     return AppState.SUCCEEDED if owner else AppState.FAILED
 
 
 @functools.lru_cache(maxsize=256)
-def read_summary(stored: str) -> Summary:
-    try:
-        data = decode(stored.encode(errors="replace"))
-    except BackendUnavailableError:
-        data = {}
-    roles = {}
-    for entry in items(data, "roles"):
-        match entry:
-            case [str(name), int(count), *_] if count > 0:
-                roles[name] = count
-    if number(data, "format") != schema.FORMAT or not 0 < sum(roles.values()) <= _MAX_REPLICAS:
+def read_summary(stored: str) -> JobRecord:
+    record = JobRecord.from_dict(data := parse_json(stored))
+    if int_at(data, "format") != schema.FORMAT or not record.roles:
         raise BackendRefusedError(
             f"the annotation {schema.SUMMARY} is damaged, or a newer asyncjobx wrote it"
         )
-    metadata = {k: v for k, v in mapping(data, "metadata").items() if isinstance(v, str)}
-    return Summary(text(data, "name"), metadata, roles)
+    return record
 
 
 def _completed(job: Workload, count: int) -> Iterable[int]:

@@ -1,18 +1,15 @@
-"""Reading JSON that may hold anything: a field of the wrong type counts as absent."""
+"""Decode the API server's replies, and read the fields that all kinds of object share."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import Any, Protocol, TypeVar
 
 from asyncjobx import BackendUnavailableError
+from asyncjobx.plugins import dict_at, int_at, list_at, parse_json, text_at, value_at
 from asyncjobx_kubernetes.schema import Json
 
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 _DECODER = json.JSONDecoder()
 _ITEMS = re.compile(r'"items"\s*:\s*\[\s*')
 _COMMA = re.compile(r"\s*,?\s*")
@@ -20,18 +17,14 @@ _BATCH = 50
 
 
 def decode(data: bytes) -> Json:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
+    if not isinstance(value := parse_json(data), dict):
         raise BackendUnavailableError(f"the API server sent {data[:200]!r} in place of an object")
     return value
 
 
 def decode_list(data: bytes) -> Iterator[Json]:
-    """A list in parts, each a list itself, so that the caller can pause between them and few
-    objects are alive at once. The last has the metadata."""
+    """Decode a list in small pages, so that the caller can yield to the event loop between them and
+    few objects are in memory at once. The last page has the metadata."""
     source, batch = _without_managed_fields(data).decode(errors="replace"), []
     start = at = opening.end() if (opening := _ITEMS.search(source)) else 0
     try:
@@ -51,8 +44,8 @@ def decode_list(data: bytes) -> Iterator[Json]:
 
 
 def _without_managed_fields(data: bytes) -> bytes:
-    """They are half of a Job or a pod, and no server leaves them out. Both marks hold bare quotes,
-    so neither can lie in a string. Lists that are laid out otherwise stay as they are."""
+    """Cut `managedFields`, which are half of a Job or a pod, before parsing. Both markers hold bare
+    quotes, so neither can be inside a string. A list with another layout is left unchanged."""
     first, *others = data.split(b',"managedFields":[{"manager":')
     ends = [part.find(b'}]},"spec":{') for part in others]
     if -1 in ends:
@@ -60,49 +53,30 @@ def _without_managed_fields(data: bytes) -> bytes:
     return b"".join([first, *(part[end + 2 :] for part, end in zip(others, ends, strict=True))])
 
 
-class _Reader(Protocol[T_co]):
-    def __call__(self, data: object, *path: str) -> T_co: ...
+def count_at(data: object, *path: str) -> int:
+    """The server leaves out numbers that are 0."""
+    return int_at(data, *path) or 0
 
 
-def _reader(kind: type[T]) -> _Reader[T]:
-    def read(data: object, *path: str) -> T:
-        for key in path:
-            data = data.get(key) if isinstance(data, dict) else None
-        return data if type(data) is kind else kind()
-
-    return read
+def flag_at(data: object, *path: str) -> bool:
+    return value_at(data, *path) is True
 
 
-text = _reader(str)
-number = _reader(int)
-flag = _reader(bool)
-mapping: _Reader[Json] = _reader(dict)
-items: _Reader[list[Any]] = _reader(list)
-
-
-def counter(data: object, key: str) -> int | None:
+def annotated_number(data: object, key: str) -> int | None:
     """A number that is kept as text, as in an annotation."""
-    digits = text(data, key)
+    digits = text_at(data, key)
     return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 11 else None
-
-
-def moment(data: object, *path: str) -> datetime | None:
-    try:
-        time = datetime.fromisoformat(text(data, *path)).astimezone(UTC)
-    except (ValueError, OverflowError, OSError):
-        return None
-    return time if time.year > 1970 else None  # kubelet writes the epoch for "never"
 
 
 def condition(status: object, *types: str) -> Json:
     """The first condition of these types that holds."""
-    for entry in items(status, "conditions"):
-        if text(entry, "type") in types and text(entry, "status") == "True":
-            return mapping(entry)
+    for entry in list_at(status, "conditions"):
+        if text_at(entry, "type") in types and text_at(entry, "status") == "True":
+            return dict_at(entry)
     return {}
 
 
 def explanation(data: object) -> str:
     """An object's `reason` and `message` in one line."""
-    parts = (text(data, "reason"), " ".join(text(data, "message")[:1000].split()))
+    parts = (text_at(data, "reason"), " ".join(text_at(data, "message")[:1000].split()))
     return ": ".join(filter(None, parts))

@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from asyncjobx import AppState
+from asyncjobx.plugins import dict_at, list_at, text_at, time_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.read.fields import (
+    annotated_number,
     condition,
-    counter,
+    count_at,
     explanation,
-    flag,
-    items,
-    mapping,
-    moment,
-    number,
-    text,
+    flag_at,
 )
 from asyncjobx_kubernetes.schema import Json, Kind
 
@@ -83,7 +80,7 @@ class Pod(Record):
     hostname: str = ""
     exit_code: int | None = None
     live: bool = True
-    """Something in it runs, or is yet to."""
+    """Whether any of its containers runs, or is yet to start."""
     grace_period: int = 0
     fixed_name: bool = False
     """A restart, or a later run of the same id, may give its name to another pod."""
@@ -123,59 +120,69 @@ class Workload(Record):
 
     @property
     def admitted(self) -> bool:
-        """By Kueue, which resumes it if anyone else suspends it."""
+        """Whether it was admitted by Kueue, which resumes it if anyone else suspends it."""
         return bool(self.queue) and not self.suspended
 
 
 def read_object(kind: Kind, data: object) -> Record:
-    metadata, spec, status = (mapping(data, key) for key in ("metadata", "spec", "status"))
-    notes, labels = mapping(metadata, "annotations"), mapping(metadata, "labels")
-    owners = items(metadata, "ownerReferences")
+    metadata, spec, status = (dict_at(data, key) for key in ("metadata", "spec", "status"))
+    notes, labels = dict_at(metadata, "annotations"), dict_at(metadata, "labels")
+    owners = list_at(metadata, "ownerReferences")
     record = (Pod if kind is schema.POD else Workload)(
         kind=kind,
-        name=text(metadata, "name"),
-        uid=text(metadata, "uid"),
-        app_id=text(labels, schema.APP_ID),
-        run=text(labels, schema.UID),
-        owner=text(owners[0], "uid") if owners else "",
-        role=text(notes, schema.ROLE),
-        created=moment(metadata, "creationTimestamp"),
+        name=text_at(metadata, "name"),
+        uid=text_at(metadata, "uid"),
+        app_id=text_at(labels, schema.APP_ID),
+        run=text_at(labels, schema.UID),
+        owner=text_at(owners[0], "uid") if owners else "",
+        role=text_at(notes, schema.ROLE),
+        created=time_at(metadata, "creationTimestamp"),
         deleting="deletionTimestamp" in metadata,
     )
     if isinstance(record, Pod):
-        _read_pod_identity(record, text(metadata, "namespace"), notes, spec)
+        _read_pod_identity(record, text_at(metadata, "namespace"), notes, spec)
         _read_pod(record, status)
         record.fixed_name = "generateName" not in metadata
     elif isinstance(record, Workload):
-        record.version = text(metadata, "resourceVersion")
-        record.summary, record.stopped = text(notes, schema.SUMMARY), text(notes, schema.STOPPED)
-        record.suspended, record.queue = flag(spec, "suspend"), text(labels, schema.KUEUE_QUEUE)
-        record.output_dir = text(notes, schema.OUTPUT_DIR)
-        record.outcome = text(notes, schema.OUTCOME)
+        record.version = text_at(metadata, "resourceVersion")
+        record.summary, record.stopped = (
+            text_at(notes, schema.SUMMARY),
+            text_at(notes, schema.STOPPED),
+        )
+        record.suspended, record.queue = (
+            flag_at(spec, "suspend"),
+            text_at(labels, schema.KUEUE_QUEUE),
+        )
+        record.output_dir = text_at(notes, schema.OUTPUT_DIR)
+        record.outcome = text_at(notes, schema.OUTCOME)
         if kind is not schema.SERVICE:
             (_read_job if kind is schema.JOB else _read_custom)(record, spec, status)
     return record
 
 
 def _read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None:
-    pod.replica = counter(notes, schema.JOB_INDEX) or counter(notes, schema.REPLICA) or 0
+    pod.replica = (
+        annotated_number(notes, schema.JOB_INDEX) or annotated_number(notes, schema.REPLICA) or 0
+    )
     for key in (schema.JOB_ATTEMPT, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT):
-        pod.attempt += counter(notes, key) or 0
-    pod.container = text(notes, schema.CONTAINER)
-    pod.grace_period = number(spec, "terminationGracePeriodSeconds")
-    if (host := text(spec, "hostname")) and (subdomain := text(spec, "subdomain")):
+        pod.attempt += annotated_number(notes, key) or 0
+    pod.container = text_at(notes, schema.CONTAINER)
+    pod.grace_period = count_at(spec, "terminationGracePeriodSeconds")
+    if (host := text_at(spec, "hostname")) and (subdomain := text_at(spec, "subdomain")):
         pod.hostname = f"{host}.{subdomain}.{namespace}.svc"
 
 
 def _read_pod(pod: Pod, status: Json) -> None:
-    phase, containers = text(status, "phase"), items(status, "containerStatuses")
-    main = next((mapping(c, "state") for c in containers if text(c, "name") == pod.container), {})
-    exited = mapping(main, "terminated")
+    phase, containers = text_at(status, "phase"), list_at(status, "containerStatuses")
+    main = next(
+        (dict_at(c, "state") for c in containers if text_at(c, "name") == pod.container), {}
+    )
+    exited = dict_at(main, "terminated")
     pod.live = phase not in ("Succeeded", "Failed")
-    pod.started = moment(exited or mapping(main, "running"), "startedAt")
-    pod.ended = moment(exited, "finishedAt")
-    if exited and text(exited, "reason") != "ContainerStatusUnknown":  # whose 137 is made up
-        pod.exit_code = number(exited, "exitCode")
+    pod.started = time_at(exited or dict_at(main, "running"), "startedAt")
+    pod.ended = time_at(exited, "finishedAt")
+    if exited and text_at(exited, "reason") != "ContainerStatusUnknown":  # whose 137 is made up
+        pod.exit_code = count_at(exited, "exitCode")
     if phase == "Failed" or (exited and pod.exit_code != 0):
         pod.state, pod.why = AppState.FAILED, _why_failed(status, exited)
     elif phase == "Succeeded" or exited:
@@ -187,74 +194,82 @@ def _read_pod(pod: Pod, status: Json) -> None:
 
 
 def _why_failed(status: Json, exited: Json) -> str:
-    if text(status, "reason") == "DeadlineExceeded":
+    if text_at(status, "reason") == "DeadlineExceeded":
         return TIME_LIMIT
     if why := explanation(status) or explanation(condition(status, "DisruptionTarget")):
         return why
-    if number(exited, "exitCode"):
-        plain = text(exited, "reason") == "Error"  # which says no more than the code
+    if count_at(exited, "exitCode"):
+        plain = text_at(exited, "reason") == "Error"  # which says no more than the code
         return explanation({**exited, "reason": ""} if plain else exited)
     for container in _containers(status):
-        if code := number(container, "state", "terminated", "exitCode"):
-            return f"the container {text(container, 'name')} exited with code {code}"
+        if code := count_at(container, "state", "terminated", "exitCode"):
+            return f"the container {text_at(container, 'name')} exited with code {code}"
     return ""
 
 
 def _why_waiting(status: Json) -> str:
-    for entry in items(status, "conditions"):
-        if text(entry, "type") == "PodScheduled" and text(entry, "status") == "False":
+    for entry in list_at(status, "conditions"):
+        if text_at(entry, "type") == "PodScheduled" and text_at(entry, "status") == "False":
             return explanation(entry)
     for container in _containers(status):
-        waiting = mapping(container, "state", "waiting")
-        if waiting and text(waiting, "reason") not in _STARTING:
+        waiting = dict_at(container, "state", "waiting")
+        if waiting and text_at(waiting, "reason") not in _STARTING:
             return explanation(waiting)
     return ""
 
 
 def _containers(status: Json) -> list[object]:
-    return [*items(status, "initContainerStatuses"), *items(status, "containerStatuses")]
+    return [*list_at(status, "initContainerStatuses"), *list_at(status, "containerStatuses")]
 
 
 def _read_job(job: Workload, spec: Json, status: Json) -> None:
-    job.completions, job.retries = number(spec, "completions"), number(spec, "backoffLimitPerIndex")
-    job.deadline = number(spec, "activeDeadlineSeconds")
-    job.succeeded, job.failed = number(status, "succeeded"), number(status, "failed")
-    job.running, job.completed_indexes = number(status, "ready"), text(status, "completedIndexes")
-    job.started = moment(status, "startTime")
+    job.completions, job.retries = (
+        count_at(spec, "completions"),
+        count_at(spec, "backoffLimitPerIndex"),
+    )
+    job.deadline = count_at(spec, "activeDeadlineSeconds")
+    job.succeeded, job.failed = count_at(status, "succeeded"), count_at(status, "failed")
+    job.running, job.completed_indexes = (
+        count_at(status, "ready"),
+        text_at(status, "completedIndexes"),
+    )
+    job.started = time_at(status, "startTime")
     failure, end = condition(status, "Failed", "FailureTarget"), condition(status, "Failed")
     # Kubernetes calls a Job failed that has lost any index, even no more than it may.
-    spare = number(spec, "maxFailedIndexes")
+    spare = count_at(spec, "maxFailedIndexes")
     enough = spare > 0 and job.succeeded >= job.completions - spare
-    if failure and not (enough and text(failure, "reason") == "FailedIndexes"):
-        late = text(failure, "reason") == "DeadlineExceeded"
+    if failure and not (enough and text_at(failure, "reason") == "FailedIndexes"):
+        late = text_at(failure, "reason") == "DeadlineExceeded"
         job.failing, job.why = True, TIME_LIMIT if late else explanation(failure)
     if end := end or condition(status, "Complete"):
         job.state = AppState.FAILED if job.failing else AppState.SUCCEEDED
-        job.ended = moment(end, "lastTransitionTime")
+        job.ended = time_at(end, "lastTransitionTime")
     elif job.running or job.succeeded or job.failed:
         job.state = AppState.RUNNING
 
 
 def _read_custom(owner: Workload, spec: Json, status: Json) -> None:
-    conditions = items(status, "conditions")
-    latest = mapping(conditions[-1]) if conditions else {}
+    conditions = list_at(status, "conditions")
+    latest = dict_at(conditions[-1]) if conditions else {}
     if owner.kind is schema.VOLCANO_JOB:
-        latest = mapping(status, "state")
-        phase, owner.restarts = text(latest, "phase"), number(status, "retryCount")
-        owner.running = number(status, "running")
+        latest = dict_at(status, "state")
+        phase, owner.restarts = text_at(latest, "phase"), count_at(status, "retryCount")
+        owner.running = count_at(status, "running")
         # The count includes a last restart that was refused.
-        owner.restarts = min(owner.restarts, max(0, number(spec, "maxRetry") - 1))
+        owner.restarts = min(owner.restarts, max(0, count_at(spec, "maxRetry") - 1))
     elif owner.kind is schema.JOBSET:
         latest = condition(status, "Completed", "Failed")
-        phase = text(status, "terminalState") or text(latest, "type")
-        owner.restarts = number(status, "restarts")
-        owner.running = sum(number(job, "ready") for job in items(status, "replicatedJobsStatus"))
+        phase = text_at(status, "terminalState") or text_at(latest, "type")
+        owner.restarts = count_at(status, "restarts")
+        owner.running = sum(
+            count_at(job, "ready") for job in list_at(status, "replicatedJobsStatus")
+        )
     elif owner.kind is schema.APPWRAPPER_1:
-        phase, owner.restarts = text(status, "state"), number(status, "numberOfRequeueings")
-        owner.running = number(status, "running")
-        owner.ignores_failures = not number(spec, "schedulingSpec", "minAvailable")
+        phase, owner.restarts = text_at(status, "state"), count_at(status, "numberOfRequeueings")
+        owner.running = count_at(status, "running")
+        owner.ignores_failures = not count_at(spec, "schedulingSpec", "minAvailable")
     else:
-        phase, owner.restarts = text(status, "phase"), number(status, "resettingCount")
+        phase, owner.restarts = text_at(status, "phase"), count_at(status, "resettingCount")
         latest = condition(status, "Unhealthy") or latest
     owner.phase, owner.state = phase, _PHASES[owner.kind].get(phase, AppState.UNKNOWN)
     if owner.state is AppState.UNKNOWN:
@@ -262,6 +277,6 @@ def _read_custom(owner: Workload, spec: Json, status: Json) -> None:
     elif owner.state is not AppState.SUCCEEDED:
         owner.why = explanation(latest)
     if owner.finished:
-        owner.ended = moment(latest, "lastTransitionTime") or moment(
+        owner.ended = time_at(latest, "lastTransitionTime") or time_at(
             latest, "lastTransitionMicroTime"
         )

@@ -53,7 +53,7 @@ def _v1beta1(
     spec: Json = {"resources": {"GenericItems": items}}
     if options.priority is not None:
         spec["priority"] = options.priority
-    if budget:  # MCAD reads a limit of 0 as none, so without retries it is not asked to look
+    if budget:  # MCAD reads a limit of 0 as unlimited, so without retries it must not requeue
         spec["schedulingSpec"] = {
             "minAvailable": sum(role.num_replicas for role in draft.roles),
             "requeuing": {"maxNumRequeuings": budget},

@@ -40,7 +40,7 @@ def plain_jobs(draft: Draft) -> list[Json]:
 
 def job_name(draft: Draft, role: Role) -> str:
     app_id = draft.submission.app_id
-    # The dot brings a hash, which keeps role b of app a apart from the app a-b.
+    # The dot makes `short_name` add a hash, which keeps role b of app a apart from the app a-b.
     return short_name(app_id if role is draft.roles[0] else f"{app_id}.{role.name}", _MAX_NAME)
 
 
@@ -57,7 +57,7 @@ def job_spec(
     spare: int = 0,
     defaults: Json | None = None,
 ) -> Json:
-    """The Job restarts single replicas `retries` times, and can do without `spare` of them."""
+    """The Job restarts single replicas `retries` times in all, and may lose `spare` of them."""
     spec: Json = {
         "completionMode": "Indexed",
         "completions": role.num_replicas,

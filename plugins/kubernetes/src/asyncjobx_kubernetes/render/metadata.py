@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncjobx import InvalidOptionError, Role
-from asyncjobx.plugins import Submission, short_name
+from asyncjobx.plugins import JobRecord, Submission, short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import ClusterOptions
 from asyncjobx_kubernetes.schema import Json
@@ -17,7 +17,7 @@ _MAX_DEFINITION = 128 * 1024  # half of what an object's annotations may hold
 
 @dataclass(frozen=True)
 class Draft:
-    """An app on its way to objects."""
+    """A submission, with the names and labels that its rendered objects share."""
 
     submission: Submission[Any]
     scheduler: str
@@ -50,7 +50,7 @@ class Draft:
         return hostname if alone else f"{hostname}.{self.subdomain}"
 
     def metadata(self, annotations: dict[str, str] | None = None) -> Json:
-        """For anything that belongs to the app."""
+        """The metadata of any object that belongs to the app."""
         for key in ("labels", "annotations"):
             if any(name.startswith("asyncjobx/") for name in getattr(self.options, key)):
                 raise InvalidOptionError(key, f"option {key}: the prefix asyncjobx/ is reserved")
@@ -64,13 +64,13 @@ class Draft:
         return {"labels": labels, "annotations": self.options.annotations | (annotations or {})}
 
     def root_metadata(self, name: str, annotations: dict[str, str] | None = None) -> Json:
-        """For an object that we create ourselves, and that a status is read from."""
-        app = self.submission.app
+        """The metadata of a workload that we create ourselves, and that a status is read from."""
+        record = JobRecord.of(self.submission)
         summary = {
             "format": schema.FORMAT,
-            "name": app.name,
-            "metadata": {k: v for k, v in app.metadata.items() if isinstance(v, str)},
-            "roles": [[role.name, role.num_replicas] for role in app.roles],
+            "name": record.name,
+            "metadata": record.metadata,
+            "roles": list(record.roles.items()),
         }
         stored = {schema.SUMMARY: _json(summary), schema.FINGERPRINT: self.submission.fingerprint}
         if self.submission.output_dir:

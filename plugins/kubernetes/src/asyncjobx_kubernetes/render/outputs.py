@@ -1,4 +1,4 @@
-"""Has a run's output folder exist before the program starts, on storage that outlasts the pod."""
+"""Create a run's output folder before the program starts, on storage that outlasts the pod."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import posixpath
 from pathlib import PurePosixPath
 
 from asyncjobx import Role, UnsupportedError
+from asyncjobx.plugins import dict_at, list_at, text_at
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.read.fields import flag, items, mapping, number, text
+from asyncjobx_kubernetes.read.fields import count_at, flag_at
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.schema import Json
 
@@ -29,20 +30,20 @@ def create_output_dir(template: Json, draft: Draft, role: Role, output_dir: str)
         init |= {"name": "asyncjobx-outputs", "volumeMounts": [dict(mount)]}
         init["command"] = ["mkdir", "-p", str(folder).replace("$", "$$")]
         if "subPathExpr" in mount:
-            init["env"] = copy.deepcopy(items(container, "env"))
-        spec["initContainers"] = [*items(spec, "initContainers"), init]
+            init["env"] = copy.deepcopy(list_at(container, "env"))
+        spec["initContainers"] = [*list_at(spec, "initContainers"), init]
         return
 
     # Kubelet creates the `subPath` of a mount, so the image needs no shell and no `mkdir`.
-    key, inside = "subPath", str(folder.relative_to(_path(text(mount, "mountPath"))))
-    if text(mount, "subPathExpr"):
+    key, inside = "subPath", str(folder.relative_to(_path(text_at(mount, "mountPath"))))
+    if text_at(mount, "subPathExpr"):
         key, inside = "subPathExpr", inside.replace("$", "$$")
-    inside = posixpath.join(text(mount, key), inside)
+    inside = posixpath.join(text_at(mount, key), inside)
     container["volumeMounts"].append({"name": mount["name"], "mountPath": _SPARE_PATH, key: inside})
-    if host_path := mapping(volume, "hostPath"):
+    if host_path := dict_at(volume, "hostPath"):
         host_path.setdefault("type", "DirectoryOrCreate")  # a subPath needs its volume to exist
-    user = mapping(spec, "securityContext") | mapping(container, "securityContext")
-    if (number(user, "runAsUser") or flag(user, "runAsNonRoot")) and "fsGroup" not in user:
+    user = dict_at(spec, "securityContext") | dict_at(container, "securityContext")
+    if (count_at(user, "runAsUser") or flag_at(user, "runAsNonRoot")) and "fsGroup" not in user:
         draft.submission.warn(
             f"role {role.name} does not run as root, and its output folder will belong to root, "
             "with the mode of its volume; set output_mkdir=true, or an fsGroup"
@@ -53,18 +54,24 @@ def _persistent_mount(
     spec: Json, container: Json, role: Role, folder: PurePosixPath
 ) -> tuple[Json, Json]:
     """The mount that the folder lies on, and its volume."""
-    mounts = {_path(text(m, "mountPath")): mapping(m) for m in items(container, "volumeMounts")}
+    mounts = {
+        _path(text_at(m, "mountPath")): dict_at(m) for m in list_at(container, "volumeMounts")
+    }
     parent = next((path for path in folder.parents if path in mounts), None)
     if parent is None:
         raise _refusal(role, folder, "under none of its mounts, so results would go with the pod")
-    mount, volumes = mounts[parent], items(spec, "volumes")
+    mount, volumes = mounts[parent], list_at(spec, "volumes")
     volume = next(
-        (v for v in map(mapping, volumes) if "name" in mount and text(v, "name") == mount["name"]),
+        (
+            v
+            for v in map(dict_at, volumes)
+            if "name" in mount and text_at(v, "name") == mount["name"]
+        ),
         {},
     )
     if volume.keys() <= {"name"} or volume.keys() & _EPHEMERAL:
         raise _refusal(role, folder, f"on the mount {parent}, which goes with the pod")
-    if flag(mount, "readOnly") or any(flag(source, "readOnly") for source in volume.values()):
+    if flag_at(mount, "readOnly") or any(flag_at(source, "readOnly") for source in volume.values()):
         raise _refusal(role, folder, f"on the mount {parent}, which is read-only")
     return mount, volume
 

@@ -37,7 +37,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 @dataclass(frozen=True)
 class PodIdentity:
-    """How a pod learns where it stands. Each is a value, or a reference from `annotation`."""
+    """What tells a pod which replica it is: each a value, or a reference from `annotation`."""
 
     replica_id: str
     attempt: str
@@ -103,7 +103,7 @@ def pod_template(
 
 
 def _with_own_metadata(template: Json, draft: Draft, role: Role) -> Json:
-    """Puts back what a status is read by, whatever an overlay did."""
+    """Restore the labels and annotations that a status needs, whatever an overlay did."""
     at = f"role {role.name}: metadata.kubernetes"
     if foreign := template.keys() - {"apiVersion", "kind", "metadata", "spec"}:
         raise InvalidAppError(at, f"a pod has metadata and spec, not {min(foreign)!r}")

@@ -1,4 +1,4 @@
-"""The Secret of a run. Pods refer to it, and it is no part of a plan's request."""
+"""The Secret of a run. Pods refer to it, and it is not part of a plan's request."""
 
 from __future__ import annotations
 
