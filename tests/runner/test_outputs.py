@@ -86,8 +86,6 @@ async def test_a_pull_writes_only_inside_its_folder(runner, job, tmp_path, caplo
     (source / "away").symlink_to(outside)
     (source / "sub/up").symlink_to("../../..")
     os.mkfifo(source / "pipe")
-    (tmp_path / "to/a").mkdir(parents=True)
-    (tmp_path / "to/a/sub").symlink_to(outside)
     pulled = await runner.pull(A, tmp_path / "to")
     assert sorted(str(p.relative_to(pulled)) for p in pulled.rglob("*")) == [
         "last",
@@ -96,6 +94,13 @@ async def test_a_pull_writes_only_inside_its_folder(runner, job, tmp_path, caplo
     ]
     assert ((pulled / "last").read_text(), os.listdir(outside)) == ("mine", [])
     assert "away is not pulled" in caplog.text
+    await runner.pull(A, tmp_path / "to")
+
+    (tmp_path / "linked/a").mkdir(parents=True)
+    (tmp_path / "linked/a/sub").symlink_to(outside)
+    with pytest.raises(OutputError, match=r"^sub in"):
+        await runner.pull(A, tmp_path / "linked")
+    assert ((tmp_path / "linked/a/sub").readlink(), os.listdir(outside)) == (outside, [])
 
 
 @pytest.mark.parametrize("path", ["../up", "/etc/x", "a//b"])
@@ -126,7 +131,7 @@ async def test_a_broken_pull_leaves_no_half_file_and_goes_on(runner, job, tmp_pa
     assert reads == [["1", "2"], ["2"]]
 
 
-async def test_two_runs_are_never_mixed_and_no_other_file_is_replaced(runner, job, tmp_path):
+async def test_two_runs_are_never_mixed(runner, job, tmp_path):
     await job({"last.pt": "first", "only": "first"})
     await runner.pull(A, tmp_path)
     await runner.delete(A)
@@ -134,11 +139,33 @@ async def test_two_runs_are_never_mixed_and_no_other_file_is_replaced(runner, jo
     assert files(await runner.pull(A, tmp_path)) == {"last.pt": "second"}
     assert files(tmp_path / "a~1") == {"last.pt": "first", "only": "first"}
 
-    (tmp_path / "mine/a").mkdir(parents=True)
-    (tmp_path / "mine/a/last.pt").write_text("by hand")
-    with pytest.raises(OutputError, match="no pull wrote it"):
-        await runner.pull(A, tmp_path / "mine")
-    assert files(tmp_path / "mine") == {"a/last.pt": "by hand"}
+
+async def test_a_pull_into_a_folder_of_the_users_touches_none_of_its_files(runner, job, tmp_path):
+    mine = {"config": "by hand", "model.py": "by hand"}
+    (tmp_path / "a").mkdir()
+    for name, text in mine.items():
+        (tmp_path / "a" / name).write_text(text)
+    await job({"score": "1", "config": "job's", "log": "2"})
+    await runner.pull(A, tmp_path, include="score")
+    with pytest.raises(OutputError, match=r"^config in .* stayed as you had it"):
+        await runner.pull(A, tmp_path)
+    assert files(tmp_path / "a") == {**mine, "score": "1", "log": "2"}
+    await runner.delete(A)
+    await job({"score": "3"})
+    assert files(await runner.pull(A, tmp_path)) == {**mine, "score": "3"}
+    assert files(tmp_path / "a~1") == {"score": "1", "log": "2"}
+
+
+async def test_an_edit_is_kept_and_a_file_may_become_a_folder(runner, job, tmp_path):
+    source = await job({"notes": "job's", "ckpt": "file"})
+    pulled = await runner.pull(A, tmp_path)
+    (pulled / "notes").write_text("edited here")
+    (source / "ckpt").unlink()
+    (source / "ckpt").mkdir()
+    (source / "ckpt/1").write_text("inside")
+    with pytest.raises(OutputError, match=r"^notes in"):
+        await runner.pull(A, tmp_path)
+    assert files(pulled) == {"notes": "edited here", "ckpt/1": "inside"}
 
 
 async def test_delete_keeps_outputs_until_it_is_asked(runner, new_runner, job, tmp_path):

@@ -48,7 +48,7 @@ async def test_the_value_is_read_at_submit(runner, fake, app, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "value"),
-    [(b"abc", "abc"), (b"\xef\xbb\xbfabc\r\n", "abc"), (b" a\nb \n\n", " a\nb ")],
+    [(b"abc", "abc"), (b"\xef\xbb\xbfabc\r\n", "abc"), (b" a\nb \n\n", " a\nb")],
 )
 async def test_a_file_as_editors_save_it(runner, fake, app, tmp_path, content, value):
     (tmp_path / "token").write_bytes(content)
@@ -58,8 +58,13 @@ async def test_a_file_as_editors_save_it(runner, fake, app, tmp_path, content, v
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [(None, "No such file"), (CANARY.encode("utf-16"), "not UTF-8"), (b"x" * 200_000, "too large")],
-    ids=["missing", "utf-16", "large"],
+    [
+        (None, "No such file"),
+        (b" \n", "is empty"),
+        (CANARY.encode("utf-16"), "not UTF-8"),
+        (b"x" * 200_000, "too large"),
+    ],
+    ids=["missing", "empty", "utf-16", "large"],
 )
 async def test_a_file_that_cannot_be_used(runner, app, tmp_path, content, problem):
     if content:

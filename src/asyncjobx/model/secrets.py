@@ -22,7 +22,7 @@ class Secret:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Secret:
-        """The text of a UTF-8 file, without the line ends that close it."""
+        """The text of a UTF-8 file, without the spaces and line ends that close it."""
         return cls("from_file", os.fspath(path))
 
     def __repr__(self) -> str:

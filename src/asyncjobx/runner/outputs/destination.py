@@ -1,6 +1,6 @@
-"""The folder that a pull writes into. It writes nowhere else, whatever the job has left.
+"""The folder that a pull writes into. Every method blocks.
 
-`DIR/.APP_ID.run` names the run whose outputs are in `DIR/APP_ID`. Every method blocks.
+Whatever the job has left, nothing is written anywhere else, and only what a pull wrote is replaced.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ import posixpath
 import stat
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 from asyncjobx.model.errors import OutputError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.outputs import OutputFile, Piece
+from asyncjobx.runner.outputs.manifest import Manifest
 from asyncjobx.runner.tasks import log
 
 _SAME_TIME = 0.002  # seconds; file systems round times, and so do floats
@@ -25,7 +27,9 @@ _SAME_TIME = 0.002  # seconds; file systems round times, and so do floats
 class Destination:
     def __init__(self, to: Path, app_id: str, status: AppStatus) -> None:
         self.folder = to / app_id
-        self._marker = to / f".{app_id}.run"
+        self.in_the_way: dict[str, None] = {}
+        """The paths of the user's own files, because of which some outputs were not copied."""
+        self._manifest = Manifest(self.folder)
         self._status = status
         self._made: set[str] = set()
         self._current: tuple[OutputFile, IO[bytes]] | None = None
@@ -34,12 +38,16 @@ class Destination:
 
     def prepare(self, files: Sequence[OutputFile]) -> list[OutputFile]:
         """Make the folder and the links, and return the files that are not there as they are."""
-        self._made.clear()
-        self._claim(files)
+        if self.folder.is_symlink():
+            raise OutputError(f"{self.folder} is a link; pull to the folder that it points to")
+        self._manifest.open(self._status.uid)
+        missing = []
         for file in files:
             if file.target is not None:
                 self._link(file, file.target)
-        return [file for file in files if file.target is None and not self._has(file)]
+            elif self._needs(file):
+                missing.append(file)
+        return missing
 
     def write(self, pieces: Sequence[Piece]) -> None:
         with self._lock:
@@ -62,38 +70,43 @@ class Destination:
                 with contextlib.suppress(OSError):
                     draft.close()
 
-    def _claim(self, files: Sequence[OutputFile]) -> None:
-        """Never mix two runs' results, and never replace what no pull has written."""
-        uid = str(self._status.uid)
-        if self.folder.is_symlink():
-            raise OutputError(f"{self.folder} is a link; pull to the folder that it points to")
-        try:
-            pulled = self._marker.read_text(errors="replace").strip()
-        except FileNotFoundError:
-            pulled = None
-        if pulled is None:
-            for file in files:
-                path = self.folder / file.path
-                if path.is_file() and not path.is_symlink() and not self._has(file):
-                    raise OutputError(f"{path} exists, and no pull wrote it; pull somewhere else")
-        elif pulled != uid and self.folder.exists():
-            number = 1
-            while os.path.lexists(aside := f"{self.folder}~{number}"):
-                number += 1
-            self.folder.rename(aside)
-            log.warning("the outputs of an earlier run with this id are now in %s", aside)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if pulled != uid:
-            self._marker.unlink(missing_ok=True)
-            self._marker.write_text(f"{uid}\n")
-
-    def _has(self, file: OutputFile) -> bool:
-        try:
-            info = os.lstat(self.folder / file.path)
-        except (FileNotFoundError, NotADirectoryError):
+    def _needs(self, file: OutputFile) -> bool:
+        """Whether the file is not there as it is, and may be written. Makes its folder."""
+        if not self._make_folder(posixpath.dirname(file.path)):
             return False
-        same_time = file.mtime is not None and abs(info.st_mtime - file.mtime) < _SAME_TIME
-        return stat.S_ISREG(info.st_mode) and info.st_size == file.size and same_time
+        if (info := self._look_at(file.path)) is None:
+            return True
+        if stat.S_ISLNK(info.st_mode):
+            same = os.readlink(self.folder / file.path) == file.target
+        else:
+            same_time = file.mtime is not None and abs(info.st_mtime - file.mtime) < _SAME_TIME
+            same = stat.S_ISREG(info.st_mode) and info.st_size == file.size and same_time
+        return not same and self._may_replace(file.path, info)
+
+    def _make_folder(self, path: str) -> bool:
+        if not path or path in self._made:
+            return True
+        if not self._make_folder(posixpath.dirname(path)):
+            return False
+        # A link is never followed, as writing through it could reach any place.
+        if (info := self._look_at(path)) and not stat.S_ISDIR(info.st_mode):
+            if not self._may_replace(path, info):
+                return False
+            (self.folder / path).unlink()
+        (self.folder / path).mkdir(exist_ok=True)
+        self._made.add(path)
+        return True
+
+    def _may_replace(self, path: str, info: os.stat_result) -> bool:
+        if not self._manifest.wrote(path, info):
+            self.in_the_way[path] = None
+        return path not in self.in_the_way
+
+    def _look_at(self, path: str) -> os.stat_result | None:
+        try:
+            return os.lstat(self.folder / path)
+        except FileNotFoundError:
+            return None
 
     def _link(self, file: OutputFile, target: str) -> None:
         """One that leaves the outputs would mean something else on this machine."""
@@ -104,24 +117,12 @@ class Destination:
         target = posixpath.normpath(target)
         if posixpath.normpath(posixpath.join(parent, target)).partition("/")[0] in ("", ".."):
             log.warning("%s is not pulled: it is a link to %s", file.path, file.target)
-            return
-        os.symlink(target, draft := self._draft(file))
-        self._replace(draft, file)
+        elif self._needs(replace(file, target=target, mtime=None)):
+            os.symlink(target, draft := self._draft(file))
+            self._replace(draft, file)
 
     def _draft(self, file: OutputFile) -> str:
-        parent = posixpath.dirname(file.path)
-        self._make_folder(parent)
-        return os.path.join(self.folder, parent, f".asyncjobx-{os.urandom(8).hex()}")
-
-    def _make_folder(self, path: str) -> None:
-        if not path or path in self._made:
-            return
-        self._make_folder(posixpath.dirname(path))
-        folder = self.folder / path
-        if folder.is_symlink():  # writing through it could reach any place
-            folder.unlink()
-        folder.mkdir(exist_ok=True)
-        self._made.add(path)
+        return str((self.folder / file.path).with_name(f".asyncjobx-{os.urandom(8).hex()}"))
 
     def _publish(self) -> None:
         if self._current:
@@ -137,6 +138,7 @@ class Destination:
 
     def _replace(self, draft: str, file: OutputFile) -> None:
         try:
+            self._manifest.add(file.path, os.lstat(draft))
             os.replace(draft, self.folder / file.path)
         except OSError:
             os.unlink(draft)

@@ -56,6 +56,12 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
         progress(what, total, total)
 
     await retrying(copy_what_is_missing)
+    if paths := [*destination.in_the_way]:
+        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+        raise OutputError(
+            f"{', '.join(paths[:3])}{more} in {destination.folder} stayed as you had it, since no "
+            "pull left it so; move it away, or pull somewhere else. All other outputs were copied"
+        )
     return destination.folder
 
 

@@ -92,12 +92,14 @@ def _read(secret: Secret, at: str) -> str:
     else:
         try:
             with open(os.path.expanduser(secret.name), encoding="utf-8-sig") as file:
-                value = file.read(_MAX_BYTES + 1).rstrip("\n")
+                value = file.read(2 * _MAX_BYTES).rstrip()
         except OSError as error:
             problem = f"cannot read the secret's file {secret.name}: {error.strerror}"
             raise InvalidAppError(at, problem) from None
         except UnicodeDecodeError:
             value = "\0"  # refused below, where no exception holds the file's bytes
+        if not value:
+            raise InvalidAppError(at, f"the secret's file {secret.name} is empty")
         if "\0" in value:
             raise InvalidAppError(at, f"the secret's file {secret.name} is not UTF-8 text")
     if len(os.fsencode(value)) > _MAX_BYTES:
