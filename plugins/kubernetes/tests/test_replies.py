@@ -157,6 +157,16 @@ def test_states_and_messages(objects, state, msg):
     assert (status.name, status.metadata) == ("app", {"team": "a"})
 
 
+@pytest.mark.parametrize(("counted", "attempts", "culprit"), [(2, [0, 0], 0), (3, [1, 0], 1)])
+def test_a_retry_that_the_failed_job_deleted_still_counts(counted, attempts, culprit):
+    kind, failed = job("Failed", failed=counted)
+    failed["spec"]["backoffLimitPerIndex"] = 1
+    pods = pod(0, "Failed", exited(3)), pod(1, "Failed", exited(3, second=5))
+    status = status_of((kind, failed), *pods)
+    assert [replica.attempt for replica in status.roles[0].replicas] == attempts
+    assert (status.num_restarts, status.msg) == (sum(attempts), f"w[{culprit}] exited with code 3")
+
+
 def test_a_newer_format_is_refused():
     with pytest.raises(BackendRefusedError, match="newer asyncjobx"):
         status_of(top(schema.JOB, {}, {**SUMMARY, "format": 2}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from asyncjobx import (
@@ -159,20 +159,21 @@ class App:
                 return f"the Job of role {lost[0]} is gone"
             return ""
         why = (failed[0].why if failed else "") or (owner.why if owner else "")
-        if why != TIME_LIMIT and (pod := self._culprit({job.uid for job in failed})):
+        if why != TIME_LIMIT and (pod := self._culprit(failed)):
             return describe_exit(pod.role, pod.replica, pod.exit_code, pod.why)
         where = f"role {failed[0].role}" if failed else f"its {self.roots[0].kind.name}"
         return f"{where} failed: {why}" if why else f"{where} failed"
 
-    def _culprit(self, owners: set[str]) -> Pod | None:
-        latest = self._latest_pods().values()
+    def _culprit(self, jobs: list[Workload]) -> Pod | None:
+        """The last pod to fail if there were retries, or else the first that no Job could spare."""
+        latest, owners = self._latest_pods().values(), {job.uid for job in jobs}
         failed = [pod for pod in latest if pod.state is AppState.FAILED]
         failed = [pod for pod in failed if pod.owner in owners or not owners]
         # The controller deletes the peers of a failed pod, and they fail as they go.
-        failed = [pod for pod in failed if not pod.deleting] or failed
-        last_straw = any(pod.attempt for pod in latest)
-        pick = max if last_straw else min
-        return pick(failed, key=lambda pod: (pod.ended or _NEVER, pod.replica), default=None)
+        failed = sorted([pod for pod in failed if not pod.deleting] or failed, key=_end)
+        if not any(pod.attempt for pod in latest):
+            failed = failed[: max(0, min((job.spare for job in jobs), default=0)) + 1]
+        return failed[-1] if failed else None
 
     def _has_stopped(self) -> bool:
         """Whether no pod runs, and no controller will start another."""
@@ -220,7 +221,8 @@ class App:
         return all(job.suspended for job in self.jobs) or bool(root.queue and young)
 
     def _latest_pods(self) -> dict[tuple[str, int], Pod]:
-        return {(pod.role, pod.replica): pod for pod in self.pods}
+        retries = (pod for job in self.jobs for pod in _deleted_retries(job, self.pods_of(job)))
+        return {(pod.role, pod.replica): pod for pod in (*self.pods, *retries)}
 
     def _replica(
         self, role: str, k: int, pod: Pod | None, done: bool, app: AppStatus
@@ -257,6 +259,19 @@ def _of_newest_run(roots: list[Workload]) -> list[Workload]:
     return sorted(jobs, key=lambda job: (job.role != first, job.name))
 
 
+def _deleted_retries(job: Workload, pods: list[Pod]) -> list[Pod]:
+    """Stand-ins for the retries that a Job deleted when it failed. It still counts them, and they
+    had replaced the pods that failed first."""
+    if not (job.failing and job.retries):
+        return []
+    latest = {pod.replica: pod for pod in pods}.values()
+    first_attempts_gone = job.completions - len(latest)
+    count = max(0, job.failed + job.succeeded - len(pods) - first_attempts_gone)
+    failed = (pod for pod in latest if pod.state is AppState.FAILED and not pod.deleting)
+    replaced = sorted((pod for pod in failed if pod.attempt < job.retries), key=_end)[:count]
+    return [replace(p, attempt=p.attempt + 1, exit_code=None, deleting=True) for p in replaced]
+
+
 def _state_without_pod(state: AppState, owner: Workload | None) -> AppState:
     if state is not AppState.SUCCEEDED:
         return AppState.CANCELLED
@@ -277,6 +292,10 @@ def read_summary(stored: str) -> JobRecord:
 def _completed(job: Workload, count: int) -> Iterable[int]:
     for first, last in re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", job.completed_indexes):
         yield from range(int(first), min(int(last or first) + 1, count))
+
+
+def _end(pod: Pod) -> tuple[datetime, int]:
+    return pod.ended or _NEVER, pod.replica
 
 
 def _age(record: Record) -> tuple[int, datetime, bool]:

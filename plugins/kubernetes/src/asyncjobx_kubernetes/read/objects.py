@@ -110,6 +110,8 @@ class Workload(Record):
     failed: int = 0
     completed_indexes: str = ""
     retries: int = 0
+    spare: int = 0
+    """How many replicas it may lose."""
     deadline: int = 0
     # For v1beta1 AppWrappers.
     ignores_failures: bool = False
@@ -236,8 +238,8 @@ def _read_job(job: Workload, spec: Json, status: Json) -> None:
     job.started = time_at(status, "startTime")
     failure, end = condition(status, "Failed", "FailureTarget"), condition(status, "Failed")
     # Kubernetes calls a Job failed that has lost any index, even no more than it may.
-    spare = count_at(spec, "maxFailedIndexes")
-    enough = spare > 0 and job.succeeded >= job.completions - spare
+    job.spare = count_at(spec, "maxFailedIndexes")
+    enough = job.spare > 0 and job.succeeded >= job.completions - job.spare
     if failure and not (enough and text_at(failure, "reason") == "FailedIndexes"):
         late = text_at(failure, "reason") == "DeadlineExceeded"
         job.failing, job.why = True, TIME_LIMIT if late else explanation(failure)
