@@ -194,6 +194,46 @@ def test_a_cancellation_just_before_a_call_interrupts_it_once(runner):
     assert finished
 
 
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_a_cancelled_task_can_clean_up(runner, swallowed):
+    handle = runner.run(SLEEPER)
+
+    async def main():
+        asyncio.current_task().cancel()
+        try:
+            await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            if not swallowed:
+                with pytest.raises(WaitTimeoutError):
+                    runner.wait(handle, timeout=0.5)
+        return runner._portal.call(lambda: asyncio.sleep(0.5, "finished"))
+
+    assert asyncio.run(main()) == "finished"
+
+
+def test_a_component_that_exits_leaves_the_runner_usable(runner, tmp_path):
+    (tmp_path / "quits.py").write_text("def c():\n raise SystemExit(3)")
+    with pytest.raises((SystemExit, ComponentError)):
+        runner.run_component(f"{tmp_path}/quits.py:c")
+    assert runner.list() == []
+
+
+def test_a_forked_child_is_refused_the_runner_and_can_make_its_own():
+    program = """import os, asyncjobx
+runner = get_runner()
+runner.list()
+if os.fork() == 0:
+    try:
+        runner.list()
+    except asyncjobx.UsageError as error:
+        print("fork" in str(error), get_runner().list())
+else:
+    os.wait()
+    print(runner.list())"""
+    with python(program) as process:
+        assert process.communicate(timeout=60)[0].endswith("True []\n[]\n")
+
+
 def test_an_open_runner_does_not_hold_up_the_exit(runner, tmp_path):
     (tmp_path / "stuck.py").write_text(
         "import __main__, time\ndef c():\n __main__.stuck.set(); time.sleep(300)"

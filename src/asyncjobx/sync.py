@@ -1,4 +1,4 @@
-"""The blocking face: TorchX's Runner methods over the asynchronous Runner."""
+"""The blocking Runner: TorchX's Runner methods over the asynchronous Runner."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from asyncjobx.runner.submitting.planner import WorkspaceLike
 __all__ = ["ListAppResponse", "RunOption", "RunOptions", "Runner", "get_runner"]
 
 T = TypeVar("T")
-_EXIT_PATIENCE = 5.0  # seconds that the Runners left open may take to close at exit
+_EXIT_TIMEOUT = 5.0  # seconds that the Runners left open may take to close at exit
 _portals: weakref.WeakSet[Portal] = weakref.WeakSet()
 
 
@@ -215,7 +215,7 @@ class Runner:
         self, app_handle: str, wait_interval: float = 10, *, timeout: float | None = None
     ) -> AppStatus | None:
         """The final status, as soon as it is known: `wait_interval` has no effect."""
-        return self._if_known(lambda: self._runner.wait(app_handle, timeout))
+        return self._if_known(lambda: self._runner.wait(app_handle, timeout), endless=True)
 
     def describe(self, app_handle: str) -> AppDef | None:
         return self._if_known(lambda: self._runner.describe(app_handle))
@@ -299,9 +299,9 @@ class Runner:
     def _engine(self) -> Engine:
         return self._portal.call(lambda: core.engine_of(self._runner))
 
-    def _if_known(self, function: Callable[[], Awaitable[T]]) -> T | None:
+    def _if_known(self, function: Callable[[], Awaitable[T]], *, endless: bool = False) -> T | None:
         try:
-            return self._portal.call(function)
+            return self._portal.call(function, endless=endless)
         except UnknownAppError:
             return None
 
@@ -314,11 +314,11 @@ class Runner:
     def _read(self, stream: LogStream) -> Iterator[str]:
         items = batches(stream)  # a trip to the loop for each line would be slow
         try:
-            while (item := self._portal.call(lambda: anext(items, None))) is not None:
+            while (item := self._portal.call(lambda: anext(items, None), endless=True)) is not None:
                 if isinstance(item, Lines):
                     yield from (line.text + line.end for line in item.objects())
                 elif isinstance(item, Notice):
-                    _heed(item)
+                    _raise_or_log(item)
         finally:
             self._portal.start(stream.__aexit__)
 
@@ -350,7 +350,7 @@ def _run_option(option: Option) -> RunOption:
     return RunOption(option.default, option.type, option.required, option.help)
 
 
-def _heed(notice: Notice) -> None:
+def _raise_or_log(notice: Notice) -> None:
     if notice.kind == "unknown":
         raise UnknownAppError(notice.handle)
     if notice.kind == "error":
@@ -361,7 +361,7 @@ def _heed(notice: Notice) -> None:
 @atexit.register
 def _close_all() -> None:
     """Gives submits and tracker writes that are under way a little time to finish."""
-    deadline = time.monotonic() + _EXIT_PATIENCE
+    deadline = time.monotonic() + _EXIT_TIMEOUT
     portals = list(_portals)
     for portal in portals:
         portal.stop()

@@ -19,12 +19,14 @@ def offering(distribution, name, run, priority=0):
     return plugin
 
 
-def test_help_is_light(imported):
-    assert not imported("--help") & {"asyncio", "pluggy", "rich", "argparse", "asyncjobx.model"}
+def test_help_imports_no_event_loop_and_no_plugin(imported):
+    heavy = {"asyncio", "anyio", "pluggy", "rich", "argparse", "asyncjobx.model"}
+    assert not imported("--help") & heavy
 
 
-def test_a_piped_run_needs_no_rich(imported):
-    assert not imported("run", "utils.echo") & {"rich", "yaml", "fsspec.core"}
+def test_a_piped_run_imports_only_what_it_uses(imported):
+    unused = {f"asyncjobx.runner.{name}" for name in ("deleting", "submitting.workspaces")}
+    assert not imported("run", "utils.echo") & {"rich", "yaml", "fsspec.core", *unused}
 
 
 def test_every_command_has_help(cli):

@@ -6,7 +6,7 @@ from asyncjobx.runner.logs import app_logs
 
 
 def test_log_exits_with_3_when_the_backend_is_down(cli, fake, monkeypatch):
-    monkeypatch.setattr(app_logs, "DRAIN_PATIENCE", 0)
+    monkeypatch.setattr(app_logs, "DRAIN_TIMEOUT", 0)
     assert cli("run", "-s", "fake", "--id", "a", "utils.echo").code == 0
     with fake.outage():
         result = cli("log", "a")

@@ -88,6 +88,19 @@ async def test_a_failure_among_calls_made_together_cancels_the_rest():
     assert never.cancelled()
 
 
+async def test_calls_made_together_keep_their_order_and_their_cancellations():
+    assert await together([asyncio.sleep(0.01, "a"), asyncio.sleep(0, "b")]) == ["a", "b"]
+    never, cancelled = asyncio.Future(), asyncio.Future()
+    cancelled.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await together([never, cancelled])
+    waiting = asyncio.Future()
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0):
+            await together([waiting])
+    assert never.cancelled() and waiting.cancelled()
+
+
 async def test_users_of_one_quota_share_a_limiter():
     limiter = RateLimiter.shared("account", 5)
     assert RateLimiter.shared("account", 5) is limiter

@@ -162,7 +162,7 @@ async def test_a_stalled_reader_holds_back_the_backend(runner, job):
 
 
 async def test_a_drain_is_bounded_and_tells_of_the_gap(runner, fake, job, monkeypatch):
-    monkeypatch.setattr(source_reader, "DRAIN_PATIENCE", 0)
+    monkeypatch.setattr(source_reader, "DRAIN_TIMEOUT", 0)
     job.write(b"x" * 2_000_000 + b"\n")
     job.write("never read\n")
     job.finish()

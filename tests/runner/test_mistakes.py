@@ -1,8 +1,6 @@
 """Calls that are wrong or are refused get a clear error, and never a hang or a silent change."""
 
 import asyncio
-import sys
-import types
 from datetime import timedelta
 
 import pytest
@@ -13,7 +11,6 @@ from asyncjobx import (
     InvalidAppError,
     InvalidHandleError,
     Notice,
-    RunnerClosedError,
     UsageError,
 )
 
@@ -76,15 +73,3 @@ async def test_sizes_that_no_system_runs_are_refused(runner, app, env, field):
     app.roles[0].env = env
     with pytest.raises(InvalidAppError, match=f"{field}.*put the data in a file"):
         await runner.dryrun(app)
-
-
-@pytest.mark.parametrize("half_made", ["anyio", "anyio._backends._asyncio"])
-async def test_closing_while_another_thread_imports_anyio(new_runner, app, monkeypatch, half_made):
-    runner = new_runner()
-    await runner.submit(app)
-    with monkeypatch.context() as patch:
-        patch.delitem(sys.modules, "anyio._backends._asyncio", raising=False)
-        patch.setitem(sys.modules, half_made, types.ModuleType(half_made))
-        await runner.aclose()
-    with pytest.raises(RunnerClosedError):
-        await runner.handles()

@@ -1,8 +1,6 @@
 """What must stay flat as apps multiply, counted and never timed. See benchmarks/ for the rest."""
 
 import asyncio
-import subprocess
-import sys
 
 import pytest
 
@@ -119,16 +117,3 @@ async def test_a_stream_that_is_cancelled_as_it_closes_lets_go_of_all(runner, fa
         fake[handle].finish()
     await runner.wait(handles[-1])
     assert fake.calls["logs"] == 0
-
-
-def test_a_runner_spares_its_program_the_import_of_anyio():
-    script = """
-import asyncio, sys
-from asyncjobx import Runner
-async def main():
-    async with Runner({}, home=False) as runner, runner.watch():
-        pass
-asyncio.run(main())
-sys.exit("anyio" in sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

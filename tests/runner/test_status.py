@@ -207,6 +207,15 @@ async def test_leaving_by_exception_or_cancellation_cleans_up(new_runner, app):
     assert asyncio.all_tasks() == before
 
 
+async def test_closing_in_a_cancelled_scope_keeps_the_error_that_ended_the_block(new_runner, app):
+    before = asyncio.all_tasks()
+    with pytest.raises(KeyError), anyio.CancelScope() as scope:
+        async with new_runner() as runner, runner.watch([await runner.submit(app)], logs=True):
+            scope.cancel()
+            raise KeyError
+    assert asyncio.all_tasks() == before
+
+
 async def test_the_event_hook_hears_calls_and_changes(new_runner, fake, app, caplog):
     heard = []
 
@@ -270,6 +279,6 @@ async def test_a_passing_refusal_ends_no_wait(app, monkeypatch):
         for _ in range(5):
             await refusals.get()
         assert not waiting.done()
-        monkeypatch.setattr("asyncjobx.runner.statuses.observer._REFUSAL_PATIENCE", 0)
+        monkeypatch.setattr("asyncjobx.runner.statuses.observer._REFUSAL_GRACE", 0)
         with pytest.raises(BackendRefusedError, match="not now"):
             await waiting

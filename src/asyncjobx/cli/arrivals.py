@@ -1,6 +1,6 @@
 """Finds the apps that appear in the home, for `watch --forever`.
 
-While nothing is submitted, a look costs one `stat` per scheduler, however many apps there are.
+While nothing is submitted, a scan costs one `stat` per scheduler, however many apps there are.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from asyncjobx.model.status import AppStatus
 
 _PAUSE = 0.3
-_COARSEST_CLOCK = 2.0  # a folder may change again this long after its time, and keep that time
-_SUBMIT_PATIENCE = 600.0
+_COARSEST_CLOCK = 2.0  # seconds within which two changes may give a folder the same mtime
+_SUBMIT_TIMEOUT = 600.0
 
 
 class Arrivals:
@@ -33,7 +33,7 @@ class Arrivals:
         self._first_seen: dict[str, float] = {}
 
     async def look(self) -> dict[str, bool]:
-        """The handles whose folders have changed since the last look, and whether each is new."""
+        """The handles whose folders have changed since the last scan, and whether each is new."""
         return await asyncio.to_thread(self._scan)
 
     async def report(self, add: Callable[[AppStatus], None]) -> None:
@@ -41,14 +41,14 @@ class Arrivals:
         async with asyncio.TaskGroup() as checks:
             while True:
                 await asyncio.sleep(_PAUSE)
-                with contextlib.suppress(AsyncJobXError):  # the home may be back for the next look
+                with contextlib.suppress(AsyncJobXError):  # the home may be back for the next scan
                     for handle, is_new in (await self.look()).items():
                         checks.create_task(self._check(handle, is_new, add))
 
     async def _check(self, handle: str, is_new: bool, add: Callable[[AppStatus], None]) -> None:
         """A folder is made before the backend has the app, and made again if its id is reused."""
         pause = _PAUSE
-        while pause < _SUBMIT_PATIENCE:
+        while pause < _SUBMIT_TIMEOUT:
             try:
                 status = await self._runner.status(handle)
             except AsyncJobXError:

@@ -43,7 +43,7 @@ def merged_cfg(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
-    """Those of `run` and `sweep`."""
+    """The flags of `run` and `sweep`."""
     add = functools.partial(parser.add_argument, action=_Once)
     add_scheduler_flags(parser)
     add("--id", help=id_help)

@@ -1,4 +1,4 @@
-"""Ctrl-C, which asyncio delivers as a cancellation, and a reader that has gone."""
+"""Handles Ctrl-C, which asyncio delivers as a cancellation, and a closed stdout pipe."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from types import FrameType
 from asyncjobx.cli.output import say, stdout
 
 INTERRUPTED = 130
-_ECHO_SECONDS = 0.2
+_REPEAT_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def echoes_ignored() -> Iterator[None]:
-    """Take SIGINTs that come together for one Ctrl-C.
+def repeats_ignored() -> Iterator[None]:
+    """Treat SIGINTs that come together as one Ctrl-C.
 
     `timeout`, `sudo` and their like pass on a signal that the process group has had already, and a
     second one would end the command before it has tidied up.
@@ -35,7 +35,7 @@ def echoes_ignored() -> Iterator[None]:
     def first_only(number: int, frame: FrameType | None) -> None:
         nonlocal quiet_until
         if time.monotonic() >= quiet_until:
-            quiet_until = time.monotonic() + _ECHO_SECONDS
+            quiet_until = time.monotonic() + _REPEAT_SECONDS
             handler(number, frame)
 
     signal.signal(signal.SIGINT, first_only)
@@ -54,7 +54,7 @@ def on_interrupt(message: str) -> Iterator[None]:
         raise
 
 
-def carry_on() -> None:
+def uncancel() -> None:
     """Go on after a Ctrl-C, to tidy up. A second one ends the command."""
     if task := asyncio.current_task():
         task.uncancel()

@@ -9,14 +9,14 @@ import time
 
 from asyncjobx.cli.output import is_terminal, one_line, say
 
-_PATIENCE = 0.5
+_DELAY = 0.5
 _REDRAW = 0.1
 _REPEAT_IN_PIPE = 10.0
 _BAR = 24
 
 
 class BuildProgress:
-    """A `Progress`, and a context manager that takes the bar away."""
+    """A `Progress`, and a context manager that removes the bar."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -26,7 +26,7 @@ class BuildProgress:
     def __call__(self, what: str, done: int, total: int | None) -> None:
         with self._lock:
             now = time.monotonic()
-            self._due = self._due or now + _PATIENCE
+            self._due = self._due or now + _DELAY
             if total is not None and done >= total:
                 self._draw("")
             elif now >= self._due:

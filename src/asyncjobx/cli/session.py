@@ -40,11 +40,11 @@ class Session(NamedTuple):
 async def open_session(
     args: argparse.Namespace, progress: Progress | None = None, plugins: Iterable[object] = ()
 ) -> AsyncIterator[Session]:
-    from asyncjobx.cli.interrupts import echoes_ignored
+    from asyncjobx.cli.interrupts import repeats_ignored
     from asyncjobx.runner.runner import Runner, engine_of
 
     runner = Runner(plugins=[plugin, *plugins], profile=args.profile, progress=progress)
-    with echoes_ignored():
+    with repeats_ignored():
         async with runner:
             yield Session(runner, await engine_of(runner))
 

@@ -20,7 +20,7 @@ def echo(msg: str = "hello world", image: str | None = None, num_replicas: int =
         image: The image to run in, where the scheduler needs one.
         num_replicas: How many replicas print it.
     """
-    # echo would read `-n`, and on some systems backslashes, as orders.
+    # echo would interpret `-n`, and on some systems backslashes.
     plain = not msg.startswith("-") and "\\" not in msg
     role = Role(
         "echo",

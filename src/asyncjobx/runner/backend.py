@@ -27,7 +27,7 @@ from asyncjobx.plugins.kit.pacing import Backoff, retrying
 from asyncjobx.runner.records import Records
 from asyncjobx.runner.statuses.observer import Observer
 from asyncjobx.runner.statuses.sightings import Sighting
-from asyncjobx.runner.tasks import translated
+from asyncjobx.runner.tasks import plugin_errors, translated
 
 T = TypeVar("T")
 _SUBMIT_ATTEMPTS = 5
@@ -44,7 +44,7 @@ class Backend:
         self.scheduler = scheduler
         self.capabilities = scheduler.capabilities
         self.prefix = prefix
-        """Its apps' handles, up to the id."""
+        """The start of its apps' handles: all but the id."""
         self.records = records
         self.observer = Observer(scheduler, prefix, records, on_change)
         self.submit_slots = asyncio.Semaphore(self.capabilities.max_concurrent_submits)
@@ -53,12 +53,8 @@ class Backend:
 
     async def call(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """A call that is safe to repeat. Only our own errors come out."""
-        try:
+        with plugin_errors(self.prefix):
             return await retrying(lambda: method(*arguments))
-        except AsyncJobXError:
-            raise
-        except Exception as error:
-            raise translated(error, self.prefix) from error
 
     async def submit(
         self, submission: Submission[Any], request: object, connection: dict[str, Any]
@@ -70,15 +66,11 @@ class Backend:
         )
         begun = await self.records.begin(app_id, record)
         try:
-            if (
-                begun
-                and begun.earlier
-                and await self._has_ended_before(app_id, record, begun.earlier)
-            ):
+            earlier = begun.earlier if begun else None
+            if earlier and await self._has_ended_before(app_id, record, earlier):
+                # Do not send it: the backend may have forgotten the job, and would run it again.
                 await self.records.withdraw(begun)
-                return (
-                    begun.earlier.run
-                )  # the backend may have forgotten it, and would run it again
+                return earlier.run
             uid = await self._send(submission, request)
         except (SubmitUnknownError, PluginError):
             raise  # the record stays open, so the app is found if it did start
@@ -143,7 +135,7 @@ class Backend:
     async def wait(
         self, app_id: str, uid: str | None = None, seen: Callable[[AppStatus], None] | None = None
     ) -> AppStatus:
-        """The final status. An outage is waited out once the app is known to exist."""
+        """The final status. Once the app is known to exist, an outage does not end the wait."""
 
         def is_over(sighting: Sighting) -> bool:
             if seen and sighting.status:

@@ -1,4 +1,4 @@
-"""The parts behind a Runner, put together and taken apart."""
+"""Creates and closes the parts behind a Runner."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import asyncio
 import os
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
 
 from asyncjobx.config.settings import Config, ConfigSource
 from asyncjobx.home.layout import Home, default_home
 from asyncjobx.model.errors import AsyncJobXError, UnknownAppError
 from asyncjobx.model.events import CallEvent, StatusChange
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.contracts.workspace import Progress
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router
 from asyncjobx.runner.submitting.planner import Planner
-from asyncjobx.runner.submitting.workspaces import Workspaces
 from asyncjobx.runner.tasks import log
 from asyncjobx.runner.tracking import Tracking
+
+if TYPE_CHECKING:
+    from asyncjobx.plugins.contracts.workspace import Progress
 
 HomeSource = str | os.PathLike[str] | bool | None
 
@@ -45,11 +47,8 @@ class Engine:
         self.listeners = self.registry.hooks("asyncjobx_event")
         self._faulty_listeners: set[str] = set()
         self._tracking = Tracking(self.config, self.registry, self.home)
-        self._workspaces = Workspaces(self.registry, self.home, progress)
         self.router = Router(self.config, self.registry, self.home, self._state_changed)
-        self.planner = Planner(
-            self.registry, self.router, self._workspaces, self._tracking, self.home
-        )
+        self.planner = Planner(self.registry, self.router, self._tracking, self.home, progress)
         self.streams: set[AbstractAsyncContextManager[object]] = set()
         self.closed = False
 
@@ -64,8 +63,8 @@ class Engine:
                 self._faulty_listeners.add(distribution)
 
     async def deleted(self, handle: str, uid: str | None) -> None:
-        """A run has been deleted, so what was kept for it alone can go."""
-        if self._workspaces.cleanup is None:
+        """Remove the workspaces that only this deleted run used."""
+        if (cleanup := self.planner.workspaces.cleanup) is None:
             return
         backend, app_id = await self.router.route(handle)
 
@@ -79,16 +78,15 @@ class Engine:
             return True
 
         try:
-            await self._workspaces.cleanup.deleted(backend.prefix + app_id, uid, is_taken)
+            await cleanup.deleted(backend.prefix + app_id, uid, is_taken)
         except AsyncJobXError as error:
             log.warning("%s is deleted, but its workspace stays: %s", handle, error)
 
     async def close(self) -> None:
         self.closed = True
         await asyncio.gather(*(stream.__aexit__(None, None, None) for stream in list(self.streams)))
-        await self.planner.close()
         try:
-            await self._workspaces.close()
+            await self.planner.close()
         finally:
             await self.router.close()
             await self._tracking.close()

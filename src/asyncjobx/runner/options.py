@@ -10,7 +10,6 @@ from asyncjobx.config.settings import Config
 from asyncjobx.model.errors import ConfigError, InvalidOptionError, UnknownPluginError
 from asyncjobx.model.options import Option, OptionSet, find_option, option, option_set
 from asyncjobx.plugins.contracts.scheduler import Scheduler
-from asyncjobx.plugins.contracts.workspace import WorkspaceBuilder
 from asyncjobx.plugins.loading.registry import Entry, Registry
 
 
@@ -92,7 +91,7 @@ def resolve_options(
 
 
 def _put(values: dict[str, Any], spec: Option, value: object) -> None:
-    """None takes a configured value back, leaving the option at its default."""
+    """None removes a configured value, which leaves the option at its default."""
     if value is None:
         values.pop(spec.key, None)
     else:
@@ -114,4 +113,6 @@ def _own_sets(cls: type[Scheduler[Any]]) -> list[OptionSet]:
 
 
 def _builder_set(registry: Registry, name: str) -> OptionSet:
+    from asyncjobx.plugins.contracts.workspace import WorkspaceBuilder
+
     return option_set(registry.find("workspaces", name).load_class(WorkspaceBuilder).Options)

@@ -7,14 +7,13 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asyncjobx.config.settings import Config
 from asyncjobx.home.deleted import DeletedRuns
 from asyncjobx.home.index import Index
 from asyncjobx.home.layout import Home, Place
-from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError, RunnerClosedError, UsageError
+from asyncjobx.model.errors import InvalidOptionError, RunnerClosedError, UsageError
 from asyncjobx.model.handles import Handle, is_app_id, parse_handle
 from asyncjobx.model.options import Cfg, option_set, read_cfg
 from asyncjobx.model.status import AppStatus
@@ -23,14 +22,13 @@ from asyncjobx.plugins.loading.registry import Entry, Registry
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.options import ResolvedOptions, resolve_options
 from asyncjobx.runner.records import Records
-from asyncjobx.runner.tasks import SharedCalls, log, translated
+from asyncjobx.runner.tasks import SharedCalls, log, plugin_errors
 
 T = TypeVar("T")
 _TARGETS_KEPT = 256
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """Where a submit goes, and with which options."""
 
     name: str
@@ -82,7 +80,7 @@ class Router:
         return target
 
     def use(self, target: Target) -> None:
-        """From now on, read the target's location in the way that it is submitted to."""
+        """From now on, read the apps at the target's location with the target's options."""
         self._readers[target.place] = target.backend
 
     async def route(self, handle: str) -> tuple[Backend, str]:
@@ -121,13 +119,9 @@ class Router:
 
     async def _load(self, key: Hashable, make: Callable[..., T], *arguments: object) -> T:
         async def load() -> T:
-            try:
+            with plugin_errors(f"loading the scheduler for {arguments[0]}"):
                 async with self._loading:
                     return await asyncio.to_thread(make, *arguments)
-            except AsyncJobXError:
-                raise
-            except Exception as error:
-                raise translated(error, f"loading the scheduler for {arguments[0]}") from error
 
         if self._closed:
             raise RunnerClosedError
@@ -217,7 +211,7 @@ class Router:
 
 
 def _learn_output_url(backend: Backend, resolved: ResolvedOptions) -> dict[str, str]:
-    """Have the backend know where its outputs are read. Returns what the home should keep."""
+    """Tell the backend where outputs are read. Returns the options to store in the home."""
     root, url = resolved.values.get("output_root"), resolved.values.get("output_url")
     if backend.capabilities.outputs != "root" or not url:
         return {}

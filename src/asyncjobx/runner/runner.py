@@ -16,7 +16,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef, Plan
@@ -24,18 +24,18 @@ from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError
 from asyncjobx.model.events import CallEvent
 from asyncjobx.model.options import Cfg
 from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
-from asyncjobx.plugins.contracts.workspace import Progress
-from asyncjobx.runner import deleting
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery
-from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.statuses.listing import home_handles, home_statuses
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.event_stream import EventStream
 from asyncjobx.runner.streams.log_stream import LogStream
-from asyncjobx.runner.streams.result_stream import ResultStream
 from asyncjobx.runner.submitting.planner import WorkspaceLike
-from asyncjobx.runner.tasks import SharedCalls, shielded
+from asyncjobx.runner.tasks import SharedCalls, wait_shielded
+
+if TYPE_CHECKING:
+    from asyncjobx.plugins.contracts.workspace import Progress
+    from asyncjobx.runner.streams.result_stream import ResultStream
 
 K = TypeVar("K")
 
@@ -55,7 +55,7 @@ class Runner:
 
     `config` is a TOML file or a mapping of that shape, and replaces the usual files. `home` is a
     folder, or False to keep nothing on disk, which `local` cannot do. `plugins` are added to the
-    installed ones. `progress` hears of long workspace builds and pulls, from any thread.
+    installed ones. `progress` is called during long workspace builds and pulls, from any thread.
 
     An id can be used again after `delete`. A call stays with the run that it first sees, or with
     the one that `uid` names.
@@ -93,8 +93,7 @@ class Runner:
             self._check_loop()
             closing = self._engine.close() if self._engine else asyncio.sleep(0)
             self._closing = asyncio.create_task(closing)
-        with shielded():
-            await asyncio.shield(self._closing)
+        await wait_shielded(functools.partial(asyncio.shield, self._closing))
 
     async def submit(
         self,
@@ -115,14 +114,8 @@ class Runner:
         have its image and no workspace of their own.
         """
         async with _Call(self, "submit", scheduler=scheduler) as call:
-            plan = await call.engine.planner.plan(
-                app,
-                await call.engine.router.target(scheduler, cfg),
-                app_id=app_id,
-                workspace=workspace,
-                after=after,
-                parent_run_id=parent_run_id,
-            )
+            planner, target = call.engine.planner, await call.engine.router.target(scheduler, cfg)
+            plan = await planner.plan(app, target, app_id, workspace, after, parent_run_id)
             return await _schedule(call, plan)
 
     async def dryrun(
@@ -138,14 +131,8 @@ class Runner:
     ) -> Plan:
         """What `submit` would send. Writes nothing and asks no backend."""
         async with _Call(self, "dryrun", scheduler=scheduler) as call:
-            plan = await call.engine.planner.plan(
-                app,
-                await call.engine.router.target(scheduler, cfg),
-                app_id=app_id,
-                workspace=workspace,
-                after=after,
-                parent_run_id=parent_run_id,
-            )
+            planner, target = call.engine.planner, await call.engine.router.target(scheduler, cfg)
+            plan = await planner.plan(app, target, app_id, workspace, after, parent_run_id)
             call.handle = plan.handle
             return plan
 
@@ -211,6 +198,8 @@ class Runner:
         Its outputs are kept, and their location is returned. `outputs` removes them too; if no
         app has the id, it removes what deleted ones have left.
         """
+        from asyncjobx.runner import deleting
+
         async with _Call(self, "delete", handle) as call:
             backend, app_id = await call.engine.router.route(handle)
             status, location = await deleting.delete(backend, app_id, uid, outputs=outputs)
@@ -226,6 +215,7 @@ class Runner:
         With `include`, only files whose path, name or folder matches one of those globs come.
         """
         from asyncjobx.runner.outputs.pulling import pull
+        from asyncjobx.runner.outputs.storage import RunOutputs
 
         async with _Call(self, "pull", handle) as call:
             run = await RunOutputs.latest(*await call.engine.router.route(handle))
@@ -364,6 +354,8 @@ class Runner:
         `PREFIX-KEY-rerun1` and so on. Without `wait`, each result is the status just after the
         submit. A workspace is read once for all apps.
         """
+        from asyncjobx.runner.streams.result_stream import ResultStream
+
         return ResultStream(
             functools.partial(self._open, "map", None),
             self.schedule,
@@ -428,7 +420,7 @@ class _Call:
 
 
 async def engine_of(runner: Runner) -> Engine:
-    """A Runner's configuration, registry and home, for the command line and the blocking face."""
+    """A Runner's configuration, registry and home, for the commands and the blocking Runner."""
     if runner._closing:
         raise RunnerClosedError
     runner._check_loop()

@@ -1,7 +1,7 @@
-"""Background tasks that belong to an object, not to the task that made it.
+"""Background tasks that belong to an object, and the errors of the plugins that they call.
 
-A task group would tie a Runner to the task that entered it, and would cancel that task when a
-child fails. A Runner may do neither.
+These are plain asyncio tasks, because every `run`, submit and followed log uses them. Importing
+anyio's task groups would take `run` past its start-up target, and their tasks cost more to make.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import sys
-from collections.abc import Callable, Coroutine, Hashable
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
 from typing import Any, TypeVar
 
 from asyncjobx.model.errors import AsyncJobXError, PluginError
@@ -20,6 +20,8 @@ log = logging.getLogger("asyncjobx")
 
 
 class Tasks:
+    """Unlike in a task group, a task that fails cancels no other."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
@@ -38,24 +40,23 @@ class Tasks:
 
     async def cancel(self) -> None:
         """Cancel all, and wait for them even inside a cancelled scope."""
-        with shielded():
-            while self._running:
-                for task in self._running:
-                    task.cancel()
-                # Bounded, so that a task which swallows a cancellation gets another.
-                await self.join(timeout=2)
+        while self._running:
+            for task in self._running:
+                task.cancel()
+            # The timeout gives a task that swallows a cancellation another one.
+            await wait_shielded(lambda: self.join(timeout=2))
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, AsyncJobXError):  # those are answers to a caller
+        if error and not isinstance(error, AsyncJobXError):  # a caller gets our own errors
             log.error("a background task failed", exc_info=error)
 
 
 class SharedCalls(Tasks):
     """Concurrent callers with one key share one task, which a cancelled caller leaves running.
 
-    Behind a lock they would leave one by one, and then be too far apart to share a poll.
+    With a lock they would finish one by one, and then be too far apart to share a poll.
     """
 
     def __init__(self) -> None:
@@ -74,14 +75,26 @@ class SharedCalls(Tasks):
 
 
 def shielded() -> contextlib.AbstractContextManager[object]:
-    """Lets clean-up wait inside a cancelled anyio scope, which would cancel every `await`.
+    """Lets clean-up wait inside a cancelled anyio scope, which would cancel every `await`."""
+    import anyio
 
-    A program that has not imported anyio has no such scope, and is spared the slow import. Nor
-    has one in which another thread is still importing anyio or its asyncio backend.
+    return anyio.CancelScope(shield=True)
+
+
+async def wait_shielded(wait: Callable[[], Awaitable[object]]) -> None:
+    """Like `with shielded(): await wait()`, for a `wait` that is safe to repeat.
+
+    It imports anyio only once it is cancelled, so that a plain `run` never does.
     """
-    backend = sys.modules.get("anyio._backends._asyncio")
-    scope = getattr(backend, "backend_class", None) and sys.modules["anyio"].CancelScope
-    return scope(shield=True) if scope else contextlib.nullcontext()
+    try:
+        await wait()
+    except asyncio.CancelledError:
+        import anyio
+
+        if anyio.current_effective_deadline() != -math.inf:  # no scope has cancelled it
+            raise
+        with shielded():
+            await wait()
 
 
 def translated(error: Exception, owner: object) -> AsyncJobXError:
@@ -93,13 +106,12 @@ def translated(error: Exception, owner: object) -> AsyncJobXError:
     return fault
 
 
-async def wait_for(event: asyncio.Event, timeout: float | None) -> None:
-    """Wait until `event` is set or the time is up."""
-    if timeout is None or event.is_set():
-        await event.wait()
-        return
+@contextlib.contextmanager
+def plugin_errors(owner: object) -> Iterator[None]:
+    """Wraps a call to a plugin, so that only our own errors come out."""
     try:
-        async with asyncio.timeout(timeout):
-            await event.wait()
-    except TimeoutError:
-        pass
+        yield
+    except AsyncJobXError:
+        raise
+    except Exception as error:
+        raise translated(error, owner) from error

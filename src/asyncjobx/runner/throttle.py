@@ -29,7 +29,7 @@ class Throttle:
             self._count()
             return
         released = asyncio.get_running_loop().create_future()
-        self._queue.append(lambda: released.done() or released.set_result(None))
+        self._queue.append(lambda: None if released.done() else released.set_result(None))
         await released
 
     def _is_open(self) -> bool:

@@ -1,7 +1,7 @@
 """Tells jobs about the configured trackers, and records submits and outcomes in them.
 
-Whichever Runner first sees an app end records its outcome. It knows to from a file that the
-submitter left in `trackers/.pending`, which also repairs a submit that the tracker missed.
+The submitter leaves a file in `trackers/.pending`. Whichever Runner first sees the app end finds
+it and records the outcome, and the submit too if the tracker missed it.
 """
 
 from __future__ import annotations
@@ -72,20 +72,18 @@ class Tracking:
             self._env[SUBMITS_VARIABLE] = "1"
             import_executors()  # a Runner that is left open writes while Python exits
         # For jobs that still use TorchX's library.
-        theirs = {name: o["config"] for name, o in for_jobs.items() if o.get("config") is not None}
-        self._theirs = list(theirs)
-        if theirs:
-            self._env["TORCHX_TRACKERS"] = ",".join(theirs)
-        self._env |= {f"TORCHX_TRACKER_{n.upper()}_CONFIG": str(c) for n, c in theirs.items() if c}
+        torchx = {name: o["config"] for name, o in for_jobs.items() if o.get("config") is not None}
+        self._torchx_names = list(torchx)
+        if torchx:
+            self._env["TORCHX_TRACKERS"] = ",".join(torchx)
+        self._env |= {f"TORCHX_TRACKER_{n.upper()}_CONFIG": str(c) for n, c in torchx.items() if c}
 
     def env(self, capabilities: Capabilities, parent_run_id: str | None) -> dict[str, str]:
         """Variables for every replica. A role's own `env` beats them."""
         env = self._env if self._configured or capabilities.in_place else {}
         if not capabilities.uids and "ASYNCJOBX_UID" in os.environ:
-            env = {
-                **env,
-                "ASYNCJOBX_UID": "",
-            }  # the launcher is a job, whose uid would be inherited
+            # The launcher is itself a job, and its uid must not be inherited.
+            env = {**env, "ASYNCJOBX_UID": ""}
         parent = _parent(parent_run_id)
         return {**env, "TORCHX_PARENT_RUN_ID": parent} if parent else env
 
@@ -95,23 +93,24 @@ class Tracking:
         It is the handle, unless a tracker of that library may hold an earlier run under it.
         """
         handle = submission.handle
-        if submission.id_is_new or not (self._theirs and capabilities.uids):
+        if submission.id_is_new or not (self._torchx_names and capabilities.uids):
             return handle
         known: dict[str, bool] = {}
 
         def look(runs: RunWriter, name: str) -> None:
             known[name] = bool(runs.tracker.metadata(handle))
 
-        for name in self._theirs:
+        for name in self._torchx_names:
             self._writers[name].put(functools.partial(look, name=name))
-        await asyncio.to_thread(_wait, [self._writers[n] for n in self._theirs], _LOOKUP_TIMEOUT)
-        reused = any(known.get(name, True) for name in self._theirs)
+        writers = [self._writers[name] for name in self._torchx_names]
+        await asyncio.to_thread(_wait, writers, _LOOKUP_TIMEOUT)
+        reused = any(known.get(name, True) for name in self._torchx_names)
         return str(Run(handle, submission.uid)) if reused else handle
 
     def submitted(
-        self, submission: Submission[Any], parent_run_id: str | None, uid: str | None
+        self, submission: Submission[Any], parent_run_id: str | None, uid: str | None, new_id: bool
     ) -> None:
-        """The backend has the app as the run `uid`; it may have had it before."""
+        """Called once the backend has the app as the run `uid`, also after a repeated submit."""
         parent = _parent(parent_run_id)
         if not self._writers:
             return
@@ -122,12 +121,12 @@ class Tracking:
                 if self._configured:
                     self._pending.put(functools.partial(_Pending.add, name=name, record=record))
                 writer.put(functools.partial(_write_submit, record=record))
-        elif uid == submission.uid and not submission.id_is_new:
+        elif uid == submission.uid and not new_id:
             run = Run(submission.handle, submission.uid)
             self._pending.put(functools.partial(self._record_reuse, run=run, submit_time=now()))
 
     def changed(self, status: AppStatus) -> None:
-        """This Runner sees an app in a state for the first time."""
+        """Called when this Runner first sees an app in a state."""
         if self._configured and self._writers and status.is_terminal():
             self._pending.put(functools.partial(self._record_outcome, status=status))
 

@@ -8,36 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from asyncjobx import HomeError
+from asyncjobx.plugins import JobRecord, dict_at, parse_json
 
 _FORMAT = 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Entry:
-    fingerprint: str = ""
-    name: str = ""
-    roles: dict[str, int] = field(default_factory=dict)
-    """The number of replicas, by role."""
+    record: JobRecord = field(default_factory=JobRecord)
     submitted: float | None = None
     job_id: str | None = None
     """None until the scheduler has answered."""
     cancelled: bool = False
-    uid: str | None = None
-    output_dir: str | None = None
 
     @property
     def run_uid(self) -> str | None:
-        """A job with no stored uid gets one from the scheduler's own id."""
-        return self.job_id and (self.uid or hashlib.sha256(self.job_id.encode()).hexdigest()[:16])
+        return self.job_id and self.record.run_uid(self.job_id)
 
 
 class Ledger:
@@ -54,12 +48,11 @@ class Ledger:
         else:
             with _home_errors(), contextlib.suppress(FileNotFoundError):
                 for line in (self._folder / app_id).read_bytes().splitlines():
-                    with contextlib.suppress(ValueError, TypeError):  # torn by a crash
-                        found |= json.loads(line)
+                    found |= dict_at(parse_json(line))  # a line may be torn by a crash
         if found.get("format", _FORMAT) > _FORMAT:
             raise HomeError(f"a newer release of asyncjobx-torchx recorded {app_id}")
-        known = {f.name: found[f.name] for f in fields(Entry) if f.name in found}
-        return Entry(**known) if known else None
+        own = {key: found[key] for key in ("submitted", "job_id", "cancelled") if key in found}
+        return Entry(JobRecord.from_dict(found), **own) if own or "fingerprint" in found else None
 
     def entries(self) -> dict[str, Entry]:
         app_ids = [*self._memory]

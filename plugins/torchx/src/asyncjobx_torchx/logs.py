@@ -1,7 +1,7 @@
 """Reads a TorchX scheduler's logs without holding a thread for each.
 
 Following with `log_iter` would block a thread as long as a replica runs. So each read asks for
-the log so far, and passes over what the last one gave.
+the log so far, and skips what the last one gave.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from asyncjobx.plugins import LogChunk, LogGap, LogItem, LogRequest
 from asyncjobx_torchx.native import Native
 
 _BATCH = 256 * 1024
-_PATIENCE = 0.5  # seconds that lines wait for a batch to fill
+_BATCH_TIMEOUT = 0.5  # seconds that lines wait for a batch to fill
 _CUT_CHARACTER = "\ufffd".encode()
-_here = threading.local()
+_this_thread = threading.local()
 
 
 def open_log(native: Native, job_id: str, role: str, replica: int, stream: str) -> Iterable[str]:
@@ -57,7 +57,7 @@ async def read_log(native: Native, request: LogRequest) -> AsyncGenerator[LogIte
                 pulling = native.logs(read.pull)
                 try:
                     while not pulling.done():
-                        await asyncio.wait([pulling], timeout=_PATIENCE)
+                        await asyncio.wait([pulling], timeout=_BATCH_TIMEOUT)
                         while chunks := read.take():
                             yield chunks
                     pulling.result()
@@ -82,12 +82,12 @@ class _Read:
         """What may be half a character, which the scheduler has decoded too early."""
         self._opener = opener
         self._start = start
-        self._doubted = -1
+        self._reread_at = -1
         self._lines: Iterator[str] | None = None
         self._chunks: deque[LogChunk] = deque()
 
     def pull(self) -> None:
-        _here.reading = True
+        _this_thread.reading = True
         if self._lines is None:
             self._lines = iter(self._opener())
         enough = max(self.size, self._start) + _BATCH
@@ -97,7 +97,7 @@ class _Read:
                 break
             data = line if isinstance(line, bytes) else line.encode(errors="replace")
             offset = self.size - len(self.held)
-            if self.held and data.startswith(_CUT_CHARACTER) and self._doubt(offset):
+            if self.held and data.startswith(_CUT_CHARACTER) and self._reread(offset):
                 continue
             self.size += len(data)
             data = self.held + data
@@ -106,11 +106,11 @@ class _Read:
             if data := data.removesuffix(self.held)[begin - offset :]:
                 self._chunks.append(LogChunk(data, begin))
 
-    def _doubt(self, offset: int) -> bool:
+    def _reread(self, offset: int) -> bool:
         """The log may have grown in the middle of a character. A new pass would see it whole."""
-        if offset < self._start or offset == self._doubted:
+        if offset < self._start or offset == self._reread_at:
             return False
-        self._start = self._doubted = offset
+        self._start = self._reread_at = offset
         self.size, self.held, self._lines = 0, b"", iter(self._opener())
         return True
 
@@ -130,7 +130,7 @@ def _patch(cls: Any) -> None:
     check_finished = cls._check_finished
 
     def check_unless_ours(self: Any) -> None:
-        if getattr(_here, "reading", False):
+        if getattr(_this_thread, "reading", False):
             self._app_finished = True
         else:
             check_finished(self)

@@ -1,4 +1,4 @@
-"""A TorchX scheduler under our contract, as far as it can keep it. The rest is warned of."""
+"""Adapts a TorchX scheduler to our contract. A submit warns of what it cannot guarantee."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ from asyncjobx_torchx.threads import DaemonPool
 
 T = TypeVar("T")
 _POLL_BUDGET = 30.0  # seconds; TorchX describes one app at a time
-_HICCUP = 120.0  # seconds for which any error of a describe that has worked is taken for an outage
+_ERROR_GRACE = 120.0  # seconds after a good describe in which any error counts as an outage
 
 
 @functools.cache
@@ -83,7 +83,7 @@ class BridgedScheduler(Scheduler[Any]):
         super().__init__(context)
         folder = context.directory and context.directory / ".torchx"
         self._ledger = Ledger(folder, self.native.memory)
-        self._passed_over: set[str] = set()
+        self._skipped: set[str] = set()
         self._described_at: dict[str, float] = {}
         self._streams: tuple[str, ...] = ()
 
@@ -101,14 +101,14 @@ class BridgedScheduler(Scheduler[Any]):
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         # Those that the last poll had no time for go first.
-        waiting = iter(sorted(app_ids, key=lambda app_id: app_id not in self._passed_over))
+        waiting = iter(sorted(app_ids, key=lambda app_id: app_id not in self._skipped))
         replies: dict[str, AppStatus | AsyncJobXError | None] = {}
-        recently = time.monotonic() - _HICCUP
+        recently = time.monotonic() - _ERROR_GRACE
         self._described_at = {i: at for i, at in self._described_at.items() if at > recently}
 
         async def ask() -> None:
             for app_id in waiting:
-                self._passed_over.discard(app_id)
+                self._skipped.discard(app_id)
                 try:
                     replies[app_id] = await self._call("describe", self._describe, app_id)
                     self._described_at[app_id] = time.monotonic()
@@ -122,7 +122,7 @@ class BridgedScheduler(Scheduler[Any]):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_BUDGET):
                 await asyncio.gather(*(ask() for _ in range(3)))  # a thread is left for cancels
-        self._passed_over.update(waiting)
+        self._skipped.update(waiting)
         late = BackendUnavailableError(f"TorchX scheduler {self.native.name} is slow to answer")
         return {i: reply for i in app_ids if (reply := replies.get(i, late)) is not None}
 
@@ -221,11 +221,13 @@ class BridgedScheduler(Scheduler[Any]):
             return
         with self._ledger.locked(app_id):
             present = self._entry(app_id)
-            if (present.job_id, present.uid) == (entry.job_id, entry.uid):
+            if (present.job_id, present.record.uid) == (entry.job_id, entry.record.uid):
                 self._ledger.remove(app_id)
 
     def _list(self) -> Mapping[str, AppStatus]:
-        entries = sorted(self._ledger.entries().items(), key=lambda item: item[1].fingerprint)
+        entries = sorted(
+            self._ledger.entries().items(), key=lambda item: item[1].record.fingerprint
+        )
         by_job = {entry.job_id: (app_id, entry) for app_id, entry in entries}
         statuses = {}
         for job in self.native.list_jobs(to_cfg(self.native, self.context.options)):
@@ -239,7 +241,7 @@ class BridgedScheduler(Scheduler[Any]):
             raise UnknownAppError(status.handle)
         if not (job_id := entry.job_id):
             return []
-        counts: dict[str, int] | None = entry.roles
+        counts: dict[str, int] | None = entry.record.roles
         if not counts:
             reply = self.native.describe(job_id)
             if not (counts := reply and replica_counts(reply)):

@@ -14,7 +14,7 @@ from asyncjobx_torchx.ledger import Entry
 def read_status(reply: Any, entry: Entry) -> AppStatus:
     """`reply` is from `describe`, or from `list`, which tells only the state."""
     state, msg = _state(reply.state), getattr(reply, "msg", None)
-    if entry.cancelled and state is AppState.FAILED:  # several schedulers have no other word
+    if entry.cancelled and state is AppState.FAILED:  # several schedulers have no CANCELLED
         state = AppState.CANCELLED
     return AppStatus(
         state,
@@ -26,12 +26,12 @@ def read_status(reply: Any, entry: Entry) -> AppStatus:
             RoleStatus(role.role, list(map(_replica, role.replicas)))
             for role in getattr(reply, "roles_statuses", None) or ()
         ],
-        name=entry.name or getattr(reply, "name", ""),
+        name=entry.record.name or getattr(reply, "name", ""),
         metadata={**(getattr(reply, "metadata", None) or {}), "torchx.app_id": str(entry.job_id)},
         submit_time=datetime.fromtimestamp(entry.submitted, UTC) if entry.submitted else None,
         uid=entry.run_uid,
         native_id=entry.job_id,
-        output_dir=entry.output_dir,
+        output_dir=entry.record.output_dir,
     )
 
 

@@ -44,14 +44,14 @@ def submit_once(
     app_id, roles = submission.app_id, submission.app.roles
     with ledger.locked(app_id):
         if earlier := ledger.read(app_id):
-            if earlier.fingerprint != submission.fingerprint:
+            if earlier.record.fingerprint != submission.fingerprint:
                 raise AppExistsError(submission.handle)
             if not earlier.job_id:
                 raise _in_doubt(native, submission, "an earlier submit was cut short")
             return earlier.run_uid
         try:
             folders = {r.name: d for r in roles if r.workspace and (d := r.workspace.directory)}
-            rendered = native.render(_spare_copy(request.app), request.cfg, folders)
+            rendered = native.render(_copy_for_scheduler(request.app), request.cfg, folders)
         except Exception as error:
             ledger.remove(app_id)
             raise native.translate(error, "prepare the app") from error
@@ -78,7 +78,7 @@ def submit_once(
         return submission.uid
 
 
-def _spare_copy(app: Any) -> Any:
+def _copy_for_scheduler(app: Any) -> Any:
     """Schedulers edit roles, and a retry must start afresh. Overrides forbid a deep copy."""
     app = copy.copy(app)
     app.roles = [copy.copy(role) for role in app.roles]

@@ -1,4 +1,4 @@
-"""A TorchX tracker under our contract."""
+"""Adapts a TorchX tracker to our contract."""
 
 from __future__ import annotations
 

@@ -208,7 +208,7 @@ async def test_a_describe_that_fails_is_an_outage_until_it_lasts(runner, monkeyp
     failing("describe", subprocess.CalledProcessError(1, "sacct"))
     status = await runner.status(handle)
     assert (status.state, status.stale) == (AppState.RUNNING, True)
-    monkeypatch.setattr(scheduler, "_HICCUP", 0)
+    monkeypatch.setattr(scheduler, "_ERROR_GRACE", 0)
     with pytest.raises(BackendRefusedError, match="sacct"):
         await runner.wait(handle)
 

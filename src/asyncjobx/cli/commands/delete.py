@@ -61,7 +61,7 @@ async def run(args: argparse.Namespace) -> int:
             else:
                 say(f"Deleted {handle}" + (f"; its outputs stay in {location}" if location else ""))
 
-        # Runs are chosen first, as an id may pass to a new app before its turn comes.
+        # Choose the runs first: a new app may take an id before we get to deleting it.
         if args.apps:
             chosen = {handle: status async for handle, status in selection.each(choose)}
         else:

@@ -7,7 +7,6 @@ blocked: by the [plugins] configuration. broken: it failed to load.
 from __future__ import annotations
 
 import argparse
-import dataclasses
 
 from asyncjobx.cli.output import add_json_flag, print_json, print_table
 from asyncjobx.cli.session import command_registry, open_session
@@ -25,7 +24,7 @@ async def run(args: argparse.Namespace) -> None:
     rows += [row for row in command_registry(args.profile).report() if row.kind == "commands"]
     rows = [row for row in rows if args.kind in (None, row.kind) or row.kind == "plugin"]
     if args.json:
-        print_json([dataclasses.asdict(row) for row in rows])
+        print_json([row._asdict() for row in rows])
     else:
         headers = ("KIND", "NAME", "DISTRIBUTION", "PRIORITY", "STATE", "DETAIL")
-        print_table(headers, map(dataclasses.astuple, rows))
+        print_table(headers, rows)

@@ -18,7 +18,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from asyncjobx.cli.flags import add_launch_flags
-from asyncjobx.cli.interrupts import INTERRUPTED, carry_on, on_interrupt
+from asyncjobx.cli.interrupts import INTERRUPTED, on_interrupt, uncancel
 from asyncjobx.cli.launching.app_source import apply_flags, make_app, make_component
 from asyncjobx.cli.launching.arguments import prepare
 from asyncjobx.cli.launching.plans import WorkspaceLines, plan_json, print_plan
@@ -71,7 +71,7 @@ async def run(args: argparse.Namespace) -> int:
                 note(f"{handle} was submitted before; it is not run a second time")
             await _print_handle(runner, plan, as_json=args.json)
         except asyncio.CancelledError:
-            carry_on()
+            uncancel()
             await _after_interrupted_submit(session, plan, cancel=attached)
             return INTERRUPTED
         if attached or args.wait or args.log:
@@ -117,7 +117,7 @@ async def _follow(runner: Runner, plan: Plan, *, logs: bool, attached: bool) -> 
                 await view.show(events)
             return view.exit_code
         except asyncio.CancelledError:
-            carry_on()
+            uncancel()
         if not attached:
             say(_left_running(handle))
             return INTERRUPTED
@@ -131,7 +131,7 @@ async def _follow(runner: Runner, plan: Plan, *, logs: bool, attached: bool) -> 
 async def _after_interrupted_submit(session: Session, plan: Plan, *, cancel: bool) -> None:
     runner, handle, launch = session.runner, plan.handle, plan._launch
     say(f"Interrupted. Finding out whether {handle} was submitted.")
-    await session.engine.planner.close()  # a submit that has been sent goes on
+    await session.engine.planner.finish_submits()  # a submit that has been sent goes on
     # An app that has the id may be another's, if this submit was never sent or was refused.
     status = None
     if launch.sent and not launch.refused:

@@ -94,7 +94,7 @@ async def run(args: argparse.Namespace) -> int:
 async def _make_apps(
     trials: dict[str, grid.Values], args: argparse.Namespace, engine: Engine
 ) -> dict[str, AppDef]:
-    """All of them, so that a bad value is found before anything starts."""
+    """Makes all apps at once, so that a bad value is found before anything starts."""
     apps, used = {}, set[str]()
     loaded: dict[str, dict[str, Any]] = {}
     for key, trial in trials.items():

@@ -34,7 +34,7 @@ async def run(args: argparse.Namespace) -> int:
     async with open_session(args) as session:
         runner, words = session.runner, args.apps
         arrivals = Arrivals(session, matcher(words))
-        if args.forever:  # it looks first, so that no app falls between this and the listing
+        if args.forever:  # scan first, so that no app is missed between this and the listing
             present = await arrivals.look()
             words = [w for w in words if not is_glob(w) or any(map(matcher([w]), present))]
         selection = await Selection.of(runner, words)

@@ -6,11 +6,10 @@ import argparse
 import contextlib
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from asyncjobx._torchx import notes as habits
+from asyncjobx._torchx import notes
 from asyncjobx.cli.flags import merged_cfg
 from asyncjobx.cli.selection import Selection
 from asyncjobx.model.errors import UsageError
@@ -22,8 +21,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.scheduler import Capabilities
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     arguments: dict[str, Any]
     """For `Runner.dryrun` and `Runner.map`."""
     scheduler: str
@@ -41,9 +39,9 @@ async def prepare(args: argparse.Namespace, session: Session, apps: Collection[A
     target = await session.engine.router.target(args.scheduler, cfg)
     capabilities = target.backend.capabilities
     if not args.scheduler:
-        habits.note_default_scheduler(config)
-    habits.note_shadowed(session.engine.registry, args.scheduler or config.scheduler)
-    habits.note_double_dollar(apps)
+        notes.note_default_scheduler(config)
+    notes.note_shadowed(session.engine.registry, args.scheduler or config.scheduler)
+    notes.note_double_dollar(apps)
 
     workspace = args.workspace
     if workspace is None and all(role.workspace is None for app in apps for role in app.roles):

@@ -11,7 +11,6 @@ from asyncjobx.cli.output import one_line, printable, say, show, to_yaml, warn
 from asyncjobx.cli.values import plural
 from asyncjobx.model.app import Plan
 from asyncjobx.model.serial import app_to_dict
-from asyncjobx.plugins.kit.ignore import BYTECODE, ENV_FILE
 
 _NAMES_SHOWN = 5
 
@@ -43,6 +42,8 @@ class WorkspaceLines:
 
 
 def _workspace_line(plan: Plan, role: str) -> str:
+    from asyncjobx.plugins.kit.ignore import BYTECODE, ENV_FILE
+
     size, left_out = plan.sizes.get(role), plan.left_out.get(role, {})
     line = f"Workspace: {plural(len(plan.files[role]), 'file')}"
     line += "." if size is None else f", {_size(size)}."
@@ -73,11 +74,11 @@ def _size(size: float) -> str:
 def print_plan(plan: Plan) -> None:
     data = plan_json(plan)
     request = plan.request
-    speaks_for_itself = any("__str__" in vars(cls) for cls in type(request).__mro__[:-1])
+    has_own_text = any("__str__" in vars(cls) for cls in type(request).__mro__[:-1])
     sections = {
         "APPLICATION": to_yaml(data["app"]),
         "SCHEDULER OPTIONS": to_yaml({k: v for k, v in data["cfg"].items() if v is not None}),
-        "SCHEDULER REQUEST": str(request) if speaks_for_itself else to_yaml(data["request"]),
+        "SCHEDULER REQUEST": str(request) if has_own_text else to_yaml(data["request"]),
     }
     for role, files in plan.files.items():
         sections[f"WORKSPACE OF {role} ({plural(len(files), 'file')})"] = "\n".join(files)

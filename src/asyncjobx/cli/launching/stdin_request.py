@@ -28,7 +28,7 @@ _TYPE_NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true o
 
 
 def read_request(args: argparse.Namespace) -> tuple[str, list[str] | dict[str, Any]]:
-    """The component and its arguments. The other fields go into `args`, unless a flag has."""
+    """The component and its arguments. The other fields go into `args`, unless a flag set them."""
     if args.what:
         raise UsageError(f"--stdin names the component, so {args.what[0]!r} cannot follow")
     request = _read()

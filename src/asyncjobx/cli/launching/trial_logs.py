@@ -43,6 +43,6 @@ class TrialLogs:
 
 
 async def _copy(runner: Runner, handle: str) -> None:
-    with contextlib.suppress(AsyncJobXError):  # the table tells what became of it
+    with contextlib.suppress(AsyncJobXError):  # the final table reports the outcome
         async with runner.logs(handle, follow=True) as lines:
             await PlainView(sys.stderr, ids=True).show(lines)

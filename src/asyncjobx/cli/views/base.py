@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from asyncjobx.runner.logs.lines import Lines
     from asyncjobx.runner.streams.base import LineStream
 
-_LAST_NOTICES = {"unknown": 2, "error": 3}  # after which nothing comes, with their exit codes
+_LAST_NOTICES = {"unknown": 2, "error": 3}  # they end an app's events, with these exit codes
 _REPEAT_AFTER = 60
 
 
@@ -36,7 +36,7 @@ class View(abc.ABC):
         pass
 
     async def show(self, stream: LineStream[Any]) -> None:
-        """Until the stream has no more. Nothing is lost by cancelling and calling again."""
+        """Show the stream to its end. Cancelling this and calling it again loses nothing."""
         async for item in batches(stream):
             if isinstance(item, StatusChange):
                 self._take_status(item.status)
@@ -47,20 +47,20 @@ class View(abc.ABC):
                 self.lines(item)
 
     def expect(self, status: AppStatus) -> None:  # noqa: B027
-        """Meet an app ahead of the stream, which tells of an ended one only after its lines."""
+        """Show an app early: the stream reports an ended app only after all its lines."""
 
     @abc.abstractmethod
     def lines(self, lines: Lines) -> None: ...
 
     @abc.abstractmethod
     def status(self, status: AppStatus, *, is_news: bool) -> None:
-        """It is no news when only replicas have changed."""
+        """`is_news` is false when only replicas have changed."""
 
     @abc.abstractmethod
     def notice(self, notice: Notice) -> None: ...
 
     def notice_text(self, notice: Notice) -> str | None:
-        """None for an outage that was just told of another app."""
+        """None for an outage that was just reported for another app."""
         if notice.kind == "unavailable":
             now = time.monotonic()
             self._outages = {text: until for text, until in self._outages.items() if until > now}

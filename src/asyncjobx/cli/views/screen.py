@@ -43,7 +43,7 @@ class Screen:
         if threading.current_thread() is threading.main_thread():
             self._signals = [s for s in _LEAVING if signal.getsignal(s) is signal.SIG_DFL]
             for number in self._signals:
-                self._loop.add_signal_handler(number, self._step_aside, number)
+                self._loop.add_signal_handler(number, self._restore_and_signal, number)
         self._take_terminal()
         self.refresh()
 
@@ -95,13 +95,13 @@ class Screen:
             lines, above = text.count("\n"), self.rows - len(footer)
             in_place = self._at_bottom and not resized and len(footer) == len(self._shown)
             if in_place and footer and above > 1 and lines > _FLOOD:
-                # Erased first, the footer would be gone for most of a flood. Only then is it
-                # fenced off, since some terminals keep no history of a fenced region.
+                # Erased first, the footer would be gone for most of a flood. Only then does it get
+                # a scrolling region, since some terminals keep no history of such a region.
                 fenced = f"\x1b[1;{above}r\x1b[{above};1H\n{text[:-1]}\x1b[r"
                 frame = f"{fenced}\x1b[{above + 1};1H{self._erase()}{unwrapped}"
             else:
                 frame = self._erase() + text + unwrapped
-            self._write(f"\x1b[?2026h{frame}\x1b[?2026l")  # shown at once, where that is known
+            self._write(f"\x1b[?2026h{frame}\x1b[?2026l")  # synchronized output, where supported
             self._at_bottom = in_place or lines >= self.rows
             self._shown = footer
         self._drawn_at, self._soon = time.monotonic(), False
@@ -144,11 +144,11 @@ class Screen:
                 termios.tcsetattr(self._out, termios.TCSANOW, self._modes)
             self._modes = None
 
-    def _step_aside(self, number: signal.Signals) -> None:
+    def _restore_and_signal(self, number: signal.Signals) -> None:
         """Leave the terminal as it was, and let the signal do what it would have done."""
         self._release_terminal()
         self._loop.remove_signal_handler(number)
         signal.raise_signal(number)
-        self._loop.add_signal_handler(number, self._step_aside, number)  # back from Ctrl-Z
+        self._loop.add_signal_handler(number, self._restore_and_signal, number)  # back from Ctrl-Z
         self._take_terminal()
         self.refresh()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.logs import LogSource
     from asyncjobx.runner.logs.lines import Lines
 
-# Legible on dark and on light, and neither the red nor the green that tell states.
+# Legible on dark and on light, and apart from the red and green of states.
 _PALETTE = [f"38;5;{number}" for number in (39, 170, 178, 37, 141, 208, 69, 205, 107, 137)]
 _CURSOR_UP = "\x1b[A"  # how nested progress bars get back to their row
 
@@ -52,7 +52,7 @@ class TerminalView(View):
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self._board is None:  # else the table, which stays, has them
+        if self._board is None:  # otherwise the table, which stays on screen, shows them
             for app in self._apps.values():
                 self._settle_bars(app)
         self._screen.close(keep_footer=self._board is not None)
@@ -84,7 +84,7 @@ class TerminalView(View):
         app = self._app(status.handle)
         if status.is_terminal():
             self._settle_bars(self._apps.pop(status.handle))
-        if self._board is not None:  # the table tells the rest
+        if self._board is not None:  # the table shows the other states
             is_news = is_news and (status.is_terminal() or status.num_restarts > 0)
         if is_news:
             self._announce(app, status)
@@ -132,14 +132,14 @@ class TerminalView(View):
         return footer
 
     def _prefix(self, app: _App, source: LogSource) -> tuple[int, str]:
-        """With its width."""
+        """The width of a line's prefix, and the prefix."""
         self._has_lines = True
         label = self._fit(self._label(app, source_name(source)))
         colour = app.colour if self._ids else _PALETTE[(source.replica or 0) % len(_PALETTE)]
         return len(label) + 3, self._paint(f"{label} │", colour) + " "
 
     def _label(self, app: _App, source: str) -> str:
-        """No more of `ID/ROLE/REPLICA#ATTEMPT` than tells the app's lines apart."""
+        """The shortest part of `ID/ROLE/REPLICA#ATTEMPT` that tells the app's lines apart."""
         if not self._ids:
             return source
         place, sign, attempt = source.partition("#")

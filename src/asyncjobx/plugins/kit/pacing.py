@@ -1,4 +1,4 @@
-"""Being polite to a backend: back-off, retries, paging, rate limits and shared calls."""
+"""Limits the load on a backend: back-off, retries, paging, rate limits and shared calls."""
 
 from __future__ import annotations
 
@@ -49,14 +49,26 @@ async def retrying(call: Callable[[], Awaitable[T]], *, attempts: int = 4) -> T:
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but a failure cancels the other calls."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    """Like `asyncio.gather`, but the first failure cancels the other calls, and is raised."""
+    import anyio  # not at the top: every `run` imports this module
+
+    awaitables = list(calls)
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+
+    async def run(index: int) -> None:
+        try:
+            results[index] = await awaitables[index]
+        except (Exception, asyncio.CancelledError) as error:
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for index in range(len(awaitables)):
+            group.start_soon(run, index)
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(awaitables))]
 
 
 async def paged(fetch: Callable[[str], Awaitable[tuple[T, str]]]) -> AsyncGenerator[T, None]:
@@ -82,7 +94,7 @@ class RateLimiter:
         self._gap = 1 / rate
         self._credit = (burst - 1) * self._gap
         self._next = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @classmethod
     def shared(cls, quota: Hashable, rate: float, burst: int = 1) -> RateLimiter:
@@ -94,7 +106,7 @@ class RateLimiter:
         return _shared_limiters.setdefault(key, cls(rate, burst))
 
     async def acquire(self) -> None:
-        async with self._turn:
+        async with self._lock:
             while (wait := self._next - self._credit - time.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)
             self._next = max(self._next, time.monotonic()) + self._gap
@@ -161,7 +173,10 @@ class Batcher(Generic[T, R]):
 
 
 def calls_in_a_thread(*, size: int) -> Batcher[Callable[[], Any], Any]:
-    """Makes blocking calls in order, up to `size` of them on one trip to a thread."""
+    """Makes blocking calls in order, up to `size` of them on one trip to a thread.
+
+    A trip for each call, as with an anyio limiter, would make a burst of submits too slow.
+    """
 
     def call_each(calls: list[Callable[[], Any]]) -> list[Any]:
         results = []

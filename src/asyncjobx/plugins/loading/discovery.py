@@ -40,7 +40,7 @@ class Plugin:
 
     @functools.cached_property
     def _hooks(self) -> Any:
-        # A manager each: pluggy then has no order to decide, and no neighbour to cut short.
+        # Each plugin has its own manager, so that its failing hook cannot stop another's.
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(Hooks)
         try:

@@ -1,4 +1,4 @@
-"""Tells, without running it, of a module that cannot be imported."""
+"""Checks whether a module could be imported, without running it."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncjobx._torchx.hints import BRIDGE, how_to_install, is_torchx_app, torchx_hint
 from asyncjobx.config.policy import PluginPolicy, normalize_distribution
@@ -68,7 +68,7 @@ class Entry:
             return adapt(found) if adapt else found
 
     def check(self) -> None:
-        """Raises if it is broken. Importing another system can take seconds, so that is spared."""
+        """Raises if it is broken. A bridged one is only probed, as its import can take seconds."""
         if not self.provider.adapt:
             self.load()
         elif isinstance(self.provider.target, str):
@@ -91,8 +91,7 @@ class Entry:
             raise PluginError(f"{self} is broken: {describe_failure(error)}") from error
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """A line of `asyncjobx plugins`. One that did not load at all has the kind `plugin`."""
 
     kind: str

@@ -1,4 +1,4 @@
-"""Makes the URLs in a tracker's options fit for a job: absolute, and without credentials."""
+"""Prepares the URLs in a tracker's options for a job: absolute, and without credentials."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import os
 import re
 from typing import Any
 from urllib.parse import quote
-
-from asyncjobx.config.display import masked
 
 _RELATIVE_DATABASE = re.compile(r"sqlite(\+\w+)?:///(?![/?]|:memory:|file:|$)")
 _RELATIVE_FILE = re.compile(r"file:(?![/~]|$)")
@@ -47,6 +45,8 @@ def without_credentials(text: str) -> str:
 
 
 def _is_secret(name: object, value: object) -> bool:
+    from asyncjobx.config.display import masked  # not at the top: every `run` imports this module
+
     return not isinstance(value, bool) and masked(str(name), "text") != "text"
 
 

@@ -75,6 +75,7 @@ class Writer(Generic[T]):
     """Runs writes in order on a daemon thread, which lives only while there are some.
 
     `make` gives what they write to. A failure is logged, and never reaches the caller.
+    It cannot use anyio's workers: jobs write with no event loop, and even while Python exits.
     """
 
     def __init__(self, name: str, make: Callable[[], T]) -> None:
@@ -84,15 +85,15 @@ class Writer(Generic[T]):
         self._queue: deque[Callable[[T], object]] = deque()
         self._idle = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._taken = 0
+        self._written = 0
         self.failing = False
         self.stalled = False
-        """`drain` has given up, and no write has got through since."""
+        """`drain` has timed out, and no write has succeeded since."""
 
     def put(self, write: Callable[[T], object]) -> None:
         with self._idle:
             if len(self._queue) >= _BACKLOG:
-                self._complain("it is too far behind")
+                self._log_failure("it is too far behind")
                 return
             self._queue.append(write)
             if len(self._queue) > 1:
@@ -125,7 +126,7 @@ class Writer(Generic[T]):
             return self._idle.wait_for(lambda: not self._queue, deadline - time.monotonic())
 
     def wait(self, timeout: float) -> bool:
-        """Whether all was done in time. Importing the tracker's library does not use time up."""
+        """Whether all was done in time. The time to import the tracker's library is not counted."""
         limit = time.monotonic() + _IMPORT_TIMEOUT
         while timeout > 0 and not self.flush(time.monotonic() + _TICK):
             if time.monotonic() > limit or not self.is_importing():
@@ -133,12 +134,12 @@ class Writer(Generic[T]):
         return not self._queue
 
     def drain(self, timeout: float) -> None:
-        """Wait for as long as the tracker takes a write within every `timeout`."""
+        """Wait for all writes, and give up only if none succeeds for `timeout` seconds."""
         while not self.stalled:
-            taken = self._taken
+            written = self._written
             if self.wait(timeout):
                 return
-            if taken == self._taken:
+            if written == self._written:
                 self.stalled = True
                 self.report_backlog(timeout)
 
@@ -162,15 +163,15 @@ class Writer(Generic[T]):
                 write(self._made[0])
             except (Exception, SystemExit) as error:
                 if pause is None:
-                    self._complain(f"{type(error).__name__}: {error}")
+                    self._log_failure(f"{type(error).__name__}: {error}")
                 else:
                     time.sleep(pause)
             else:
                 self.failing = self.stalled = False
-                self._taken += 1
+                self._written += 1
                 return
 
-    def _complain(self, cause: str) -> None:
+    def _log_failure(self, cause: str) -> None:
         if not self.failing:
             _log.warning("%s is missing records: %s", self._name, without_credentials(cause))
         self.failing = True

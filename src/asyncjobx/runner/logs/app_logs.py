@@ -12,7 +12,7 @@ from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.logs.attempts import AttemptQueues, stream_key
-from asyncjobx.runner.logs.source_reader import DRAIN_PATIENCE, Reading, SourceReader
+from asyncjobx.runner.logs.source_reader import DRAIN_TIMEOUT, Reading, SourceReader
 from asyncjobx.runner.logs.splitter import START, Position
 from asyncjobx.runner.logs.tail import find_tail
 from asyncjobx.runner.tasks import translated
@@ -52,7 +52,7 @@ class AppLogs:
 
     def update(self, status: AppStatus) -> None:
         self.status = status
-        self._look_again()
+        self._refresh_sources()
 
     def close(self) -> None:
         self.ended = True
@@ -62,7 +62,7 @@ class AppLogs:
         if self._timer:
             self._timer.cancel()
 
-    def _look_again(self) -> None:
+    def _refresh_sources(self) -> None:
         self._outdated = True
         if not self._busy:
             self._busy = True
@@ -109,7 +109,7 @@ class AppLogs:
         if self._timer:
             self._timer.cancel()
         if pause is not None:
-            self._timer = asyncio.get_running_loop().call_later(pause, self._look_again)
+            self._timer = asyncio.get_running_loop().call_later(pause, self._refresh_sources)
 
     async def _await_late_lines(self) -> None:
         wait = self._reading.backend.capabilities.log_lag
@@ -123,7 +123,7 @@ class AppLogs:
         await (self._readers.join(wait) if self._seen else asyncio.sleep(wait))
 
     async def _read_the_rest(self) -> None:
-        deadline, backoff = time.monotonic() + DRAIN_PATIENCE, Backoff(0.5, 4)
+        deadline, backoff = time.monotonic() + DRAIN_TIMEOUT, Backoff(0.5, 4)
         while True:
             try:
                 sources = await self._new_sources()
@@ -158,7 +158,7 @@ class AppLogs:
             self._reading.notify(
                 "unsupported", "the backend mixes these lines with others; all are shown"
             )
-        if self._last is not None:  # of the lines that are there at first; later ones all come
+        if self._last is not None:  # it limits only the lines that exist at the start
             streams: dict[Hashable, list[LogSource]] = {}
             for source in sources:
                 streams.setdefault(stream_key(source), []).append(source)

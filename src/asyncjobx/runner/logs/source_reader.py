@@ -27,9 +27,9 @@ from asyncjobx.runner.logs.outbox import Outbox, Parcel
 from asyncjobx.runner.logs.splitter import Block, LineSplitter, Position
 from asyncjobx.runner.tasks import Tasks, translated
 
-DRAIN_PATIENCE = 20.0  # seconds of errors, with no progress, before a last read gives up
+DRAIN_TIMEOUT = 20.0  # seconds of errors, with no progress, before a last read gives up
 _MESSAGES_KEPT = 100
-_SILENCE = 120.0  # seconds that a last read may yield nothing
+_SILENCE_TIMEOUT = 120.0  # seconds that a last read may yield nothing
 
 
 @dataclass(slots=True)
@@ -43,12 +43,12 @@ class Reading:
     query: LogQuery
     outbox: Outbox
     tasks: Tasks
-    _said: tuple[str, ...] = ()
+    _notified: tuple[str, ...] = ()
 
     def notify(self, kind: str, message: str) -> None:
         """Each message is given once."""
-        if message not in self._said:
-            self._said = (*self._said[-_MESSAGES_KEPT:], message)
+        if message not in self._notified:
+            self._notified = (*self._notified[-_MESSAGES_KEPT:], message)
             self.outbox.put(Notice(self.handle, kind, message))
 
 
@@ -162,7 +162,7 @@ class SourceReader:
             except BackendUnavailableError as error:
                 if deadline is None or (self._splitter.time, self._splitter.count) != before:
                     backoff.reset()
-                    deadline = time.monotonic() + DRAIN_PATIENCE
+                    deadline = time.monotonic() + DRAIN_TIMEOUT
                 if time.monotonic() > deadline:
                     raise
                 await backoff.sleep(error)
@@ -218,7 +218,7 @@ def chunks_of(item: LogChunk | Sequence[LogChunk] | LogIdle) -> Sequence[LogChun
 
 async def next_in_time(items: AsyncGenerator[LogItem, Any]) -> LogItem | None:
     try:
-        async with asyncio.timeout(_SILENCE):
+        async with asyncio.timeout(_SILENCE_TIMEOUT):
             return await anext(items, None)
     except TimeoutError:
         raise BackendUnavailableError("the backend stopped sending") from None

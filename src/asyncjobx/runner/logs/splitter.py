@@ -72,7 +72,7 @@ class LineSplitter:
         self.time, self.count = position
         """Just after the last byte taken, which may still wait for the end of its line."""
         self.floating = False
-        """Take the next offset as it comes."""
+        """Accept whatever offset the next chunk has, without counting a gap."""
         self.skipped = 0
         """Bytes that the chunks jumped over."""
         self._replayed = 0  # bytes of `time` that this read has brought

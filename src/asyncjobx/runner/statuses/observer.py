@@ -7,9 +7,9 @@ import contextlib
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from asyncjobx.home.index import Record
 from asyncjobx.model.errors import (
@@ -26,36 +26,37 @@ from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.records import Records, Run
 from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted
-from asyncjobx.runner.tasks import Tasks, log, translated, wait_for
+from asyncjobx.runner.tasks import Tasks, log, plugin_errors, translated
 
-_REMEMBERED = 1000  # statuses of apps that nobody watches, to have one in an outage
+_REMEMBERED = 1000  # statuses kept of apps that nobody watches, to answer with in an outage
 _POLL_TIMEOUT = 120
-_REFUSAL_PATIENCE = 60  # a server that is restarting refuses some calls, which must end no wait
-_APPS_PER_TURN = 100  # of the event loop
+_REFUSAL_GRACE = 60  # a restarting server refuses some calls, and that must not end a wait
+_APPS_PER_ITERATION = 100  # of the event loop
 
+T = TypeVar("T")
 Subscriber = Callable[[Sighting], None]
 
 
 @dataclass(slots=True)
 class _Watched:
     subscribers: dict[Subscriber, None] = field(default_factory=dict)
-    """They follow the run that `last` is of."""
+    """The subscribers of the run that `last` describes."""
     last: Sighting | None = None
     answered_at: float = -math.inf
     joining: dict[Subscriber, tuple[str | None, int]] | None = None
-    """They wait for a poll to tell which run has the id: with the uid that each wants, if any,
-    and the number of the last poll that had begun when it came."""
+    """New subscribers, until a poll tells which run has the id. Each has the uid that it wants, if
+    any, and the number of the last poll that had begun when it subscribed."""
 
     @property
     def status(self) -> AppStatus | None:
         return self.last.status if self.last else None
 
     def softened(self, sighting: Sighting) -> Sighting:
-        """A refusal soon after an answer is an outage."""
+        """Treat a refusal that comes soon after a good answer as an outage."""
         if sighting.error is None:
             self.answered_at = time.monotonic()
         elif isinstance(sighting.error, BackendRefusedError) and (
-            time.monotonic() < self.answered_at + _REFUSAL_PATIENCE
+            time.monotonic() < self.answered_at + _REFUSAL_GRACE
         ):
             return Sighting(sighting.status, BackendUnavailableError(str(sighting.error)))
         return sighting
@@ -137,7 +138,7 @@ class Observer:
                 del self._watched[app_id]
 
     def submitted(self, app_id: str, status: AppStatus) -> None:
-        """Know of an app that the backend has accepted, even before it lists it."""
+        """Remember an app that the backend has accepted, as it may not list it yet."""
         known = self._recent.get(app_id)
         if known is None or other_run(known.uid, status.uid):
             self._remember(app_id, status)
@@ -194,7 +195,9 @@ class Observer:
             while not self._due and not (self._watched and time.monotonic() >= self._next_round):
                 self._wake.clear()
                 wait = self._next_round - time.monotonic() if self._watched else None
-                await wait_for(self._wake, wait)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(wait):
+                        await self._wake.wait()
             if full_round := time.monotonic() >= self._next_round:
                 self._due.update(self._watched)
             app_ids = [i for i in self._due if i in self._watched or i in self._asked]
@@ -223,7 +226,7 @@ class Observer:
         self._polls += 1
         replies: Mapping[str, object]
         try:
-            replies = await self._poll(app_ids)
+            replies = await self._ask(self._poll, app_ids)
         except AsyncJobXError as error:
             replies = dict.fromkeys(app_ids, error)
             pause = getattr(error, "retry_after", None) or 0.0
@@ -232,26 +235,25 @@ class Observer:
         sightings, changed = {}, False
         for count, app_id in enumerate(app_ids, 1):
             if app_id in evidence:
-                changed |= self._see_off(app_id, evidence[app_id])
+                changed |= self._publish_deleted(app_id, evidence[app_id])
                 sighting = evidence[app_id].present()
             else:
                 sighting = Sighting(cast(AppStatus, replies[app_id]))
             sightings[app_id] = sighting
             changed |= self._publish(app_id, sighting, evidence.get(app_id))
-            if count % _APPS_PER_TURN == 0:
+            if count % _APPS_PER_ITERATION == 0:
                 await asyncio.sleep(0)
         return sightings, changed, pause
 
     async def _poll(self, app_ids: Sequence[str]) -> Mapping[str, object]:
-        try:
+        return dict(await self._scheduler.poll(app_ids))
+
+    async def _ask(self, call: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        """Call the scheduler, with a timeout. Only our own errors come out."""
+        with plugin_errors(self._prefix), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_TIMEOUT):
-                return dict(await self._scheduler.poll(app_ids))
-        except TimeoutError:
-            raise BackendUnavailableError(f"{self._prefix} did not answer in time") from None
-        except AsyncJobXError:
-            raise
-        except Exception as error:
-            raise translated(error, self._prefix) from error
+                return await call(*arguments)
+        raise BackendUnavailableError(f"{self._prefix} did not answer in time")
 
     def _is_plain(self, app_id: str, reply: object) -> bool:
         """Whether the reply is a status of the one run that is known or wanted under the id."""
@@ -316,18 +318,15 @@ class Observer:
 
         async def ask(run: Run) -> None:
             try:
-                async with asyncio.timeout(_POLL_TIMEOUT):
-                    if status := await self._scheduler.final_status(*run):
-                        found[run] = as_deleted(status)
-            except TimeoutError:
-                found[run] = BackendUnavailableError(f"{self._prefix} did not answer in time")
+                if status := await self._ask(self._scheduler.final_status, *run):
+                    found[run] = as_deleted(status)
             except Exception as error:
                 found[run] = translated(error, self._prefix)
 
         await asyncio.gather(*map(ask, runs - found.keys()))
         return found
 
-    def _see_off(self, app_id: str, evidence: Evidence) -> bool:
+    def _publish_deleted(self, app_id: str, evidence: Evidence) -> bool:
         """If the run that was being followed has been deleted, tell its subscribers its end."""
         watched = self._watched.get(app_id)
         if not (watched and (seen := watched.status) and seen.uid):

@@ -1,7 +1,7 @@
 """What the streams of `watch`, `logs` and `map` have in common.
 
 They are context managers and not generators, because a generator that yields while it owns tasks
-would aim their cancellations at its caller.
+would have their cancellations raised in its caller.
 """
 
 from __future__ import annotations
@@ -12,11 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Generic, Self, TypeVar, cast
 
-from asyncjobx.model.errors import (
-    AsyncJobXError,
-    RunnerClosedError,
-    UsageError,
-)
+from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UsageError
 from asyncjobx.model.events import LogLine, Notice, StatusChange
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.engine import Engine
@@ -28,7 +24,7 @@ from asyncjobx.runner.tasks import Tasks
 T = TypeVar("T")
 Opener = Callable[[Callable[[Engine], Awaitable[None]]], Awaitable[None]]
 """Runs a stream's start as one of its Runner's calls."""
-TURN = 0.005  # seconds that a reader with a backlog may keep the event loop
+TIME_SLICE = 0.005  # seconds that a reader with a backlog may keep the event loop
 
 
 class Stream(abc.ABC, Generic[T]):
@@ -75,7 +71,7 @@ class Stream(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def _stop(self) -> None:
-        """Let go of all apps, and wake the reader."""
+        """Unsubscribe from all apps, and wake the reader."""
 
     def _check_runner(self) -> None:
         if self._engine is None or self._engine.closed:
@@ -94,7 +90,7 @@ class LineStream(Stream[LogLine | T]):
         self._query = query or LogQuery()
         self._outbox = Outbox()
         self._lines: Iterator[LogLine] = iter(())
-        self._turn_ends = 0.0
+        self._slice_ends = 0.0
 
     async def __anext__(self) -> LogLine | T:
         for line in self._lines:
@@ -119,15 +115,15 @@ class LineStream(Stream[LogLine | T]):
     def _is_complete(self) -> bool: ...
 
     async def _next_batch(self) -> Lines | StatusChange | Notice | None:
-        if time.monotonic() > self._turn_ends:
+        if time.monotonic() > self._slice_ends:
             await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + TURN
+            self._slice_ends = time.monotonic() + TIME_SLICE
         while (item := self._outbox.take()) is None:
             self._check_runner()
             if self._closed or self._is_complete():
                 return None
             await self._outbox.changed()
-            self._turn_ends = time.monotonic() + TURN
+            self._slice_ends = time.monotonic() + TIME_SLICE
         if isinstance(item, Parcel):
             return Lines(*item, self._query)
         if isinstance(item, StatusSlot):

@@ -23,10 +23,10 @@ from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
 from asyncjobx.runner.logs.lines import LogQuery
 from asyncjobx.runner.logs.outbox import StatusSlot
 from asyncjobx.runner.statuses.sightings import Sighting, addressed
-from asyncjobx.runner.streams.base import TURN, LineStream, Opener
-from asyncjobx.runner.tasks import shielded
+from asyncjobx.runner.streams.base import TIME_SLICE, LineStream, Opener
+from asyncjobx.runner.tasks import wait_shielded
 
-_DROPS_PER_TURN = 64  # of the event loop, as a stream of many apps closes
+_DROPS_PER_ITERATION = 64  # of the event loop, as a stream of many apps closes
 
 
 class EventStream(LineStream[StatusChange | Notice]):
@@ -45,7 +45,7 @@ class EventStream(LineStream[StatusChange | Notice]):
             self.add(handle)
 
     def add(self, handle: str, *, uid: str | None = None) -> None:
-        """Watch one more app, or its run `uid`. One that is being watched is passed over."""
+        """Watch one more app, or its run `uid`. An app that is already watched is skipped."""
         parse_handle(handle)
         if self._closed:
             raise UsageError("this stream is closed")
@@ -59,11 +59,10 @@ class EventStream(LineStream[StatusChange | Notice]):
         self._closed = True
         self._unrouted.clear()
         try:
-            with shielded():
-                for count, handle in enumerate(list(self._apps), 1):
-                    self._drop(handle)
-                    if count % _DROPS_PER_TURN == 0:
-                        await asyncio.sleep(0)
+            for count, handle in enumerate(list(self._apps), 1):
+                self._drop(handle)
+                if count % _DROPS_PER_ITERATION == 0:
+                    await wait_shielded(lambda: asyncio.sleep(0))
         finally:
             await super().__aexit__(*exc_info)
 
@@ -71,7 +70,7 @@ class EventStream(LineStream[StatusChange | Notice]):
         self._routing = self._tasks.spawn(self._route(engine))
 
     async def _route(self, engine: Engine) -> None:
-        turn_ends = time.monotonic() + TURN
+        slice_ends = time.monotonic() + TIME_SLICE
         while self._unrouted:
             handle, uid = self._unrouted.popleft()
             try:
@@ -82,9 +81,9 @@ class EventStream(LineStream[StatusChange | Notice]):
             else:
                 watch = self._apps[handle] = _Watch(self, handle, backend, app_id)
                 backend.observer.subscribe(app_id, watch, uid)
-            if time.monotonic() > turn_ends:
+            if time.monotonic() > slice_ends:
                 await asyncio.sleep(0)
-                turn_ends = time.monotonic() + TURN
+                slice_ends = time.monotonic() + TIME_SLICE
 
     def _drop(self, handle: str) -> None:
         if watch := self._apps.pop(handle, None):

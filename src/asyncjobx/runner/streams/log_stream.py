@@ -6,11 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from operator import length_hint
 
-from asyncjobx.model.errors import (
-    UnknownAppError,
-    UsageError,
-    suggestion,
-)
+from asyncjobx.model.errors import UnknownAppError, UsageError, suggestion
 from asyncjobx.model.events import LogLine, Notice
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
@@ -73,7 +69,7 @@ class LogStream(LineStream[Notice]):
                 self._outbox.put(Notice(self._handle, "unknown", str(sighting.error)))
                 self._stop()
 
-        if self._closed:  # with its Runner, while it was starting
+        if self._closed:  # the Runner was closed while this stream was starting
             return
         self._logs = logs
         logs.update(status)

@@ -78,7 +78,7 @@ class ResultStream(Stream[Result[K]]):
         self._wait = wait
         self._shared = Shared()
         self.on_plan: Callable[[Plan], object] = lambda plan: None
-        """Hears of each plan before it is submitted."""
+        """Called with each plan before it is submitted."""
         self._plan_arguments: dict[str, Any] = {
             "workspace": workspace,
             "after": [after] if isinstance(after, str) else list(after or ()),
@@ -174,7 +174,7 @@ class ResultStream(Stream[Result[K]]):
         return [app_id for app_id, (_, succeeded) in self._dependencies.items() if succeeded]
 
     async def _submit(self, plan: Plan) -> str:
-        """A sweep is resumed even though its folder has changed, as by its own output."""
+        """Resumes a sweep even if its workspace has changed, for example by its own output."""
         try:
             return await self._schedule(plan)
         except AppExistsError as error:

@@ -1,4 +1,4 @@
-"""Holds an app against its scheduler's capabilities: refuses the wrong, warns of the rest."""
+"""Validates an app against its scheduler's capabilities."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def check_app_id(app_id: object, scheduler: str, capabilities: Capabilities) -> 
 
 
 def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[str]:
-    """Raises for what would make the job wrong, and returns warnings."""
+    """Raise if the app would run incorrectly, and otherwise return warnings."""
     counts = {
         "roles": (len(app.roles), capabilities.max_roles),
         "replicas": (sum(role.num_replicas for role in app.roles), capabilities.max_replicas),

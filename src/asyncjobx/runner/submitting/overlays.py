@@ -1,4 +1,4 @@
-"""An app's overlays on their way to a scheduler: reading their files, and missing none."""
+"""Reads an app's overlay files, and warns of overlays that its scheduler ignores."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ async def read_overlay_files(app: AppDef, namespace: str) -> None:
 @contextlib.contextmanager
 def warning_of_unread(submission: Submission[Any], namespace: str | None) -> Iterator[None]:
     """Around a scheduler's `plan`: finds overlays that are misspelt or on the wrong owner."""
+    if not namespace:
+        yield
+        return
     asked: set[tuple[bool, str, str]] = set()
     token = kinds_asked.set(asked)
     try:
         yield
     finally:
         kinds_asked.reset(token)
-    for at, owner in _owners(submission.app).items() if namespace else ():
-        if not isinstance(stored := owner.metadata.get(str(namespace)), dict):
+    for at, owner in _owners(submission.app).items():
+        if not isinstance(stored := owner.metadata.get(namespace), dict):
             continue
         read = {kind for *place, kind in asked if place == [isinstance(owner, Role), namespace]}
         names_kinds = MARKER in stored or not read or read & stored.keys()  # else it is flat

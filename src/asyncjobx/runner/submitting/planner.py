@@ -9,7 +9,7 @@ import os
 import posixpath
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncjobx.home.layout import Home
 from asyncjobx.model.app import AppDef, Plan, Role
@@ -26,7 +26,7 @@ from asyncjobx.model.macros import MACRO
 from asyncjobx.model.options import option_set
 from asyncjobx.model.secrets import Secret
 from asyncjobx.model.serial import app_to_dict, fingerprint
-from asyncjobx.model.validation import checked_copy
+from asyncjobx.model.validation import checked_copy, checked_workspace
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV
 from asyncjobx.plugins.contracts.scheduler import Capabilities, Submission
@@ -35,7 +35,6 @@ from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router, Target
 from asyncjobx.runner.submitting.capabilities import check_app, check_app_id
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
-from asyncjobx.runner.submitting.renewal import renewed
 from asyncjobx.runner.submitting.secrets import (
     check_not_shipped,
     read_secrets,
@@ -43,10 +42,13 @@ from asyncjobx.runner.submitting.secrets import (
     take_secrets,
     with_secrets,
 )
-from asyncjobx.runner.submitting.workspaces import Build, Shared, Workspaces, assign_workspace, pin
-from asyncjobx.runner.tasks import SharedCalls, Tasks, translated
+from asyncjobx.runner.tasks import SharedCalls, Tasks, plugin_errors
 from asyncjobx.runner.throttle import Throttle
 from asyncjobx.runner.tracking import Tracking
+
+if TYPE_CHECKING:
+    from asyncjobx.plugins.contracts.workspace import Progress
+    from asyncjobx.runner.submitting.workspaces import Build, Shared, Workspaces
 
 WorkspaceLike = Workspace | str | os.PathLike[str] | None
 _REPLICA_VARIABLES = frozenset(replica_env(replica_id="", attempt="", rank0_host=""))
@@ -77,24 +79,33 @@ class Planner:
         self,
         registry: Registry,
         router: Router,
-        workspaces: Workspaces,
         tracking: Tracking,
         home: Home | None,
+        progress: Progress | None,
     ) -> None:
         self._registry = registry
         self._router = router
-        self._workspaces = workspaces
+        self._progress = progress
+        self._workspaces: Workspaces | None = None
         self._tracking = tracking
         self._home = home
         self._throttle = Throttle()
         self._submits = Tasks()
         self._creating_home = SharedCalls()
 
+    @property
+    def workspaces(self) -> Workspaces:
+        """Made on first use, so that apps without a workspace are spared its imports."""
+        if self._workspaces is None:
+            from asyncjobx.runner.submitting.workspaces import Workspaces
+
+            self._workspaces = Workspaces(self._registry, self._home, self._progress)
+        return self._workspaces
+
     async def plan(
         self,
         app: AppDef,
         target: Target,
-        *,
         app_id: str | None = None,
         workspace: WorkspaceLike = None,
         after: str | Iterable[str] = (),
@@ -117,7 +128,8 @@ class Planner:
         after_ids = _dependencies(after, target, app_id)
         if capabilities.overlays:
             await read_overlay_files(app, capabilities.overlays)
-        builds = await self._plan_workspaces(app, target, shared)
+        has_workspace = _has_workspace(app)
+        builds = await self._plan_workspaces(app, target, shared) if has_workspace else {}
 
         definition = app_to_dict(app)
         secrets = take_secrets(app, target.name, capabilities)
@@ -135,8 +147,10 @@ class Planner:
             secrets=secrets,
         )
         submission.output_dir = _output_dir(submission, target)
-        pin(app, builds)
-        originals = self._workspaces.name_copies(app, target, submission.uid)
+        originals = {}
+        if has_workspace:
+            self.workspaces.pin(app, builds)
+            originals = self.workspaces.name_copies(app, target, submission.uid)
         for warning in (w for build in builds.values() for w in build.plan.warnings):
             submission.warn(warning)
         tracking_env = self._tracking.env(capabilities, parent_run_id)
@@ -152,13 +166,11 @@ class Planner:
                 if name in replica_variables or own.get(name, value) != value:
                     submission.warn(f"role {role.name}: the launcher sets {name}, replacing yours")
             role.env = {**tracking_env, **role.env, **own}
-        try:
-            with warning_of_unread(submission, capabilities.overlays):
-                request = backend.scheduler.plan(submission)
-        except AsyncJobXError:
-            raise
-        except Exception as error:
-            raise translated(error, f"scheduler {target.name}") from error
+        with (
+            plugin_errors(f"scheduler {target.name}"),
+            warning_of_unread(submission, capabilities.overlays),
+        ):
+            request = backend.scheduler.plan(submission)
 
         listed = {role: list(build.plan.files) for role, build in builds.items()}
         shown = with_secrets(app, submission.secrets)
@@ -176,15 +188,19 @@ class Planner:
             raise UsageError("schedule takes a Plan from the same Runner's dryrun")
         submission, request = launch.submission, plan.request
         if launch.sent:  # the first run may have been deleted, and the next needs its own uid
+            from asyncjobx.runner.submitting.renewal import renewed
+
             submission, request = renewed(submission, request)
         if submission.secrets:  # in a copy, so that the caller's plan never holds a value
             values = await asyncio.to_thread(read_secrets, submission.secrets)
             submission = replace(submission, secret_values=values)
         await self._create_home()
         with contextlib.ExitStack() as holds:
-            keys = await self._workspaces.build(
-                submission.app, launch.builds, launch.originals, launch.shared, holds
-            )
+            keys = []
+            if _has_workspace(submission.app):
+                keys = await self.workspaces.build(
+                    submission.app, launch.builds, launch.originals, launch.shared, holds
+                )
             self._router.use(launch.target)
             slots = launch.target.backend.submit_slots
             await slots.acquire()
@@ -202,28 +218,33 @@ class Planner:
         app = await self._own_copy(app, workspace)
         builds = await self._plan_workspaces(app, target, None)
         await self._create_home()
-        pin(app, builds)
+        self.workspaces.pin(app, builds)
         with contextlib.ExitStack() as holds:
-            keys = await self._workspaces.build(app, builds, {}, None, holds)
-            if self._workspaces.cleanup:  # any process may submit the app, at any later time
-                await self._workspaces.cleanup.pin(keys)
+            keys = await self.workspaces.build(app, builds, {}, None, holds)
+            if self.workspaces.cleanup:  # any process may submit the app, at any later time
+                await self.workspaces.cleanup.pin(keys)
         return app
 
-    async def close(self) -> None:
+    async def finish_submits(self) -> None:
         await self._submits.join(_FINISH_TIMEOUT)
         await self._submits.cancel()
+
+    async def close(self) -> None:
+        await self.finish_submits()
+        if self._workspaces:
+            await self._workspaces.close()
 
     async def _own_copy(self, app: object, workspace: WorkspaceLike) -> AppDef:
         if not isinstance(app, AppDef):
             app = await asyncio.to_thread(self._registry.to_app, app)
         copy = checked_copy(app)
-        assign_workspace(copy, workspace)
+        _assign_workspace(copy, workspace)
         return copy
 
     async def _plan_workspaces(
         self, app: AppDef, target: Target, shared: Shared | None
     ) -> dict[str, Build]:
-        builds = await self._workspaces.plan(app, target, shared)
+        builds = await self.workspaces.plan(app, target, shared)
         secrets = {
             role.name: {name: v for name, v in role.env.items() if isinstance(v, Secret)}
             for role in (app.roles if builds else ())
@@ -241,10 +262,10 @@ class Planner:
     async def _send(
         self, launch: Launch, submission: Submission[Any], request: object, keys: list[str]
     ) -> None:
-        target, cleanup = launch.target, self._workspaces.cleanup
+        target, new_id = launch.target, submission.id_is_new  # sending clears `id_is_new`
         send = functools.partial(target.backend.submit, submission, request, target.connection)
         try:
-            if cleanup and keys:
+            if keys and (cleanup := self.workspaces.cleanup):
                 launch.uid = await cleanup.submit(submission.handle, submission.uid, keys, send)
             else:
                 launch.uid = await send()
@@ -254,7 +275,19 @@ class Planner:
             raise
         finally:
             submission.secret_values = {}
-        self._tracking.submitted(submission, launch.parent_run_id, launch.uid)
+        self._tracking.submitted(submission, launch.parent_run_id, launch.uid, new_id)
+
+
+def _assign_workspace(app: AppDef, workspace: object) -> None:
+    """Give it to the first role, and to those with that role's image and none of their own."""
+    if (given := checked_workspace(workspace, "workspace")) is not None:
+        first, *others = app.roles
+        for role in [first, *(r for r in others if r.workspace is None and r.image == first.image)]:
+            role.workspace = replace(given)
+
+
+def _has_workspace(app: AppDef) -> bool:
+    return any(role.workspace is not None for role in app.roles)
 
 
 def _dependencies(after: str | Iterable[str], target: Target, own_id: str | None) -> list[str]:
@@ -272,7 +305,7 @@ def _dependencies(after: str | Iterable[str], target: Target, own_id: str | None
 
 
 def _by_content(definition: dict[str, Any], builds: dict[str, Build]) -> dict[str, Any]:
-    """The app with each workspace as its digest: where the code lay is no part of "the same"."""
+    """The app with each workspace as its digest, so that the code's folder does not count."""
 
     def pinned(role: dict[str, Any]) -> dict[str, Any]:
         build = builds.get(role["name"])

@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 
 from asyncjobx.home.layout import Home
 from asyncjobx.model.app import AppDef, Role
-from asyncjobx.model.errors import AsyncJobXError, UnsupportedError, WorkspaceError
+from asyncjobx.model.errors import UnsupportedError, WorkspaceError
 from asyncjobx.model.options import option_set
-from asyncjobx.model.validation import checked_workspace
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.plugins.contracts.workspace import (
     Progress,
@@ -30,7 +29,7 @@ from asyncjobx.runner.routing import Target
 from asyncjobx.runner.submitting.scripts import check_scripts
 from asyncjobx.runner.submitting.workspace_cleanup import Cleanup, Record
 from asyncjobx.runner.submitting.workspace_uses import key_of
-from asyncjobx.runner.tasks import SharedCalls, translated
+from asyncjobx.runner.tasks import SharedCalls, plugin_errors
 
 T = TypeVar("T")
 
@@ -60,14 +59,6 @@ class Build:
         return key_of(self.plan.directory or self.plan.image)
 
 
-def assign_workspace(app: AppDef, workspace: object) -> None:
-    """Give it to the first role, and to those with that role's image and none of their own."""
-    if (given := checked_workspace(workspace, "workspace")) is not None:
-        first, *others = app.roles
-        for role in [first, *(r for r in others if r.workspace is None and r.image == first.image)]:
-            role.workspace = dataclasses.replace(given)
-
-
 class Workspaces:
     def __init__(self, registry: Registry, home: Home | None, progress: Progress | None) -> None:
         self._registry = registry
@@ -94,6 +85,15 @@ class Workspaces:
                 builds[role.name] = await self._once(shared, key, self._plan, role, target)
                 await check_scripts(role, builds[role.name].plan)
         return builds
+
+    def pin(self, app: AppDef, builds: dict[str, Build]) -> None:
+        """Point the roles at what their builds make."""
+        for role in app.roles:
+            if build := builds.get(role.name):
+                plan = build.plan
+                role.image = plan.image or role.image
+                projects = {plan.directory: ""} if plan.directory else {}
+                role.workspace = Workspace(projects, plan.digest)
 
     def name_copies(self, app: AppDef, target: Target, uid: str) -> dict[str, str]:
         """Give a run its own folders, if its scheduler would run jobs in the shared snapshots.
@@ -169,12 +169,8 @@ class Workspaces:
         *arguments: object,
     ) -> T:
         async def run() -> T:
-            try:
+            with plugin_errors("the workspace builder"):
                 return await work(*arguments)
-            except AsyncJobXError:
-                raise
-            except Exception as error:
-                raise translated(error, "the workspace builder") from error
 
         results: dict[Hashable, Any] = {} if shared is None else shared
         if key not in results:
@@ -193,7 +189,7 @@ class Workspaces:
                 f"{target.resolved.builder} makes only a folder on this one"
             )
         if plan.left_out is None and role.workspace:
-            plan = await asyncio.to_thread(self._survey, plan, role.workspace)
+            plan = await asyncio.to_thread(self._add_listing, plan, role.workspace)
         if type(builder).remove is WorkspaceBuilder.remove:
             return Build(builder, plan, None)
         keys = [spec.key for spec in option_set(builder.Options).options if not spec.secret]
@@ -203,7 +199,7 @@ class Workspaces:
             builder, plan, {"builder": name, "options": options, "remote": remote} | result
         )
 
-    def _survey(self, plan: WorkspacePlan, workspace: Workspace) -> WorkspacePlan:
+    def _add_listing(self, plan: WorkspacePlan, workspace: Workspace) -> WorkspacePlan:
         """Fill in the size and what is left out, for a builder that does not report them."""
         if any("://" in source for source in workspace.projects):
             return plan
@@ -225,7 +221,7 @@ class Workspaces:
 
     async def _build(self, build: Build) -> None:
         with contextlib.ExitStack() as holds:
-            if build.record:  # the build goes on when its callers are cancelled and let go
+            if build.record:  # the build goes on after cancelled callers release their holds
                 await self._hold(holds, build.key, build.record)
             await build.builder.build(build.plan, self._progress)
 
@@ -253,7 +249,7 @@ class Workspaces:
             intact = False
         elif is_sealed(folder):
             intact = self._snapshots_in(folder.parent).is_intact(folder)
-        elif folder.parent.name == "dir":  # of the first release, whose jobs ran in it
+        elif folder.parent.name == "dir":  # an unsealed snapshot, which jobs may have changed
             intact = digest_files(list_folder(folder)) == digest
         else:
             intact = True  # only its builder knows what the digest covers
@@ -281,15 +277,6 @@ class Workspaces:
             context = WorkspaceContext(options=options, remote=remote, directory=folder, home=home)
             self._builders.setdefault(key, cls(context))
         return self._builders[key]
-
-
-def pin(app: AppDef, builds: dict[str, Build]) -> None:
-    """Point the roles at what their builds make."""
-    for role in app.roles:
-        if build := builds.get(role.name):
-            plan = build.plan
-            role.image = plan.image or role.image
-            role.workspace = Workspace({plan.directory: ""} if plan.directory else {}, plan.digest)
 
 
 def _folders_of(paths: Iterable[str]) -> Iterable[str]:
