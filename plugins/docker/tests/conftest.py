@@ -6,6 +6,8 @@ import tempfile
 import uuid
 
 import pytest
+from aiohttp import BytesPayload
+from asyncjobx_docker.api.daemon import Daemon
 
 from asyncjobx import AppDef, LogLine, Role, Runner
 
@@ -36,6 +38,22 @@ def control():
     return lambda *arguments: subprocess.run([command, *arguments], check=True)
 
 
+@pytest.fixture
+def intercept(monkeypatch):
+    """Call it with `hook(daemon, line, send)`. A line is `METHOD PATH` and the body, if JSON."""
+    hooks, send = [], Daemon._send
+
+    async def intercepted(daemon, request, handler):
+        if not hooks:
+            return await send(daemon, request, handler)
+        body = request.body.decode() if type(request.body) is BytesPayload else ""
+        line = f"{request.method} {request.url.path.split('/', 2)[-1]} {body}".strip()
+        return await hooks[-1](daemon, line, lambda: send(daemon, request, handler))
+
+    monkeypatch.setattr(Daemon, "_send", intercepted)
+    return hooks.append
+
+
 class Lab:
     """A Runner, and one app id that no other test has."""
 
@@ -43,8 +61,8 @@ class Lab:
         self.runner, self.image, self.podman, self.folder = runner, image, podman, folder
         self.id = f"t{uuid.uuid4().hex[:10]}"
 
-    def app(self, script, **fields):
-        role = Role("w", self.image, entrypoint="sh", args=["-c", script], **fields)
+    def app(self, script, entrypoint="sh", **fields):
+        role = Role("w", self.image, entrypoint=entrypoint, args=["-c", script], **fields)
         return AppDef("test", [role])
 
     async def submit(self, app, **cfg):
@@ -95,7 +113,7 @@ class Lab:
         return [*self.containers(), *(name for name in listed.split() if self.id in name)]
 
     def _list(self, *arguments):
-        """Podman's listing fails if an entry goes meanwhile, as the supervisor's tickets do."""
+        """Podman's listing fails if an entry goes meanwhile, as the supervisor's leases do."""
         for _ in range(20):
             run = subprocess.run(["podman", *arguments], capture_output=True, text=True)
             if not (run.returncode and re.search("no such|not found|been removed", run.stderr)):

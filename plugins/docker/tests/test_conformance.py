@@ -23,12 +23,12 @@ class TestDocker(SchedulerConformance):
 
         async def dump():
             """Only the inspection of a container, which is left out, shows its environment."""
-            daemon, paths = (
-                Daemon(os.environ["DOCKER_HOST"]),
-                ["volumes", "networks", "containers/json"],
-            )
+            daemon, replies = Daemon(os.environ["DOCKER_HOST"]), []
             try:
-                return json.dumps([await daemon.call("GET", path, all=True) for path in paths])
+                for path in "volumes", "networks", "containers/json":
+                    async with daemon.request("GET", path, all=True) as response:
+                        replies.append(await response.json())
+                return json.dumps(replies)
             finally:
                 await daemon.close()
 

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.apps import lock
 from asyncjobx_docker.supervision import supervisor
 from asyncjobx_docker.supervision.spawning import lock_path, take_lock
 
@@ -28,13 +29,14 @@ import asyncio, os, pickle, re, sys
 from asyncjobx import Runner
 from asyncjobx_docker.api.daemon import Daemon
 app, app_id, fatal = pickle.load(sys.stdin.buffer)
-call = Daemon.call
-async def call_and_die(daemon, method, path, body=None, **params):
-    reply = await call(daemon, method, path, body, **params)
-    if fatal and method == "POST" and re.search(fatal, f"{path} {(body or {}).get('Name')}"):
+send = Daemon._send
+async def send_and_die(daemon, request, handler):
+    reply = await send(daemon, request, handler)
+    body = request.body.decode() if "volumes/create" in request.url.path else ""
+    if fatal and request.method == "POST" and re.search(fatal, f"{request.url.path} {body}"):
         os.kill(os.getpid(), 9)
     return reply
-Daemon.call = call_and_die
+Daemon._send = send_and_die
 async def main():
     async with Runner(home=False) as runner:
         print(await runner.submit(app, "docker", app_id=app_id))
@@ -90,22 +92,22 @@ async def test_a_repeated_submit_finishes_that_of_a_killed_process(lab, write):
 
 
 @pytest.mark.parametrize("write", WRITES[1:3])
-async def test_a_dead_submits_request_that_lands_late_is_cleared_away(lab, monkeypatch, write):
-    call, late = Daemon.call, [write]
+async def test_a_dead_submits_request_that_lands_late_is_cleared_away(lab, intercept, write):
+    late = [write]
 
-    async def overtaken(daemon, method, path, body=None, **params):
-        if path in late:
+    async def overtaken(daemon, line, send):
+        if line.split()[1] in late:
             late.clear()
-            await call(daemon, method, path, body, **params)
-        return await call(daemon, method, path, body, **params)
+            await (await send()).read()
+        return await send()
 
-    monkeypatch.setattr(Daemon, "call", overtaken)
+    intercept(overtaken)
     status, _ = await lab.run(counting(lab, num_replicas=2))
     assert (late, status.state, runs(lab)) == ([], AppState.SUCCEEDED, ["0.0", "1.0"])
 
 
 async def test_a_name_that_a_foreign_container_has_is_refused(lab, monkeypatch):
-    monkeypatch.setattr("asyncjobx_docker.supervision.control._CLASH_PAUSES", (0, 0))
+    monkeypatch.setattr("asyncjobx_docker.scheduler.launch._CLASH_PAUSES", (0, 0))
     plan = await lab.runner.dryrun(lab.app("true"), "docker", app_id=lab.id)
     name = f"{plan.request['containers'][0]['Hostname']}.0"
     lab.podman("create", "--name", name, lab.image, "true")
@@ -120,18 +122,18 @@ async def test_a_half_started_app_is_finished_with_nobody_watching(lab):
     await lab.until(lambda: runs(lab) == ["0.0", "1.0"])
 
 
-async def test_the_reply_to_every_kind_of_write_is_lost_once(lab, monkeypatch):
-    call, to_lose = Daemon.call, WRITES[:]
+async def test_the_reply_to_every_kind_of_write_is_lost_once(lab, intercept):
+    to_lose = WRITES[:]
 
-    async def lossy(daemon, method, path, body=None, **params):
-        reply = await call(daemon, method, path, body, **params)
-        write = f"{path} {(body or {}).get('Name')}"
-        if method == "POST" and to_lose and re.search(to_lose[0], write):
+    async def lossy(daemon, line, send):
+        reply = await send()
+        if line.startswith("POST") and to_lose and re.search(to_lose[0], line):
             del to_lose[0]
+            reply.close()
             raise BackendUnavailableError("lost")
         return reply
 
-    monkeypatch.setattr(Daemon, "call", lossy)
+    intercept(lossy)
     app = counting(lab, num_replicas=2)
     later = to_lose[3:]
     del to_lose[3:]
@@ -164,7 +166,7 @@ async def test_retries_gang_failure_and_time_limit_need_no_reader(lab):
     late = await submit_elsewhere(lab, slow)
     await lab.until(lambda: set(lab.containers().values()) <= {"exited"})
     assert (await lab.wait(gang)).msg == "w[1] exited with code 5"
-    assert (await lab.wait(late)).msg == "the time limit of 1 s is up"
+    assert (await lab.wait(late)).msg == "the app ran past its time limit of 1 s"
 
 
 async def test_a_reader_brings_a_killed_supervisor_back(lab):
@@ -215,3 +217,22 @@ async def test_two_supervisors_retry_once_and_an_idle_one_leaves(lab, monkeypatc
     await daemon.close()
     assert runs(lab) == ["0.0", "0.1", "0.2", "0.3"]
     assert (await lab.runner.status(handle)).state is AppState.FAILED
+
+
+async def test_a_lock_outlasts_its_lease_only_while_it_is_renewed(lab, intercept, monkeypatch):
+    monkeypatch.setattr(lock, "_LEASE", 6)
+    daemon, leases = Daemon(os.environ["DOCKER_HOST"]), []
+
+    async def renew_three_times(daemon, line, send):
+        if line.startswith("POST volumes/create"):
+            if len(leases) == 4:
+                raise BackendUnavailableError("down")
+            leases.append(line)
+        return await send()
+
+    intercept(renew_three_times)
+    with pytest.raises(BackendUnavailableError, match="too long"):
+        async with asyncio.timeout(120), lock.app_lock(daemon, lab.id):
+            await asyncio.Event().wait()
+    await daemon.close()
+    assert (len(leases), lab.traces()) == (4, [])

@@ -1,5 +1,7 @@
 """What a job writes outlasts its containers."""
 
+import os
+
 import pytest
 from asyncjobx_docker.api import archive
 from asyncjobx_docker.apps.store import Store
@@ -140,10 +142,62 @@ async def test_a_file_that_grows_hides_no_other(lab):
         assert set(await lab.pull(handle)) == {"new/a", "new/z"}
         (lab.folder / "go").touch()
         await anext(lines)
+    assert set(await lab.pull(handle)) == {"a", "z", "new/z"}
+
+
+@needs_podman
+@pytest.mark.parametrize("has_shell", [True, False])
+async def test_a_file_that_grows_in_an_images_volume_hides_no_other(lab, has_shell):
+    lab.image_with("WORKDIR /app", "VOLUME /app", *["RUN rm /bin/sh"] * (not has_shell))
+    script = """
+        echo z > z; head -c 9000000 /dev/zero > a; echo up
+        while :; do echo >> a; usleep 500; done"""
+    handle = await lab.submit(lab.app(script, entrypoint="ash"), grace_period=0)
+    async with lab.runner.logs(handle, follow=True, streams="stdout") as lines:
+        await anext(lines)
     try:
-        assert set(await lab.pull(handle)) == {"a", "z", "new/z"}
-    except BackendUnavailableError as error:  # Podman's answer, which must not pass for whole
-        assert "stopped at a, which is being written" in str(error)
+        assert set(await lab.pull(handle)) == {"a", "z"}
+    except BackendUnavailableError as error:
+        assert not has_shell and "stopped at a, which is being written" in str(error)
+
+
+@needs_podman
+@pytest.mark.parametrize("has_shell", [True, False])
+async def test_a_large_file_is_listed_without_being_read(lab, monkeypatch, has_shell):
+    lab.image_with("WORKDIR /app", *["RUN rm /bin/sh"] * (not has_shell))
+    script = """
+        for folder in $ASYNCJOBX_OUTPUT_DIR/own new; do
+            mkdir $folder; truncate -s 40M $folder/large; echo small > $folder/small
+        done"""
+    status, _ = await lab.run(lab.app(script, entrypoint="ash"))
+    read, chunks = set(), archive.Member.chunks
+
+    def noted(member):
+        read.add(member.path)
+        return chunks(member)
+
+    monkeypatch.setattr(archive.Member, "chunks", noted)
+    folder = await lab.runner.pull(status.handle, lab.folder / "to", include=["small"])
+    assert [path.read_text() for path in folder.glob("*/*")] == ["small\n"] * 2
+    large = {path for path in read if path.endswith("large")}
+    assert large == (set() if has_shell else {"/asyncjobx/outputs/own/large"})
+
+
+@needs_podman
+async def test_names_that_are_globs_or_not_utf8_are_pulled_and_kept(lab):
+    (data := lab.folder / "data").mkdir()
+    script = r"""
+        echo one > $(printf 'caf\351'); echo two > $(printf 'caf\350'); echo mounted > in/data/x
+        echo beside > $(printf 'in/\351'); echo a > a; ln a $(printf 'hard\351')
+        echo glob > 'b[1]'; echo other > b1; echo own > $ASYNCJOBX_OUTPUT_DIR/'c[1]'"""
+    status, _ = await lab.run(lab.app(script, mounts=[BindMount(str(data), "/in/data")]))
+    expected = {"caf\udce9": "one\n", os.fsdecode(b"caf\xe8"): "two\n", "in/\udce9": "beside\n"}
+    expected |= {"a": "a\n", "hard\udce9": "a\n", "b[1]": "glob\n", "b1": "other\n"}
+    expected["c[1]"] = "own\n"
+    assert await lab.pull(status.handle) == expected
+    await lab.runner.delete(status.handle)
+    assert await lab.pull(status.handle) == expected
+    await lab.runner.delete(status.handle, outputs=True)
 
 
 def test_neither_a_mount_nor_the_system_is_fetched_from_the_root():

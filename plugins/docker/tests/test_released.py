@@ -25,7 +25,11 @@ APP = AppDef("old", [Role("w", "localhost/busybox:1", **ROLE)])
 async def test_it_is_read_retried_cancelled_and_deleted_with_its_files_kept(lab):
     daemon, runner, lab.id = Daemon(os.environ["DOCKER_HOST"]), lab.runner, "released"
     for call in json.loads(Path(__file__).with_name("released_app.json").read_text()):
-        await daemon.call("POST", call["path"], call["body"], **call["params"])
+        body, headers = json.dumps(call["body"]), {"Content-Type": "application/json"}
+        async with daemon.request(
+            "POST", call["path"], data=body, headers=headers, **call["params"]
+        ):
+            pass
     await daemon.close()
     lab.podman("start", *lab.containers())
 

@@ -22,7 +22,7 @@ anything = st.recursive(
     max_leaves=4,
 )
 RULES = state.Rules(
-    life="l",
+    uid="l",
     fingerprint="f",
     name="app",
     metadata={},
@@ -32,6 +32,7 @@ RULES = state.Rules(
     roles={"w": state.RoleRules(2, 0, RetryPolicy.APPLICATION)},
     replicas=[state.Replica("w", 0, "h0"), state.Replica("w", 1, "h1")],
 )
+TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)"
 LAUNCH = state.Step(0, 100.0, [0, 0])
 
 
@@ -94,10 +95,10 @@ def test_format_1_is_read_and_a_newer_one_spoils_only_its_app():
         '"roles":{"w":[2,0,"APPLICATION"]},"replicas":[["w",0,"h0"],["w",1,"h1"]]}}'
     )
     texts = {"a": text, "b": '{"format": 3}'}
-    apps = state.read_steps(
-        [{"Labels": {"asyncjobx.app": key, "asyncjobx.step": texts[key]}} for key in texts]
-    )
+    apps = state.read_steps({"asyncjobx.app": key, "asyncjobx.step": texts[key]} for key in texts)
     assert apps["a"] == (RULES, LAUNCH)
+    written = json.loads(state.step_text(RULES, LAUNCH, with_rules=True))
+    assert json.loads(text)["rules"].items() <= written["rules"].items()
     assert "newer release" in str(apps["b"])
 
 
@@ -128,17 +129,14 @@ def test_frames_survive_any_cut(texts, size):
     st.lists(
         st.binary()
         | st.builds(frame, st.binary(), st.binary(), st.integers(0, 4))
-        | st.builds(
-            frame, st.just(b"x"), st.from_regex(formats._TIME, fullmatch=True).map(str.encode)
-        )
-        | anything.map(lambda value: json.dumps(value).encode() + b"\n")
+        | st.builds(frame, st.just(b"x"), st.from_regex(TIME, fullmatch=True).map(str.encode))
     )
 )
 def test_streams_raise_only_our_errors(chunks):
-    for parser in formats.LogFrames(), formats.JsonLines():
-        with contextlib.suppress(AsyncJobXError):
-            for chunk in chunks:
-                assert isinstance(parser.feed(chunk), list)
+    frames = formats.LogFrames()
+    with contextlib.suppress(AsyncJobXError):
+        for chunk in chunks:
+            assert isinstance(frames.feed(chunk), list)
 
 
 @settings(fuzz, max_examples=500)
@@ -152,7 +150,7 @@ def test_damaged_replies_raise_only_our_errors(data, target):
     message = {"id": "x", "stream": "Step 1/2", "progressDetail": {"current": 1, "total": 0}}
     with contextlib.suppress(AsyncJobXError):
         ProgressReader("", no_progress).add(reply("progress", {**message, "errorDetail": {}}))
-        found = state.read_steps(reply("volumes", [{"Labels": labels}])).get("a")
+        found = state.read_steps(reply("volumes", [labels])).get("a")
         entries = reply("list", [listed(0, "exited", "Exited (1) now"), listed(1, "running", "Up")])
         containers = [
             state.with_details(c, reply("inspection", inspected(1, 1))) if c.ended else c

@@ -1,7 +1,6 @@
 """A call that is meant for one run never touches the next run of the same id."""
 
 import pytest
-from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.apps import store
 from asyncjobx_docker.options import DockerOptions
 from asyncjobx_docker.scheduler.scheduler import DockerScheduler
@@ -27,25 +26,27 @@ async def scheduler():
     ("method", "before"),
     [("cancel", "containers/json"), ("cancel", "volumes/create"), ("delete", "volumes/create")],
 )
-async def test_the_id_changes_hands_during_a_call(lab, scheduler, monkeypatch, method, before):
+async def test_the_id_changes_hands_during_a_call(lab, scheduler, intercept, method, before):
     handle = await lab.submit(lab.app("exec sleep 900"))
-    old, call, pending = await lab.runner.status(handle), Daemon.call, [before]
+    old, pending = await lab.runner.status(handle), [before]
 
-    async def overtaken(daemon, verb, path, body=None, **params):
-        if daemon is scheduler._daemon and path in pending:
+    async def overtaken(daemon, line, send):
+        if daemon is scheduler._daemon and line.split()[1] in pending:
             pending.clear()
             await lab.runner.delete(handle)
             await lab.submit(lab.app("exec sleep 901"))
-        return await call(daemon, verb, path, body, **params)
+        return await send()
 
-    monkeypatch.setattr(Daemon, "call", overtaken)
+    intercept(overtaken)
     await getattr(scheduler, method)(lab.id, old.uid)
     new = await lab.runner.status(handle)
     assert (pending, new.state, new.msg, new.uid != old.uid) == ([], AppState.RUNNING, "", True)
     assert (await scheduler.final_status(lab.id, old.uid)).state is AppState.CANCELLED
 
 
-async def test_a_deleted_run_shows_no_other_logs_and_its_trace_expires(lab, scheduler, monkeypatch):
+async def test_a_deleted_run_shows_no_other_logs_and_its_tombstone_expires(
+    lab, scheduler, monkeypatch
+):
     old, _ = await lab.run(lab.app("exit 3"))
     await lab.runner.delete(old.handle)
     new, _ = await lab.run(lab.app("echo new"))
@@ -55,8 +56,8 @@ async def test_a_deleted_run_shows_no_other_logs_and_its_trace_expires(lab, sche
     await scheduler.delete(lab.id, None)
     assert await lab.texts(new.handle) == ["new"]
 
-    trace = await scheduler.final_status(lab.id, old.uid)
-    assert (trace.state, trace.msg, trace.roles) == (old.state, old.msg, old.roles)
+    final = await scheduler.final_status(lab.id, old.uid)
+    assert (final.state, final.msg, final.roles) == (old.state, old.msg, old.roles)
     monkeypatch.setattr(store, "_TOMBSTONES_KEPT", 1)
     await scheduler.delete(lab.id, new.uid)
     assert await scheduler.final_status(lab.id, old.uid) is None

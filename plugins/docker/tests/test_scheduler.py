@@ -11,7 +11,6 @@ import subprocess
 import urllib.request
 
 import pytest
-from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.scheduler import logs
 from asyncjobx_docker.scheduler.scheduler import DockerScheduler
 
@@ -66,7 +65,7 @@ async def test_mounts_env_user_and_shared_memory(lab, monkeypatch):
     assert texts == ["read", "refused", "3", "77", "200", "shell cfg role"]
     assert (lab.folder / "out").read_text() == "written\n"
     await lab.runner.delete(status.handle)
-    # Only the user's own volume stays. A supervisor that saw the app wait may take a late turn.
+    # Only the user's own volume stays. A supervisor that saw the app wait may take its lock late.
     await lab.until(lambda: lab.traces() == [f"data-{lab.id}"])
 
 
@@ -138,7 +137,7 @@ async def test_a_missing_image_is_pulled(lab):
 
 async def test_an_outcome_outlasts_its_container_and_a_lost_one_is_no_success(lab):
     ended, _ = await lab.run(lab.app("echo a traceback > $TORCHELASTIC_ERROR_FILE; exit 3"))
-    assert ended.structured_error_msg == "a traceback\n"
+    assert ended.structured_error_msg == "a traceback"
     lab.podman("rm", *lab.containers())
     lab.id += "b"
     unseen = await lab.submit(lab.app("true"))
@@ -150,6 +149,12 @@ async def test_an_outcome_outlasts_its_container_and_a_lost_one_is_no_success(la
             assert {line.kind async for line in lines if isinstance(line, Notice)} == {"gap"}
         lost = await stranger.status(unseen)
     assert (lost.state, "outcome is lost" in lost.msg) == (AppState.FAILED, True)
+
+
+async def test_a_long_error_file_loses_only_its_middle(lab):
+    script = "{ echo first; seq 20000; echo last; } > $TORCHELASTIC_ERROR_FILE; exit 1"
+    status, _ = await lab.run(lab.app(script, env={"TORCHELASTIC_ERROR_FILE": "/tmp/own"}))
+    assert re.fullmatch(r"(?s)first\n.{1000,32000}\nlast", status.structured_error_msg)
 
 
 @pytest.mark.parametrize("most_followed", [256, 0])
@@ -186,21 +191,21 @@ async def test_the_daemons_events_tell_of_a_change(lab, monkeypatch):
     await lab.until(lambda: lab.id in heard)
 
 
-async def test_a_poll_of_many_apps_is_two_lists(lab, monkeypatch):
+async def test_a_poll_of_many_apps_is_two_lists(lab, intercept):
     async with Runner() as runner:
         handles = await asyncio.gather(
             *(runner.submit(lab.app("true"), "docker") for _ in range(5))
         )
         await asyncio.gather(*map(runner.wait, handles))
-    paths, call = [], Daemon.call
+    paths = []
 
-    async def counted(daemon, method, path, *arguments, **params):
-        paths.append(path)
-        return await call(daemon, method, path, *arguments, **params)
+    async def counted(daemon, line, send):
+        paths.append(line.removeprefix("GET "))
+        return await send()
 
     async with Runner(home=False) as reader:
         await reader.status(handles[0])
-        monkeypatch.setattr(Daemon, "call", counted)
+        intercept(counted)
         statuses = await asyncio.gather(*map(reader.status, handles))
     assert {status.state for status in statuses} == {AppState.SUCCEEDED}
     assert paths == ["volumes", "containers/json"]

@@ -13,12 +13,14 @@ from urllib.parse import quote
 
 import pytest
 from aiohttp import web
+from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.supervision.spawning import lock_path
 
 from asyncjobx import (
     AppDef,
     AppState,
     BackendRefusedError,
+    BackendUnavailableError,
     ConfigError,
     Role,
     Runner,
@@ -122,6 +124,16 @@ async def test_a_redirect_takes_no_login_to_another_address(tmp_path, monkeypatc
         with pytest.raises(BackendRefusedError, match="redirect"):
             await runner.submit(app, "docker", {"docker_host": f"tcp://{address}"})
     assert reached == []
+
+
+async def test_a_busy_daemon_is_given_the_time_that_it_asks_for():
+    async def busy(request):
+        return web.json_response({"message": "busy"}, status=503, headers={"Retry-After": "7"})
+
+    async with serving(busy) as address:
+        with pytest.raises(BackendUnavailableError, match="busy") as raised:
+            await Daemon(f"tcp://{address}").volumes("any")
+    assert raised.value.retry_after == 7
 
 
 async def test_a_handle_cannot_name_an_ssh_host():

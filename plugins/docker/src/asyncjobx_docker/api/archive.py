@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import io
 import json
+import math
 import posixpath
 import tarfile
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx import BackendUnavailableError
@@ -47,13 +49,17 @@ class Member:
 async def download(
     daemon: Daemon, container: str, path: str
 ) -> AsyncIterator[AsyncGenerator[Member, None]]:
-    """`path` and all below it; nothing if it does not exist. Links are not followed."""
+    """`path` and all below it; nothing if it does not exist. Links are not followed.
+
+    `/` is the container's export, which unlike its archive leaves out the mounts.
+    """
+    endpoint = "export" if path == "/" else "archive"
     async with contextlib.AsyncExitStack() as stack:
         try:
-            request = daemon.response("GET", f"containers/{container}/archive", path=path)
+            request = daemon.request("GET", f"containers/{container}/{endpoint}", path=path)
             response = await stack.enter_async_context(request)
         except NotFoundError:
-            await daemon.call("GET", f"containers/{container}/json")  # raises if that is gone
+            await daemon.inspect(container)  # raises if the container is what is missing
             response = None
         try:
             yield await stack.enter_async_context(contextlib.aclosing(_members(path, response)))
@@ -61,17 +67,27 @@ async def download(
             raise BackendUnavailableError(f"Docker's copy of {path} was cut short") from error
 
 
+async def read(daemon: Daemon, container: str, path: str, limit: float = math.inf) -> bytes:
+    """A regular file's content, until it has reached `limit`. Empty if there is no such file."""
+    content = bytearray()
+    async with download(daemon, container, path) as members:
+        if member := await anext(members, None):
+            async for data in member.chunks():
+                content += data
+                if len(content) >= limit:
+                    break
+    return bytes(content)
+
+
 async def upload(daemon: Daemon, container: str, folder: str, tar: AsyncIterator[bytes]) -> None:
-    headers = {"Content-Type": "application/x-tar"}
-    path = f"containers/{container}/archive"
-    async for _ in daemon.stream("PUT", path, data=tar, headers=headers, path=folder):
-        pass
+    async with daemon.client() as api:
+        await api.containers.container(container).put_archive(folder, tar)
 
 
 async def resolve(daemon: Daemon, container: str, path: str) -> str:
     """Where `path` leads, if it is a link."""
     with contextlib.suppress(NotFoundError):
-        async with daemon.response("HEAD", f"containers/{container}/archive", path=path) as reply:
+        async with daemon.request("HEAD", f"containers/{container}/archive", path=path) as reply:
             return str(_stat(reply).get("linkTarget") or path)
     return path
 
@@ -83,6 +99,10 @@ def header(name: str, **fields: Any) -> bytes:
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
 
 
+def entry(name: str, content: bytes) -> bytes:
+    return header(name, size=len(content)) + content + padding(len(content))
+
+
 def padding(size: int) -> bytes:
     return bytes(-size % tarfile.BLOCKSIZE)
 
@@ -91,23 +111,27 @@ async def in_one_piece(*parts: bytes) -> AsyncIterator[bytes]:
     yield b"".join([*parts, END])
 
 
+async def from_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while piece := await asyncio.to_thread(next, pieces, b""):
+        yield piece
+
+
 async def _members(
     root: str, response: aiohttp.ClientResponse | None
 ) -> AsyncGenerator[Member, None]:
-    if response is None:
+    if response is None or not (first := await _next_header(response.content)):
         return
-    stream, stat = response.content, _stat(response)
-    if not (first := await _next_header(stream)):
-        return
-    if stat["mode"] & _LINK_MODE and not first.issym():  # Podman sends what the link leads to
-        first.type = tarfile.SYMTYPE
+    stream = response.content
+    # An archive's first entry is `root`, which Podman names `/` if it is a mount point.
+    top, stat = ("", {}) if root == "/" else (first.name, _stat(response))
+    if stat.get("mode", 0) & _LINK_MODE and not first.issym():  # Podman follows the link
+        first.type, first.size = tarfile.SYMTYPE, 0
         first.linkname = posixpath.relpath(stat["linkTarget"], posixpath.dirname(root))
         yield Member(root, first, stream)
         return
 
     def absolute(name: str) -> str:
-        """The first entry is `root`, which Podman names `/` if it is a mount point."""
-        return posixpath.normpath(f"{root}/{posixpath.relpath(f'/{name}', f'/{first.name}')}")
+        return posixpath.normpath(posixpath.join(root, posixpath.relpath(f"/{name}", f"/{top}")))
 
     info: tarfile.TarInfo | None = first
     while info:

@@ -96,7 +96,7 @@ def _ask(helper: str, server: str) -> Credentials | None:
         answer = json.loads(reply.stdout)
         user, secret = answer["Username"], answer["Secret"]
     except (ValueError, TypeError, KeyError):
-        raise ConfigError(f"{program} answered with something that is no login") from None
+        raise ConfigError(f"{program} gave an answer that is not a login") from None
     if user == "<token>":
         return {"identitytoken": secret}
     return {"username": user, "password": secret} if user or secret else None

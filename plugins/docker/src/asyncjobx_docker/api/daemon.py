@@ -1,34 +1,51 @@
-"""The connection to one daemon. Only our own errors come out of it.
+"""The connection to one daemon. It raises only our own errors.
 
-aiodocker carries the requests. Its higher calls are passed over, as they turn a broken stream
-into a normal end, drop a log's stream markers and read build contexts on the event loop.
+Containers, volumes, networks and images go through aiodocker's public API. The rest uses `request`,
+on the aiohttp session that we hand to aiodocker, since aiodocker has no call that can do it:
+
+- Logs: it decodes them to text, and drops the daemon's error frames.
+- Archives: it reads a download into memory whole, and has no HEAD, export, changes or import.
+- Events: it hides a subscription's errors in a task of its own.
+- Builds, pulls and pushes: it reads a build's files on the event loop and sends it no logins, and
+  takes the first part of a name such as `team/image` for the registry of a login.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import importlib
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import (
+    HttpUnavailableError,
+    SharedConnection,
+    http_error,
+    http_errors,
+    parse_json,
+    proxy_for,
+    text_at,
+)
 from asyncjobx_docker.api.endpoint import tls_context
-from asyncjobx_docker.api.formats import JsonLines, reading
+from asyncjobx_docker.api.formats import reading
 
 if TYPE_CHECKING:
-    import aiodocker
     import aiohttp
+    from aiodocker import Docker
+
+T = TypeVar("T")
 
 _CALLS_AT_ONCE = 16
 _CALL_TIMEOUT = 90
 _CONNECT_TIMEOUT = 20
-_TRY_AGAIN = (408, 429, 502, 503, 504, 900)  # 900 is aiodocker's "cannot connect"
-_REDIRECTS = (301, 302, 303, 307, 308)
 _CLOCK_TOLERANCE = 5  # seconds: the Date header is rounded, and takes time to arrive
+_LISTED_FIELDS = ("Id", "ImageID", "Labels", "State", "Status", "Ports")
 
 
 class NotFoundError(BackendRefusedError):
@@ -36,173 +53,175 @@ class NotFoundError(BackendRefusedError):
 
 
 class Daemon:
-    """Calls share a small pool; each stream has its own connection, and so never delays one.
-
-    `trusted` is false for a daemon that only a handle names; see `tls_context`.
-    """
+    """`trusted` is false for a daemon that only a handle names; see `tls_context`."""
 
     def __init__(self, host: str, *, trusted: bool = True) -> None:
         self.host = host
         self.trusted = trusted
-        self._clients: dict[bool, aiodocker.Docker] = {}
-        self._connecting = asyncio.Lock()
-        self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self.importing = anyio.Lock()
+        self._connection = SharedConnection(self._connect)
+        self._calls = anyio.Semaphore(_CALLS_AT_ONCE)
         self._clock_offset = 0.0
 
     def now(self) -> float:
         """The time on the daemon's machine, which all its clients can agree on."""
         return time.time() + self._clock_offset
 
-    async def call(self, method: str, path: str, body: object = None, **params: Any) -> Any:
-        """The JSON reply, or None if it is empty."""
-        data = None if body is None else json.dumps(body).encode()
-        async with self._calls:
-            try:
-                async with asyncio.timeout(_CALL_TIMEOUT):
-                    async with self._request(False, method, path, params, data, {}) as response:
-                        self._set_clock(response.headers.get("Date"))
-                        content = await response.read()
-            except TimeoutError:
-                raise BackendUnavailableError(f"{self.host} did not answer in time") from None
-        with reading(path):
-            return json.loads(content.decode(errors="replace")) if content.strip() else None
+    async def containers(self, label: str) -> list[dict[str, Any]]:
+        filters = json.dumps({"label": [label]})
+        found = await self.call(lambda api: api.containers.list(all=True, filters=filters))
+        return [{key: entry[key] for key in _LISTED_FIELDS if key in entry} for entry in found]
 
-    async def find(self, path: str) -> Any:
-        """What `path` names, or None."""
+    async def inspect(self, container: str) -> Any:
+        return await self.call(lambda api: api.containers.container(container).show())
+
+    async def create_container(self, body: dict[str, Any], name: str | None = None) -> str:
+        return str((await self.call(lambda api: api.containers.create(body, name=name))).id)
+
+    async def remove_container(self, container: str) -> None:
+        await self._remove(lambda api: api.containers.container(container), force=True, v=True)
+
+    async def volumes(self, label: str) -> dict[str, dict[str, str]]:
+        """Their labels, by name. Of several labels, Docker would match all and Podman any."""
+        reply = await self.call(lambda api: api.volumes.list(filters={"label": [label]}))
+        with reading("the list of volumes"):
+            return {volume["Name"]: volume["Labels"] or {} for volume in reply["Volumes"] or ()}
+
+    async def volume(self, name: str) -> dict[str, str] | None:
+        """Its labels, or None if it does not exist."""
+        found = await self.find(lambda api: _volume(api, name).show())
+        with reading(name):
+            return None if found is None else found.get("Labels") or {}
+
+    async def create_volume(self, name: str, labels: dict[str, str]) -> None:
+        await self.call(lambda api: api.volumes.create({"Name": name, "Labels": labels}))
+
+    async def remove_volume(self, name: str) -> None:
+        await self._remove(lambda api: _volume(api, name))
+
+    async def network(self, name: str) -> Any:
+        return await self.find(lambda api: _network(api, name).show())
+
+    async def remove_network(self, name: str) -> None:
+        await self._remove(lambda api: _network(api, name))
+
+    async def image(self, name: str) -> Any:
+        return await self.find(lambda api: api.images.inspect(name))
+
+    async def call(self, call: Callable[[Any], Awaitable[T]]) -> T:
+        """A short call, given aiodocker's client. Only a few run at once, each with a timeout."""
+        async with self._calls:
+            with anyio.move_on_after(_CALL_TIMEOUT):
+                async with self.client() as api:
+                    return await call(api)
+        raise BackendUnavailableError(f"{self.host} did not answer in time")
+
+    async def find(self, call: Callable[[Any], Awaitable[T]]) -> T | None:
         with contextlib.suppress(NotFoundError):
-            return await self.call("GET", path)
+            return await self.call(call)
         return None
 
-    async def remove(self, path: str, **params: Any) -> None:
-        try:
-            await self.call("DELETE", path, **params)
-        except NotFoundError:
-            pass
-        except BackendRefusedError:
-            # Losing a race with another remover is told in many ways.
-            if await self.find(f"{path}/json" if path.startswith("containers/") else path):
-                raise
+    @contextlib.asynccontextmanager
+    async def client(self) -> AsyncIterator[Any]:
+        """aiodocker's client, for a call that may take any time."""
+        api = await self._connection.get()
+        with self._errors():
+            yield api
 
-    async def stream(
-        self,
-        method: str,
-        path: str,
-        /,
-        *,
-        data: AsyncIterator[bytes] | None = None,
-        headers: Mapping[str, str] | None = None,
-        **params: Any,
-    ) -> AsyncGenerator[bytes, None]:
-        """The reply as it arrives. One that is cut short raises `BackendUnavailableError`."""
-        async with self._request(True, method, path, params, data, headers or {}) as response:
-            while chunk := await response.content.read(1 << 16):
-                yield chunk
-
-    def response(
-        self, method: str, path: str, /, **params: Any
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """A stream, for a reader that needs its headers too."""
-        return self._request(True, method, path, params, None, {})
+    @contextlib.asynccontextmanager
+    async def request(
+        self, method: str, path: str, /, *, data: Any = None, headers: Any = None, **params: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A streamed reply. One that is cut short raises `BackendUnavailableError`."""
+        query = {key: v if isinstance(v, str) else json.dumps(v) for key, v in params.items()}
+        headers = {"Connection": "close", **(headers or {})}
+        async with self.client() as api:
+            url = f"{api.docker_host}/{api.api_version}/{path}"
+            sent = api.session.request(method, url, params=query, data=data, headers=headers)
+            async with sent as response:
+                yield response
 
     async def objects(
         self, method: str, path: str, **more: Any
-    ) -> AsyncGenerator[list[dict[str, Any]], None]:
-        """A stream of JSON objects, in batches."""
-        lines = JsonLines()
-        async with contextlib.aclosing(self.stream(method, path, **more)) as chunks:
-            async for chunk in chunks:
-                yield lines.feed(chunk)
-        yield lines.feed(b"\n")
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """A stream of JSON objects, one a line."""
+        async with self.request(method, path, **more) as response:
+            async for line in response.content:
+                if line.strip():
+                    yield {**json.loads(line.decode(errors="replace"))}
 
     async def close(self) -> None:
-        while self._clients:
-            _, client = self._clients.popitem()
-            await client.close()
-            await client.session.close()
+        if api := await self._connection.release():
+            await api.session.close()
 
-    @contextlib.asynccontextmanager
-    async def _request(
-        self,
-        streaming: bool,
-        method: str,
-        path: str,
-        params: dict[str, Any],
-        data: object,
-        headers: Mapping[str, str],
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        client = self._clients.get(streaming) or await self._connect(streaming)
-        params = {key: value for key, value in params.items() if value is not None}
-        with self._translated(method):
-            query = client._query(path, method, params=params, data=data, headers=headers)
-            async with query as response:
-                try:
-                    yield response
-                finally:
-                    response.release()
+    async def _remove(self, select: Callable[[Docker], Any], **params: Any) -> None:
+        try:
+            await self.find(lambda api: select(api).delete(**params))
+        except BackendRefusedError:
+            # The loser of a race to remove it gets one of many errors.
+            if await self.find(lambda api: select(api).show()):
+                raise
 
-    async def _connect(self, streaming: bool) -> aiodocker.Docker:
-        async with self._connecting:
-            if streaming in self._clients:
-                return self._clients[streaming]
-            await asyncio.to_thread(importlib.import_module, "aiodocker")
-            import aiodocker
-            import aiohttp
-
-            scheme, _, address = self.host.partition("://")
-            connector: aiohttp.BaseConnector
-            if scheme == "unix":
-                url = "http://docker"
-                connector = aiohttp.UnixConnector(address, limit=0, force_close=streaming)
-            else:
-                tls = await asyncio.to_thread(tls_context, self.host, self.trusted)
-                url = f"{'https' if tls else 'http'}://{address}"
-                connector = aiohttp.TCPConnector(ssl=tls or True, limit=0, force_close=streaming)
-            timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT)
-            session = aiohttp.ClientSession(connector=connector, middlewares=[self._no_redirect])
-            self._clients[streaming] = aiodocker.Docker(url, connector, session, timeout)
-            return self._clients[streaming]
-
-    async def _no_redirect(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        """A redirect would take the certificate, logins and secrets to another address."""
-        response = await send(request)
-        if response.status in _REDIRECTS:
-            response.close()
-            raise BackendRefusedError(
-                f"{self.host} answered with a redirect, which is not followed"
-            )
-        return response
-
-    @contextlib.contextmanager
-    def _translated(self, method: str) -> Iterator[None]:
+    async def _connect(self) -> Docker:
+        await anyio.to_thread.run_sync(importlib.import_module, "aiodocker")  # a slow import
         import aiodocker
         import aiohttp
 
+        scheme, _, address = self.host.partition("://")
+        connector: aiohttp.BaseConnector
+        if scheme == "unix":
+            url, proxy, connector = "http://docker", None, aiohttp.UnixConnector(address, limit=0)
+        else:
+            tls = await anyio.to_thread.run_sync(tls_context, self.host, self.trusted)
+            url = f"{'https' if tls else 'http'}://{address}"
+            proxy, connector = proxy_for(url), aiohttp.TCPConnector(ssl=tls or True, limit=0)
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT)
+        session = aiohttp.ClientSession(
+            connector=connector, timeout=timeout, proxy=proxy, middlewares=[self._send]
+        )
         try:
-            with reading("a reply"):
-                yield
-        except aiodocker.DockerError as error:
-            message = str(error.message).strip()
-            if error.status == 900:
-                raise self._unreachable(error.__context__ or error) from error
-            if error.status == 404:
-                raise NotFoundError(message) from error
-            # The daemon answers 500 to much that it will never accept, but a read may work later.
-            if error.status in _TRY_AGAIN or (error.status == 500 and method == "GET"):
-                raise BackendUnavailableError(f"Docker failed: {message}") from error
-            raise BackendRefusedError(message) from error
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise self._unreachable(error) from error
+            with self._errors():
+                api = aiodocker.Docker(url, connector, session, timeout)
+                await api.version()  # also sets `api_version`
+        except BaseException:
+            await session.close()
+            raise
+        return api
 
-    def _unreachable(self, error: BaseException) -> Exception:
-        cause = getattr(error, "os_error", error)
-        if isinstance(cause, PermissionError):
-            return BackendRefusedError(f"this user may not use the Docker daemon at {self.host}")
-        text = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
-        if not self.trusted and not self.host.startswith("unix:"):
-            text += "; if it wants your client certificate, name it in $DOCKER_HOST or docker_host"
-        return BackendUnavailableError(f"cannot reach the Docker daemon at {self.host}: {text}")
+    async def _send(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Raises every failure before aiodocker sees it, as its errors lose the headers."""
+        with self._errors():
+            response = await send(request)
+        self._set_clock(response.headers.get("Date"))
+        if (status := response.status) < 300 or status == 304:
+            return response
+        async with response:
+            if status < 400:  # it would take the certificate, logins and secrets elsewhere
+                raise BackendRefusedError(f"{self.host} sent a redirect, which is not followed")
+            text = await response.text(errors="replace")
+        message = (text_at(parse_json(text), "message") or text).strip()
+        if status == 404:
+            raise NotFoundError(message)
+        # The daemon answers 500 to much that it will never accept, but a read may work later.
+        if status == 501 or (status == 500 and request.method != "GET"):
+            raise BackendRefusedError(message)
+        raise http_error(message, status, response.headers)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            with reading("a reply"), http_errors(f"the Docker daemon at {self.host}"):
+                yield
+        except HttpUnavailableError as error:
+            if isinstance(getattr(error.__cause__, "os_error", None), PermissionError):
+                message = f"this user may not use the Docker daemon at {self.host}"
+                raise BackendRefusedError(message) from error
+            if error.status or self.trusted or self.host.startswith("unix:"):
+                raise
+            hint = "if it wants your client certificate, name it in $DOCKER_HOST or docker_host"
+            raise BackendUnavailableError(f"{error}; {hint}") from error
 
     def _set_clock(self, date: str | None) -> None:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -210,3 +229,15 @@ class Daemon:
             # A reply that was slow to be read looks like a clock that is behind.
             if abs(offset - self._clock_offset) > _CLOCK_TOLERANCE:
                 self._clock_offset = offset if abs(offset) > _CLOCK_TOLERANCE else 0.0
+
+
+def _volume(api: Any, name: str) -> Any:
+    from aiodocker.volumes import DockerVolume
+
+    return DockerVolume(api, name)  # type: ignore[no-untyped-call]
+
+
+def _network(api: Any, name: str) -> Any:
+    from aiodocker.networks import DockerNetwork
+
+    return DockerNetwork(api, name)  # type: ignore[no-untyped-call]

@@ -6,13 +6,12 @@ import contextlib
 import hashlib
 import json
 import os
+import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncjobx import ConfigError
-
-if TYPE_CHECKING:
-    import ssl
+from asyncjobx.plugins import dict_at
 
 DEFAULT_HOST = "unix:///var/run/docker.sock"
 
@@ -65,8 +64,6 @@ def tls_context(host: str, trusted: bool) -> ssl.SSLContext | None:
 
     The environment's client certificate is shown only to a `trusted` host.
     """
-    import ssl
-
     folder, verify = None, True
     for meta in sorted(config_folder().glob("contexts/meta/*/meta.json")):
         endpoint = _endpoint(meta)
@@ -104,10 +101,7 @@ def _context_host() -> str | None:
 
 
 def _endpoint(meta: Path) -> dict[str, Any]:
-    try:
-        return dict(read_json(meta)["Endpoints"]["docker"])
-    except (KeyError, TypeError, ValueError):
-        return {}
+    return dict_at(read_json(meta), "Endpoints", "docker")
 
 
 def _socket() -> str:

@@ -9,7 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Any
 
 from asyncjobx import BackendRefusedError, ConfigError
-from asyncjobx.plugins import Progress
+from asyncjobx.plugins import Progress, text_at
+from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.credentials import auth_header, build_header
 from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.api.formats import reading
@@ -20,6 +21,7 @@ REPOSITORY = re.compile(rf"(?:{_HOST}/)?{_PART}(?:/{_PART})*")
 REFERENCE = re.compile(rf"{REPOSITORY.pattern}(?::\w[\w.-]*)?(?:@\w+:[0-9a-f]+)?", re.ASCII)
 _STEP = re.compile(r"step (\d{1,9})/(\d{1,9})", re.IGNORECASE)
 _LINES_KEPT = 40
+_TAR = {"Content-Type": "application/x-tar"}
 
 
 def no_progress(what: str, done: int, total: int | None) -> None:
@@ -38,7 +40,7 @@ class ProgressReader:
 
     def add(self, message: dict[str, Any]) -> None:
         with reading("progress"):
-            if error := message.get("error") or (message.get("errorDetail") or {}).get("message"):
+            if error := message.get("error") or text_at(message, "errorDetail", "message"):
                 raise BackendRefusedError("\n".join([error.strip(), *self._output]))
             detail = message.get("progressDetail") or {}
             if total := int(detail.get("total") or 0):
@@ -50,12 +52,11 @@ class ProgressReader:
                 if step := _STEP.match(text):
                     self._report(int(step[1]) - 1, int(step[2]))
 
-    async def follow(self, stream: AsyncGenerator[list[dict[str, Any]], None]) -> None:
+    async def follow(self, stream: AsyncGenerator[dict[str, Any], None]) -> None:
         self._report(0, None)
-        async with contextlib.aclosing(stream) as batches:
-            async for batch in batches:
-                for message in batch:
-                    self.add(message)
+        async with contextlib.aclosing(stream) as messages:
+            async for message in messages:
+                self.add(message)
         total = self._units[1] or 1
         self._report(total, total)
 
@@ -64,13 +65,9 @@ class ProgressReader:
         self._progress(self._what, done, total)
 
 
-async def has_image(daemon: Daemon, image: str) -> bool:
-    return bool(await daemon.find(f"images/{image}/json"))
-
-
 async def pull(daemon: Daemon, image: str, policy: str, progress: Progress = no_progress) -> None:
     """Have `image` on the daemon, or raise."""
-    present = await has_image(daemon, image)
+    present = await daemon.image(image)
     if present and policy != "always":
         return
     if policy == "never":
@@ -95,12 +92,12 @@ async def build(
     progress: Progress,
     **params: Any,
 ) -> None:
-    headers = {"Content-Type": "application/x-tar", **await build_header(bases)}
+    headers = _TAR | await build_header(bases)
     stream = daemon.objects(
         "POST", "build", data=context, headers=headers, t=image, rm=True, forcerm=True, **params
     )
     await ProgressReader(f"building {image}", progress).follow(stream)
-    if not await has_image(daemon, image):
+    if not await daemon.image(image):
         raise BackendRefusedError("the build ended without making an image")
 
 
@@ -109,3 +106,11 @@ async def push(daemon: Daemon, image: str, progress: Progress) -> None:
     headers = await auth_header(image)
     stream = daemon.objects("POST", f"images/{repository}/push", headers=headers, tag=tag)
     await ProgressReader(f"pushing {image}", progress).follow(stream)
+
+
+async def import_empty(daemon: Daemon, image: str) -> None:
+    async with daemon.importing:
+        if not await daemon.image(image):
+            params = {"fromSrc": "-", "repo": image, "data": archive.in_one_piece()}
+            stream = daemon.objects("POST", "images/create", headers=_TAR, **params)
+            await ProgressReader("", no_progress).follow(stream)

@@ -1,4 +1,4 @@
-"""What an app's containers mean: its status, and the step that comes next. Does no I/O."""
+"""Turns an app's containers into its status and, by `asyncjobx.gang`, its next step. No I/O."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus, RetryPolicy, RoleStatus
+from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
+from asyncjobx.gang import End, Gang, Restart, RoleRules
 from asyncjobx.plugins import describe_exit
 from asyncjobx.specs import NONE
 from asyncjobx_docker.apps.state import App, Container, Step, container_name
@@ -23,28 +24,33 @@ def next_step(app: App, now: float) -> Step | None:
         return None
     rules, containers = app.rules, []
     for replica, container in zip(rules.replicas, app.current(), strict=True):
-        if container is None:
+        if container is None:  # it may have been running, and its peers would wait for ever
             lost = "its container was removed, and its outcome is lost"
             return verdict(app, AppState.FAILED, describe_exit(*replica[:2], None, lost), now)
         containers.append(container)
+    # A gang numbers its replicas role by role, and an edited request may have another order.
+    counts = Counter(container.role for container in containers)
+    containers.sort(key=lambda container: list(counts).index(container.role))
+    roles = [RoleRules(count, *rules.roles[name]) for name, count in counts.items()]
+    gang = Gang(roles, rules.time_limit, [app.step.spent.get(name, 0) for name in counts])
 
-    overdue = bool(rules.time_limit and now >= rules.time + rules.time_limit)
-    left = Counter(container.role for container in containers)
-    failed = [container for container in containers if container.ended and container.exit_code != 0]
-    # The earliest failure comes first: the others may follow from it.
-    for container in sorted(failed, key=lambda container: container.end_time):
-        role = rules.roles[container.role]
-        if not overdue and app.step.spent.get(container.role, 0) < role.max_retries:
-            return _restart(app, container, now)
-        left[container.role] -= 1
-        if left[container.role] < role.min_replicas:
-            step = verdict(app, AppState.FAILED, _failure(container), container.end_time or now)
-            return replace(step, error=container.error)
-    if all(container.ended for container in containers):
-        end = max(container.end_time for container in containers) or now
-        return verdict(app, AppState.SUCCEEDED, "; ".join(map(_failure, failed[:3])), end)
-    if overdue:
-        return verdict(app, AppState.FAILED, f"the time limit of {rules.time_limit:g} s is up", now)
+    ended = sorted((c.end_time, index, c) for index, c in enumerate(containers) if c.ended)
+    for _, index, container in ended:
+        if container.exit_code == 0:
+            gang.succeeded(index)
+        elif isinstance(step := gang.failed(index, now - rules.time), Restart):
+            return _restart(app, container, {containers[i] for i in step.replicas}, now)
+    gang.time_passed(now - rules.time)
+    match gang.end:
+        case End(state="SUCCEEDED"):
+            dropped = [_failure(c) for _, _, c in ended if c.exit_code != 0]
+            return verdict(app, AppState.SUCCEEDED, "; ".join(dropped[:3]), ended[-1][0] or now)
+        case End(failed=int(index)):
+            failed = containers[index]
+            failure = verdict(app, AppState.FAILED, _failure(failed), failed.end_time or now)
+            return replace(failure, error=failed.error)
+        case End(cause=cause):
+            return verdict(app, AppState.FAILED, cause, now)
     return None
 
 
@@ -54,22 +60,12 @@ def verdict(app: App, state: AppState, msg: str, time: float) -> Step:
     return replace(app.step, number=number, time=time, verdict=state, msg=msg, exits=exits)
 
 
-def _restart(app: App, failed: Container, now: float) -> Step:
-    step, policy = app.step, app.rules.roles[failed.role].policy
-
-    def restarts(role: str, replica: int) -> bool:
-        same_role = role == failed.role
-        return {
-            RetryPolicy.APPLICATION: True,
-            RetryPolicy.ROLE: same_role,
-            RetryPolicy.REPLICA: same_role and replica == failed.replica,
-        }[policy]
-
-    pairs = zip(app.rules.replicas, step.attempts, strict=True)
+def _restart(app: App, failed: Container, restarted: set[Container], now: float) -> Step:
+    step = app.step
     return Step(
         number=step.number + 1,
         time=now,
-        attempts=[attempt + restarts(replica.role, replica.id) for replica, attempt in pairs],
+        attempts=[n + (c in restarted) for c, n in zip(app.current(), step.attempts, strict=True)],
         spent={**step.spent, failed.role: step.spent.get(failed.role, 0) + 1},
         msg=RESTARTED + _failure(failed),
     )
@@ -91,7 +87,7 @@ def status(app: App) -> AppStatus:
         roles[replica.role].append(
             ReplicaStatus(
                 replica.id,
-                _replica_state(step, index, container),
+                _replica_state(step, index, container, code),
                 replica.role,
                 replica.hostname,
                 exit_code=code,
@@ -119,18 +115,19 @@ def status(app: App) -> AppStatus:
         submit_time=submitted,
         start_time=submitted if started else None,
         end_time=datetime.fromtimestamp(max(step.time, rules.time), UTC) if app.has_ended else None,
-        uid=rules.life,
+        uid=rules.uid,
         native_id=container_name(rules.replicas[0].hostname, step.attempts[0]),
         output_dir=rules.output_dir,
     )
 
 
-def _replica_state(step: Step, index: int, container: Container | None) -> AppState:
+def _replica_state(
+    step: Step, index: int, container: Container | None, code: int | None
+) -> AppState:
     if container and not container.ended:
         return AppState.PENDING if container.waiting else AppState.RUNNING
     if step.verdict is not None and index not in step.exits:
         return AppState.CANCELLED
     if container is None and index not in step.exits:
         return AppState.UNKNOWN
-    code = step.exits.get(index, container.exit_code if container else None)
     return AppState.SUCCEEDED if code == 0 else AppState.FAILED

@@ -1,18 +1,20 @@
-"""An app as the daemon holds it, and the reading of the replies that tell it. Does no I/O.
+"""An app's record, and the parsing of the daemon's replies about it. Does no I/O.
 
 A container's labels never change, so what happens to an app is a chain of steps, each in the
-labels of an empty volume. The daemon keeps the first volume of a name: of several processes that
-write the next step, one wins. Step 0 also holds the rules, and with it the app exists.
+labels of an empty volume. The daemon keeps the first volume of a name, so when several processes
+write the next step, one wins. Step 0 also holds the rules; the app exists once it is written.
 """
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError, RetryPolicy
+from asyncjobx.plugins import short_name
 from asyncjobx_docker.api.formats import parse_time, reading
 
 APP_LABEL = "asyncjobx.app"
@@ -42,9 +44,9 @@ class RoleRules(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    """What was settled at the submit. `life` is the run's uid."""
+    """What was fixed at the submit."""
 
-    life: str
+    uid: str
     fingerprint: str
     name: str
     metadata: dict[str, str]
@@ -70,7 +72,7 @@ class Step:
     time: float
     attempts: list[int]
     spent: dict[str, int] = field(default_factory=dict)
-    """Retries used, by budget."""
+    """The retries that each role has used."""
     verdict: AppState | None = None
     msg: str = ""
     exits: dict[int, int | None] = field(default_factory=dict)
@@ -147,18 +149,18 @@ def step_labels(app_id: str, rules: Rules, step: Step) -> dict[str, str]:
 
 def step_text(rules: Rules, step: Step, *, with_rules: bool) -> str:
     # A supervisor that knows only format 1 would restart an app without its secrets.
-    content = {"format": 2 if rules.has_secrets else 1, "life": rules.life, "step": asdict(step)}
+    content = {"format": 2 if rules.has_secrets else 1, "life": rules.uid, "step": asdict(step)}
     if with_rules:
-        content["rules"] = asdict(rules)
+        fields = asdict(rules)
+        content["rules"] = {"life": fields.pop("uid"), **fields}  # the uid's name in the format
     return json.dumps(content, separators=(",", ":"))
 
 
-def read_steps(volumes: Any) -> dict[str, tuple[Rules, Step] | AsyncJobXError]:
-    """Each app's rules and latest step, from a list of volumes."""
+def read_steps(volumes: Iterable[Any]) -> dict[str, tuple[Rules, Step] | AsyncJobXError]:
+    """Each app's rules and latest step, from the labels of volumes."""
     texts: dict[str, list[str]] = {}
     with reading("the list of volumes"):
-        for volume in volumes or ():
-            labels = volume["Labels"] or {}
+        for labels in volumes:
             if APP_LABEL in labels and _STEP_LABEL in labels:
                 texts.setdefault(str(labels[APP_LABEL]), []).append(labels[_STEP_LABEL])
     apps: dict[str, tuple[Rules, Step] | AsyncJobXError] = {}
@@ -190,7 +192,7 @@ def latest_step(texts: list[str]) -> tuple[Rules, Step] | None:
 
 def _rules(data: dict[str, Any]) -> Rules:
     return Rules(
-        life=str(data["life"]),
+        uid=str(data["life"]),
         fingerprint=str(data["fingerprint"]),
         name=str(data["name"]),
         metadata=dict(data["metadata"]),
@@ -212,7 +214,7 @@ def _step(data: dict[str, Any]) -> Step:
         number=int(data["number"]),
         time=_time(data["time"]),
         attempts=[int(attempt) for attempt in data["attempts"]],
-        spent={budget: int(count) for budget, count in data["spent"].items()},
+        spent={role: int(count) for role, count in data["spent"].items()},
         verdict=None if data["verdict"] is None else AppState(data["verdict"]),
         msg=str(data["msg"]),
         error=str(data["error"]),
@@ -227,7 +229,7 @@ def _time(value: Any) -> float:
 
 
 def read_containers(reply: Any) -> list[Container]:
-    """Those that we made: others can have our labels too, from an image or by hand."""
+    """The containers that we made. Others can have some of our labels, as from their image."""
     with reading("the list of containers"):
         return [_container(entry) for entry in reply if _is_ours(entry["Labels"] or {})]
 
@@ -281,6 +283,10 @@ def environment(inspection: Any) -> dict[str, str]:
 
 def container_name(hostname: str, attempt: int) -> str:
     return f"{hostname}.{attempt}"
+
+
+def network_name(app_id: str) -> str:
+    return short_name(f"asyncjobx/{app_id}")
 
 
 def was_started(inspection: Any) -> bool:

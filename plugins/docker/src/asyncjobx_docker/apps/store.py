@@ -8,14 +8,15 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
-from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx import AsyncJobXError, BackendError, BackendRefusedError, BackendUnavailableError
+from asyncjobx.gang import ERROR_FILE_ENV, MAX_ERROR_BYTES, shorten_error
+from asyncjobx.plugins import text_at
+from asyncjobx_docker.api import archive
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.api.tasks import all_of
 from asyncjobx_docker.apps import state
-from asyncjobx_docker.apps.error_file import read_error_file
 from asyncjobx_docker.apps.state import APP_LABEL, UID_LABEL, App, Container, Rules, Step
-from asyncjobx_docker.scheduler.request import network_name
 
 _SUBMISSION_LABEL = "asyncjobx.submission"
 _OWNER_LABEL = "asyncjobx.submission-of"
@@ -23,7 +24,7 @@ _TOMBSTONE_LABEL = "asyncjobx.trace"
 _DELETED_LABEL = "asyncjobx.deleted"
 _TOMBSTONE_LIFETIME = 3600  # seconds
 _TOMBSTONES_KEPT = 300  # Podman has 2,048 locks for all its volumes and containers
-_EXPIRY_INTERVAL = 10  # seconds, so that a burst of deletes does not list the traces each time
+_EXPIRY_INTERVAL = 10  # seconds, so that a burst of deletes lists the tombstones only once
 _LISTED_APART = 3  # up to this many apps are asked for by name; for more, all are listed
 _INSPECTIONS_KEPT = 10_000
 _REPLAY = 2  # seconds of past events, to cover the time that subscribing takes
@@ -32,7 +33,7 @@ _CHANGES = ("start", "die", "died", "cleanup", "destroy", "remove")  # with Podm
 
 class Store:
     def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+        self.daemon = daemon
         self._inspected: dict[str, Container] = {}
         self._next_expiry = 0.0
 
@@ -48,102 +49,91 @@ class Store:
         app = (await self._read(app_id, {app_id})).get(app_id)
         if isinstance(app, AsyncJobXError):
             raise app
-        return app if app and uid in (None, app.rules.life) else None
+        return app if app and uid in (None, app.rules.uid) else None
 
     async def current_uid(self, app_id: str) -> str | None:
-        first = await self._daemon.find(f"volumes/{_volume(app_id, 'launch')}")
+        first = await self.daemon.volume(_volume(app_id, "launch"))
         found = state.read_steps([first] if first else []).get(app_id)
-        return found[0].life if isinstance(found, tuple) else None
+        return found[0].uid if isinstance(found, tuple) else None
 
     async def containers(self, app_id: str | None) -> list[Container]:
-        reply = await self._daemon.call("GET", "containers/json", all=True, filters=_of(app_id))
-        return state.read_containers(reply)
+        return state.read_containers(await self.daemon.containers(_filter(app_id)))
 
     async def changes(self) -> AsyncGenerator[set[str], None]:
         """The ids of apps, as their containers start and end."""
-        since, filters = int(self._daemon.now()) - _REPLAY, {"type": ["container"]}
-        events = self._daemon.objects("GET", "events", since=since, filters=filters)
-        async with contextlib.aclosing(events) as batches:
-            async for batch in batches:
-                with reading("an event"):
-                    changed = [e["Actor"]["Attributes"] for e in batch if e["Action"] in _CHANGES]
-                    app_ids = {labels[APP_LABEL] for labels in changed if APP_LABEL in labels}
-                if app_ids:
-                    yield app_ids
+        since, filters = int(self.daemon.now()) - _REPLAY, {"type": ["container"]}
+        events = self.daemon.objects("GET", "events", since=since, filters=filters)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                app_id = text_at(event, "Actor", "Attributes", APP_LABEL)
+                if app_id and event.get("Action") in _CHANGES:
+                    yield {app_id}
 
     async def begin(self, app_id: str, rules: Rules, submission: Mapping[str, Any]) -> None:
         """Make the app exist. The submission is large, and so is kept out of the lists."""
-        labels = {_SUBMISSION_LABEL: json.dumps(submission)}
-        await self._create(
-            _volume(app_id, f"submission-{rules.life}"), {**labels, _OWNER_LABEL: app_id}
-        )
+        labels = {_SUBMISSION_LABEL: json.dumps(submission), _OWNER_LABEL: app_id}
+        await self._create(_volume(app_id, f"submission-{rules.uid}"), labels)
         first = Step(0, rules.time, [0] * len(rules.replicas))
         labels = state.step_labels(app_id, rules, first)
         if await self._create(_volume(app_id, "launch"), labels) != labels:
             raise BackendUnavailableError(f"another process submitted {app_id} meanwhile")
 
     async def submission(self, app: App) -> dict[str, Any]:
-        name = _volume(app.id, f"submission-{app.rules.life}")
-        volume = await self._daemon.call("GET", f"volumes/{name}")
+        name = _volume(app.id, f"submission-{app.rules.uid}")
+        if not (labels := await self.daemon.volume(name)):
+            raise NotFoundError(f"no such volume: {name}")
         with reading(name):
-            return dict(json.loads(volume["Labels"][_SUBMISSION_LABEL]))
+            return dict(json.loads(labels[_SUBMISSION_LABEL]))
 
     async def write(self, app: App, step: Step) -> App | None:
-        """Offer the next step. Returns the app after the step that won; None if it was deleted."""
-        name = _volume(app.id, f"step-{app.rules.life}-{step.number}")
+        """Try to store the next step. Returns the app after the step that won, if it exists."""
+        name = _volume(app.id, f"step-{app.rules.uid}-{step.number}")
         labels = state.step_labels(app.id, app.rules, step)
         stored = await self._create(name, labels)
-        if await self.current_uid(app.id) != app.rules.life:
-            await self._daemon.remove(f"volumes/{name}")
+        if await self.current_uid(app.id) != app.rules.uid:
+            await self.daemon.remove_volume(name)
         elif stored == labels:
             return replace(app, step=step)
-        return await self.read_one(app.id, app.rules.life)
+        return await self.read_one(app.id, app.rules.uid)
 
     async def purge(self, app_id: str) -> None:
-        """Remove all but an app's outputs. It ceases to exist first, so nobody sees it in part."""
-        remove = self._daemon.remove
-        await remove(f"volumes/{_volume(app_id, 'launch')}")
+        """Remove all but an app's outputs. The record goes first, so nobody sees half an app."""
+        await self.daemon.remove_volume(_volume(app_id, "launch"))
         await self.remove_containers(await self.containers(app_id))
-        await remove(f"networks/{network_name(app_id)}")
-        for volume in [*await self._volumes(app_id), *await self._volumes(app_id, _OWNER_LABEL)]:
-            with reading("a volume"):
-                path = f"volumes/{volume['Name']}"
-            await remove(path)
+        await self.daemon.remove_network(state.network_name(app_id))
+        for label in APP_LABEL, _OWNER_LABEL:
+            for name in await self.daemon.volumes(f"{label}={app_id}"):
+                await self.daemon.remove_volume(name)
 
     async def remove_containers(self, containers: Collection[Container]) -> None:
-        paths = [f"containers/{container.id}" for container in containers]
-        await all_of(self._daemon.remove(path, force=True, v=True) for path in paths)
+        await all_of(self.daemon.remove_container(container.id) for container in containers)
 
     async def remove_network(self, app_id: str, uid: str) -> None:
-        """By its id, since the next run's network has the same name."""
-        if network := await self._daemon.find(f"networks/{network_name(app_id)}"):
+        """Removes it by its id, since the next run's network has the same name."""
+        if network := await self.daemon.network(state.network_name(app_id)):
             with reading("a network"):
-                path, owner = f"networks/{network['Id']}", network["Labels"].get(UID_LABEL, uid)
-            if owner == uid:
-                await self._daemon.remove(path)
+                if network["Labels"].get(UID_LABEL, uid) == uid:
+                    await self.daemon.remove_network(network["Id"])
 
     async def write_tombstone(self, app: App) -> None:
         """Keep the outcome of a run that is about to be deleted, for those who wait on it."""
         text = state.step_text(app.rules, replace(app.step, error=""), with_rules=True)
-        now = self._daemon.now()
-        await self._create(
-            _tombstone(app.rules.life), {_TOMBSTONE_LABEL: text, _DELETED_LABEL: str(now)}
-        )
+        now = self.daemon.now()
+        labels = {_TOMBSTONE_LABEL: text, _DELETED_LABEL: str(now)}
+        await self._create(_tombstone(app.rules.uid), labels)
         if now >= self._next_expiry:
             self._next_expiry = now + _EXPIRY_INTERVAL
+            found = await self.daemon.volumes(_TOMBSTONE_LABEL)
             with reading("the list of volumes"):
-                volumes = await self._volumes(None, _TOMBSTONE_LABEL)
-                ages = sorted(
-                    (now - float(v["Labels"][_DELETED_LABEL]), v["Name"]) for v in volumes
-                )
+                ages = sorted((now - float(found[name][_DELETED_LABEL]), name) for name in found)
             for rank, (age, name) in enumerate(ages):
                 if rank >= _TOMBSTONES_KEPT or age > _TOMBSTONE_LIFETIME:
-                    await self._daemon.remove(f"volumes/{name}")
+                    await self.daemon.remove_volume(name)
 
     async def tombstone(self, app_id: str, uid: str) -> App | None:
-        volume = await self._daemon.find(f"volumes/{_tombstone(uid)}")
+        labels = await self.daemon.volume(_tombstone(uid))
         with reading("a deleted run"):
-            found = volume and state.latest_step([volume["Labels"][_TOMBSTONE_LABEL]])
+            found = state.latest_step([labels[_TOMBSTONE_LABEL]]) if labels else None
         return App(app_id, found[0], found[1], []) if found else None
 
     async def _read(
@@ -151,62 +141,61 @@ class Store:
     ) -> dict[str, App | AsyncJobXError]:
         # Steps first: a step is written after its containers are made, so one that is missing
         # from the later list was removed.
-        steps = state.read_steps(await self._volumes(app_id))
+        steps = state.read_steps((await self.daemon.volumes(_filter(app_id))).values())
         steps = {key: value for key, value in steps.items() if wanted is None or key in wanted}
         containers: dict[str, list[Container]] = {}
         for container in await self.containers(app_id) if steps else ():
             containers.setdefault(container.app_id, []).append(container)
         apps: dict[str, App | AsyncJobXError] = {}
         for key, found in steps.items():
-            if isinstance(found, tuple):  # the id may have changed hands between the two lists
-                own = [c for c in containers.get(key, []) if c.belongs_to(found[0].life)]
+            if isinstance(found, tuple):  # another run may have taken the id between the lists
+                own = [c for c in containers.get(key, []) if c.belongs_to(found[0].uid)]
                 apps[key] = App(key, *found, own)
             else:
                 apps[key] = found
         undecided = [a for a in apps.values() if isinstance(a, App) and a.step.verdict is None]
-        apps |= {app.id: app for app in await all_of(map(self._detailed, undecided))}
+        apps |= {app.id: app for app in await all_of(map(self._with_details, undecided))}
         return apps
 
-    async def _detailed(self, app: App) -> App:
-        """Lists tell neither when a container ended nor why. That is asked once for each."""
+    async def _with_details(self, app: App) -> App:
+        """A list tells neither when a container ended nor why, so each is inspected once."""
         ended = [container for container in app.current() if container and container.ended]
         if not ended:
             return app
-        details = dict(zip([c.id for c in ended], await all_of(map(self._end, ended)), strict=True))
-        containers = [details.get(container.id, container) for container in app.containers]
+        details = dict(zip(ended, await all_of(map(self._inspect, ended)), strict=True))
+        containers = [details.get(container, container) for container in app.containers]
         return replace(app, containers=[container for container in containers if container])
 
-    async def _end(self, container: Container) -> Container | None:
+    async def _inspect(self, container: Container) -> Container | None:
         if known := self._inspected.get(container.id):
             return known
-        if not (inspection := await self._daemon.find(f"containers/{container.id}/json")):
+        try:
+            inspection = await self.daemon.inspect(container.id)
+        except NotFoundError:
             return None
         if not state.has_ended(inspection):  # someone started it again by hand
             return replace(container, ended=False, exit_code=None)
         container = state.with_details(container, inspection)
         if container.exit_code != 0:
-            container = replace(container, error=await read_error_file(self._daemon, inspection))
+            with contextlib.suppress(BackendError, KeyError):  # a status never waits for this file
+                path = state.environment(inspection)[ERROR_FILE_ENV]
+                error = await archive.read(self.daemon, container.id, path, MAX_ERROR_BYTES)
+                container = replace(container, error=shorten_error(error))
         if len(self._inspected) >= _INSPECTIONS_KEPT:
             del self._inspected[next(iter(self._inspected))]
         self._inspected[container.id] = container
         return container
 
-    async def _volumes(self, app_id: str | None, label: str = APP_LABEL) -> list[Any]:
-        reply = await self._daemon.call("GET", "volumes", filters=_of(app_id, label))
-        with reading("the list of volumes"):
-            return list(reply["Volumes"] or ())
-
-    async def _create(self, name: str, labels: dict[str, str]) -> dict[str, str]:
-        """Returns the labels of the first volume of that name."""
+    async def _create(self, name: str, labels: dict[str, str]) -> dict[str, Any]:
+        """Returns these labels as the first volume of that name has them."""
         try:
-            body = {"Name": name, "Labels": labels}
-            volume = await self._daemon.call("POST", "volumes/create", body)
+            await self.daemon.create_volume(name, labels)
         except BackendRefusedError:
             # Podman refuses the loser of a close race.
-            if not (volume := await self._daemon.find(f"volumes/{name}")):
+            if not await self.daemon.volume(name):
                 raise
-        with reading(name):
-            return {key: volume["Labels"].get(key) for key in labels}
+        stored = await self.daemon.volume(name) or {}
+        return {key: stored.get(key) for key in labels}
 
 
 def _volume(app_id: str, part: str) -> str:
@@ -217,6 +206,5 @@ def _tombstone(uid: str) -> str:
     return f"asyncjobx.deleted-{uid}"
 
 
-def _of(app_id: str | None, label: str = APP_LABEL) -> dict[str, list[str]]:
-    # One label only: of several, Docker wants all to match and Podman's volumes any.
-    return {"label": [label if app_id is None else f"{label}={app_id}"]}
+def _filter(app_id: str | None) -> str:
+    return APP_LABEL if app_id is None else f"{APP_LABEL}={app_id}"

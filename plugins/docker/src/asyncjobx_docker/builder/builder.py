@@ -28,11 +28,11 @@ from asyncjobx.plugins import (
     digest_files,
     list_workspace,
     retrying,
+    text_at,
 )
-from asyncjobx_docker.api import images
+from asyncjobx_docker.api import archive, images
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 from asyncjobx_docker.api.endpoint import find_host
-from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.builder.context import BuildContext
 from asyncjobx_docker.builder.dockerignore import DOCKERFILE, DockerIgnoreRules
 from asyncjobx_docker.options import BuilderOptions
@@ -74,14 +74,14 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
             raise BackendUnavailableError(f"cannot {step} {image}: {error}; {_TURN_OFF}") from error
 
     async def remove(self, plan: WorkspacePlan) -> None:
-        """Only from the daemon, which refuses while a container uses the image."""
+        """Removes the image from the daemon, which refuses while a container uses it."""
         image = str(plan.image)
         # Jobs of other homes on this daemon may wait for an image with an `image_repo` name. One
         # that was built for a push is only a copy of what the registry has.
         if self.context.remote or image.startswith(f"{_LOCAL_REPOSITORY}/"):
             self._pushed.pop(image, None)
             with contextlib.suppress(NotFoundError):
-                await self._daemon.call("DELETE", f"images/{image}")
+                await self._daemon.call(lambda api: api.images.delete(image))
 
     async def close(self) -> None:
         await self._daemon.close()
@@ -141,17 +141,15 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         """Returns whether it had to be built."""
         bases = source.bases()
         stamp = ",".join([await self._base_id(base, source, progress) for base in bases])
-        built = await self._daemon.find(f"images/{image}/json")
-        with reading("an image"):
-            # A tag such as `latest` may have moved since, and the old result is then wrong.
-            if built and (built["Config"].get("Labels") or {}).get(_BASES_LABEL, "") == stamp:
-                return False
+        built = await self._daemon.image(image)
+        # A tag such as `latest` may have moved since, and the old result is then wrong.
+        if built and text_at(built, "Config", "Labels", _BASES_LABEL) == stamp:
+            return False
         faults: list[WorkspaceError] = []
 
         async def upload() -> AsyncIterator[bytes]:
-            pieces = source.tar()
             try:
-                while piece := await asyncio.to_thread(next, pieces, b""):
+                async for piece in archive.from_thread(source.tar()):
                     yield piece
             except WorkspaceError as error:
                 faults.append(error)  # the client reports only that the connection broke
@@ -175,9 +173,7 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         return True
 
     async def _base_id(self, base: str, source: BuildContext, progress: Progress) -> str:
-        # A Dockerfile's own build tells better what is wrong with its FROM.
+        # For a user's Dockerfile, the build itself gives the better error about its FROM.
         with contextlib.suppress(*([BackendRefusedError] if source.dockerfile else [])):
             await images.pull(self._daemon, base, "missing", progress)
-        found = await self._daemon.find(f"images/{base}/json")
-        with reading("an image"):
-            return str(found["Id"]) if found else ""
+        return text_at(await self._daemon.image(base), "Id")

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from asyncjobx.plugins import WorkspaceFile
+from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.images import REFERENCE
 from asyncjobx_docker.builder.dockerignore import DOCKERFILE
 
@@ -18,7 +19,6 @@ _FROM = re.compile(r"^[ \t]*FROM(?:[ \t]+--\S+)*[ \t]+(\S+)(?:[ \t]+AS[ \t]+(\S+
 _ARG = re.compile(r"""^[ \t]*ARG[ \t]+(\w+)=["']?([^\s"']*)""", re.I | re.M)
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 _TYPES = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE, "folder": tarfile.DIRTYPE}
-_PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -38,38 +38,26 @@ class BuildContext:
         return sorted(filter(REFERENCE.fullmatch, names))
 
     def tar(self) -> Iterator[bytes]:
-        """Blocks. Raises `WorkspaceError`, before the archive's end, if a file has changed."""
+        """Reads the files. Raises `WorkspaceError` before the archive's end if one has changed."""
         piece = bytearray()
         for data in self._entries():
             piece += data
-            if len(piece) >= _PIECE:
+            if len(piece) >= archive.CHUNK:
                 yield bytes(piece)
                 piece.clear()
-        yield bytes(piece) + bytes(2 * tarfile.BLOCKSIZE)
+        yield bytes(piece) + archive.END
 
     def _entries(self) -> Iterator[bytes]:
-        prefix = ""
+        prefix, now = "", int(time.time())  # with a fixed time, old .pyc files could pass as new
         if self.dockerfile is None:
             prefix = "workspace/"
-            yield _header("", WorkspaceFile(DOCKERFILE, "file", 0o644, len(_PATCH)))
-            yield _PATCH.encode() + _padding(len(_PATCH))
-            yield _header("", WorkspaceFile("workspace", "folder", 0o755))
+            yield archive.entry(DOCKERFILE, _PATCH.encode())
+            yield archive.header(prefix, type=tarfile.DIRTYPE, mode=0o755, mtime=now)
         for file in self.files:
             if prefix + file.path == ".dockerignore":
                 continue  # the daemon would apply it again, and to the other projects too
-            yield _header(prefix, file)
+            fields = {"type": _TYPES[file.kind], "mode": file.mode, "linkname": file.target}
+            yield archive.header(prefix + file.path, size=file.size, mtime=now, **fields)
             if file.kind == "file":
                 yield from file.chunks()
-                yield _padding(file.size)
-
-
-def _header(prefix: str, file: WorkspaceFile) -> bytes:
-    info = tarfile.TarInfo(prefix + file.path)
-    info.type, info.mode, info.size = _TYPES[file.kind], file.mode, file.size
-    info.linkname = file.target
-    info.mtime = int(time.time())  # with a fixed time, the image's old .pyc files could pass as new
-    return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
-
-
-def _padding(size: int) -> bytes:
-    return bytes(-size % tarfile.BLOCKSIZE)
+                yield archive.padding(file.size)

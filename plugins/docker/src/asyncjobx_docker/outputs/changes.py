@@ -10,7 +10,8 @@ from typing import Any
 
 from asyncjobx_docker.api.formats import reading
 
-UNREADABLE = "\ufffd"
+UNADDRESSABLE = re.compile(r"[\ufffd\udc80-\udcff*?[\\]")
+"""A path with one of these cannot be asked for: it is not UTF-8, or Podman takes it for a glob."""
 _ADDED, _DELETED = 1, 2
 _FETCHED_APART = 16  # with more changes than this in one folder, the whole folder is fetched
 # An image with no WORKDIR has its workspace in `/`, beside caches, packages and logins.
@@ -54,16 +55,19 @@ def changed_trees(reply: Any, folder: str, mounts: Collection[str]) -> dict[str,
     trees = group({path: {path} for path in paths}, added)
     counts = Counter(map(posixpath.dirname, trees))
     crowded = {path for path, count in counts.items() if count > _FETCHED_APART}
-    # A name that is not UTF-8 cannot be asked for, but it comes with its folder.
-    unnamed = {
-        posixpath.dirname(tree.partition(UNREADABLE)[0]) for tree in trees if UNREADABLE in tree
-    }
-    return group(trees, crowded | unnamed)
+    # A path that cannot be asked for comes with its folder.
+    matches = filter(None, map(UNADDRESSABLE.search, trees))
+    unnamed = {posixpath.dirname(match.string[: match.start()]) for match in matches}
+    trees = group(trees, crowded | unnamed)
+    # Where that folder has a mount or is the root, it comes with the container's export.
+    for tree in list(filter(UNADDRESSABLE.search, trees)):
+        trees.setdefault("/", set()).update(trees.pop(tree))
+    return trees
 
 
 def as_reported(path: str) -> str:
     """The daemon's JSON has a replacement character for each byte that is not UTF-8."""
-    return re.sub("[\udc80-\udcff]", UNREADABLE, path)
+    return re.sub("[\udc80-\udcff]", "\ufffd", path)
 
 
 def volume_trees(folder: str, volumes: Collection[str]) -> list[str]:

@@ -6,18 +6,17 @@ as only such a folder can be made writable for every user without running anythi
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import tarfile
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
-from asyncjobx import BackendError, Workspace, WorkspaceError
-from asyncjobx_docker.api import archive
+import anyio
+
+from asyncjobx import BackendError, BackendRefusedError, Workspace, WorkspaceError
+from asyncjobx_docker.api import archive, images
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
-from asyncjobx_docker.api.formats import reading
-from asyncjobx_docker.api.images import ProgressReader, no_progress
 
 OUTPUT_DIR = "/asyncjobx/outputs"
 UNCHANGED = 946_684_800
@@ -51,85 +50,78 @@ def workspace_folder(workspace: Workspace | None) -> str | None:
     return f"{_WORKSPACES}/{workspace.digest}" if workspace and workspace.directory else None
 
 
-class Volumes:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._importing = asyncio.Lock()
+async def make_output_folder(daemon: Daemon, container: str) -> None:
+    parent, _, name = OUTPUT_DIR.rpartition("/")
+    fields = {"type": tarfile.DIRTYPE, "mode": 0o777, "mtime": daemon.now()}
+    folders = [archive.header(folder, **fields) for folder in (name, END_MARK)]
+    await archive.upload(daemon, container, parent, archive.in_one_piece(*folders))
 
-    async def exists(self, volume: Volume) -> bool:
-        return bool(await self._daemon.find(f"volumes/{volume.name}"))
 
-    async def make_output_folder(self, container: str) -> None:
-        parent, _, name = OUTPUT_DIR.rpartition("/")
-        fields = {"type": tarfile.DIRTYPE, "mode": 0o777, "mtime": self._daemon.now()}
-        folders = [archive.header(folder, **fields) for folder in (name, END_MARK)]
-        await archive.upload(self._daemon, container, parent, archive.in_one_piece(*folders))
+async def copy_workspace(daemon: Daemon, container: str, workspace: Workspace) -> None:
+    def for_any_user(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        info.mode, info.mtime = 0o777 if info.mode & 0o100 else 0o666, UNCHANGED
+        info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
+        return info
 
-    async def copy_workspace(self, container: str, workspace: Workspace) -> None:
-        def for_any_user(info: tarfile.TarInfo) -> tarfile.TarInfo:
-            info.mode, info.mtime = 0o777 if info.mode & 0o100 else 0o666, UNCHANGED
-            info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
-            return info
+    def pack() -> None:
+        with tarfile.open(fileobj=file, mode="w") as tar:
+            tar.add(str(workspace.directory), workspace.digest, filter=for_any_user)
+            tar.add(str(workspace.directory), END_MARK, recursive=False, filter=for_any_user)
+        file.seek(0)
 
-        def pack() -> None:
-            with tarfile.open(fileobj=file, mode="w") as tar:
-                tar.add(str(workspace.directory), workspace.digest, filter=for_any_user)
-                tar.add(str(workspace.directory), END_MARK, recursive=False, filter=for_any_user)
-            file.seek(0)
-
-        async def pieces() -> AsyncIterator[bytes]:
-            while data := await asyncio.to_thread(file.read, archive.CHUNK):
-                yield data
-
-        with tempfile.TemporaryFile() as file:
-            try:
-                await asyncio.to_thread(pack)
-            except OSError as error:
-                raise WorkspaceError(f"cannot copy {workspace.directory}: {error}") from error
-            await archive.upload(self._daemon, container, _WORKSPACES, pieces())
-
-    @contextlib.asynccontextmanager
-    async def mounted(self, volume: Volume) -> AsyncIterator[str]:
-        """The id of a container that has the volume and never runs: the API's only way to it."""
-        body = {
-            "Image": _EMPTY_IMAGE,
-            "Cmd": ["none"],
-            "Labels": {_VOLUME_LABEL: volume.name},
-            "HostConfig": {"NetworkMode": "none", "Mounts": [volume.mount]},
-        }
+    with tempfile.TemporaryFile() as file:
         try:
-            reply = await self._daemon.call("POST", "containers/create", body)
-        except NotFoundError:
-            await self._import_empty_image()
-            reply = await self._daemon.call("POST", "containers/create", body)
-        with reading("a container"):
-            container = str(reply["Id"])
-        try:
-            yield container
-        finally:
-            with contextlib.suppress(BackendError):  # `remove` clears away any that is left
-                await self._daemon.remove(f"containers/{container}", force=True)
+            await anyio.to_thread.run_sync(pack)
+        except OSError as error:
+            raise WorkspaceError(f"cannot copy {workspace.directory}: {error}") from error
+        pieces = archive.from_thread(iter(lambda: file.read(archive.CHUNK), b""))
+        await archive.upload(daemon, container, _WORKSPACES, pieces)
 
-    async def remove(self, volume: Volume) -> None:
-        if not await self.exists(volume):
-            return
-        filters = {"label": [f"{_VOLUME_LABEL}={volume.name}"]}
-        reply = await self._daemon.call("GET", "containers/json", all=True, filters=filters)
-        with reading("the list of containers"):
-            paths = [f"containers/{entry['Id']}" for entry in reply]
-        for path in paths:
-            await self._daemon.remove(path, force=True)
-        await self._daemon.remove(f"volumes/{volume.name}")
 
-    async def _import_empty_image(self) -> None:
-        async with self._importing:
-            if not await self._daemon.find(f"images/{_EMPTY_IMAGE}/json"):
-                stream = self._daemon.objects(
-                    "POST",
-                    "images/create",
-                    data=archive.in_one_piece(),
-                    headers={"Content-Type": "application/x-tar"},
-                    fromSrc="-",
-                    repo=_EMPTY_IMAGE,
-                )
-                await ProgressReader("", no_progress).follow(stream)
+@contextlib.asynccontextmanager
+async def mounted(daemon: Daemon, *volumes: Volume, **settings: Any) -> AsyncIterator[str]:
+    """The id of a temporary container with these volumes. The API has no other way to them."""
+    body = {
+        "Image": _EMPTY_IMAGE,
+        "Cmd": ["none"],
+        "Labels": {_VOLUME_LABEL: volumes[0].name},
+        "HostConfig": {"NetworkMode": "none", "Mounts": [volume.mount for volume in volumes]},
+        **settings,
+    }
+    try:
+        container = await daemon.create_container(body)
+    except NotFoundError:
+        await images.import_empty(daemon, _EMPTY_IMAGE)
+        container = await daemon.create_container(body)
+    try:
+        yield container
+    finally:
+        # `remove` clears away any that is left.
+        with anyio.CancelScope(shield=True), contextlib.suppress(BackendError):
+            await daemon.remove_container(container)
+
+
+async def find_files(
+    daemon: Daemon, image: str, tree: str, volumes: Sequence[Volume]
+) -> list[str] | None:
+    """The paths of all files in `tree`, by the image's own `find`. None if that does not work."""
+    script = 'find "$0" ! -type d -print0 > /asyncjobx-files'
+    mounts = [{**volume.mount, "ReadOnly": True} for volume in volumes]
+    settings: dict[str, Any] = {"Image": image, "Entrypoint": ["sh"], "Cmd": ["-c", script, tree]}
+    settings |= {"User": "0", "HostConfig": {"NetworkMode": "none", "Mounts": mounts}}
+    with contextlib.suppress(BackendRefusedError):
+        async with mounted(daemon, *volumes, **settings) as container:
+            await daemon.call(lambda api: api.containers.container(container).start())
+            async with daemon.client() as api:
+                if (await api.containers.container(container).wait())["StatusCode"] != 0:
+                    return None
+            paths = await archive.read(daemon, container, "/asyncjobx-files")
+            return paths.decode(errors="surrogateescape").split("\0")[:-1]
+    return None
+
+
+async def remove(daemon: Daemon, volume: Volume) -> None:
+    if await daemon.volume(volume.name) is not None:
+        for container in await daemon.containers(f"{_VOLUME_LABEL}={volume.name}"):
+            await daemon.remove_container(container["Id"])
+        await daemon.remove_volume(volume.name)

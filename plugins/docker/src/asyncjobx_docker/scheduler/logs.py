@@ -9,19 +9,18 @@ from typing import Any
 
 from asyncjobx import UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest
-from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.daemon import NotFoundError
 from asyncjobx_docker.api.formats import LogFrames
 from asyncjobx_docker.apps.state import has_ended
 from asyncjobx_docker.apps.store import Store
 
-REMOVED = "the container was removed"
 _MOST_FOLLOWED = 256  # connections; further logs are polled
 _TAIL_WIDENINGS = (2, 16, 256)
 
 
 class Logs:
-    def __init__(self, daemon: Daemon, store: Store) -> None:
-        self._daemon = daemon
+    def __init__(self, store: Store) -> None:
+        self._daemon = store.daemon
         self._store = store
         self._followed = 0
 
@@ -32,8 +31,8 @@ class Logs:
             yield LogEnd()
             return
         try:
-            # Asked first: only a read that begins after the end is sure to be whole.
-            whole = has_ended(await self._daemon.call("GET", f"{_path(request)}/json"))
+            # Inspect first: only a read that begins after the container's end is complete.
+            whole = has_ended(await self._daemon.inspect(request.source.ref))
             if request.last_lines is not None:
                 yield await self._tail(request, request.last_lines)
             else:
@@ -54,7 +53,7 @@ class Logs:
     async def _removed(self, request: LogRequest) -> LogGap:
         if request.uid and await self._store.current_uid(request.app_id) not in (None, request.uid):
             raise UnknownAppError(request.app_id)
-        return LogGap(REMOVED)
+        return LogGap("the container was removed")
 
     async def _tail(self, request: LogRequest, wanted: int) -> list[LogChunk]:
         """The last records. The daemon's `tail` only serves to find a time to read from.
@@ -88,18 +87,11 @@ class Logs:
         params = {str(request.source.stream): True, "timestamps": True, **params}
 
         async def read() -> AsyncGenerator[list[LogChunk], None]:
-            frames, stream = (
-                LogFrames(),
-                self._daemon.stream("GET", f"{_path(request)}/logs", **params),
-            )
-            async with contextlib.aclosing(stream) as chunks:
-                async for chunk in chunks:
+            frames, path = LogFrames(), f"containers/{request.source.ref}/logs"
+            async with self._daemon.request("GET", path, **params) as response:
+                async for chunk in response.content.iter_any():
                     if records := frames.feed(chunk):
                         yield records
             frames.end()
 
         return contextlib.aclosing(read())
-
-
-def _path(request: LogRequest) -> str:
-    return f"containers/{request.source.ref}"

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
 from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, VolumeMount, macros
+from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
 from asyncjobx_docker.api.images import REFERENCE
-from asyncjobx_docker.apps.error_file import ERROR_FILE, ERROR_FILE_ENV
-from asyncjobx_docker.apps.state import (
-    APP_LABEL,
-    ATTEMPT_LABEL,
-    REPLICA_LABEL,
-    ROLE_LABEL,
-    UID_LABEL,
-)
+from asyncjobx_docker.apps import state
+from asyncjobx_docker.apps.state import APP_LABEL, REPLICA_LABEL, ROLE_LABEL, UID_LABEL
 from asyncjobx_docker.options import DockerOptions
-from asyncjobx_docker.outputs.volumes import (
-    OUTPUT_DIR,
-    output_volume,
-    workspace_folder,
-    workspace_volume,
-)
+from asyncjobx_docker.outputs import volumes
 
 Body = dict[str, Any]
 _CPU_PERIOD = 100_000  # microseconds
@@ -35,16 +25,12 @@ _DEVICE_PATHS = {
 _NETWORKS_WITHOUT_NAMES = ("default", "bridge", "host", "none")
 
 
-def network_name(app_id: str) -> str:
-    return short_name(f"asyncjobx/{app_id}")
-
-
 def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
     """`network` is the app's own, if it needs one; `containers` has a body for each replica."""
     roles, network = submission.app.roles, submission.options.network
     own_network = None
     if sum(role.num_replicas for role in roles) > 1 and not network:
-        network = network_name(submission.app_id)
+        network = state.network_name(submission.app_id)
         own_network = {
             "Name": network,
             "CheckDuplicate": True,
@@ -65,17 +51,6 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
     return {"network": own_network, "containers": containers}
 
 
-def for_attempt(body: Body, attempt: int, secrets: Mapping[str, str]) -> Body:
-    """The result holds the values of secrets, and must go nowhere but to the daemon."""
-    added = {**secrets, "ASYNCJOBX_ATTEMPT": str(attempt)}
-    env = [entry for entry in body["Env"] if entry.partition("=")[0] not in added]
-    return {
-        **body,
-        "Env": [*env, *(f"{name}={value}" for name, value in added.items())],
-        "Labels": {**body["Labels"], ATTEMPT_LABEL: str(attempt)},
-    }
-
-
 def _hostname(app_id: str, role: Role, replica: int) -> str:
     return f"{short_name(f'{app_id}/{role.name}', 56)}-{replica}"
 
@@ -84,29 +59,29 @@ def _container(
     submission: Submission[DockerOptions], role: Role, replica: int, network: str | None
 ) -> Body:
     app_id, options = submission.app_id, submission.options
-    folder = workspace_folder(role.workspace)
+    folder = volumes.workspace_folder(role.workspace)
     fill = macros.Values(folder or "", app_id, str(replica), RANK0_ENV).substitute
     hostname = _hostname(app_id, role, replica)
     rank0 = "localhost" if network == "host" else _hostname(app_id, submission.app.roles[0], 0)
     env = {
         "PYTHONUNBUFFERED": "1",
-        ERROR_FILE_ENV: ERROR_FILE,
+        ERROR_FILE_ENV: "/tmp/asyncjobx-error.json",
         **options.env,
         **{name: fill(value) for name, value in role.env.items()},
         **replica_env(replica_id=str(replica), attempt="0", rank0_host=rank0),
-        OUTPUT_ENV: OUTPUT_DIR,
+        OUTPUT_ENV: volumes.OUTPUT_DIR,
     }
     secrets = submission.secrets.get(role.name, {})
     mounts = [*role.mounts, *_devices(submission, role)]
-    volumes = [output_volume(app_id, submission.uid)]
-    volumes += [workspace_volume(app_id, submission.uid)] if folder else []
+    own = [volumes.output_volume(app_id, submission.uid)]
+    own += [volumes.workspace_volume(app_id, submission.uid)] if folder else []
     host_config = {
         "Init": True,  # as process 1, the job would ignore SIGTERM and collect no zombies
         "Privileged": options.privileged,
         "NetworkMode": network,
         "Mounts": [
             *(_mount(m) for m in mounts if not isinstance(m, DeviceMount)),
-            *(volume.mount for volume in volumes),
+            *(volume.mount for volume in own),
         ],
         "Devices": [_device(m) for m in mounts if isinstance(m, DeviceMount)],
         "PortBindings": {} if network == "host" else _published(role, replica, options),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import Any
+
+import anyio
 
 from asyncjobx import (
     AppDef,
@@ -41,6 +42,8 @@ from asyncjobx_docker.apps.lock import app_lock
 from asyncjobx_docker.apps.state import App
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.options import DockerOptions
+from asyncjobx_docker.outputs.run import RunOutputs
+from asyncjobx_docker.scheduler.launch import Launch
 from asyncjobx_docker.scheduler.logs import Logs
 from asyncjobx_docker.scheduler.request import render
 from asyncjobx_docker.supervision.control import Control
@@ -72,8 +75,8 @@ class DockerScheduler(Scheduler[DockerOptions]):
         host = checked_host(context.location or DEFAULT_HOST)
         self._daemon = Daemon(host, trusted=is_configured(host, context.options.docker_host))
         self._store = Store(self._daemon)
-        self._control = Control(self._daemon, self._store)
-        self._logs = Logs(self._daemon, self._store)
+        self._control = Control(self._store)
+        self._logs = Logs(self._store)
 
     @classmethod
     def locate(cls, options: DockerOptions) -> str:
@@ -84,31 +87,33 @@ class DockerScheduler(Scheduler[DockerOptions]):
         return render(submission)
 
     async def submit(self, submission: Submission[DockerOptions], request: Any) -> str:
-        control, app_id = self._control, submission.app_id
-        app = await control.existing(submission)
+        launch = Launch(self._store, submission, request)
+        app = await launch.existing()
         if app is None:
-            await control.pull(submission, request)
+            await launch.pull()
         elif not app.waiting():
             await self._ensure_supervised([app])
-            return app.rules.life
-        supervised = control.rules(submission, request).needs_supervisor
+            return app.rules.uid
+        supervised, may_exist = launch.rules().needs_supervisor, False
         if supervised:
-            await self._spawn_supervisor()  # if none can be had, nothing is started
-        async with app_lock(self._daemon, app_id) as held:
-            earlier = await control.existing(submission)
-            if not earlier:
-                await control.create(submission, request, held)
-            try:
+            await spawn_supervisor(self._daemon)  # if that fails, nothing is started
+        try:
+            async with app_lock(self._daemon, submission.app_id):
+                if not (earlier := await launch.existing()):
+                    await launch.create()
+                may_exist = True
                 if not earlier:
-                    await control.begin(submission, request)
+                    await launch.record()
                 if supervised:
                     await self._try_to_spawn_supervisor()  # an idle one may have left since
-                app = await control.start(app_id, held)
-            except BackendUnavailableError as error:
+                app = await self._control.start(submission.app_id)
+        except BackendUnavailableError as error:
+            if may_exist:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
+            raise
         if app and app.step.verdict is not None:
             await self._ensure_supervised([app])
-        return earlier.rules.life if earlier else submission.uid
+        return earlier.rules.uid if earlier else submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         return await self._statuses(app_ids)
@@ -124,11 +129,10 @@ class DockerScheduler(Scheduler[DockerOptions]):
         app = await self._control.end(app_id, uid, AppState.CANCELLED, "")
         if app and app.step.verdict is AppState.CANCELLED:
             # Read again: a container may have started before the verdict was stored.
-            app = await self._store.read_one(app_id, app.rules.life)
+            app = await self._store.read_one(app_id, app.rules.uid)
             if app := app and await self._control.drop_waiting(app):
-                with contextlib.suppress(TimeoutError):
-                    stopping = self._control.stop(app.running(), app.rules.grace_period)
-                    await asyncio.wait_for(stopping, _STOP_WAIT)
+                with anyio.move_on_after(_STOP_WAIT):
+                    await self._control.stop(app.running(), app.rules.grace_period)
                     return
         await self._ensure_supervised([app])
 
@@ -140,7 +144,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
         return policy.status(app) if app else None
 
     def outputs(self, app_id: str, status: AppStatus) -> Outputs:
-        return self._control.outputs(app_id, str(status.uid))
+        return RunOutputs(self._store, app_id, str(status.uid))
 
     async def describe(self, app_id: str) -> AppDef | None:
         if not (app := await self._store.read_one(app_id)):
@@ -182,13 +186,18 @@ class DockerScheduler(Scheduler[DockerOptions]):
 
     async def _statuses(self, ids: Sequence[str] | None) -> dict[str, AppStatus | AsyncJobXError]:
         apps: dict[str, App | AsyncJobXError | None] = {**await self._store.read(ids)}
-        now = self._daemon.now()
-        for app_id, app in await all_of(
-            self._record_verdict(app, now)
-            for app in apps.values()
-            if isinstance(app, App) and app.step.verdict is None and not app.running()
-        ):
-            apps[app_id] = app
+
+        async def record_verdict(app: App) -> None:
+            """An app whose containers have all ended needs no supervisor for its verdict."""
+            step = policy.next_step(app, self._daemon.now())
+            try:
+                if step and step.verdict is not None:
+                    apps[app.id] = await self._store.write(app, step)
+            except AsyncJobXError as error:
+                apps[app.id] = error
+
+        idle = [app for app in apps.values() if isinstance(app, App) and not app.running()]
+        await all_of(record_verdict(app) for app in idle if app.step.verdict is None)
         await self._ensure_supervised(apps.values())
         return {
             app_id: policy.status(app) if isinstance(app, App) else app
@@ -196,25 +205,10 @@ class DockerScheduler(Scheduler[DockerOptions]):
             if app is not None
         }
 
-    async def _record_verdict(
-        self, app: App, now: float
-    ) -> tuple[str, App | AsyncJobXError | None]:
-        """Record the verdict of an app that ran to its end, which takes no supervisor."""
-        step = policy.next_step(app, now)
-        if not step or step.verdict is None:
-            return app.id, app
-        try:
-            return app.id, await self._store.write(app, step)
-        except AsyncJobXError as error:
-            return app.id, error
-
     async def _ensure_supervised(self, apps: Collection[object]) -> None:
         if any(isinstance(app, App) and app.needs_supervisor for app in apps):
             await self._try_to_spawn_supervisor()
 
     async def _try_to_spawn_supervisor(self) -> None:
         with contextlib.suppress(BackendRefusedError):  # the next reader tries again
-            await self._spawn_supervisor()
-
-    async def _spawn_supervisor(self) -> None:
-        await asyncio.to_thread(spawn_supervisor, self._daemon.host, self._daemon.trusted)
+            await spawn_supervisor(self._daemon)

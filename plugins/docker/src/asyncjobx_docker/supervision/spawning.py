@@ -1,4 +1,4 @@
-"""The supervisor's post: a file lock that one supervisor per user and daemon holds. All of it blocks."""
+"""Starts the supervisor. A file lock keeps it to one per user and daemon."""
 
 from __future__ import annotations
 
@@ -12,24 +12,27 @@ import sys
 import tempfile
 from pathlib import Path
 
+import anyio
+
 from asyncjobx import BackendRefusedError
+from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.apps.state import FORMAT
 
 # The supervisor outlives the job, so it inherits none of the other variables: some may be secrets.
 _INHERITED = re.compile(
     r"HOME|PATH|TMPDIR|TEMP|TMP|LANG|LC_\w+|(DY)?LD_LIBRARY_PATH|PYTHON(HOME|UTF8|USERBASE)"
-    r"|SSL_CERT_(FILE|DIR)|DOCKER_(CONFIG|CERT_PATH|TLS_VERIFY)"
+    r"|SSL_CERT_(FILE|DIR)|DOCKER_(CONFIG|CERT_PATH|TLS_VERIFY)|(?i:(HTTPS?|NO)_PROXY)"
 )
 
 
 def lock_path(host: str) -> Path:
-    """Not in the home, which may be absent, or shared with other machines."""
+    """The lock is not in the home, which may be absent or shared with other machines."""
     folder = Path(tempfile.gettempdir(), f"asyncjobx-docker-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     info = folder.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
         raise PermissionError(f"{folder} is not this user's own folder")
-    # A supervisor of an older release cannot serve a newer format, and must not keep its supervisor out.
+    # An older release's supervisor cannot serve a newer format, so each format has its own lock.
     return folder / f"{hashlib.sha256(os.fsencode(host)).hexdigest()[:16]}-{FORMAT}.log"
 
 
@@ -51,39 +54,29 @@ def take_lock(host: str) -> int | None:
         os.close(descriptor)
 
 
-def release_lock(host: str) -> None:
-    """Lets the next supervisor in at once: it locks a new file."""
-    lock_path(host).unlink(missing_ok=True)
-
-
-def spawn_supervisor(host: str, trusted: bool) -> None:
-    """Start a supervisor for the daemon, unless one is on its post."""
+async def spawn_supervisor(daemon: Daemon) -> None:
+    """Start a supervisor for the daemon, unless one holds the lock."""
     try:
-        if (descriptor := take_lock(host)) is None:
-            return
-        try:
-            # The shell leaves at once, so the supervisor is no child that we would have to reap.
-            supervisor = [
-                sys.executable,
-                "-P",
-                "-m",
-                "asyncjobx_docker.supervision.supervisor",
-                host,
-            ]
-            supervisor += ["--trusted"] if trusted else []
-            env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-            subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *supervisor],
-                stdin=subprocess.DEVNULL,
-                stdout=descriptor,
-                stderr=descriptor,
-                cwd="/",
-                env={**env, "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-                start_new_session=True,
-                check=True,
-            )
-        finally:
-            os.close(descriptor)
+        await anyio.to_thread.run_sync(_spawn, daemon.host, daemon.trusted)
     except (OSError, subprocess.CalledProcessError) as error:
         message = f"cannot start the process that enforces retries and limits: {error}"
         raise BackendRefusedError(message) from error
+
+
+def _spawn(host: str, trusted: bool) -> None:
+    if (descriptor := take_lock(host)) is None:
+        return
+    command = [sys.executable, "-P", "-m", f"{__package__}.supervisor", host]
+    env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    with open(descriptor, "ab") as log:
+        # The shell exits at once, so the supervisor is no child that we would have to reap.
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *command, *(["--trusted"] if trusted else [])],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env={**env, "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+            start_new_session=True,
+            check=True,
+        )

@@ -1,7 +1,7 @@
 """The detached process that restarts, stops and times the apps of one daemon.
 
-It keeps nothing of its own: all is in the daemon, so a successor goes on where it was killed,
-and supervisors of several users or machines can serve one daemon together.
+It keeps no state outside the daemon. So a new one goes on where another was killed, and those of
+several users or machines can serve one daemon together.
 """
 
 from __future__ import annotations
@@ -9,9 +9,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import sys
 import time
+
+import anyio
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError
 from asyncjobx.plugins import Backoff
@@ -21,11 +24,11 @@ from asyncjobx_docker.apps.lock import app_lock
 from asyncjobx_docker.apps.state import App
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.supervision.control import Control
-from asyncjobx_docker.supervision.spawning import release_lock, spawn_supervisor
+from asyncjobx_docker.supervision.spawning import lock_path, spawn_supervisor
 
 log = logging.getLogger(__name__)
 _SWEEP_INTERVAL = 10  # seconds between the lists that repair what events miss
-_PATIENCE = 24 * 3600  # seconds of an outage before it leaves; any reader brings it back
+_LONGEST_OUTAGE = 24 * 3600  # seconds before it exits; any status read starts a new one
 _CANCELLER_FIRST = 5  # seconds, past the grace period, for a canceller to stop the app itself
 
 
@@ -33,33 +36,29 @@ class Supervisor:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._store = Store(daemon)
-        self._control = Control(daemon, self._store)
-        self._supervised: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+        self._control = Control(self._store)
+        self._supervised: dict[str, asyncio.Event] = {}
         self._idle_sweeps = 0
 
     async def serve(self) -> None:
         """Returns once two sweeps in a row have found nothing to do."""
-        listening = asyncio.create_task(self._listen())
         answered, backoff = time.monotonic(), Backoff(0.5, _SWEEP_INTERVAL)
-        try:
-            while time.monotonic() < answered + _PATIENCE:
+        async with anyio.create_task_group() as self._tasks:
+            self._tasks.start_soon(self._listen)
+            while time.monotonic() < answered + _LONGEST_OUTAGE:
                 try:
                     await self._sweep()
                 except AsyncJobXError as error:
                     log.debug("%s", error)
-                    await backoff.sleep()
+                    await backoff.sleep(error)
                     continue
                 backoff.reset()
                 answered = time.monotonic()
                 self._idle_sweeps = 0 if self._supervised else self._idle_sweeps + 1
                 if self._idle_sweeps == 2:
-                    return
-                await asyncio.sleep(_SWEEP_INTERVAL)
-        finally:
-            tasks = [listening, *(task for _, task in self._supervised.values())]
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+                    break
+                await anyio.sleep(_SWEEP_INTERVAL)
+            self._tasks.cancel_scope.cancel()
 
     async def unfinished_apps(self) -> list[App]:
         apps = (await self._store.read(None)).values()
@@ -91,9 +90,9 @@ class Supervisor:
     def _wake(self, app_id: str) -> None:
         self._idle_sweeps = 0
         if app_id not in self._supervised:
-            woken = asyncio.Event()
-            self._supervised[app_id] = woken, asyncio.create_task(self._supervise(app_id, woken))
-        self._supervised[app_id][0].set()
+            self._supervised[app_id] = asyncio.Event()
+            self._tasks.start_soon(self._supervise, app_id, self._supervised[app_id])
+        self._supervised[app_id].set()
 
     async def _supervise(self, app_id: str, woken: asyncio.Event) -> None:
         backoff = Backoff(0.2, _SWEEP_INTERVAL)
@@ -109,20 +108,20 @@ class Supervisor:
                     rest = backoff.delay(error)
                 if rest is None and not woken.is_set():
                     return
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(woken.wait(), rest)
+                with anyio.move_on_after(rest):
+                    await woken.wait()
         except Exception:
             log.exception("supervising %s failed", app_id)
         finally:
             del self._supervised[app_id]
 
     async def _act(self, app_id: str) -> float | None:
-        """Do the next thing. Returns the seconds until the app needs a look; None for never."""
+        """Take the app's next step. Returns the seconds until the next check, or None if done."""
         app, now = await self._store.read_one(app_id), self._daemon.now()
         if app and app.has_ended and len(app.rules.replicas) > 1:
             # Docker has addresses for few networks. Podman refuses while the containers exist.
             with contextlib.suppress(BackendRefusedError):
-                await self._store.remove_network(app_id, app.rules.life)
+                await self._store.remove_network(app_id, app.rules.uid)
         if not app or not app.needs_supervisor:
             return None
         rules, step = app.rules, policy.next_step(app, now)
@@ -139,14 +138,14 @@ class Supervisor:
         elif superseded := app.superseded():
             await self._control.stop(superseded, rules.grace_period)
         elif app.waiting():
-            async with app_lock(self._daemon, app_id) as held:
-                await self._control.start(app_id, held)
+            async with app_lock(self._daemon, app_id):
+                await self._control.start(app_id)
         elif step:
             await self._control.restart(app_id)
             return 0
         else:
-            return rules.time + rules.time_limit - now if rules.time_limit else _PATIENCE
-        return 1  # as a rule, the event that follows comes sooner
+            return rules.time + rules.time_limit - now if rules.time_limit else math.inf
+        return 1  # usually the container's event wakes us sooner
 
 
 async def main(host: str, trusted: bool) -> None:
@@ -154,10 +153,10 @@ async def main(host: str, trusted: bool) -> None:
     try:
         supervisor = Supervisor(daemon)
         await supervisor.serve()
-        await asyncio.to_thread(release_lock, host)
-        # An app that came just now found the post still held.
+        lock_path(host).unlink(missing_ok=True)  # the next supervisor locks a new file
+        # An app may have been submitted while we held the lock, so check again before exiting.
         if await supervisor.unfinished_apps():
-            await asyncio.to_thread(spawn_supervisor, host, trusted)
+            await spawn_supervisor(daemon)
     finally:
         await daemon.close()
 

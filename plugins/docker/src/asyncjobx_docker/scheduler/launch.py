@@ -1,0 +1,140 @@
+"""The steps of a submit that come before the app exists."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+
+from asyncjobx import AppExistsError, BackendError, BackendRefusedError, WorkspaceError
+from asyncjobx.plugins import Submission
+from asyncjobx_docker.api import images
+from asyncjobx_docker.api.tasks import all_of
+from asyncjobx_docker.apps import state
+from asyncjobx_docker.apps.state import REPLICA_LABEL, ROLE_LABEL, App, Replica, RoleRules, Rules
+from asyncjobx_docker.apps.store import Store
+from asyncjobx_docker.options import DockerOptions
+from asyncjobx_docker.outputs import volumes
+from asyncjobx_docker.outputs.run import RunOutputs
+from asyncjobx_docker.supervision.control import Attempt, Control
+
+_NAME_TAKEN = re.compile("already (in use|used|exists)")
+_CLASH_PAUSES = (0.5, 2, 5)  # seconds
+
+
+class Launch:
+    """The replicas are those of the request, which the caller may have edited."""
+
+    def __init__(self, store: Store, submission: Submission[DockerOptions], request: Any) -> None:
+        self._store = store
+        self._daemon = store.daemon
+        self._submission = submission
+        self._network, self._bodies = request["network"], request["containers"]
+
+    async def existing(self) -> App | None:
+        """The app that an earlier, equal submit made."""
+        submission = self._submission
+        app = None if submission.id_is_new else await self._store.read_one(submission.app_id)
+        if app and app.rules.fingerprint != submission.fingerprint:
+            raise AppExistsError(submission.handle)
+        return app
+
+    async def pull(self) -> None:
+        built = {role.image for role in self._submission.app.roles if role.workspace is not None}
+        how = self._submission.options.pull
+        await all_of(
+            images.pull(self._daemon, name, "missing" if name in built and how != "never" else how)
+            for name in {body["Image"] for body in self._bodies}
+        )
+
+    async def create(self) -> None:
+        """Make all containers, or none. Nothing starts, and the app does not exist yet."""
+        # The daemon may still be at work on a killed submitter's request, which no list shows.
+        for pause in () if self._submission.id_is_new else _CLASH_PAUSES:
+            try:
+                return await self._create()
+            except BackendRefusedError as error:
+                if not _NAME_TAKEN.search(str(error)):
+                    raise
+            await anyio.sleep(pause)
+        await self._create()
+
+    async def record(self) -> None:
+        """From here on the app exists, and any process that finds it will start it."""
+        submission = self._submission
+        kept = {"definition": submission.definition, "containers": self._bodies}
+        kept["secrets"] = {role: sorted(names) for role, names in submission.secrets.items()}
+        async with self._undone_if_refused():
+            await self._store.begin(submission.app_id, self.rules(), kept)
+
+    def rules(self) -> Rules:
+        submission, app = self._submission, self._submission.app
+        replicas = [
+            Replica(b["Labels"][ROLE_LABEL], int(b["Labels"][REPLICA_LABEL]), b["Hostname"])
+            for b in self._bodies
+        ]
+        roles = {}
+        for role in app.roles:
+            if count := sum(replica.role == role.name for replica in replicas):
+                least = count if role.min_replicas is None else min(role.min_replicas, count)
+                roles[role.name] = RoleRules(max(1, least), role.max_retries, role.retry_policy)
+        return Rules(
+            uid=submission.uid,
+            fingerprint=submission.fingerprint,
+            name=app.name,
+            metadata={key: value for key, value in app.metadata.items() if isinstance(value, str)},
+            time=self._daemon.now(),
+            time_limit=app.time_limit,
+            grace_period=submission.options.grace_period,
+            roles=roles,
+            replicas=replicas,
+            output_dir=volumes.OUTPUT_DIR,
+            has_secrets=bool(submission.secrets),
+        )
+
+    async def _create(self) -> None:
+        submission, control = self._submission, Control(self._store)
+        if not submission.id_is_new:
+            await control.clear(submission.app_id)  # what a killed submit or delete has left
+        secrets = submission.secret_values
+        async with self._undone_if_refused():
+            if self._network:
+                await self._daemon.call(lambda api: api.networks.create(self._network))
+            roles: dict[str, list[Attempt]] = {}
+            for body in self._bodies:
+                role = body["Labels"][ROLE_LABEL]
+                roles.setdefault(role, []).append((body, 0, secrets.get(role, {})))
+            for first, *others in roles.values():
+                # The first makes the role's volumes, and Podman fails two that do so at once.
+                await control.create([first])
+                await control.create(others)
+            run = submission.app_id, submission.uid
+            if container := self._mounting(volumes.output_volume(*run)):
+                await volumes.make_output_folder(self._daemon, container)
+            if container := self._mounting(volumes.workspace_volume(*run)):
+                workspaces = (role.workspace for role in submission.app.roles)
+                for workspace in {w.digest: w for w in workspaces if w and w.directory}.values():
+                    await volumes.copy_workspace(self._daemon, container, workspace)
+
+    def _mounting(self, volume: volumes.Volume) -> str | None:
+        """A container that mounts it, unless the caller has edited that out of the request."""
+        for body in self._bodies:
+            if volume.mount in body.get("HostConfig", {}).get("Mounts", ()):
+                return state.container_name(body["Hostname"], 0)
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _undone_if_refused(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except (BackendRefusedError, WorkspaceError) as error:
+            with contextlib.suppress(BackendError):
+                await self._store.purge(self._submission.app_id)
+                outputs = RunOutputs(self._store, self._submission.app_id, self._submission.uid)
+                await outputs.remove_volumes(keep_outputs=await outputs.keep([]))
+            if isinstance(error, WorkspaceError):
+                raise
+            raise BackendRefusedError(f"Docker refused the app: {error}") from error
