@@ -101,19 +101,24 @@ async def test_a_killed_relay_is_replaced(lab, others):
 
 
 @pytest.mark.skipif(KERNEL < [6, 4], reason="the relay does not splice there")
-async def test_a_relay_killed_amid_a_flood_loses_no_byte(lab):
-    handle = await started(lab, "while [ ! -e stop ]; do seq 40000; done; hold end")
-    log = lab.folder(handle) / "w.0.0.stdout"
-    for _ in range(10):
-        size = log.stat().st_size
-        await lab.until(lambda size=size: log.stat().st_size > size + 500_000)
-        await lab.kill(*(await lab.until(lambda: relays(lab, handle))))
-    Path("stop").touch()
-    await lab.until(lambda: list(filter(lab.is_alive, relays(lab, handle))))
-    Path("end").touch()
-    await lab.wait(handle)
-    flood, text = "".join(f"{line}\n" for line in FLOOD), log.read_text()
-    assert text.replace(flood, "") == "up\n"
+async def test_a_relay_killed_just_after_it_took_a_chunk_loses_no_byte(lab, patch_supervisor):
+    patch_supervisor(f"""
+import os
+def fatal(real):
+    def call(*arguments, **keywords):
+        result = real(*arguments, **keywords)
+        if open("/proc/self/comm").read() == "asyncjobx-relay\\n" and os.path.exists(armed):
+            os.unlink(armed)
+            os.kill(os.getpid(), 9)
+        return result
+    return call
+armed, os.read, os.splice = {str(Path.cwd() / "armed")!r}, fatal(os.read), fatal(os.splice)
+""")
+    handle = await started(lab, "hold armed; seq 40000")
+    Path("armed").touch()
+    assert (await lab.wait(handle)).msg == ""
+    assert not Path("armed").exists()
+    assert await lab.lines(handle) == ["up", *FLOOD]
 
 
 @pytest.mark.parametrize("patch", ["pass", "import os; del os.splice"], ids=["splice", "copy"])

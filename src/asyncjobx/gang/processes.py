@@ -9,16 +9,15 @@ from __future__ import annotations
 import os
 import signal
 import time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable
 
 _SET_PDEATHSIG, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 
 PROC = os.path.exists("/proc/self/stat")
 RESOLUTION = 0.011 if PROC else 2.0
 """By how much `Process.born` may be early."""
+_BOOT_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", 0)
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 
@@ -79,9 +78,6 @@ def clock() -> float:
     return time.clock_gettime(_BOOT_CLOCK) if PROC else time.time()
 
 
-_BOOT_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", 0)
-
-
 def table() -> dict[int, Process]:
     if not PROC:
         return _ask_ps("-A")
@@ -106,10 +102,9 @@ def is_alive(pid: int, seen: float) -> bool:
 
 def children(pid: int) -> list[int]:
     """The children of a process that has one thread."""
-    try:
-        return [int(child) for child in _read(f"/proc/{pid}/task/{pid}/children").split()]
-    except OSError:
-        return [child for child, process in table().items() if process.parent == pid]
+    if PROC and _LISTS_CHILDREN:
+        return [int(child) for child in read(f"/proc/{pid}/task/{pid}/children").split()]
+    return children_by_parent(table()).get(pid, [])
 
 
 def children_by_parent(snapshot: dict[int, Process]) -> dict[int, list[int]]:
@@ -191,22 +186,15 @@ def _prctl(option: int, value: int | bytes) -> bool:
 
 
 def read(path: str) -> bytes:
-    """A file of /proc; nothing if it is gone or closed to us."""
+    """A file of /proc; empty if it is gone or we may not read it."""
     try:
-        return _read(path)
+        descriptor = os.open(path, os.O_RDONLY)  # `open` takes twice as long, after every exit
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 16 * 1024), b""))
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""
-
-
-def _read(path: str) -> bytes:
-    """Avoids `open`, which takes twice as long, because this runs after every exit."""
-    descriptor, blocks = os.open(path, os.O_RDONLY), []
-    try:
-        while block := os.read(descriptor, 16 * 1024):
-            blocks.append(block)
-        return b"".join(blocks)
-    finally:
-        os.close(descriptor)
 
 
 def run(*command: str) -> str:

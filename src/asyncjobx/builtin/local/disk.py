@@ -1,4 +1,7 @@
-"""Keeps file calls from stalling the event loop, and uses a thread only where they could."""
+"""Keeps file calls from stalling the event loop, and uses a thread only where they could.
+
+`local` uses asyncio's threads, because loading anyio's takes longer than starting a supervisor.
+"""
 
 from __future__ import annotations
 

@@ -116,15 +116,12 @@ class LogReader:
 
 def _read(path: str, offset: int, last_bytes: int | None) -> tuple[bytes, int, int | None]:
     """Some bytes, where they start, and the size of the file if there is one."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return b"", offset, None
-    try:
+
+    def read(descriptor: int) -> tuple[bytes, int, int]:
         size = os.lseek(descriptor, 0, os.SEEK_END)
         start = offset if offset <= size else 0
         if last_bytes is not None:
             start = max(start, size - last_bytes)
         return os.pread(descriptor, min(_CHUNK, size - start), start), start, size
-    finally:
-        os.close(descriptor)
+
+    return journal.read_file(path, read) or (b"", offset, None)

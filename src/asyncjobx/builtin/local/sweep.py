@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from asyncjobx.builtin.local.disk import Disk
+from asyncjobx.builtin.local.records.journal import read_file
 
 _Entry = tuple[Callable[[], bool], Callable[[], None]]
 
@@ -56,14 +57,7 @@ class Sweep:
 
 def size_of(path: str) -> int | None:
     """Opens the file, as NFS answers a bare `stat` from its cache."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    try:
-        return os.fstat(descriptor).st_size
-    finally:
-        os.close(descriptor)
+    return read_file(path, lambda descriptor: os.fstat(descriptor).st_size)
 
 
 def _check_all(entries: dict[Hashable, _Entry]) -> tuple[list[tuple[Hashable, _Entry]], float]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 import json
 import os
+from collections.abc import Callable
 
-from asyncjobx.builtin.local.records.state import State
+from asyncjobx.builtin.local.records.state import Record, State
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 FORMAT = 1
 JOURNAL = "journal"
@@ -35,31 +38,33 @@ def encode(record: object) -> bytes:
     return _encode(record).encode() + b"\n"
 
 
-def read(folder: str) -> bytes | None:
-    """The journal's bytes, or None if there is no such app."""
+def read_file(path: str, reader: Callable[[int], T], dir_fd: int | None = None) -> T | None:
+    """Call `reader` with a descriptor, which is quicker than `open`. None if there is no file."""
     try:
-        descriptor = os.open(f"{folder}/{JOURNAL}", os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:
-        blocks = [os.read(descriptor, _BLOCK)]
-        while len(blocks[-1]) == _BLOCK:
-            blocks.append(os.read(descriptor, _BLOCK))
-        return b"".join(blocks)
+        return reader(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read(folder: str) -> bytes | None:
+    """The journal's bytes, or None if there is no such app."""
+    return read_file(f"{folder}/{JOURNAL}", _read_all)
+
+
+def _read_all(descriptor: int) -> bytes:
+    blocks = [os.read(descriptor, _BLOCK)]
+    while len(blocks[-1]) == _BLOCK:
+        blocks.append(os.read(descriptor, _BLOCK))
+    return b"".join(blocks)
 
 
 def read_token(folder: str, dir_fd: int | None = None) -> str | None:
     """The token of the run that has the folder now, or None if there is no such app."""
-    try:
-        descriptor = os.open(f"{folder}/{JOURNAL}", os.O_RDONLY, dir_fd=dir_fd)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    try:
-        return token_in(descriptor)
-    finally:
-        os.close(descriptor)
+    return read_file(f"{folder}/{JOURNAL}", token_in, dir_fd)
 
 
 def token_in(descriptor: int) -> str:
@@ -149,7 +154,7 @@ class Writer:
         return True
 
     def flush(self, *, announce: bool = True) -> bool:
-        """Returns whether all is written. Watchers hear of it through the folder's times."""
+        """Returns whether all is written. `announce` touches the folder, which wakes watchers."""
         if not self.backlog:
             return True
         try:

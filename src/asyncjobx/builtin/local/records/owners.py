@@ -6,11 +6,8 @@ import fcntl
 import os
 import signal
 
+from asyncjobx.builtin.local.records.state import Record
 from asyncjobx.gang import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record
 
 LOCKS = ".supervisors"
 MARKER = "ASYNCJOBX_LOCAL_RUN"

@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Record = dict[str, Any]
+Record = dict[str, "Any"]
 
 WAITING, STARTING, RUNNING, EXITED = range(4)
 

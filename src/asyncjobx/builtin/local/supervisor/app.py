@@ -7,13 +7,9 @@ import re
 import time
 
 from asyncjobx.builtin.local.records import journal
-from asyncjobx.builtin.local.records.state import EXITED
+from asyncjobx.builtin.local.records.state import EXITED, Record, Replica, State
 from asyncjobx.gang import ERROR_FILE_ENV, Drop, End, Gang, Restart, RoleRules, read_error_file
 from asyncjobx.gang.processes import clock
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record, Replica, State
 
 _LOST = "its supervisor was killed or the host restarted, so its outcome is lost"
 _MACRO = re.compile(r"\$\{(img_root|app_id|replica_id|rank0_env)\}")

@@ -5,10 +5,7 @@ from __future__ import annotations
 import os
 
 from asyncjobx.builtin.local.records.journal import encode
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record
+from asyncjobx.builtin.local.records.state import Record
 
 
 class Channel:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from asyncjobx.builtin.local.records import journal, layout, owners
+from asyncjobx.builtin.local.records.state import Record
+from asyncjobx.builtin.local.supervisor.app import App
 from asyncjobx.gang.processes import clock
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from asyncjobx.builtin.local.records.state import Record
-    from asyncjobx.builtin.local.supervisor.app import App
 
 _PAUSE = 0.1
 

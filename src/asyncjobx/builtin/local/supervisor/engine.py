@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import heapq
 import os
 
 from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records.state import Record, State
 from asyncjobx.builtin.local.supervisor import recovery, spawning
+from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.builtin.local.supervisor.dependencies import Dependencies
+from asyncjobx.builtin.local.supervisor.environments import Environments
 from asyncjobx.builtin.local.supervisor.relay_client import Relays
 from asyncjobx.builtin.local.supervisor.stopping import Stopper
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record, State
-    from asyncjobx.builtin.local.supervisor.app import App, Run
-    from asyncjobx.builtin.local.supervisor.environments import Environments
 
 _ROUND = 1.0  # seconds between checks for other hosts' cancel requests, and retries of writes
 _ADOPTED_PAUSE = 0.1
@@ -39,8 +35,8 @@ class Engine:
         self._dependencies = Dependencies(directory, owner, self.apps, self.touch)
         self._touched: dict[App, None] = {}
         self._unwritten: dict[App, None] = {}
-        self._deadlines: list[tuple[float, str]] = []
-        self._timed: set[str] = set()
+        self._deadlines: dict[App, float] = {}
+        self._next_deadline = _NEVER
         self._next_round = 0.0
         self._next_adopted_poll = _NEVER
 
@@ -74,7 +70,7 @@ class Engine:
             self._next_adopted_poll,
             self._stopper.next_sweep,
             self._dependencies.next_poll,
-            self._deadlines[0][0] if self._deadlines else _NEVER,
+            self._next_deadline,
         )
 
     def keep_time(self) -> None:
@@ -84,10 +80,12 @@ class Engine:
             self.take_cancels()
             self._touched |= self._unwritten
             self._unwritten.clear()
-        while self._deadlines and self._deadlines[0][0] <= now:
-            if app := self.apps.get(heapq.heappop(self._deadlines)[1]):
+        if now >= self._next_deadline:
+            for app in [app for app, deadline in self._deadlines.items() if deadline <= now]:
+                del self._deadlines[app]
                 app.time_is_up()
                 self.touch(app)
+            self._next_deadline = min(self._deadlines.values(), default=_NEVER)
         if now >= self._next_adopted_poll:
             self._poll_adopted()
         if now >= self._dependencies.next_poll:
@@ -137,10 +135,9 @@ class Engine:
             index = state.unwanted.pop()  # after a replay, it may be meant for an earlier attempt
             if index in app.runs and state.replicas[index].stopped:
                 self._stopper.stop(app.runs[index])
-        if app.gang.time_limit and state.first_launch and state.token not in self._timed:
-            self._timed.add(state.token)
-            deadline = state.first_launch["clock"] + app.gang.time_limit
-            heapq.heappush(self._deadlines, (deadline, state.token))
+        if app.gang.time_limit and state.first_launch and not state.verdict:
+            self._deadlines[app] = state.first_launch["clock"] + app.gang.time_limit
+            self._next_deadline = min(self._next_deadline, self._deadlines[app])
         app.end_if_over()
         if not app.writer.flush():
             self._unwritten[app] = None
@@ -180,9 +177,7 @@ class Engine:
         if app.secrets and (key := app.state.claim["secrets"]):
             self.environments.erase(key)
         app.secrets = {}
-        self._timed.discard(app.state.token)
-        if len(self._deadlines) > 2 * len(self._timed):
-            self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._timed)
+        self._deadlines.pop(app, None)
 
 
 def _outcome(state: State) -> list[object]:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record
+from asyncjobx.builtin.local.records.state import Record
 
 
 class Environments:

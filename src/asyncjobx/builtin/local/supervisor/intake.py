@@ -7,14 +7,10 @@ import os
 import time
 
 from asyncjobx.builtin.local.records import journal, layout
-from asyncjobx.builtin.local.records.state import State
+from asyncjobx.builtin.local.records.state import Record, State
 from asyncjobx.builtin.local.supervisor import spawning
 from asyncjobx.builtin.local.supervisor.app import App
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record
-    from asyncjobx.builtin.local.supervisor.engine import Engine
+from asyncjobx.builtin.local.supervisor.engine import Engine
 
 
 class Intake:

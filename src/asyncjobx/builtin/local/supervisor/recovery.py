@@ -10,15 +10,11 @@ import os
 import time
 
 from asyncjobx.builtin.local.records import journal, owners
-from asyncjobx.builtin.local.records.state import EXITED, RUNNING, STARTING
+from asyncjobx.builtin.local.records.state import EXITED, RUNNING, STARTING, Record
 from asyncjobx.builtin.local.supervisor import relay, spawning
 from asyncjobx.builtin.local.supervisor.app import App, Run
+from asyncjobx.builtin.local.supervisor.environments import Environments
 from asyncjobx.gang import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asyncjobx.builtin.local.records.state import Record
-    from asyncjobx.builtin.local.supervisor.environments import Environments
 
 
 def take_over(

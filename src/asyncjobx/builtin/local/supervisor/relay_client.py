@@ -12,21 +12,16 @@ import resource
 import select
 import sys
 import time
+from collections.abc import Callable
 
 from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records.state import Record
 from asyncjobx.builtin.local.supervisor import relay
+from asyncjobx.builtin.local.supervisor.app import Run
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from asyncjobx.builtin.local.records.state import Record
-    from asyncjobx.builtin.local.supervisor.app import Run
-
-    Actions = list[tuple[object, ...]]
-
+Actions = list[tuple[object, ...]]
 _STREAMS = ("stdout", "stderr")
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 # A job holds its pipes' read ends, so that the death of the relay neither kills it by SIGPIPE nor
@@ -157,7 +152,7 @@ class Relays:
             if not message:
                 self._replace(connection)
                 return
-            for kind, marker, number in json.loads(message):
+            for kind, marker, number in json.loads(message.decode()):
                 if run := connection.runs.get(marker):
                     self._take_notice(connection, run, kind, number)
 

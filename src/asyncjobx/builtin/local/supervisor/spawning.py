@@ -9,17 +9,11 @@ import time
 
 from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.records.owners import MARKER
-from asyncjobx.builtin.local.records.state import STARTING
+from asyncjobx.builtin.local.records.state import STARTING, Replica
 from asyncjobx.builtin.local.supervisor.app import App, Run
+from asyncjobx.builtin.local.supervisor.relay_client import Actions, Relays
 from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.gang.processes import clock
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from asyncjobx.builtin.local.records.state import Replica
-    from asyncjobx.builtin.local.supervisor.relay_client import Relays
 
 NEVER_STARTED = "its supervisor was lost before it could start"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -89,7 +83,7 @@ def _search_path(app: App, replica: Replica) -> list[str]:
     return folders + [folder for folder in request["extra_path"] if folder not in folders]
 
 
-def _spawn(run: Run, program: str, file_actions: list[Any]) -> int:
+def _spawn(run: Run, program: str, file_actions: Actions) -> int:
     app, replica = run.app, run.replica
     role = app.state.roles[replica.role]
     env = {

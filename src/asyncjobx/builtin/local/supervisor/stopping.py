@@ -8,16 +8,12 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Iterable
 
 from asyncjobx.builtin.local.records.owners import SUPERVISOR, marker_of
+from asyncjobx.builtin.local.supervisor.app import Run
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import Process, clock, signal_group
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from asyncjobx.builtin.local.supervisor.app import Run
 
 _LINGER = 0.1  # lets what an attempt leaves behind, such as a `tee`, finish by itself
 _SHORTEST_PAUSE = 0.02
