@@ -85,7 +85,7 @@ async def test_apps_run_in_order_and_one_at_a_time(runner, tmp_path):
     assert (tmp_path / "order").read_text().split() == ["head", "a", "c"]
 
 
-async def test_a_killed_keeper_fails_its_app_and_the_queue_moves_on(runner):
+async def test_a_killed_supervisor_fails_its_app_and_the_queue_moves_on(runner):
     doomed, next_up = await runner.submit(sh(HOLD)), await runner.submit(sh("true"))
     os.killpg(os.getpgid(int(await first_line(runner, doomed))), signal.SIGKILL)
     status = await runner.wait(doomed)

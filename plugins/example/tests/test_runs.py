@@ -54,7 +54,7 @@ async def test_a_running_job_of_the_last_release_is_read_whole(runner, queue):
     role = Role("main", entrypoint="sh", args=["-c", "echo up; exec sleep 900"])
     app = AppDef("old", [role], {"team": "vision"})
 
-    # The test plays the job's keeper, which holds its ticket and looks out for `cancel`.
+    # The test plays the job's supervisor, which holds its ticket and looks out for `cancel`.
     name = json.loads((folder / "record.json").read_text())["ticket"]
     with (queue / ".line" / name).open("w") as ticket:
         fcntl.flock(ticket, fcntl.LOCK_EX)

@@ -1,11 +1,11 @@
 """The queue itself. It plays the part of `sbatch` and `squeue`, and knows nothing of asyncjobx.
 
-Run as a program, it enqueues one job and stays behind as its keeper. A queue is a folder:
+Run as a program, it enqueues one job and stays behind as its supervisor. A queue is a folder:
 
-    ID/record.json    the job and how far it has got, written by its keeper alone
-    ID/cancel         asks the keeper to stop it
+    ID/record.json    the job and how far it has got, written by its supervisor alone
+    ID/cancel         asks the supervisor to stop it
     ID/N.stdout       with N.stderr, the output of its Nth process
-    .line/TICKET      locked for as long as its keeper lives, so no pid is ever trusted
+    .line/TICKET      locked for as long as its supervisor lives, so no pid is ever trusted
     .outputs/         a folder for each run, which outlasts `delete`
     .workspaces/      each run's own copies of its workspaces
 """
@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 _VERSION = 1
-_TICK = 0.05  # seconds between a keeper's looks at its job
+_TICK = 0.05  # seconds between a supervisor's looks at its job
 COPY_MTIME = 1_000_000_000
 """Of every file in a fresh copy of a workspace. A file with another time is the job's work."""
 Record = dict[str, Any]
@@ -33,7 +33,7 @@ Process = subprocess.Popen[bytes]
 
 
 def enqueue(folder: Path, job: Record, secrets: dict[str, dict[str, str]]) -> None:
-    """Does nothing if the folder is taken. The keeper has this process's environment.
+    """Does nothing if the folder is taken. The supervisor has this process's environment.
 
     `secrets` are more variables, by role. They travel through a pipe and stay in its memory.
     """
@@ -47,7 +47,7 @@ def enqueue(folder: Path, job: Record, secrets: dict[str, dict[str, str]]) -> No
 
 
 def read(folder: Path) -> Record | None:
-    """The record of a job whose keeper died ends as `lost`."""
+    """The record of a job whose supervisor died ends as `lost`."""
     try:
         record: Record = json.loads((folder / "record.json").read_bytes())
         if record["version"] > _VERSION:
@@ -142,7 +142,7 @@ def _copy(source: str, copy: str) -> None:
             path.chmod(path.stat().st_mode | 0o200)
 
 
-def _start(spec: Record, secrets: dict[str, str], log: str, pumps: list[Process]) -> Process:
+def _start(spec: Record, secrets: dict[str, str], log: str, relays: list[Process]) -> Process:
     """It writes to pipes: `echo > /dev/stderr` would reopen a log file, and empty it."""
     with contextlib.ExitStack() as stack:
         for stream in ("stdout", "stderr"):
@@ -151,17 +151,17 @@ def _start(spec: Record, secrets: dict[str, str], log: str, pumps: list[Process]
             cat = subprocess.Popen(
                 ["cat"], stdin=subprocess.PIPE, stdout=file, env={}, start_new_session=True
             )
-            pumps.append(cat)
+            relays.append(cat)
             stack.enter_context(cat.stdin or contextlib.nullcontext())
         env = os.environ | spec["env"] | secrets
-        stdout, stderr = (pump.stdin for pump in pumps[-2:])
+        stdout, stderr = (relay.stdin for relay in relays[-2:])
         return subprocess.Popen(
             spec["command"], cwd=spec["cwd"], env=env, stdout=stdout, stderr=stderr
         )
 
 
 def _run(
-    folder: Path, record: Record, secrets: Record, processes: list[Process], pumps: list[Process]
+    folder: Path, record: Record, secrets: Record, processes: list[Process], relays: list[Process]
 ) -> str:
     """Returns how the job ended, as soon as that is decided."""
     request = record["request"]
@@ -174,7 +174,7 @@ def _run(
             if spec["workspace"] and not os.path.exists(spec["cwd"]):
                 _copy(spec["workspace"], spec["cwd"])
             own = secrets.get(spec["role"], {})
-            processes.append(_start(spec, own, f"{folder}/{index}", pumps))
+            processes.append(_start(spec, own, f"{folder}/{index}", relays))
         except (OSError, ValueError) as error:
             record.update(culprit=index, cause=str(error))
             return "failed"
@@ -199,23 +199,23 @@ def _wait(processes: list[Process], seconds: float) -> None:
             process.wait(max(0, deadline - time.monotonic()))
 
 
-def _stop(processes: list[Process], pumps: list[Process], grace_period: float) -> list[int]:
+def _stop(processes: list[Process], relays: list[Process], grace_period: float) -> list[int]:
     os.killpg(0, signal.SIGTERM)
     # A shell dies at once, while the program that it started may be saving a checkpoint.
-    # A pump ends only with the last of its writers.
-    _wait(processes + pumps, grace_period)
+    # A relay (`cat`) ends only with the last of its writers.
+    _wait(processes + relays, grace_period)
     for process in processes:
         process.kill()
-    _wait(pumps, 1)  # for the last lines
+    _wait(relays, 1)  # for the last lines
     return [process.wait() for process in processes]
 
 
-def _keep(folder: Path, job: Record, secrets: Record) -> None:
+def _supervise(folder: Path, job: Record, secrets: Record) -> None:
     record: Record = {**job, "end": None}
     ahead = _claim(folder, record)
     if ahead is None or os.fork():
         return
-    # The job's processes share the keeper's process group, so one signal reaches all they start.
+    # The job's processes share our process group, so one signal reaches all that they start.
     os.setsid()  # a new one, as the parent may still be on its way to telling `enqueue` all is well
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
@@ -225,15 +225,15 @@ def _keep(folder: Path, job: Record, secrets: Record) -> None:
         for descriptor in range(3):  # `enqueue` returns once its pipes are closed
             os.dup2(nothing, descriptor)
         processes: list[Process] = []
-        pumps: list[Process] = []
+        relays: list[Process] = []
         end = "cancelled"
         if _wait_for_turn(folder, ahead):
-            end = _run(folder, record, secrets, processes, pumps)
-        codes = _stop(processes, pumps, record["request"]["grace_period"])
+            end = _run(folder, record, secrets, processes, relays)
+        codes = _stop(processes, relays, record["request"]["grace_period"])
         _save(folder, {**record, "end": end, "exit_codes": codes, "end_time": time.time()})
     finally:
-        os.killpg(0, signal.SIGKILL)  # what the job left behind, and the keeper with its ticket
+        os.killpg(0, signal.SIGKILL)  # what the job left behind, and the supervisor with its ticket
 
 
 if __name__ == "__main__":
-    _keep(Path(sys.argv[1]), *json.load(sys.stdin))
+    _supervise(Path(sys.argv[1]), *json.load(sys.stdin))

@@ -79,7 +79,7 @@ class FifoScheduler(Scheduler[FifoOptions]):
         try:
             await asyncio.to_thread(backend.enqueue, self._queue / submission.app_id, job, secrets)
         except OSError as error:
-            raise BackendRefusedError(f"cannot start a keeper: {error}") from error
+            raise BackendRefusedError(f"cannot start a supervisor: {error}") from error
         except subprocess.CalledProcessError as error:
             problem = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise SubmitUnknownError(submission.handle, problem or str(error)) from error

@@ -24,7 +24,10 @@ _ENDS = {
     "failed": (AppState.FAILED, ""),
     "cancelled": (AppState.CANCELLED, ""),
     "timed out": (AppState.FAILED, "it reached its time limit"),
-    "lost": (AppState.FAILED, "its keeper died, so the outcome is lost; replicas may be left over"),
+    "lost": (
+        AppState.FAILED,
+        "its supervisor died, so the outcome is lost; replicas may be left over",
+    ),
 }
 
 
