@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncjobx import AppDef, AppState, AppStatus, Role, UnsupportedError
+from asyncjobx import AppDef, AppState, AppStatus, ReplicaStatus, Role, RoleStatus, UnsupportedError
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.plugins import JobRecord, Submission
 
@@ -85,7 +85,8 @@ def test_other_text_is_an_empty_record(encoded):
 def test_other_layouts(roles):
     record = JobRecord.from_dict({"name": "train", "roles": roles}, uid="ab", output_dir=None)
     assert record == JobRecord(name="train", roles={"w": 2}, uid="ab")
-    assert record.status(AppState.RUNNING, msg="hi") == AppStatus(
-        AppState.RUNNING, msg="hi", name="train", uid="ab"
+    replicas = [ReplicaStatus(id, AppState.RUNNING, role) for role, id in record.replicas()]
+    assert record.status(AppState.RUNNING, replicas, msg="hi") == AppStatus(
+        AppState.RUNNING, msg="hi", roles=[RoleStatus("w", replicas)], name="train", uid="ab"
     )
     assert (record.run_uid("abc"), JobRecord().run_uid("abc")) == ("ab", "ba7816bf8f01cfea")

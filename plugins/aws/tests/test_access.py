@@ -1,10 +1,12 @@
 """Credentials, regions and endpoints."""
 
+import ssl
 import subprocess
 import sys
 
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from asyncjobx_aws import client
 from asyncjobx_aws.options import AwsOptions
 from aws_standin.protocol import AwsError
@@ -115,6 +117,45 @@ async def test_a_redirect_is_not_followed(aws, tmp_path):
             await batch.call("ListJobs", jobQueue="gpu")
         await batch.close()
     assert not elsewhere.calls
+
+
+async def test_a_certificate_is_trusted_only_through_the_ca_bundle(monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    more = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *more], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+
+    async def answer(request):
+        return web.json_response({"jobs": []})
+
+    async def describe(server):
+        options = AwsOptions(endpoint_url=f"https://127.0.0.1:{server.port}")
+        batch = client.Client("batch", "us-east-1", options)
+        try:
+            return await batch.call("DescribeJobs", jobs=["x"])
+        finally:
+            await batch.close()
+
+    server = RawTestServer(answer)
+    await server.start_server(ssl=tls)
+    async with server:
+        with pytest.raises(BackendRefusedError, match="cannot trust AWS Batch"):
+            await describe(server)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+        assert (await describe(server))["jobs"] == []
+
+
+async def test_the_proxy_variable_is_used(monkeypatch):
+    async def answer(request):
+        return web.json_response({"jobs": [{"jobId": request.host}]})
+
+    async with RawTestServer(answer) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.port}")
+        batch = client.Client("batch", "us-east-1", AwsOptions(endpoint_url="http://aws.invalid"))
+        assert (await batch.call("DescribeJobs", jobs=["x"]))["jobs"] == [{"jobId": "aws.invalid"}]
+        await batch.close()
 
 
 async def test_a_refused_connection_is_known_to_have_had_no_effect():

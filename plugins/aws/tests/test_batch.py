@@ -174,6 +174,21 @@ async def test_a_failed_child_has_the_rest_stopped(bench):
     assert [state for state, _ in states(status)] == ["CANCELLED", "FAILED", "CANCELLED"]
 
 
+async def test_a_stop_that_is_refused_is_reported_and_tried_again(aws, bench, until, caplog):
+    aws.script["TerminateJob"] += [AwsError("AccessDeniedException", "a viewer")] * 10_000
+    script = "[ $ASYNCJOBX_REPLICA_ID = 0 ] || exit 4; exec sleep 900"
+    handle = await bench.submit(bench.app(script, num_replicas=2))
+    waiting = asyncio.create_task(bench.wait(handle))
+    await until(lambda: aws.calls["TerminateJob"] > 1)
+    status = await bench.runner.status(handle)
+    assert status.state is AppState.RUNNING
+    assert status.msg.startswith("main[1] exited with code 4; other replicas are still running")
+    assert "a viewer" in status.msg and caplog.text.count(status.msg) == 1
+    aws.script["TerminateJob"].clear()
+    status = await waiting
+    assert (status.state, status.msg) == (AppState.FAILED, "main[1] exited with code 4")
+
+
 async def test_a_child_that_outlives_the_main_node_is_told_of(aws, bench):
     aws.batch.stop_delay = 0
     app = bench.app("[ $ASYNCJOBX_REPLICA_ID = 0 ] || exec sleep 900", num_replicas=2)

@@ -143,7 +143,10 @@ async def test_every_sagemaker_option_reaches_the_request(dryrun):
     }
     role = {"num_replicas": 2, "env": {"A": "role"}, "resource": resource(h="aws_p5.48xlarge")}
     plan = await dryrun("aws_sagemaker", cfg=cfg, **role)
-    request, output = plan.request, "s3://sagemaker-us-east-1-123456789012/"
+    request = plan.request
+    output = (
+        f"s3://sagemaker-us-east-1-123456789012/run-1-{request['Environment']['ASYNCJOBX_UID']}/"
+    )
     check("sagemaker", "CreateTrainingJob", request)
     assert (plan.handle, plan.warnings) == ("aws_sagemaker://us-east-1/run-1", [])
     assert request["HyperParameters"].pop("sagemaker_asyncjobx_0").startswith('{"format":1,')

@@ -213,3 +213,20 @@ async def test_a_training_job_fetches_its_secret_from_the_store(aws, bench):
     app = bench.app('exec "$@"', sys.executable, "-c", program, env=env)
     assert (await bench.run(app)).texts == ["canary"]
     assert "canary" not in repr(aws.sagemaker.jobs)
+
+
+@SAGEMAKER
+async def test_a_later_run_of_an_id_uploads_to_its_own_folder(aws, bench):
+    bench.subject.cfg |= {"debugger_hook_config": True, "disable_profiler": False}
+    plan = await bench.runner.dryrun(
+        bench.app("true"), "aws_sagemaker", bench.subject.cfg, app_id="x"
+    )
+    folders = set()
+    for _ in range(2):
+        status = await bench.wait(await bench.runner.schedule(plan))
+        job = aws.sagemaker.jobs["x"]
+        folders.add(folder := f"s3://out/runs/x-{status.uid}/")
+        for part in ("OutputDataConfig", "DebugHookConfig", "ProfilerConfig"):
+            assert job[part]["S3OutputPath"] == folder
+        await bench.runner.delete(status.handle)
+    assert len(folders) == 2

@@ -136,10 +136,12 @@ async def test_only_the_failed_replica_is_retried(bench):
     assert lines == [(0, "run 0"), (1, "run 0"), (1, "run 1")]
 
 
-async def test_every_reader_sees_why_the_others_were_stopped(gcp, bench):
+async def test_every_reader_sees_why_the_others_were_stopped(gcp, bench, caplog):
     app = bench.app("[ $ASYNCJOBX_REPLICA_ID = 0 ] || exit 4; exec sleep 900", num_replicas=2)
-    gcp.script["CancelJob"].append(RpcError("PERMISSION_DENIED", "a viewer"))
+    gcp.script["CancelJob"] += [RpcError("PERMISSION_DENIED", "a viewer")] * 2
     handle = (await bench.wait(await bench.submit(app))).handle
+    [warning] = [message for message in caplog.messages if "a viewer" in message]
+    assert "main[1] exited with code 4; other replicas are still running" in warning
     async with bench.stranger() as stranger:
         status = await stranger.status(handle)
     assert (status.state, status.msg) == (AppState.FAILED, "main[1] exited with code 4")

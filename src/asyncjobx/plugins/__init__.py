@@ -127,7 +127,8 @@ else:
             "asyncjobx.model.status": "status_from_json",
             "asyncjobx.plugins.kit.connecting": "SharedConnection",
             "asyncjobx.plugins.kit.http": (
-                "HttpRefusedError HttpUnavailableError http_error http_errors http_session proxy_for"
+                "HttpRefusedError HttpUnavailableError "
+                "http_error http_errors http_session proxy_for"
             ),
             "asyncjobx.plugins.kit.replies": (
                 "dict_at int_at list_at parse_json parse_time_ns text_at time_at value_at"

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import importlib
+import os
 import re
 import time
 from collections.abc import AsyncGenerator, Collection
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
-from asyncjobx import InvalidOptionError
-from asyncjobx.plugins import Backoff, RateLimiter, paged
+import anyio.to_thread
+
+from asyncjobx import BackendUnavailableError, InvalidOptionError
+from asyncjobx.plugins import Backoff, RateLimiter, SharedConnection, paged, text_at, value_at
 from asyncjobx_aws.errors import BadCredentials, Refused, Throttled, Unanswered, translate
 from asyncjobx_aws.options import QUOTAS, AwsOptions
-from asyncjobx_aws.replies import text
+
+if TYPE_CHECKING:
+    import ssl
+
+    import aiohttp
 
 _TITLES = {"batch": "AWS Batch", "sagemaker": "SageMaker", "logs": "CloudWatch Logs", "s3": "S3"}
 _CONNECTIONS = 16
@@ -29,65 +35,66 @@ class Client:
         self._service = service
         self._region = region
         self._options = options
-        self._client: Any = None
-        self._retired: Any = None
+        self._client = SharedConnection(self._connect)
+        self._session: aiohttp.ClientSession | None = None
         self._reload_from = 0.0
-        self._connecting = asyncio.Lock()
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._limiters: dict[str, RateLimiter] = {}
 
     async def call(self, operation: str, /, **parameters: Any) -> dict[str, Any]:
-        """Sends again only what was turned away, so no call takes effect twice."""
+        """Retry only after throttling, so that no call takes effect twice."""
         backoff = Backoff(0.2, 4)
         for _ in range(_THROTTLED_TRIES - 1):
             try:
-                return await self._send(operation, parameters)
+                return await self.call_once(operation, **parameters)
             except Throttled:
                 if limiter := self._limiter(operation):
                     limiter.hold(backoff.delay())
                 else:
                     await backoff.sleep()
-        return await self._send(operation, parameters)
+        return await self.call_once(operation, **parameters)
 
     async def call_once(self, operation: str, /, **parameters: Any) -> dict[str, Any]:
-        """For a call that relies on a check just made, which a pause would outdate."""
-        return await self._send(operation, parameters)
+        """Do not retry after throttling: for a call that relies on a check just made."""
+        client = await self._client.get()
+        try:
+            return await self._send(client, operation, parameters)
+        except BadCredentials:
+            # A client keeps the keys that it first found, even once the user has renewed them.
+            if self._client.current is client and time.monotonic() >= self._reload_from:
+                self._client.current = None
+            if (renewed := await self._client.get()) is client:
+                raise
+            return await self._send(renewed, operation, parameters)
 
     def pages(
         self, operation: str, key: str, /, **parameters: Any
     ) -> AsyncGenerator[dict[str, Any], None]:
-        """Every page of a listing, whose token goes by the name `key`."""
+        """Every page of a listing, whose page token has the name `key`."""
 
         async def fetch(token: str) -> tuple[dict[str, Any], str]:
             reply = await self.call(operation, **parameters, **({key: token} if token else {}))
-            return reply, text(reply, key)
+            return reply, text_at(reply, key)
 
         return paged(fetch)
 
     async def close(self) -> None:
-        for client in filter(None, (self._retired, self._client)):
-            await client.close()
-        self._client = self._retired = None
+        await self._client.release()
+        if session := self._session:
+            self._session = None
+            await session.close()
 
     async def _send(
-        self, operation: str, parameters: dict[str, Any], *, may_reload: bool = True
+        self, client: Any, operation: str, parameters: dict[str, Any]
     ) -> dict[str, Any]:
-        await self._connect()
         if limiter := self._limiter(operation):
             await limiter.acquire()
         method = re.sub(r"(?<!^)(?=[A-Z])", "_", operation).lower()
         try:
             async with self._slots:
-                client = self._client
                 reply: dict[str, Any] = await getattr(client, method)(**parameters)
         except Exception as error:
-            ours = translate(error, self.title, operation)
-            # A client keeps the keys that it first found, even once the user has renewed them.
-            if may_reload and isinstance(ours, BadCredentials):
-                await self._connect(refused=client)
-                if self._client is not client:
-                    return await self._send(operation, parameters, may_reload=False)
-            raise ours from error
+            raise translate(error, self.title, operation) from error
         return reply
 
     def _limiter(self, operation: str) -> RateLimiter | None:
@@ -99,55 +106,63 @@ class Client:
             self._limiters[operation] = RateLimiter.shared(key, quota * _SHARE_OF_QUOTA, burst)
         return self._limiters.get(operation)
 
-    async def _connect(self, refused: object = None) -> None:
+    async def _connect(self) -> Any:
         if not self._region:
             message = "no AWS region is set: give the option region, or set $AWS_REGION"
             raise InvalidOptionError("region", message)
-        async with self._connecting:
-            if self._client and (
-                self._client is not refused or time.monotonic() < self._reload_from
-            ):
-                return
-            try:
-                opener = await asyncio.to_thread(self._prepare)
-                client = await opener.__aenter__()
-            except Exception as error:
-                ours = translate(error, self.title, "set-up")
-                if isinstance(ours, Unanswered):  # nothing was sent, so the settings are at fault
-                    ours = Refused(f"cannot call {self.title}: {error}")
-                raise ours from error
-            # Calls may still be under way on the last client, but not on the one before.
-            unused, self._retired, self._client = self._retired, self._client, client
-            self._reload_from = time.monotonic() + _RELOAD_CREDENTIALS_AFTER
-            if unused:
-                await unused.close()
+        try:
+            opener, tls = await anyio.to_thread.run_sync(self._prepare)
+            from asyncjobx_aws import http
 
-    def _prepare(self) -> Any:
+            # The client signs and parses. Its own connection pool is never used, so it is closed.
+            async with opener as client:
+                url = client.meta.endpoint_url
+        except Exception as error:
+            ours = translate(error, self.title, "set-up")
+            if isinstance(ours, Unanswered):  # Nothing was sent, so the settings are at fault.
+                ours = Refused(f"cannot call {self.title}: {error}")
+            raise ours from error
+        self._session = session = self._session or await http.open_session(url, tls)
+        client.meta.events.register("before-send", partial(http.send, session, self.title))
+        self._reload_from = time.monotonic() + _RELOAD_CREDENTIALS_AFTER
+        return client
+
+    def _prepare(self) -> tuple[Any, ssl.SSLContext]:
         """The imports and the file reading, which would block the event loop."""
-        sessions = importlib.import_module("aiobotocore.session")
-        session = sessions.AioSession(profile=self._options.profile)
+        from aiobotocore.config import AioConfig  # type: ignore[import-untyped]
+        from aiobotocore.session import AioSession  # type: ignore[import-untyped]
+
+        from asyncjobx_aws import http
+
+        session = AioSession(profile=self._options.profile)
         session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
         session.warm_up_loader_caches(self._service)
-        config = importlib.import_module("aiobotocore.config").AioConfig(
-            retries={"total_max_attempts": 1},  # its own retry of SubmitJob would start two jobs
-            max_pool_connections=_CONNECTIONS,
-            connect_timeout=10,
-            read_timeout=30,
-            http_session_cls=importlib.import_module("asyncjobx_aws.http").Session,
-        )
-        return session.create_client(
+        # botocore's own retry of SubmitJob would start two jobs.
+        config = AioConfig(retries={"total_max_attempts": 1})
+        opener = session.create_client(
             self._service, self._region, endpoint_url=self._options.endpoint_url, config=config
         )
+        ca_bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+        return opener, http.tls_context(ca_bundle)
 
 
-@functools.cache
+@cache
 def _loader(data_path: str | None) -> Any:
-    """Shared, as each would parse and keep megabytes of service models."""
-    return importlib.import_module("botocore.loaders").create_loader(data_path)
+    """Clients share a loader, as each would parse and keep megabytes of service models."""
+    from botocore.loaders import create_loader  # type: ignore[import-untyped]
+
+    return create_loader(data_path)
+
+
+def required_list(reply: object, key: str) -> list[Any]:
+    """The list that was asked for. A reply without it must not be read as an empty list."""
+    if not isinstance(value := value_at(reply, key), list):
+        raise BackendUnavailableError(f"the reply has no list of {key}")
+    return value
 
 
 def common_prefix(names: Collection[str]) -> str:
-    """For narrowing a listing to the apps of one sweep."""
+    """The text that all names start with, to narrow a listing to the apps of one sweep."""
     first, last = min(names), max(names)
     return next((first[:at] for at, letter in enumerate(first) if letter != last[at]), first)
 

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncjobx import BackendUnavailableError
-from asyncjobx.plugins import LogChunk, LogRequest, SharedLogs, retrying, together
-from asyncjobx_aws.client import Client
+from asyncjobx.plugins import LogChunk, LogRequest, SharedLogs, int_at, retrying, text_at, together
+from asyncjobx_aws.client import Client, required_list
 from asyncjobx_aws.errors import BadCredentials, Refused
 from asyncjobx_aws.options import AwsOptions
-from asyncjobx_aws.replies import answer, number, text
 
 _MS = 1_000_000  # nanoseconds
-_LATENESS_NS = 30 * 10**9  # a later event is noticed only with the next one, or at the end
-_READABLE_WITHIN_NS = 5 * 10**9  # of an event's arrival; it also covers a clock that is ahead
+_LATENESS_NS = 30 * 10**9  # An event that is later is noticed with the next one, or at the end.
+_READABLE_WITHIN_NS = 5 * 10**9  # From arrival to search results, with a margin for clock skew.
 _PAGE_EVENTS = 10_000
 _NOT_FOUND = "ResourceNotFoundException"
 
@@ -30,16 +29,18 @@ class LogStream:
     name: str
     followed_to_ns: int = 0
     settled_ns: int | None = None
-    """In a followed read: what arrived before this time was there for all of its calls."""
+    """In a followed read, events that arrived before this time were visible to every page."""
     past_first_page: bool = False
 
     def may_take(self, event: object) -> bool:
-        """A host sends seconds of lines at once. If they came between two pages of a shared search,
-        it has passed the first of them, and taking the rest would lose those for good.
+        """Whether the event is safe to deliver now, or must wait for the next search.
+
+        A host uploads several seconds of lines at once. If they arrive between two pages, the
+        search has already passed the first of them, and delivering the rest would lose those.
         """
         if self.settled_ns is None or not self.past_first_page:
             return True
-        return (number(event, "ingestionTime") or 0) * _MS < self.settled_ns
+        return (int_at(event, "ingestionTime") or 0) * _MS < self.settled_ns
 
 
 class CloudWatch(SharedLogs[LogStream]):
@@ -50,7 +51,8 @@ class CloudWatch(SharedLogs[LogStream]):
     async def logs(self, request: LogRequest) -> AsyncGenerator[list[LogChunk], None]:
         log: LogStream = request.source.ref
         since, began = request.since_ns or 0, time.time_ns()
-        # A search has one start, and a quiet log's old place would bring back its neighbours'.
+        # A shared search starts at its oldest position, so a quiet log would make it fetch the
+        # other logs' old events again. Such a log first checks whether it has anything new.
         recently = log.followed_to_ns - _LATENESS_NS
         if not request.follow or since >= recently or await self._has_events(log, recently):
             log.settled_ns = began - _READABLE_WITHIN_NS if request.follow else None
@@ -76,8 +78,8 @@ class CloudWatch(SharedLogs[LogStream]):
         async with contextlib.aclosing(pages):
             async for page in pages:
                 found = []
-                for event in answer(page, "events"):
-                    name = first.name if alone else text(event, "logStreamName")
+                for event in required_list(page, "events"):
+                    name = first.name if alone else text_at(event, "logStreamName")
                     takers = (i for i in places.get(name, ()) if wanted[i][0].may_take(event))
                     found += [(index, read_event(event)) for index in takers]
                 for log, _ in wanted:
@@ -86,7 +88,7 @@ class CloudWatch(SharedLogs[LogStream]):
 
     async def read_last(self, log: LogStream, since_ns: int, count: int) -> list[LogChunk] | None:
         reply = await self._get(log, since_ns, limit=count) if count <= _PAGE_EVENTS else None
-        events = answer(reply, "events") if reply else []
+        events = required_list(reply, "events") if reply else []
         # A short page does not mean a short log.
         return [read_event(event) for event in events] if len(events) == count else None
 
@@ -96,15 +98,15 @@ class CloudWatch(SharedLogs[LogStream]):
         found = {}
         try:
             async for page in self._client.pages("DescribeLogStreams", "nextToken", **wanted):
-                for stream in answer(page, "logStreams"):
-                    found[text(stream, "logStreamName")] = number(stream, "creationTime") or 0
+                for stream in required_list(page, "logStreams"):
+                    found[text_at(stream, "logStreamName")] = int_at(stream, "creationTime") or 0
         except Refused as error:
             if error.code != _NOT_FOUND:
                 raise
         return found
 
     async def delete(self, logs: Sequence[LogStream]) -> None:
-        """Those of a job that is gone already, so a second `delete` would not come back here."""
+        """Retries, because the job is already gone and a second `delete` would not get here."""
         try:
             await retrying(lambda: together(self._if_there("DeleteLogStream", log) for log in logs))
         except Refused as error:
@@ -128,7 +130,7 @@ class CloudWatch(SharedLogs[LogStream]):
         while reply := await self._get(log, since_ns, startFromHead=True, **token):
             yield reply
             # Pages can be empty midway. The end is where the token stays the same.
-            following = text(reply, "nextForwardToken")
+            following = text_at(reply, "nextForwardToken")
             if not following or following == token.get("nextToken"):
                 return
             token = {"nextToken": following}
@@ -161,7 +163,9 @@ class CloudWatch(SharedLogs[LogStream]):
 
 def read_event(event: object) -> LogChunk:
     """An event is one line, without its end."""
-    timestamp = number(event, "timestamp")
+    timestamp = int_at(event, "timestamp")
     if timestamp is None or timestamp <= 0:
         raise BackendUnavailableError("CloudWatch Logs sent an event without a time")
-    return LogChunk(text(event, "message").encode(errors="replace") + b"\n", None, timestamp * _MS)
+    return LogChunk(
+        text_at(event, "message").encode(errors="replace") + b"\n", None, timestamp * _MS
+    )

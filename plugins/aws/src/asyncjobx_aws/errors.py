@@ -1,9 +1,9 @@
-"""botocore's and aiohttp's exceptions as our own."""
+"""botocore's exceptions as our own."""
 
 from __future__ import annotations
 
 from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
-from asyncjobx_aws.replies import field, number, text
+from asyncjobx.plugins import HttpRefusedError, HttpUnavailableError, int_at, text_at, value_at
 
 _THROTTLED = {
     "TooManyRequestsException",
@@ -25,7 +25,7 @@ _BAD_CREDENTIALS = {
 }
 _QUOTA = {"ResourceLimitExceeded", "LimitExceededException", "ServiceQuotaExceededException"}
 
-# Exceptions go by their names, as their modules are imported only by the first call.
+# Exceptions are matched by name, because botocore is imported only by the first call.
 _NO_CREDENTIALS = {
     "NoCredentialsError",
     "PartialCredentialsError",
@@ -41,7 +41,7 @@ _RENEW = "Sign in again (aws sso login, aws configure), or set the option profil
 
 
 class Refused(BackendRefusedError):
-    """AWS said no. `code` and `reason` are its own."""
+    """AWS refused the call. `code` and `reason` come from its reply."""
 
     def __init__(self, message: str, code: str = "", reason: str = "") -> None:
         super().__init__(message)
@@ -50,11 +50,11 @@ class Refused(BackendRefusedError):
 
 
 class BadCredentials(Refused):
-    """They are missing, expired or wrong."""
+    """The credentials are missing, expired or wrong."""
 
 
 class Throttled(BackendUnavailableError):
-    """The call was turned away before it did anything."""
+    """The call was throttled, and had no effect."""
 
 
 class Unanswered(BackendUnavailableError):
@@ -62,7 +62,11 @@ class Unanswered(BackendUnavailableError):
 
 
 def translate(error: Exception, service: str, operation: str) -> AsyncJobXError:
-    """`service` names it for people, with its region."""
+    """`service` is the name for messages, with its region."""
+    if isinstance(error, HttpUnavailableError):
+        return (Unanswered if error.sent else BackendUnavailableError)(str(error))
+    if isinstance(error, HttpRefusedError):
+        return Refused(str(error))
     kinds = _kinds(error)
     if kinds & _NO_CREDENTIALS:
         return BadCredentials(f"no usable AWS credentials: {str(error).rstrip('.')}. {_RENEW}")
@@ -70,9 +74,10 @@ def translate(error: Exception, service: str, operation: str) -> AsyncJobXError:
         return _from_reply(reply, service, operation)
     if "ParamValidationError" in kinds:
         return Refused(f"the {operation} request is not valid: {' '.join(str(error).split())}")
+    # botocore sends its own requests for credentials, so it still has errors of transport.
     if "SSLError" in kinds:
         return Refused(f"cannot trust {service}: {error}")
-    if _kinds(field(getattr(error, "kwargs", None), "error")) & _NEVER_CONNECTED:
+    if _kinds(value_at(getattr(error, "kwargs", None), "error")) & _NEVER_CONNECTED:
         return BackendUnavailableError(f"cannot reach {service}: {error}")
     if "BotoCoreError" in kinds and not kinds & _IN_TRANSIT:
         return Refused(f"cannot call {service}: {error}")
@@ -80,8 +85,8 @@ def translate(error: Exception, service: str, operation: str) -> AsyncJobXError:
 
 
 def _from_reply(reply: object, service: str, operation: str) -> AsyncJobXError:
-    code, reason = text(reply, "Error", "Code"), text(reply, "Error", "Message")
-    status = number(reply, "ResponseMetadata", "HTTPStatusCode") or 500
+    code, reason = text_at(reply, "Error", "Code"), text_at(reply, "Error", "Message")
+    status = int_at(reply, "ResponseMetadata", "HTTPStatusCode") or 500
     reason = " ".join(reason[:2000].split())  # a proxy may send a whole page
     said = f"{reason.rstrip('.')} ({code})" if reason else code or f"status {status}"
     if code in _THROTTLED or status == 429:

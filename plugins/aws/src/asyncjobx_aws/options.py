@@ -72,7 +72,7 @@ def find_region(options: AwsOptions) -> str:
 
 
 def checked_region(region: str, options: AwsOptions) -> str:
-    """A handle's region, unless it could lead a signed request to a host that is not AWS's.
+    """Reject a handle's region if it could send a signed request to a host that is not AWS's.
 
     The region is part of the host name, and `batch.s3.amazonaws.com` is anyone's bucket.
     """

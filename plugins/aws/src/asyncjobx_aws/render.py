@@ -1,8 +1,10 @@
-"""A job's tags."""
+"""What the requests of Batch and SageMaker have in common."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
 from typing import Any
 
 from asyncjobx.plugins import Submission
@@ -15,7 +17,7 @@ NAME_TAG = "asyncjobx/app-name"
 
 
 def job_tags(submission: Submission[Any], given: dict[str, str] | None = None) -> dict[str, str]:
-    """Ours, the `given` ones, and as much of the app's metadata as AWS takes for tags."""
+    """Our own tags, the `given` ones, and as much of the app's metadata as AWS takes for tags."""
     ours = {
         FINGERPRINT_TAG: submission.fingerprint,
         NAME_TAG: submission.app.name,
@@ -34,3 +36,9 @@ def job_tags(submission: Submission[Any], given: dict[str, str] | None = None) -
         ):
             tags.setdefault(key, value)
     return tags
+
+
+def outputs_are_lost(submission: Submission[Any], lasting: Collection[str]) -> bool:
+    """Whether the run has an output folder that is under none of the `lasting` folders."""
+    folder = submission.output_dir
+    return bool(folder and not any(map(PurePosixPath(folder).is_relative_to, lasting)))

@@ -8,8 +8,10 @@ import re
 from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
+import anyio.to_thread
+
 from asyncjobx import InvalidOptionError
-from asyncjobx.plugins import RateLimiter, paged
+from asyncjobx.plugins import RateLimiter, SharedConnection, paged
 from asyncjobx_gcp.credentials import Credentials
 from asyncjobx_gcp.errors import BadCredentials, Refused, Throttled, Unanswered, translate
 from asyncjobx_gcp.options import BatchOptions, Place
@@ -50,17 +52,16 @@ class Client:
         self._place = place
         self._options = options
         self._credentials = credentials
-        self._client: Any = None
+        self._client = SharedConnection(self._connect)
         self._types: Any = None
-        self._connecting = asyncio.Lock()
         self._slots = asyncio.Semaphore(_CONCURRENT_CALLS)
         self._limiters: dict[str, RateLimiter] = {}
 
     async def call(self, method: str, /, **fields: Any) -> Message:
         """`fields` are the request in its JSON form. It is sent once."""
-        await self._connect()
+        client = await self._client.get()
         request, limiter = self._request(method, fields), self._limiter(method)
-        send = getattr(self._client, re.sub(r"(?<!^)(?=[A-Z])", "_", method).lower())
+        send = getattr(client, re.sub(r"(?<!^)(?=[A-Z])", "_", method).lower())
         async with self._slots:
             await limiter.acquire()
             headers = await self._credentials.headers()
@@ -76,10 +77,19 @@ class Client:
         if method in ("CancelJob", "DeleteJob"):
             return reply.operation
         if method.startswith("List"):
-            reply = await anext(reply.pages)  # the page in hand; the next would escape our pacing
+            reply = await anext(reply.pages)  # Only this page: the pager ignores our rate limit.
         if reply is None:
             raise Unanswered(f"{self._service.title} gave no readable reply to {method}")
         return type(reply).pb(reply)
+
+    async def find(self, method: str, /, **fields: Any) -> Message | None:
+        """Like `call`, but None if the resource does not exist."""
+        try:
+            return await self.call(method, **fields)
+        except Refused as error:
+            if error.code != "NOT_FOUND":
+                raise
+            return None
 
     def pages(self, method: str, /, **fields: Any) -> AsyncGenerator[Message, None]:
         async def fetch(token: str) -> tuple[Message, str]:
@@ -89,8 +99,7 @@ class Client:
         return paged(fetch)
 
     async def close(self) -> None:
-        if client := self._client:
-            self._client = None
+        if client := await self._client.release():
             await client.transport.close()
 
     def _request(self, method: str, fields: dict[str, Any]) -> Any:
@@ -114,26 +123,23 @@ class Client:
             self._limiters[method] = RateLimiter.shared(key, quota * 0.75 / 60, max(1, quota // 5))
         return self._limiters[method]
 
-    async def _connect(self) -> None:
+    async def _connect(self) -> Any:
         if not self._place.project:
             raise InvalidOptionError(
                 "project",
                 "no Google Cloud project is set: give the option project, "
                 "or set $GOOGLE_CLOUD_PROJECT",
             )
-        async with self._connecting:
-            if self._client:
-                return
-            _, host, package, module, name = self._service
-            path = f"google.cloud.{package}.services.{module}"
-            classes = await asyncio.to_thread(importlib.import_module, path)
-            self._types = importlib.import_module(f"google.cloud.{package}.types")
-            grpc = importlib.import_module("grpc")
-            url = self._options.endpoint_url or f"https://{host}.googleapis.com"
-            scheme, _, target = url.partition("://")
-            if scheme == "https":
-                channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), _CHANNEL)
-            else:
-                channel = grpc.aio.insecure_channel(target, _CHANNEL)
-            transport = getattr(classes.transports, f"{name}GrpcAsyncIOTransport")(channel=channel)
-            self._client = getattr(classes, f"{name}AsyncClient")(transport=transport)
+        _, host, package, module, name = self._service
+        path = f"google.cloud.{package}.services.{module}"
+        classes = await anyio.to_thread.run_sync(importlib.import_module, path)
+        self._types = importlib.import_module(f"google.cloud.{package}.types")
+        grpc = importlib.import_module("grpc")
+        url = self._options.endpoint_url or f"https://{host}.googleapis.com"
+        scheme, _, target = url.partition("://")
+        if scheme == "https":
+            channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), _CHANNEL)
+        else:
+            channel = grpc.aio.insecure_channel(target, _CHANNEL)
+        transport = getattr(classes.transports, f"{name}GrpcAsyncIOTransport")(channel=channel)
+        return getattr(classes, f"{name}AsyncClient")(transport=transport)

@@ -18,8 +18,8 @@ from asyncjobx_gcp.client import Client, Message
 from asyncjobx_gcp.errors import Throttled
 from asyncjobx_gcp.status import nanoseconds
 
-# Entries can become readable out of order, and one that is older than the last line shown has no
-# place any more. So a running app is read only up to this long ago.
+# Entries can become readable out of order, and one that is older than the last line shown can no
+# longer be delivered. So a running app's log is read only up to this long ago.
 _SETTLE_NS = 5 * 10**9
 _LOOK_BACK_NS = 600 * 10**9  # for entries that took even longer, to report them
 _CLOCK_SKEW_NS = 60 * 10**9
@@ -75,7 +75,7 @@ class CloudLogging(SharedLogs[TaskLog]):
         places: dict[str, list[int]] = {}
         for index, (log, _) in enumerate(wanted):
             places.setdefault(log.task, []).append(index)
-        # As of the filter: the readers' own move on with each entry.
+        # Keep the values that the filter used, since each entry advances `received_ns`.
         received = [log.received_ns for log, _ in wanted]
         async with contextlib.aclosing(self._pages(wanted, "asc", _PAGE_ENTRIES)) as pages:
             async for page in pages:

@@ -28,7 +28,7 @@ _REFUSALS = {
 
 
 class Refused(BackendRefusedError):
-    """Google said no. `code` is the name of its gRPC status."""
+    """Google refused the call. `code` is the name of its gRPC status."""
 
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
@@ -36,11 +36,11 @@ class Refused(BackendRefusedError):
 
 
 class BadCredentials(BackendRefusedError):
-    """They are missing, expired or wrong."""
+    """The credentials are missing, expired or wrong."""
 
 
 class Throttled(BackendUnavailableError):
-    """The call was turned away before it did anything."""
+    """The call was throttled, and had no effect."""
 
 
 class Unanswered(BackendUnavailableError):
@@ -48,7 +48,7 @@ class Unanswered(BackendUnavailableError):
 
 
 def translate(error: Exception, service: str, method: str, place: Place) -> AsyncJobXError:
-    # By attribute, as the clients' modules are imported only by the first call.
+    # Read by attribute, because Google's modules are imported only by the first call.
     code = getattr(getattr(error, "grpc_status_code", None), "name", "")
     said = _one_line(getattr(error, "message", None) or error)
     if code == "UNAUTHENTICATED":
@@ -59,7 +59,7 @@ def translate(error: Exception, service: str, method: str, place: Place) -> Asyn
             return Throttled(message, retry_after=_THROTTLE_PAUSE)
         advice = "Wait for other jobs to end, or ask for more in the console's Quotas page"
         return Refused(f"a quota of project {place.project} is used up: {said}. {advice}", code)
-    # Google does not tell what is missing from what is forbidden.
+    # Google gives either code for both a missing and a forbidden resource.
     if code in ("NOT_FOUND", "PERMISSION_DENIED") or (
         code in _REFUSALS and _BAD_PLACE.search(said)
     ):

@@ -25,18 +25,13 @@ class Jobs:
         return f"{self._place.parent}/jobs/{job_id}"
 
     async def get(self, job_id: str) -> Message | None:
-        try:
-            job = await self._client.call("GetJob", name=self.name(job_id))
-        except Refused as error:
-            if error.code != "NOT_FOUND":
-                raise
-            return None
-        if _id(job) != job_id or not job.uid:
+        job = await self._client.find("GetJob", name=self.name(job_id))
+        if job is not None and (_id(job) != job_id or not job.uid):
             raise Unanswered(f"Google Cloud Batch gave no readable reply about {job_id}")
         return job
 
     async def find(self, job_ids: Sequence[str]) -> dict[str, Message]:
-        """Those that exist."""
+        """The jobs that exist, by id."""
         found: dict[str, Message] = {}
         if len(job_ids) >= _LIST_FROM and self._may_filter:
             starts = range(0, len(job_ids), _IDS_PER_FILTER)

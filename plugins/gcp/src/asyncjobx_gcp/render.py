@@ -21,7 +21,7 @@ from asyncjobx import (
     get_overlay,
     macros,
 )
-from asyncjobx.plugins import RANK0_ENV, JobRecord, RoleCommand, ShellExpression, Submission
+from asyncjobx.plugins import JobRecord, RoleCommand, ShellExpression, Submission
 from asyncjobx_gcp.options import BatchOptions, Place
 
 # Labels take few characters, but only they can narrow a listing.
@@ -78,14 +78,13 @@ def render(submission: Submission[BatchOptions], place: Place) -> dict[str, Any]
         "labels": _labels(submission),
     }
 
-    replica_id = macros.replica_id if several else "0"
-    filled = macros.Values("", submission.app_id, replica_id, RANK0_ENV).apply(role)
+    filled = RoleCommand.fill_macros(role, submission.app_id)
     of_container = get_overlay(filled, _NAMESPACE, "Container", flat_fallback=False)
     if "commands" in of_container or "entrypoint" in of_container:
         raise UnsupportedError(f"role {role.name}: set entrypoint and args, not an overlay's")
     apply_overlay(container, of_container)
     apply_overlay(spec, get_overlay(filled, _NAMESPACE, "TaskSpec", flat_fallback=not of_container))
-    # The one item of a list is out of an overlay's reach, so it has a kind of its own.
+    # An overlay cannot reach into a list's item, so the instance policy has its own kind.
     of_instance = get_overlay(app, _NAMESPACE, "InstancePolicy", flat_fallback=False)
     apply_overlay(allocation["instances"][0]["policy"], of_instance)
     apply_overlay(job, get_overlay(app, _NAMESPACE, "Job", flat_fallback=not of_instance))
@@ -270,7 +269,7 @@ def _allocation(
 
 
 def _labels(submission: Submission[BatchOptions]) -> dict[str, str]:
-    """Ours, and as much of the app's metadata as Google takes for labels."""
+    """Our own labels, and as much of the app's metadata as Google takes for labels."""
     theirs = [
         (key, value)
         for key, value in submission.app.metadata.items()

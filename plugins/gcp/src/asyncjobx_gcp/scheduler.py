@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -15,7 +15,6 @@ from asyncjobx import (
     AppExistsError,
     AppState,
     AppStatus,
-    BackendError,
     BackendUnavailableError,
     BindMount,
     DeviceMount,
@@ -27,6 +26,7 @@ from asyncjobx import (
 from asyncjobx.plugins import (
     Backoff,
     Capabilities,
+    GangStopper,
     LogItem,
     LogRequest,
     LogSource,
@@ -98,11 +98,12 @@ class BatchScheduler(Scheduler[BatchOptions]):
     def __init__(self, context: SchedulerContext[BatchOptions]) -> None:
         super().__init__(context)
         self._place = place = Place.parse(context.location)
-        credentials = Credentials()
+        self._credentials = credentials = Credentials()
         self._client = Client(BATCH, place, context.options, credentials)
         self._jobs = Jobs(self._client, place)
         logging = Client(LOGGING, place, context.options, credentials)
         self._logging = CloudLogging(logging, place.project)
+        self._stopper = GangStopper()
         self._seen: LRUCache[str, _Seen] = LRUCache(_REMEMBERED)
 
     @classmethod
@@ -116,7 +117,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
         # The id alone keeps a repeat from starting a second job. A request_id would also swallow
         # the submit that follows a delete, for an hour.
         render.check(submission, self._place, request)
-        # Asking first also keeps a full quota from refusing the repeat of the job that fills it.
+        # Look first: with a full quota, Batch would refuse the repeat of a job that exists.
         if not submission.id_is_new and (uid := await self._earlier(submission)):
             return uid
         try:
@@ -136,12 +137,12 @@ class BatchScheduler(Scheduler[BatchOptions]):
         readings = await self._read(await self._jobs.find(app_ids))
         for app_id in set(app_ids) - readings.keys():
             self._seen.pop(app_id, None)
-        # Most jobs would wait forever for the replica that failed.
-        with contextlib.suppress(BackendError):  # a reader may lack the right; it is no outage
-            await together(
-                self.cancel(i, r.status.uid) for i, r in readings.items() if r.needs_stop
-            )
-        return {app_id: reading.status for app_id, reading in readings.items()}
+        stops = {
+            app_id: partial(self.cancel, app_id, reading.status.uid)
+            for app_id, reading in readings.items()
+            if reading.needs_stop
+        }
+        return await self._stopper.stop({i: r.status for i, r in readings.items()}, stops)
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
         # Batch cancels and deletes by id alone, so the run is checked right before each.
@@ -202,6 +203,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
     async def close(self) -> None:
         await self._logging.close()
         await self._client.close()
+        await self._credentials.close()
 
     def _seen_run(self, app_id: str, uid: str | None) -> _Seen | None:
         seen = self._seen.get(app_id)
@@ -230,13 +232,8 @@ class BatchScheduler(Scheduler[BatchOptions]):
 
     async def _change(self, method: str, app_id: str) -> None:
         """Starts a long-running operation. Polls show how it ends."""
-        try:
-            operation = await self._client.call(method, name=self._jobs.name(app_id))
-        except Refused as error:
-            if error.code != "NOT_FOUND":
-                raise
-            return
-        if operation.error.code:
+        operation = await self._client.find(method, name=self._jobs.name(app_id))
+        if operation is not None and operation.error.code:
             raise BackendUnavailableError(f"{method} failed: {operation.error.message}")
 
     async def _read(self, jobs: Mapping[str, Message]) -> dict[str, Reading]:
@@ -250,7 +247,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
             elif _is_app(job):
                 changed[app_id] = version
 
-        async def read_anew(app_id: str, version: int) -> None:
+        async def read_again(app_id: str, version: int) -> None:
             job = jobs[app_id]
             tasks = await self._jobs.tasks(job) if needs_tasks(job) else []
             readings[app_id] = reading = read_job(job, tasks, self._place)
@@ -264,7 +261,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
                 enum_name(job.logs_policy, "destination") == "CLOUD_LOGGING",
             )
 
-        await together(read_anew(*entry) for entry in changed.items())
+        await together(read_again(*entry) for entry in changed.items())
         return readings
 
 

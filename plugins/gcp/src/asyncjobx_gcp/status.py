@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import NamedTuple
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
-from asyncjobx.plugins import JobRecord, describe_exit
+from asyncjobx import AppState, AppStatus, ReplicaStatus
+from asyncjobx.plugins import JobRecord, describe_exit, time_at
 from asyncjobx_gcp.client import Message
 from asyncjobx_gcp.options import Place
 from asyncjobx_gcp.render import RECORD_VARIABLE, TIMED_OUT
@@ -81,7 +79,7 @@ def record_of(job: Message) -> JobRecord:
 
 def uid_of(job: Message) -> str:
     """A job with no stored uid gets one from Batch's own."""
-    return record_of(job).uid or hashlib.sha256(job.uid.encode()).hexdigest()[:16]
+    return record_of(job).run_uid(job.uid)
 
 
 def before_deletion(job: Message) -> Message:
@@ -153,27 +151,24 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
     job_id = job.name.rpartition("/")[2]
     page = f"batch/jobsDetail/regions/{place.location}/jobs/{job_id}/details"
     ended_ns = times.get(native) or nanoseconds(job.update_time)
-    status = AppStatus(
+    status = record.status(
         state,
+        replicas,
         num_restarts=sum(replica.attempt for replica in replicas),
         msg=msg,
         ui_url=f"https://console.cloud.google.com/{page}?project={place.project}",
-        roles=[RoleStatus(role, replicas) for role in list(record.roles)[:1]],
-        name=record.name,
-        metadata=record.metadata,
-        submit_time=_moment(nanoseconds(job.create_time)),
-        start_time=_moment(times.get("RUNNING", 0)),
-        end_time=_moment(ended_ns) if state in _ENDED else None,
-        uid=uid_of(job),
+        submit_time=time_at(nanoseconds(job.create_time) / 1e6),
+        start_time=time_at(times.get("RUNNING", 0) / 1e6),
+        end_time=time_at(ended_ns / 1e6) if state in _ENDED else None,
+        uid=record.run_uid(job.uid),
         native_id=job.uid,
-        output_dir=record.output_dir,
     )
     others_go_on = native == "RUNNING" and any(r.state not in _ENDED for r in replicas)
     return Reading(status, bool(for_good) and others_go_on)
 
 
 def _history(job: Message) -> tuple[dict[str, int], str]:
-    """When each state was first reached, and the last thing said beside that."""
+    """When each state was first reached, and the latest notice that is no change of state."""
     times: dict[str, int] = {}
     notice = ""
     for event in sorted(job.status.status_events, key=lambda e: nanoseconds(e.event_time)):
@@ -181,7 +176,7 @@ def _history(job: Message) -> tuple[dict[str, int], str]:
         if transition := _TRANSITION.match(said):
             times.setdefault(transition[1], nanoseconds(event.event_time))
             said = said[transition.end() :]
-            if transition[1] == "RUNNING":  # what it waited for explains nothing that follows
+            if transition[1] == "RUNNING":  # Notices from the wait no longer apply.
                 notice = ""
         notice = " ".join(said[:2000].split()) or notice
     if "QUOTA_EXCEEDED" in notice:
@@ -222,7 +217,3 @@ def _fail(replica: ReplicaStatus, code: int, said: str) -> str:
         replica.exit_code = code
         return describe_exit(replica.role, replica.id, code)
     return describe_exit(replica.role, replica.id, None, _CAUSES.get(code, said[:2000]))
-
-
-def _moment(time_ns: int) -> datetime | None:
-    return datetime.fromtimestamp(time_ns / 1e9, UTC) if time_ns else None

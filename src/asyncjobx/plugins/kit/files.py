@@ -147,7 +147,7 @@ def left_out_of(source: str, tracked: Iterable[str]) -> list[LeftOut]:
 
 
 def digest_files(files: Iterable[WorkspaceFile], cache: dict[str, Any] | None = None) -> str:
-    """Hex digits that stand for the paths, modes and content, wherever and whenever they lie.
+    """A hash of the paths, modes and content. It depends on neither location nor file times.
 
     Given the same `cache` again, files that have not changed since are not read again.
     """
@@ -250,7 +250,7 @@ class _LocalProject:
             return None
         with open(source, "rb") as file:
             text = _rules_text(file.read(), source)
-        return os.fsdecode(text.encode(errors="surrogateescape"))  # as this locale spells names
+        return os.fsdecode(text.encode(errors="surrogateescape"))  # encoded like file names
 
     def children(
         self, folder: WorkspaceFile, names: list[str] | None = None
@@ -300,7 +300,7 @@ class _RemoteProject:
         for info in self._filesystem.ls(folder.source, detail=True):
             source = info["name"].rstrip("/")
             name = posixpath.basename(source)
-            # A bucket lists a folder's own marker, and its keys may be anything.
+            # A bucket lists the folder's own marker too, and a key may be "." or "..".
             if source != folder.source.rstrip("/") and name not in ("", ".", ".."):
                 yield self._describe(posixpath.join(folder.path, name), info)
 
@@ -320,7 +320,7 @@ def _rules_text(data: bytes, source: str) -> str:
     text = (
         data.decode("utf-16", "replace") if utf16 else data.decode("utf-8-sig", "surrogateescape")
     )
-    # Read as one line, as git does, such a file would let all that it names travel.
+    # Read as one line, as git does, such a file would exclude none of the files that it names.
     if source.endswith("ignore") and "\n" not in text and re.search(r"\r[^\r\]]", text):
         raise WorkspaceError(
             f"{source} has only carriage returns between its rules, and those end no line; "

@@ -34,7 +34,7 @@ class GitIndex:
         return path in self._tracked_in(posixpath.dirname(path))
 
     def _tracked_in(self, folder: str) -> set[str]:
-        """The nearest repository answers, which for a submodule is its own."""
+        """The tracked paths of the nearest repository, which may be a submodule."""
         if folder not in self._tracked:
             if folder and not _is_repository(self._root / folder):
                 self._tracked[folder] = self._tracked_in(posixpath.dirname(folder))

@@ -82,7 +82,7 @@ class ProjectRules:
         self._outer = self._load_outer(base)
         self._git: dict[str, list[_Pattern]] = {}
         self.only_tracked: dict[str, str] = {}
-        """Folders from which only tracked files travel, with the rule against the rest."""
+        """Folders that keep only their tracked files, with the rule that excludes the rest."""
 
     def excluding(self, path: str, is_folder: bool) -> str | None:
         """The rule that leaves `path` out, if one does."""
@@ -132,7 +132,7 @@ class ProjectRules:
             outer = [([name], nearest), *(([*names, name], rules) for names, rules in outer)]
             pattern = _first(_last_match(rules, "/".join(names), True) for names, rules in outer)
             if pattern and not pattern.negated:
-                return []  # the user chose a folder that they ignore, so they are not meant for it
+                return []  # These rules ignore the project itself, so they are not meant for it.
         return outer
 
     def _load(self, name: str, parse: Callable[[str, str], _Pattern | None]) -> list[_Pattern]:

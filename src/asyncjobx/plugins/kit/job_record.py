@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import InvalidAppError, UnsupportedError
 from asyncjobx.model.serial import app_from_dict
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.status import AppState, AppStatus, ReplicaStatus, RoleStatus
 from asyncjobx.plugins.contracts.scheduler import Submission
 from asyncjobx.plugins.kit.replies import dict_at, int_at, list_at, parse_json, text_at
 
@@ -102,10 +103,15 @@ class JobRecord:
         """The stored uid, or else a hash of `identity`: text that no other job has."""
         return self.uid or hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:16]
 
-    def status(self, state: AppState, **fields: Any) -> AppStatus:
+    def status(
+        self, state: AppState, replicas: Iterable[ReplicaStatus] = (), **fields: Any
+    ) -> AppStatus:
         """A status with the record's name, metadata, uid and output folder, and these fields."""
+        roles: dict[str, RoleStatus] = {}
+        for replica in replicas:
+            roles.setdefault(replica.role, RoleStatus(replica.role, [])).replicas.append(replica)
         stored = {key: getattr(self, key) for key in ("name", "metadata", "uid", "output_dir")}
-        return AppStatus(state, **(stored | fields))
+        return AppStatus(state, **{**stored, "roles": list(roles.values()), **fields})
 
     def app(self) -> AppDef | None:
         """What `Scheduler.describe` returns."""

@@ -15,7 +15,7 @@ RANK0_ENV = "ASYNCJOBX_RANK0_HOST"
 
 
 def replica_env(*, replica_id: str, attempt: str, rank0_host: str) -> dict[str, str]:
-    """The variables that only the scheduler can set. The Runner has set the others."""
+    """The variables that only the scheduler can set. The Runner sets the others."""
     return {
         "ASYNCJOBX_REPLICA_ID": replica_id,
         "ASYNCJOBX_ATTEMPT": attempt,
@@ -40,7 +40,7 @@ def shell_word(text: str, values: Mapping[str, str] | None = None) -> str:
 
 
 def short_name(text: str, max_length: int = 63) -> str:
-    """`text` as a DNS label. One that has to change gains a hash, so that names stay apart."""
+    """`text` as a DNS label. A name that has to change gets a hash, to keep names distinct."""
     name = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
     if name == text and 0 < len(name) <= max_length:
         return name

@@ -23,9 +23,9 @@ class RoleCommand:
     env: dict[str, str]
     """The variables for the backend to set."""
     script: str
-    """Shell code that sets the others, and then becomes the role's program."""
+    """Shell code that sets the other variables, and then runs the role's program with `exec`."""
     argv: list[str] | None
-    """The same command, where it needs no shell."""
+    """The same command as a list, or None if it needs a shell."""
 
     @classmethod
     def render(
@@ -41,7 +41,7 @@ class RoleCommand:
     ) -> RoleCommand:
         """The three values are text or `ShellExpression`s.
 
-        `backend_takes` is asked of each of the role's variables; the shell sets the refused.
+        `backend_takes` is called for each of the role's variables. The shell sets those it rejects.
         With `make_output_dir`, the shell first creates the folder that `OUTPUT_ENV` names.
         """
         own = replica_env(replica_id=replica_id, attempt=attempt, rank0_host=rank0_host)
@@ -75,6 +75,12 @@ class RoleCommand:
             steps.append(f'mkdir -p "${OUTPUT_ENV}" || exit')
         steps.append(" ".join(["exec", *prefix, *program]))
         return cls(env=env, script="; ".join(steps), argv=argv)
+
+    @staticmethod
+    def fill_macros(role: Role, app_id: str) -> Role:
+        """A copy, to read overlays from. `${replica_id}` stays if the role has several replicas."""
+        replica_id = macros.replica_id if role.num_replicas > 1 else "0"
+        return macros.Values("", app_id, replica_id, RANK0_ENV).apply(role)
 
 
 def _is_odd(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Reading many logs from a service that places records by time and allows few calls."""
+"""Read many logs from a service that finds records by time and allows few calls."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LogT = TypeVar("LogT")
 
 _PIECE_BYTES = 256 * 1024
 _RECORD_OVERHEAD = 100  # bytes that Python needs to hold one
-_HEARTBEAT = 30.0  # seconds; the Runner takes a read that is silent for long to be broken
+_HEARTBEAT = 30.0  # seconds; the Runner treats a read that is silent for long as broken
 
 
 class _Found(NamedTuple):
@@ -56,7 +56,7 @@ class SharedLogs(abc.ABC, Generic[LogT]):
     async def read(
         self, log: LogT, since_ns: int, last: int | None = None
     ) -> AsyncGenerator[list[LogChunk], None]:
-        """What is there now, as `Scheduler.logs` gives it. `last` is its hint `last_lines`."""
+        """The records so far, as `Scheduler.logs` gives it. `last` is its hint `last_lines`."""
         start: int | None = since_ns
         while start is not None:
             found = asyncio.ensure_future(self._next(log, start, last))
@@ -111,7 +111,7 @@ class SharedLogs(abc.ABC, Generic[LogT]):
                         records[index].append(chunk)
                     size += len(chunk.data) + _RECORD_OVERHEAD
                 if page and size > _PIECE_BYTES and (stop := _time(page[-1][1])) > earliest:
-                    # More records of that very time may follow, so all of them are left.
+                    # More records may have this same time, so the next search takes them all.
                     return [
                         _Found([c for c in chunks if _time(c) < stop], max(stop, since_ns))
                         for chunks, (_, since_ns) in zip(records, wanted, strict=True)
@@ -124,7 +124,7 @@ def _time(chunk: LogChunk) -> int:
 
 
 def _pieces(chunks: list[LogChunk]) -> Iterator[list[LogChunk]]:
-    """At least one, as a sign of life."""
+    """Split into pieces. There is always one, which shows the Runner that the read is alive."""
     start = size = 0
     for end, chunk in enumerate(chunks[:-1], 1):
         size += len(chunk.data)

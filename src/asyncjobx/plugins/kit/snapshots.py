@@ -31,7 +31,7 @@ class Snapshots:
         self._hashes: dict[Path, dict[str, Any]] = {}
 
     def path_for(self, digest: str) -> Path:
-        """Where the snapshot is or will be. One that has been written to is passed over."""
+        """Where the snapshot is or will be. A folder that has been written to is skipped."""
         names = itertools.chain([digest], (f"{digest}-{n}" for n in itertools.count(2)))
         paths = (self._folder / name for name in names)
         return next(path for path in paths if self.is_intact(path) or not os.path.lexists(path))
@@ -103,7 +103,7 @@ def _seal_of(path: Path) -> Path:
 
 
 def _digests(path: Path, cache: dict[str, Any]) -> list[bytes]:
-    """Bytecode that a job has added rules out reuse, but is no reason to keep a folder."""
+    """With and without `__pycache__`: bytecode from a job prevents reuse, but not removal."""
     files = list_folder(path)
     sources = [file for file in files if "__pycache__" not in file.path.split("/")]
     whole = digest_files(files, cache)

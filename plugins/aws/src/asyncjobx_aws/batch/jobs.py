@@ -9,16 +9,15 @@ from typing import Any
 from cachetools import LRUCache
 
 from asyncjobx import InvalidHandleError
-from asyncjobx.plugins import together
+from asyncjobx.plugins import int_at, text_at, together
 from asyncjobx_aws.batch.status import is_app, is_run, uid_of
-from asyncjobx_aws.client import Client, common_prefix
+from asyncjobx_aws.client import Client, common_prefix, required_list
 from asyncjobx_aws.errors import Refused
 from asyncjobx_aws.options import REMEMBERED
-from asyncjobx_aws.replies import answer, number, text
 
 Job = dict[str, Any]
 _PER_CALL = 100
-_SWEEP_FROM = 8  # names; fewer are asked for one by one
+_LIST_FROM = 8  # names; fewer are asked for one by one
 
 
 class Jobs:
@@ -30,7 +29,7 @@ class Jobs:
 
     @contextlib.contextmanager
     def queue(self) -> Iterator[dict[str, str]]:
-        """Around calls that name the queue. Gives the parameter that does."""
+        """Yield the queue parameter for a call, and explain the error if the queue is missing."""
         if not self._queue:
             raise InvalidHandleError("a handle looks like aws_batch://REGION:QUEUE/APP_ID")
         try:
@@ -51,8 +50,8 @@ class Jobs:
             self._client.call("DescribeJobs", jobs=ids[start : start + _PER_CALL])
             for start in range(0, len(ids), _PER_CALL)
         )
-        jobs = (job for reply in replies for job in answer(reply, "jobs"))
-        return {job["jobId"]: job for job in jobs if text(job, "jobId")}
+        jobs = (job for reply in replies for job in required_list(reply, "jobs"))
+        return {job["jobId"]: job for job in jobs if text_at(job, "jobId")}
 
     async def find(self, app_ids: Collection[str]) -> dict[str, Job]:
         """The job of each app that has one."""
@@ -72,35 +71,35 @@ class Jobs:
     async def find_run(self, app_id: str, uid: str) -> Job | None:
         """The job of one run, even a deleted one."""
         listed = await self._list(app_id) or ()
-        ids = {self.ids.get(app_id, ""), *(text(summary, "jobId") for summary in listed)}
+        ids = {self.ids.get(app_id, ""), *(text_at(summary, "jobId") for summary in listed)}
         jobs = filter(is_run, (await self.describe(ids - {""})).values())
         return min((job for job in jobs if uid_of(job) == uid), key=creation_order, default=None)
 
     async def named(self, names: Collection[str]) -> dict[str, list[Job]]:
         """Our jobs of these names, the earliest first. That one is the app."""
         summaries = None
-        if len(names) >= _SWEEP_FROM:
-            # One listing is cheaper, unless the queue is long: then it is given up.
+        if len(names) >= _LIST_FROM:
+            # One listing by prefix is cheaper, unless it has too many pages.
             summaries = await self._list(common_prefix(names) + "*", len(names) // 2)
         if summaries is None:
             lists = await together(self._list(name) for name in names)
             summaries = [summary for listed in lists for summary in listed or ()]
         wanted = set(names)  # the filter ignores case
-        return await self._ours(s for s in summaries if text(s, "jobName") in wanted)
+        return await self._ours(s for s in summaries if text_at(s, "jobName") in wanted)
 
     async def all(self) -> dict[str, Job]:
         named = await self._ours(await self._list("*") or ())
         return {name: jobs[0] for name, jobs in named.items()}
 
     async def _ours(self, summaries: Iterable[object]) -> dict[str, list[Job]]:
-        described = await self.describe({text(summary, "jobId") for summary in summaries} - {""})
+        described = await self.describe({text_at(summary, "jobId") for summary in summaries} - {""})
         named: dict[str, list[Job]] = {}
         for job in sorted(filter(is_app, described.values()), key=creation_order):
-            named.setdefault(text(job, "jobName"), []).append(job)
+            named.setdefault(text_at(job, "jobName"), []).append(job)
         return named
 
     async def _list(self, pattern: str, max_pages: int | None = None) -> list[object] | None:
-        """None if there are more pages. Without a filter, Batch would list running jobs only."""
+        """None if it exceeds `max_pages`. With no filter, Batch lists only running jobs."""
         rule = {"name": "JOB_NAME", "values": [pattern]}
         if pattern == "*":
             rule = {"name": "AFTER_CREATED_AT", "values": ["1"]}
@@ -111,11 +110,11 @@ class Jobs:
             pages = self._client.pages("ListJobs", "nextToken", **wanted)
             async with contextlib.aclosing(pages):
                 async for page in pages:
-                    summaries += answer(page, "jobSummaryList")
-                    if (count := count + 1) == max_pages and text(page, "nextToken"):
+                    summaries += required_list(page, "jobSummaryList")
+                    if (count := count + 1) == max_pages and text_at(page, "nextToken"):
                         return None
         return summaries
 
 
 def creation_order(job: Job) -> tuple[int, str]:
-    return number(job, "createdAt") or 0, job["jobId"]
+    return int_at(job, "createdAt") or 0, job["jobId"]

@@ -6,14 +6,12 @@ import json
 import math
 from typing import Any
 
-from asyncjobx import AppDef, UnsupportedError, apply_overlay, get_overlay, macros
-from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission
+from asyncjobx import AppDef, UnsupportedError, apply_overlay, get_overlay
+from asyncjobx.plugins import JobRecord, RoleCommand, Submission, list_at, text_at, value_at
 from asyncjobx_aws.batch.containers import container_command, container_properties
 from asyncjobx_aws.batch.options import BatchOptions
-from asyncjobx_aws.render import FINGERPRINT_TAG, job_tags
-from asyncjobx_aws.replies import field, items, text
+from asyncjobx_aws.render import FINGERPRINT_TAG, job_tags, outputs_are_lost
 from asyncjobx_aws.resources import INSTANCE_TYPE
-from asyncjobx_aws.runs import outputs_are_lost
 
 DEFINITION, JOB = "RegisterJobDefinition", "SubmitJob"
 RECORD_PARAMETER = "asyncjobx"  # unlike tags, parameters take any text
@@ -51,8 +49,7 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
             container |= command
         else:
             overrides.append({"targetNodes": nodes, "containerOverrides": command})
-        replica_id = macros.replica_id if role.num_replicas > 1 else "0"
-        filled = macros.Values("", submission.app_id, replica_id, RANK0_ENV).apply(role)
+        filled = RoleCommand.fill_macros(role, submission.app_id)
         overlay = get_overlay(filled, _NAMESPACE, "ContainerProperties")
         if "command" in overlay:
             raise UnsupportedError(
@@ -96,7 +93,7 @@ def check(submission: Submission[BatchOptions], request: dict[str, Any]) -> None
         ("tags", FINGERPRINT_TAG): submission.fingerprint,
     }
     for path, value in fixed.items():
-        if field(request, JOB, *path) != value:
+        if value_at(request, JOB, *path) != value:
             raise UnsupportedError(f"{JOB}'s {'.'.join(path)} must stay: the handle depends on it")
     for name, limit in _MAX_BYTES.items():
         if (size := _size(request[name])) > limit:
@@ -150,8 +147,8 @@ def _instance_type(submission: Submission[BatchOptions], multi_node: bool) -> st
 
 
 def _lasting_folders(container: object) -> list[str]:
-    points = items(container, "mountPoints")
-    return [text(point, "containerPath") for point in points if not field(point, "readOnly")]
+    points = list_at(container, "mountPoints")
+    return [text_at(point, "containerPath") for point in points if not value_at(point, "readOnly")]
 
 
 def _warn_of_main_node(submission: Submission[BatchOptions]) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
@@ -13,7 +13,6 @@ from asyncjobx import (
     AppDef,
     AppState,
     AppStatus,
-    BackendError,
     BindMount,
     DeviceMount,
     RetryPolicy,
@@ -22,12 +21,14 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import (
     Capabilities,
+    GangStopper,
     LogItem,
     LogRequest,
     LogSource,
     Scheduler,
     SchedulerContext,
     Submission,
+    text_at,
     together,
 )
 from asyncjobx_aws.batch import render, status
@@ -37,7 +38,6 @@ from asyncjobx_aws.batch.submitter import Submitter
 from asyncjobx_aws.client import Client
 from asyncjobx_aws.cloudwatch import CloudWatch, LogStream
 from asyncjobx_aws.options import REMEMBERED, checked_region, find_region
-from asyncjobx_aws.replies import text
 
 
 class BatchScheduler(Scheduler[BatchOptions]):
@@ -75,6 +75,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
         self._cloudwatch = CloudWatch(self._region, context.options)
         self._jobs = Jobs(self._client, queue)
         self._submitter = Submitter(self._client, self._jobs, self.capabilities.listing_lag)
+        self._stopper = GangStopper()
         self._streams: LRUCache[str, list[status.Stream]] = LRUCache(REMEMBERED)
         """By Batch's id of the job."""
 
@@ -95,11 +96,13 @@ class BatchScheduler(Scheduler[BatchOptions]):
         readings = await self._read(jobs)
         for app_id, reading in readings.items():
             self._streams[jobs[app_id]["jobId"]] = reading.streams
-        # Batch lets a multi-node job run on without a child, which most jobs wait for forever.
-        needs_stop = [jobs[app_id] for app_id, reading in readings.items() if reading.needs_stop]
-        with contextlib.suppress(BackendError):  # a reader may lack the right; it is no outage
-            await together(self._terminate(job, status.REPLICA_FAILED) for job in needs_stop)
-        return {app_id: reading.status for app_id, reading in readings.items()}
+        # Batch lets a multi-node job run on after a child node has failed.
+        stops = {
+            app_id: partial(self._terminate, jobs[app_id], status.REPLICA_FAILED)
+            for app_id, reading in readings.items()
+            if reading.needs_stop
+        }
+        return await self._stopper.stop({i: r.status for i, r in readings.items()}, stops)
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
         job = (await self._jobs.find([app_id])).get(app_id)
@@ -112,7 +115,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
         return {app_id: reading.status for app_id, reading in readings.items()}
 
     async def delete(self, app_id: str, uid: str | None = None) -> None:
-        """Batch cannot delete a job, so a tag gives up its name."""
+        """Batch cannot delete a job, so we tag it as deleted, which frees its name."""
         own = (await self._jobs.find([app_id])).get(app_id)
         if not own or status.uid_of(own) != uid:
             return
@@ -126,9 +129,9 @@ class BatchScheduler(Scheduler[BatchOptions]):
         await together(self._terminate(job, status.CANCELLED) for job in jobs.values())
         for job_id, job in jobs.items():
             tags = {status.DELETED_TAG: "true"}
-            await self._client.call("TagResource", resourceArn=text(job, "jobArn"), tags=tags)
+            await self._client.call("TagResource", resourceArn=text_at(job, "jobArn"), tags=tags)
             self._streams.pop(job_id, None)
-        # Last, so that whoever may not delete logs can still free an id.
+        # The logs go last, so that a user who may not delete logs can still free an id.
         await self._cloudwatch.delete([LogStream(s.group, s.name) for s in streams if s.group])
 
     async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
@@ -172,17 +175,17 @@ class BatchScheduler(Scheduler[BatchOptions]):
             id for job in jobs.values() for id in status.node_ids(job)
         )
         readings = {key: status.read_job(job, nodes, self._region) for key, job in jobs.items()}
-        # Nodes are described after their job. If that has moved on meanwhile, they would be
-        # taken for those of its last attempt, or their being stopped for a failure.
-        going = {
+        # A job may have been retried or stopped before its nodes were described. Read it again
+        # then, or the nodes would be matched to the wrong attempt, or their stop read as a failure.
+        unfinished = {
             key: job["jobId"]
             for key, job in jobs.items()
             if status.node_ids(job) and not status.has_ended(job)
         }
-        now = await self._jobs.describe(going.values())
+        now = await self._jobs.describe(unfinished.values())
         moved = {
             key: now[id]
-            for key, id in going.items()
+            for key, id in unfinished.items()
             if id in now and status.progress(now[id]) > status.progress(jobs[key])
         }
         return readings | (await self._read(moved) if moved else {})

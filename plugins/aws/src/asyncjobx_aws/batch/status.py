@@ -5,16 +5,13 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
-from asyncjobx.plugins import JobRecord, describe_exit
+from asyncjobx import AppState, AppStatus, ReplicaStatus
+from asyncjobx.plugins import JobRecord, describe_exit, int_at, list_at, text_at, time_at, value_at
 from asyncjobx_aws.batch.render import RECORD_PARAMETER
 from asyncjobx_aws.client import console_url
 from asyncjobx_aws.render import FINGERPRINT_TAG, NAME_TAG
-from asyncjobx_aws.replies import field, items, moment, number, text
-from asyncjobx_aws.runs import run_uid
 
 DELETED_TAG = "asyncjobx/deleted"
 # Reasons given to TerminateJob. They come back as `statusReason`, to any reader.
@@ -48,8 +45,7 @@ class Stream(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     status: AppStatus
     streams: list[Stream]
     needs_stop: bool
@@ -58,44 +54,44 @@ class Reading:
 
 def is_run(job: object) -> bool:
     """Whether the job is an app, or was one until it was deleted."""
-    return bool(text(job, "tags", FINGERPRINT_TAG)) and _reason(job) != DUPLICATE
+    return bool(text_at(job, "tags", FINGERPRINT_TAG)) and _reason(job) != DUPLICATE
 
 
 def is_app(job: object) -> bool:
     """Whether asyncjobx submitted the job, and it still holds its name."""
-    return is_run(job) and field(job, "tags", DELETED_TAG) is None
+    return is_run(job) and value_at(job, "tags", DELETED_TAG) is None
 
 
 def has_ended(job: object) -> bool:
-    return text(job, "status") in ("SUCCEEDED", "FAILED")
+    return text_at(job, "status") in ("SUCCEEDED", "FAILED")
 
 
 def progress(job: object) -> tuple[bool, int, bool]:
-    """It only ever grows."""
-    return has_ended(job), len(items(job, "attempts")), _was_stopped(job)
+    """A value that grows as the job moves on, to compare two descriptions of it."""
+    return has_ended(job), len(list_at(job, "attempts")), _was_stopped(job)
 
 
 def record_of(job: object) -> JobRecord:
-    return JobRecord.decode(text(job, "parameters", RECORD_PARAMETER))
+    return JobRecord.decode(text_at(job, "parameters", RECORD_PARAMETER))
 
 
 def uid_of(job: object) -> str:
-    return run_uid(record_of(job), text(job, "jobId"))
+    return record_of(job).run_uid(text_at(job, "jobId"))
 
 
 def node_ids(job: object) -> list[str]:
     """The child jobs that are worth asking for."""
-    waiting = text(job, "status") in ("SUBMITTED", "PENDING", "RUNNABLE")
-    if waiting and not items(job, "attempts"):
+    waiting = text_at(job, "status") in ("SUBMITTED", "PENDING", "RUNNABLE")
+    if waiting and not list_at(job, "attempts"):
         return []
-    count = min(number(job, "nodeProperties", "numNodes") or 0, 10_000)
-    return [f"{text(job, 'jobId')}#{index}" for index in range(count)]
+    count = min(int_at(job, "nodeProperties", "numNodes") or 0, 10_000)
+    return [f"{text_at(job, 'jobId')}#{index}" for index in range(count)]
 
 
 def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
-    """`nodes` are child jobs by id; those of other jobs are passed over."""
-    record, job_id = record_of(job), text(job, "jobId")
-    multi_node = field(job, "nodeProperties") is not None
+    """`nodes` are child jobs by id; those of other jobs are ignored."""
+    record, job_id = record_of(job), text_at(job, "jobId")
+    multi_node = value_at(job, "nodeProperties") is not None
     attempt, (state, msg) = _attempt(job), _outcome(job)
     replicas, streams, failures = [], [], []
     main = nodes.get(f"{job_id}#0") or job
@@ -113,19 +109,19 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
             replica.exit_code = _exit_code(node)
         if replica.state is AppState.FAILED:
             failure = describe_exit(role, id, replica.exit_code, _cause(node))
-            failures.append((number(node, "stoppedAt") or 0, index, failure))
+            failures.append((int_at(node, "stoppedAt") or 0, index, failure))
 
     if _reason(job) == REPLICA_FAILED and state is AppState.FAILED and len(failures) > 1:
         replicas[0].state = AppState.CANCELLED
         failures = failures[1:]
     if failures and state is not AppState.CANCELLED and not _timed_out(job):
         msg = min(failures)[2]
-        if state is AppState.SUCCEEDED:  # Batch asks the main node alone
+        if state is AppState.SUCCEEDED:  # Batch looks only at the main node.
             state = AppState.FAILED
     elif state is AppState.SUCCEEDED:
         stopped = [f"{r.role}[{r.id}]" for r in replicas if r.state is AppState.CANCELLED]
         msg = f"stopped when the main node ended: {', '.join(stopped[:10])}" if stopped else ""
-    ended = moment(job, "stoppedAt")
+    ended = time_at(job, "stoppedAt")
     stopping = any(r.state is AppState.RUNNING for r in replicas[1:])
     if (
         state in _ENDED
@@ -135,31 +131,26 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
     ):
         state = AppState.RUNNING
 
-    roles: dict[str, RoleStatus] = {}
-    for replica in replicas:
-        roles.setdefault(replica.role, RoleStatus(replica.role, [])).replicas.append(replica)
     page = "jobs/mnp-job" if multi_node else "jobs/detail"
-    status = AppStatus(
+    status = record.status(
         state,
+        replicas,
         num_restarts=attempt,
         msg=msg,
         ui_url=console_url(region, "batch", f"{page}/{job_id}"),
-        roles=list(roles.values()),
-        name=record.name or text(job, "tags", NAME_TAG),
-        metadata=record.metadata,
-        submit_time=moment(job, "createdAt"),
-        start_time=moment([*items(job, "attempts"), job][0], "startedAt"),
+        name=record.name or text_at(job, "tags", NAME_TAG),
+        submit_time=time_at(job, "createdAt"),
+        start_time=time_at([*list_at(job, "attempts"), job][0], "startedAt"),
         end_time=ended if state in _ENDED else None,
-        uid=run_uid(record, job_id),
+        uid=record.run_uid(job_id),
         native_id=job_id,
-        output_dir=record.output_dir,
     )
-    going = text(job, "status") == "RUNNING" and not _was_stopped(job)
-    return Reading(status, streams, going and bool(failures) and attempt == _last_attempt(job))
+    running = text_at(job, "status") == "RUNNING" and not _was_stopped(job)
+    return Reading(status, streams, running and bool(failures) and attempt == _last_attempt(job))
 
 
 def _outcome(job: object) -> tuple[AppState, str]:
-    native, reason = text(job, "status"), _reason(job)
+    native, reason = text_at(job, "status"), _reason(job)
     state = _STATES.get(native, AppState.UNKNOWN)
     if state is AppState.UNKNOWN:
         return state, f"AWS Batch reports the state {native!r}"
@@ -176,11 +167,11 @@ def _outcome(job: object) -> tuple[AppState, str]:
 
 
 def _node_state(node: object, main: object, job: object) -> AppState:
-    state = _STATES.get(text(node, "status"), AppState.UNKNOWN)
-    stopped, main_stopped = number(node, "stoppedAt"), number(main, "stoppedAt")
+    state = _STATES.get(text_at(node, "status"), AppState.UNKNOWN)
+    stopped, main_stopped = int_at(node, "stoppedAt"), int_at(main, "stoppedAt")
     outlived_main = main_stopped is not None and (stopped or main_stopped) >= main_stopped
     if state is AppState.FAILED and _exit_code(node) in _STOP_CODES:
-        # Killed from outside, unless for its own use of memory.
+        # Batch stopped the node, so it did not fail, unless it ran out of memory.
         by_batch = outlived_main or _was_stopped(job) or _timed_out(job)
         if by_batch and "OutOfMemory" not in _cause(node):
             return AppState.CANCELLED
@@ -199,67 +190,69 @@ def _state_without_node(app_state: AppState) -> AppState:
 
 def _attempt(job: object) -> int:
     """Batch lists an attempt once it has ended."""
-    return max(0, min(len(items(job, "attempts")) - has_ended(job), _last_attempt(job)))
+    return max(0, min(len(list_at(job, "attempts")) - has_ended(job), _last_attempt(job)))
 
 
 def _last_attempt(job: object) -> int:
-    return (number(job, "retryStrategy", "attempts") or 1) - 1
+    return (int_at(job, "retryStrategy", "attempts") or 1) - 1
 
 
 def _attempt_at(job: object, run: object) -> int:
     """The job's attempt in which a node's run began. A node may not list its earlier runs."""
-    if (started := number(run, "startedAt")) is None:
+    if (started := int_at(run, "startedAt")) is None:
         return _attempt(job)
-    ends = (number(attempt, "stoppedAt") for attempt in items(job, "attempts"))
+    ends = (int_at(attempt, "stoppedAt") for attempt in list_at(job, "attempts"))
     return min(sum(end is not None and end < started for end in ends), _attempt(job))
 
 
 def _streams(job: object, node: object, index: int, role: str, replica: int) -> list[Stream]:
-    runs = [(_attempt_at(job, run), run) for run in (*items(node, "attempts"), node)]
+    runs = [(_attempt_at(job, run), run) for run in (*list_at(node, "attempts"), node)]
     if index == 0:
         runs = [
-            *enumerate(items(job, "attempts")),
+            *enumerate(list_at(job, "attempts")),
             *(runs if node is not job else [(_attempt(job), job)]),
         ]
-    logging = field(node, "container", "logConfiguration")
-    group: str | None = text(logging, "options", "awslogs-group") or _DEFAULT_LOG_GROUP
-    if text(logging, "logDriver") not in ("", "awslogs"):
+    logging = value_at(node, "container", "logConfiguration")
+    group: str | None = text_at(logging, "options", "awslogs-group") or _DEFAULT_LOG_GROUP
+    if text_at(logging, "logDriver") not in ("", "awslogs"):
         return [Stream("", role, replica, 0, None, "")]
     streams: dict[str, Stream] = {}
     for attempt, run in runs:
-        if name := text(run, "container", "logStreamName"):
+        if name := text_at(run, "container", "logStreamName"):
             key = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:10]
             streams.setdefault(name, Stream(key, role, replica, attempt, group, name))
     return list(streams.values())
 
 
 def _exit_code(node: object) -> int | None:
-    code = number(node, "container", "exitCode")
-    return number(_last_run(node), "container", "exitCode") if code is None else code
+    code = int_at(node, "container", "exitCode")
+    return int_at(_last_run(node), "container", "exitCode") if code is None else code
 
 
 def _cause(node: object) -> str:
-    reasons = (text(part, "container", "reason") for part in (node, _last_run(node)))
+    reasons = (text_at(part, "container", "reason") for part in (node, _last_run(node)))
     causes = dict.fromkeys([*reasons, _reason(node)])
     return "; ".join(cause for cause in causes if cause and cause != _PLAIN_EXIT)
 
 
 def _last_run(node: object) -> object:
-    return [None, *items(node, "attempts")][-1]
+    return [None, *list_at(node, "attempts")][-1]
 
 
 def _address(node: object) -> str:
-    interfaces = items(node, "container", "networkInterfaces")
-    return text(interfaces[0], "privateIpv4Address") if interfaces else ""
+    interfaces = list_at(node, "container", "networkInterfaces")
+    return text_at(interfaces[0], "privateIpv4Address") if interfaces else ""
 
 
 def _role_in_env(job: object) -> str:
-    variables = items(job, "container", "environment")
-    return next((text(v, "value") for v in variables if text(v, "name") == "ASYNCJOBX_ROLE"), "")
+    variables = list_at(job, "container", "environment")
+    return next(
+        (text_at(v, "value") for v in variables if text_at(v, "name") == "ASYNCJOBX_ROLE"), ""
+    )
 
 
 def _reason(job: object) -> str:
-    return text(job, "statusReason")
+    return text_at(job, "statusReason")
 
 
 def _timed_out(job: object) -> bool:
@@ -267,5 +260,5 @@ def _timed_out(job: object) -> bool:
 
 
 def _was_stopped(job: object) -> bool:
-    flagged = field(job, "isCancelled") is True or field(job, "isTerminated") is True
+    flagged = value_at(job, "isCancelled") is True or value_at(job, "isTerminated") is True
     return flagged or _reason(job) in (CANCELLED, REPLICA_FAILED)

@@ -18,16 +18,15 @@ from asyncjobx import (
     SubmitUnknownError,
     UnknownAppError,
 )
-from asyncjobx.plugins import Backoff, Batcher, Submission, together
+from asyncjobx.plugins import Backoff, Batcher, Submission, int_at, text_at, together
 from asyncjobx_aws.batch.jobs import Job, Jobs, creation_order
 from asyncjobx_aws.batch.options import BatchOptions
 from asyncjobx_aws.batch.render import DEFINITION, JOB
 from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app, uid_of
-from asyncjobx_aws.client import Client
+from asyncjobx_aws.client import Client, required_list
 from asyncjobx_aws.errors import Refused, Unanswered
 from asyncjobx_aws.options import REMEMBERED
 from asyncjobx_aws.render import FINGERPRINT_TAG
-from asyncjobx_aws.replies import answer, number, text
 
 
 class Submitter:
@@ -53,8 +52,8 @@ class Submitter:
         if not submission.id_is_new:
             # Another process may have sent the same name meanwhile.
             try:
-                if rivals := await self._rivals(app_id, job_id):
-                    return await self._settle(submission, rivals)
+                if competing := await self._competing(app_id, job_id):
+                    return await self._settle(submission, competing)
             except BackendError as error:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
         self._accept(app_id, job_id)
@@ -74,7 +73,7 @@ class Submitter:
         try:
             with self._jobs.queue() as queue:
                 reply = await self._client.call("SubmitJob", **job | queue)
-            if job_id := text(reply, "jobId"):
+            if job_id := text_at(reply, "jobId"):
                 return job_id
             raise Unanswered("the reply to SubmitJob names no job")
         except Unanswered as error:
@@ -102,13 +101,13 @@ class Submitter:
     async def _find_or_register(self, name: str, definition: dict[str, Any]) -> str:
         wanted = {"jobDefinitionName": name, "status": "ACTIVE"}
         pages = self._client.pages("DescribeJobDefinitions", "nextToken", **wanted)
-        active = [found async for page in pages for found in answer(page, "jobDefinitions")]
+        active = [found async for page in pages for found in required_list(page, "jobDefinitions")]
         # The first revision is ours. A later one may be somebody's edit in the console.
-        found = min(active, key=lambda d: number(d, "revision") or 0, default=None)
+        found = min(active, key=lambda d: int_at(d, "revision") or 0, default=None)
         if not found:
             named = {**definition, "jobDefinitionName": name}
             found = await self._client.call("RegisterJobDefinition", **named)
-        if arn := text(found, "jobDefinitionArn"):
+        if arn := text_at(found, "jobDefinitionArn"):
             return arn
         raise BackendUnavailableError(f"{self._client.title} gave no ARN for {name}")
 
@@ -134,7 +133,7 @@ class Submitter:
                 return []
             await backoff.sleep()
 
-    async def _rivals(self, app_id: str, job_id: str) -> list[Job]:
+    async def _competing(self, app_id: str, job_id: str) -> list[Job]:
         """The jobs of that name, once ours is listed: by then, so are all earlier ones."""
         backoff = Backoff(0.1, 2)
         while True:
@@ -143,7 +142,7 @@ class Submitter:
             if any(job["jobId"] == job_id for job in jobs):
                 return jobs
             own = (await self._jobs.describe([job_id])).get(job_id)
-            if own and not is_app(own) and jobs:  # a rival has stopped it already
+            if own and not is_app(own) and jobs:  # Another submitter has stopped our job.
                 return jobs
             if last_try:
                 return sorted([*jobs, own] if own else jobs, key=creation_order)
@@ -154,7 +153,7 @@ class Submitter:
         return [named.get(app_id, []) for app_id in app_ids]
 
     async def _settle(self, submission: Submission[BatchOptions], jobs: list[Job]) -> str:
-        """The earliest job wins. Whoever sees a later one stops it."""
+        """Accept the earliest job as the app, and terminate the later ones."""
         winner, *later = jobs
         await together(
             self._client.call("TerminateJob", jobId=job["jobId"], reason=DUPLICATE)
@@ -162,7 +161,7 @@ class Submitter:
             if not has_ended(job)
         )
         self._accept(submission.app_id, winner["jobId"])
-        if text(winner, "tags", FINGERPRINT_TAG) != submission.fingerprint:
+        if text_at(winner, "tags", FINGERPRINT_TAG) != submission.fingerprint:
             raise AppExistsError(submission.handle)
         return uid_of(winner)
 

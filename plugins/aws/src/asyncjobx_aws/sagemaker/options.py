@@ -40,8 +40,8 @@ class SageMakerOptions(AwsOptions):
     )
     output_path: str | None = option(
         None,
-        help="The S3 folder for /opt/ml/model. By default s3://sagemaker-REGION-ACCOUNT/, "
-        "which is created if it is missing.",
+        help="The S3 folder in which each run gets a folder for /opt/ml/model. By default "
+        "s3://sagemaker-REGION-ACCOUNT/, which is created if it is missing.",
     )
     output_kms_key: str | None = option(None, help="The KMS key that encrypts the output.")
     disable_output_compression: bool = option(False, help="Upload the output as plain files.")

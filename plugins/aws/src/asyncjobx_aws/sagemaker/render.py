@@ -13,13 +13,10 @@ from asyncjobx import (
     UnsupportedError,
     apply_overlay,
     get_overlay,
-    macros,
 )
-from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission
-from asyncjobx_aws.render import job_tags
-from asyncjobx_aws.replies import field, items, text
+from asyncjobx.plugins import JobRecord, RoleCommand, Submission, list_at, text_at, value_at
+from asyncjobx_aws.render import job_tags, outputs_are_lost
 from asyncjobx_aws.resources import INSTANCE_TYPE
-from asyncjobx_aws.runs import outputs_are_lost
 from asyncjobx_aws.sagemaker.command import container_command
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
 
@@ -41,7 +38,9 @@ def render(submission: Submission[SageMakerOptions], region: str) -> dict[str, A
         submission.app_id,
         make_output_dir=submission.output_dir is not None,
     )
-    output_path = options.output_path or f"s3://{default_bucket(options, region)}/"
+    # SageMaker adds only the job's name, so a later run of the id would overwrite the uploads.
+    output_root = options.output_path or f"s3://{default_bucket(options, region)}"
+    output_path = f"{output_root.rstrip('/')}/{submission.app_id}-{submission.uid}/"
     record = JobRecord.encode(submission, _RECORD_PARTS * _PART_LENGTH)
     hyperparameters = options.hyperparameters | {
         RECORD_PART.format(at // _PART_LENGTH): record[at : at + _PART_LENGTH]
@@ -106,8 +105,7 @@ def render(submission: Submission[SageMakerOptions], region: str) -> dict[str, A
         "Tags": [{"Key": key, "Value": value} for key, value in tags.items()],
     }
     request = _without_blanks(request)
-    replica_id = macros.replica_id if role.num_replicas > 1 else "0"
-    filled = macros.Values("", submission.app_id, replica_id, RANK0_ENV).apply(role)
+    filled = RoleCommand.fill_macros(role, submission.app_id)
     apply_overlay(request, get_overlay(submission.app, "aws_sagemaker", "CreateTrainingJob"))
     apply_overlay(request, get_overlay(filled, "aws_sagemaker", "CreateTrainingJob"))
     check(submission, request)
@@ -121,9 +119,11 @@ def render(submission: Submission[SageMakerOptions], region: str) -> dict[str, A
 
 def check(submission: Submission[SageMakerOptions], request: dict[str, Any]) -> None:
     """Refuse a request, overlaid or edited, whose job would not be found."""
-    if field(request, "TrainingJobName") != submission.app_id:
+    if value_at(request, "TrainingJobName") != submission.app_id:
         raise UnsupportedError("TrainingJobName must stay: the handle depends on it")
-    if submission.fingerprint not in str(field(request, "HyperParameters", RECORD_PART.format(0))):
+    if submission.fingerprint not in str(
+        value_at(request, "HyperParameters", RECORD_PART.format(0))
+    ):
         raise UnsupportedError(
             "the sagemaker_asyncjobx hyperparameters must stay: they mark the job as ours"
         )
@@ -137,7 +137,7 @@ def account_of(options: SageMakerOptions) -> str:
 
 
 def default_bucket(options: SageMakerOptions, region: str) -> str:
-    """The one that the SageMaker SDK uses."""
+    """The same bucket that the SageMaker SDK uses."""
     return f"sagemaker-{region}-{account_of(options)}"
 
 
@@ -191,14 +191,14 @@ def _stopping_condition(submission: Submission[SageMakerOptions]) -> dict[str, i
 
 
 def _lasting_folders(request: object) -> list[str]:
-    """Not /opt/ml/model: that is uploaded under the job's name, which no `output_url` can cover."""
+    """/opt/ml/model is not one: it is uploaded to a path that no `output_url` can match."""
     folders = [
-        f"/opt/ml/input/data/{text(channel, 'ChannelName')}"
-        for channel in items(request, "InputDataConfig")
-        if text(channel, "DataSource", "FileSystemDataSource", "FileSystemAccessMode") == "rw"
+        f"/opt/ml/input/data/{text_at(channel, 'ChannelName')}"
+        for channel in list_at(request, "InputDataConfig")
+        if text_at(channel, "DataSource", "FileSystemDataSource", "FileSystemAccessMode") == "rw"
     ]
-    if text(request, "CheckpointConfig", "S3Uri"):
-        folders.append(text(request, "CheckpointConfig", "LocalPath") or "/opt/ml/checkpoints")
+    if text_at(request, "CheckpointConfig", "S3Uri"):
+        folders.append(text_at(request, "CheckpointConfig", "LocalPath") or "/opt/ml/checkpoints")
     return folders
 
 

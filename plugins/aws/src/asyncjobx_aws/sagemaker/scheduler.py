@@ -28,13 +28,14 @@ from asyncjobx.plugins import (
     Scheduler,
     SchedulerContext,
     Submission,
+    text_at,
+    time_at,
     together,
 )
-from asyncjobx_aws.client import Client, common_prefix
+from asyncjobx_aws.client import Client, common_prefix, required_list
 from asyncjobx_aws.cloudwatch import CloudWatch, LogStream
 from asyncjobx_aws.errors import BadCredentials, Refused, Unanswered
 from asyncjobx_aws.options import REMEMBERED, checked_region, find_region
-from asyncjobx_aws.replies import answer, moment, text
 from asyncjobx_aws.sagemaker import render
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
 from asyncjobx_aws.sagemaker.status import (
@@ -101,12 +102,14 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
 
     async def submit(self, submission: Submission[SageMakerOptions], request: Any) -> str | None:
         render.check(submission, request)
-        # Asking first also keeps a full quota from refusing the repeat of the job that fills it.
+        # Look first: with a full quota, SageMaker would refuse the repeat of a job that exists.
         if not submission.id_is_new and (uid := await self._earlier(submission)):
             return uid
         await self._make_default_bucket(submission.options, request)
         try:
-            if not text(await self._client.call("CreateTrainingJob", **request), "TrainingJobArn"):
+            if not text_at(
+                await self._client.call("CreateTrainingJob", **request), "TrainingJobArn"
+            ):
                 raise Unanswered("the reply to CreateTrainingJob names no job")
         except Unanswered as error:
             raise SubmitUnknownError(submission.handle, str(error)) from error
@@ -121,7 +124,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         return submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
-        """Of many apps, only those are described that the listing shows to have changed."""
+        """With many apps, read the listing first and describe only the jobs that have changed."""
         times = {i: s.status.submit_time for i in app_ids if (s := self._seen.get(i)) and s.status}
         versions: dict[str, tuple[object, ...]] = {}
         if pages := len(times) // _JOBS_PER_PAGE_COST:
@@ -138,7 +141,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             await self._client.call_once("StopTrainingJob", TrainingJobName=app_id)
         except Refused:
             job = await self._job_of_run(app_id, uid_of(job))
-            if text(job, "TrainingJobStatus") == "InProgress":
+            if text_at(job, "TrainingJobStatus") == "InProgress":
                 raise
 
     async def list(self) -> Mapping[str, AppStatus]:
@@ -146,7 +149,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         versions = await self._versions(datetime.now(UTC) - timedelta(days=_LISTED_DAYS))
         found = await self._statuses([*versions], versions)
         errors = [error for error in found.values() if isinstance(error, AsyncJobXError)]
-        if errors and len(errors) == len(versions):  # fewer are jobs that a policy hides
+        if errors and len(errors) == len(versions):  # A policy may hide some jobs.
             raise errors[0]
         return {name: status for name, status in found.items() if isinstance(status, AppStatus)}
 
@@ -197,7 +200,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
     async def _earlier(self, submission: Submission[SageMakerOptions]) -> str | None:
         """The uid of the run that an earlier submit of the same app started."""
         job = await self._describe(submission.app_id)
-        if text(job, "TrainingJobStatus") == "Deleting":
+        if text_at(job, "TrainingJobStatus") == "Deleting":
             message = f"SageMaker is still deleting an earlier {submission.app_id}"
             raise BackendUnavailableError(message, retry_after=2.0)
         if job and record_of(job).fingerprint != submission.fingerprint:
@@ -220,7 +223,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             ):
                 return None
             raise
-        if not text(job, "TrainingJobStatus"):
+        if not text_at(job, "TrainingJobStatus"):
             raise BackendUnavailableError(f"{self._client.title} gave no state for {name}")
         return job
 
@@ -253,8 +256,8 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             self._client.pages("ListTrainingJobs", "NextToken", **wanted)
         ) as pages:
             async for page in pages:
-                for summary in answer(page, "TrainingJobSummaries"):
-                    versions[text(summary, "TrainingJobName")] = _version(summary)
+                for summary in required_list(page, "TrainingJobSummaries"):
+                    versions[text_at(summary, "TrainingJobName")] = _version(summary)
                 if (count := count + 1) == max_pages:
                     break
         versions.pop("", None)
@@ -263,10 +266,8 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
     async def _make_default_bucket(self, options: SageMakerOptions, request: object) -> None:
         """Anyone could have taken its predictable name, so its owner is checked."""
         bucket = render.default_bucket(options, self._region)
-        if (
-            options.output_path
-            or text(request, "OutputDataConfig", "S3OutputPath") != f"s3://{bucket}/"
-        ):
+        path = text_at(request, "OutputDataConfig", "S3OutputPath")
+        if options.output_path or not path.startswith(f"s3://{bucket}/"):
             return
         async with self._checking_bucket:
             if bucket in self._own_buckets:
@@ -293,6 +294,6 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
 
 
 def _version(job: object) -> tuple[object, ...]:
-    """What a summary and a description both hold, and changes with the job."""
-    times = (moment(job, key) for key in ("CreationTime", "LastModifiedTime"))
-    return text(job, "TrainingJobStatus"), text(job, "SecondaryStatus"), *times
+    """The fields that change with the job, and are in both its summary and its description."""
+    times = (time_at(job, key) for key in ("CreationTime", "LastModifiedTime"))
+    return text_at(job, "TrainingJobStatus"), text_at(job, "SecondaryStatus"), *times

@@ -6,12 +6,10 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
-from asyncjobx.plugins import JobRecord, LogSource, describe_exit
+from asyncjobx import AppState, AppStatus, ReplicaStatus
+from asyncjobx.plugins import JobRecord, LogSource, describe_exit, list_at, text_at, time_at
 from asyncjobx_aws.client import console_url
 from asyncjobx_aws.cloudwatch import LogStream
-from asyncjobx_aws.replies import items, moment, text
-from asyncjobx_aws.runs import run_uid
 from asyncjobx_aws.sagemaker.command import FAILED_REPLICA
 from asyncjobx_aws.sagemaker.render import RECORD_PART
 
@@ -45,20 +43,20 @@ _CLOCK_SKEW_MS = 1000
 
 def record_of(job: object) -> JobRecord:
     """Its fingerprint is empty for a job that is not ours."""
-    parts = (text(job, "HyperParameters", RECORD_PART.format(n)) for n in itertools.count())
+    parts = (text_at(job, "HyperParameters", RECORD_PART.format(n)) for n in itertools.count())
     return JobRecord.decode("".join(itertools.takewhile(bool, parts)))
 
 
 def uid_of(job: object) -> str | None:
     """None for a job that is not ours. A later job of the same name has the same ARN."""
     record = record_of(job)
-    identity = f"{text(job, 'TrainingJobArn')} {moment(job, 'CreationTime')}"
-    return run_uid(record, identity) if record.fingerprint else None
+    identity = f"{text_at(job, 'TrainingJobArn')} {time_at(job, 'CreationTime')}"
+    return record.run_uid(identity) if record.fingerprint else None
 
 
 def read_last_status(job: dict[str, object], region: str) -> AppStatus | None:
     """How a job that is being deleted had ended."""
-    steps = [text(step, "Status") for step in items(job, "SecondaryStatusTransitions")]
+    steps = [text_at(step, "Status") for step in list_at(job, "SecondaryStatusTransitions")]
     ends = [step for step in steps if step in ("Completed", "Failed", "Stopped", *_TIMEOUTS)]
     if not ends:
         return None
@@ -69,11 +67,11 @@ def read_last_status(job: dict[str, object], region: str) -> AppStatus | None:
 def read_job(job: object, region: str) -> AppStatus | None:
     """None for a job that is not ours, or is being deleted."""
     record = record_of(job)
-    native, secondary = text(job, "TrainingJobStatus"), text(job, "SecondaryStatus")
+    native, secondary = text_at(job, "TrainingJobStatus"), text_at(job, "SecondaryStatus")
     if not record.fingerprint or native == "Deleting":
         return None
-    history = items(job, "SecondaryStatusTransitions")
-    steps = [*(text(step, "Status") for step in history), secondary]
+    history = list_at(job, "SecondaryStatusTransitions")
+    steps = [*(text_at(step, "Status") for step in history), secondary]
     state, msg = _STATES.get(native, AppState.UNKNOWN), ""
     replicas = [ReplicaStatus(id, state, role, f"algo-{id + 1}") for role, id in record.replicas()]
     timeout = next((_TIMEOUTS[step] for step in steps if step in _TIMEOUTS), None)
@@ -81,7 +79,7 @@ def read_job(job: object, region: str) -> AppStatus | None:
     if state is AppState.UNKNOWN:
         msg = f"SageMaker reports the state {native!r}"
     elif state is AppState.FAILED:
-        msg = _blame(replicas, text(job, "FailureReason"))
+        msg = _blame(replicas, text_at(job, "FailureReason"))
     elif state is AppState.CANCELLED and timeout:
         state, msg = AppState.FAILED, timeout
     elif state is AppState.SUCCEEDED:
@@ -90,26 +88,23 @@ def read_job(job: object, region: str) -> AppStatus | None:
     elif native == "Stopping":
         msg = "stopping"
     elif state is AppState.RUNNING and secondary in _WAITING:
-        state, msg = AppState.PENDING, text([None, *history][-1], "StatusMessage") or secondary
+        state, msg = AppState.PENDING, text_at([None, *history][-1], "StatusMessage") or secondary
         for replica in replicas:
             replica.state = state
     restarts = sum(step in ("Interrupted", "Restarting") for step, _ in itertools.groupby(steps))
-    status = AppStatus(
+    status = record.status(
         state,
+        replicas,
         num_restarts=restarts,
         msg=msg,
-        ui_url=console_url(region, "sagemaker", f"/jobs/{text(job, 'TrainingJobName')}"),
-        roles=[RoleStatus(role, replicas) for role in list(record.roles)[:1]],
-        name=record.name,
-        metadata=record.metadata,
-        submit_time=moment(job, "CreationTime"),
-        start_time=moment(job, "TrainingStartTime"),
+        ui_url=console_url(region, "sagemaker", f"/jobs/{text_at(job, 'TrainingJobName')}"),
+        submit_time=time_at(job, "CreationTime"),
+        start_time=time_at(job, "TrainingStartTime"),
         uid=uid_of(job),
-        native_id=text(job, "TrainingJobArn") or None,
-        output_dir=record.output_dir,
+        native_id=text_at(job, "TrainingJobArn") or None,
     )
     if status.is_terminal():
-        status.end_time = moment(job, "TrainingEndTime") or moment(job, "LastModifiedTime")
+        status.end_time = time_at(job, "TrainingEndTime") or time_at(job, "LastModifiedTime")
     return status
 
 
