@@ -42,7 +42,7 @@ def test_the_handle_comes_while_the_job_runs_and_ctrl_c_cancels(cli, spawn, gate
 
 
 def test_a_signal_passed_on_by_a_wrapper_is_one_ctrl_c(cli, fake, monkeypatch):
-    monkeypatch.setattr(interrupts, "_ECHO_SECONDS", 600)
+    monkeypatch.setattr(interrupts, "_REPEAT_SECONDS", 600)
     fake.on_submit = lambda job: [signal.raise_signal(signal.SIGINT) for _ in range(2)]
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     result = cli("run", "-s", "fake", "--id", "a", "--wait", "--", "true")

@@ -10,14 +10,11 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from asyncjobx.cli.session import Session
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.handles import is_app_id
-
-if TYPE_CHECKING:
-    from asyncjobx.cli.session import Session
-    from asyncjobx.model.status import AppStatus
+from asyncjobx.model.status import AppStatus
 
 _PAUSE = 0.3
 _COARSEST_CLOCK = 2.0  # seconds within which two changes may give a folder the same mtime
@@ -32,17 +29,17 @@ class Arrivals:
         self._apps: dict[str, dict[str, int]] = {}
         self._first_seen: dict[str, float] = {}
 
-    async def look(self) -> dict[str, bool]:
+    async def scan(self) -> dict[str, bool]:
         """The handles whose folders have changed since the last scan, and whether each is new."""
         return await asyncio.to_thread(self._scan)
 
     async def report(self, add: Callable[[AppStatus], None]) -> None:
-        """Until cancelled."""
+        """Call `add` with the status of each new app, until cancelled."""
         async with asyncio.TaskGroup() as checks:
             while True:
                 await asyncio.sleep(_PAUSE)
                 with contextlib.suppress(AsyncJobXError):  # the home may be back for the next scan
-                    for handle, is_new in (await self.look()).items():
+                    for handle, is_new in (await self.scan()).items():
                         checks.create_task(self._check(handle, is_new, add))
 
     async def _check(self, handle: str, is_new: bool, add: Callable[[AppStatus], None]) -> None:
@@ -92,9 +89,7 @@ def _times(folder: str) -> dict[str, int]:
     times = {}
     with os.scandir(folder) as entries:
         for entry in entries:
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 if is_app_id(entry.name):
                     times[entry.name] = entry.stat().st_mtime_ns
-            except FileNotFoundError:
-                continue
     return times

@@ -13,13 +13,7 @@ from asyncjobx.model.options import read_cfg
 class _Once(argparse.Action):
     """Refuses a second value, where argparse would drop the first."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         if getattr(namespace, self.dest) not in (None, values):
             parser.error(f"{option_string} is given twice")
         setattr(namespace, self.dest, values)
@@ -66,7 +60,7 @@ def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
     )
     add("--dryrun", "--dry-run", action="store_true", help="print what would be submitted")
     add(
-        "what",
+        "words",
         action="store",
         nargs=argparse.REMAINDER,
         metavar="WHAT",

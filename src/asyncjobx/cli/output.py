@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import re
 import sys
@@ -27,7 +28,7 @@ STYLES = {
     "blocked": YELLOW,
     "shadowed": DIM,
 }
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _reserved: list[TextIO] = []
 
 
@@ -71,7 +72,7 @@ def paint(text: str, style: str | None) -> str:
 
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that no job can steer the terminal."""
-    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def one_line(text: str) -> str:
@@ -100,8 +101,6 @@ def exit_code(error: BaseException) -> int:
 
 def print_json(data: object, *, indent: int | None = None) -> None:
     """One line, unless indented. What JSON has no type for, such as NaN, becomes text."""
-    import json
-
     text = json.dumps(data, indent=indent, default=str)
     if "NaN" in text or "Infinity" in text:
         text = json.dumps(json.loads(text, parse_constant=str), indent=indent)

@@ -23,7 +23,7 @@ class BuildProgress:
         self._due: float | None = None
         self._drawn = False
 
-    def __call__(self, what: str, done: int, total: int | None) -> None:
+    def __call__(self, label: str, done: int, total: int | None) -> None:
         with self._lock:
             now = time.monotonic()
             self._due = self._due or now + _DELAY
@@ -34,12 +34,12 @@ class BuildProgress:
                 self._due = now + (_REDRAW if live else _REPEAT_IN_PIPE)
                 share = f"{done * 100 // total}%" if total else f"{done:,}" if done else ""
                 if not live:
-                    say(f"{one_line(what)} {share}".rstrip())
+                    say(f"{one_line(label)} {share}".rstrip())
                 elif total:
                     filled = _BAR * done // total
-                    self._draw(f"{'━' * filled:─<{_BAR}} {share:>3} {one_line(what)}")
+                    self._draw(f"{'━' * filled:─<{_BAR}} {share:>3} {one_line(label)}")
                 else:
-                    self._draw(f"{one_line(what)} {share}")
+                    self._draw(f"{one_line(label)} {share}")
 
     def __enter__(self) -> None:
         pass

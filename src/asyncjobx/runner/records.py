@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -88,9 +88,8 @@ class Records:
         if self._index:
             await self._call(lambda: None)
 
-    async def _call(self, call: Callable[[], T]) -> T:
-        result: T = await self._calls(call)
-        return result
+    def _call(self, call: Callable[[], T]) -> Awaitable[T]:
+        return self._calls(call)
 
     async def _if_possible(self, write: Callable[[], None]) -> None:
         await self._call(partial(_try_writing, write))

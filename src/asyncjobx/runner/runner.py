@@ -74,7 +74,7 @@ class Runner:
         progress: Progress | None = None,
     ) -> None:
         self._make_engine = functools.partial(Engine, config, home, [*plugins], profile, progress)
-        self._progress = progress or (lambda what, done, total: None)
+        self._progress = progress or (lambda label, done, total: None)
         self._engine: Engine | None = None
         self._starting = SharedCalls()
         self._closing: asyncio.Task[None] | None = None

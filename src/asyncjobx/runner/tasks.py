@@ -38,6 +38,11 @@ class Tasks:
         if self._running:
             await asyncio.wait(self._running, timeout=timeout)
 
+    async def finish(self) -> None:
+        """Give the tasks a minute to end, and cancel the rest."""
+        await self.join(timeout=60)
+        await self.cancel()
+
     async def cancel(self) -> None:
         """Cancel all, and wait for them even inside a cancelled scope."""
         while self._running:

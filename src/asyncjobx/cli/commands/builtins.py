@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncjobx.cli import output
-from asyncjobx.cli.output import show
 from asyncjobx.cli.session import open_session
+from asyncjobx.components.finding import find_component
+from asyncjobx.components.source import standalone_source
 from asyncjobx.model.errors import AsyncJobXError, ComponentError
-
-if TYPE_CHECKING:
-    from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +29,7 @@ async def run(args: argparse.Namespace) -> None:
         if args.json:
             output.print_json({"name": args.print, "source": source})
         else:
-            show(source, end="")
+            output.show(source, end="")
         return
     rows = [_row(name, registry) for name in registry.names("components")]
     if args.json:
@@ -55,9 +54,6 @@ def _row(name: str, registry: Registry) -> dict[str, Any]:
 
 
 def _source(reference: str, registry: Registry) -> str:
-    from asyncjobx.components.finding import find_component
-    from asyncjobx.components.source import standalone_source
-
     try:
         return standalone_source(find_component(reference, registry).definition)
     except (OSError, TypeError) as error:

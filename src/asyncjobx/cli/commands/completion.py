@@ -59,7 +59,7 @@ class _Values(argcomplete.completers.BaseCompleter):
     ) -> list[str]:
         if action.dest in ("scheduler", "schedulers"):
             return list(self._registry.offers("schedulers"))
-        if action.dest == "what" and not parsed_args.what:  # after it, words belong to the job
+        if action.dest == "words" and not parsed_args.words:  # after it, words belong to the job
             return list(self._registry.names("components"))
         if action.metavar == "APP":
             home = Home(default_home())

@@ -17,6 +17,7 @@ from asyncjobx.home.layout import default_home
 from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError
 from asyncjobx.model.options import OptionSet, find_option, option_set
 from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.runner.options import option_sets
 
 _CUMULATIVE = (("plugins", "allow"), ("plugins", "block"))
 
@@ -50,17 +51,11 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(shown)
         return
-    print_table(
-        ["KEY", "VALUE", "ORIGIN"],
-        (
-            [
-                row["key"],
-                toml_value(row["value"]),
-                row["origin"] + " (overridden)" * row["overridden"],
-            ]
-            for row in shown
-        ),
+    cells = (
+        (row["key"], toml_value(row["value"]), row["origin"] + " (overridden)" * row["overridden"])
+        for row in shown
     )
+    print_table(["KEY", "VALUE", "ORIGIN"], cells)
 
 
 def _rows(config: Config) -> list[_Row]:
@@ -93,8 +88,6 @@ def _row(registry: Registry, key: Key, setting: Setting) -> _Row:
 
 def _owner(registry: Registry, kind: str, name: str) -> tuple[str, list[OptionSet]] | None:
     """None if it is not installed or does not load, which `asyncjobx plugins` reports."""
-    from asyncjobx.runner.options import option_sets
-
     try:
         entry = registry.find(kind, name)
         cls = entry.load()

@@ -18,7 +18,9 @@ from asyncjobx.config.sources import PROJECT_FILE
 from asyncjobx.home.layout import default_home
 from asyncjobx.model.errors import AsyncJobXError, ConfigError
 from asyncjobx.model.options import Option
+from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.runner.options import option_sets
 
 _HEAD = """\
 # Settings for asyncjobx, in this folder and below it. `asyncjobx config` shows those in effect,
@@ -47,10 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-s", "--schedulers", metavar="A,B", help="only these (default: all that are installed)"
     )
     parser.add_argument(
-        "-a",
-        "--all",
-        action="store_true",
-        help="also the options that have a default",
+        "-a", "--all", action="store_true", help="also the options that have a default"
     )
     parser.add_argument("--print", action="store_true", help="print it, and write no file")
 
@@ -94,9 +93,6 @@ def _create(text: str) -> None:
 
 
 def _section(registry: Registry, name: str, everything: bool) -> Iterator[str]:
-    from asyncjobx.plugins.contracts.scheduler import Scheduler
-    from asyncjobx.runner.options import option_sets
-
     entry = registry.find("schedulers", name)
     yield f"[{toml_key('schedulers', entry.provider.name)}]"
     for options in option_sets(registry, entry.load_class(Scheduler)):

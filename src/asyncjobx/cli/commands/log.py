@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import contextlib
 import re
-from typing import TYPE_CHECKING
 
 from asyncjobx.cli import values
 from asyncjobx.cli.interrupts import on_interrupt, while_read
@@ -17,13 +16,11 @@ from asyncjobx.cli.output import add_json_flag, exit_code, stdout
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.views import text_view
+from asyncjobx.cli.views.base import View
 from asyncjobx.cli.views.piped import JsonView, RawView
 from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.runner.streams.base import failure_of
-
-if TYPE_CHECKING:
-    from asyncjobx.cli.views.base import View
-    from asyncjobx.runner.streams.log_stream import LogStream
+from asyncjobx.runner.streams.log_stream import LogStream
 
 _PATH = re.compile(r"((?:[^/]*://[^/]*/)?[^/]+)(?:/([^/]+)(?:/([0-9]{1,9}(?:,[0-9]{1,9})*))?)?/?")
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncjobx.cli import output
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, UsageError, suggestion
-
-if TYPE_CHECKING:
-    from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.plugins.loading.registry import Registry, use_registry
+from asyncjobx.specs import resource
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +41,6 @@ def _matching(names: list[str], patterns: list[str]) -> list[str]:
 
 
 def _row(name: str, registry: Registry) -> dict[str, Any]:
-    from asyncjobx.plugins.loading.registry import use_registry
-    from asyncjobx.specs import resource
-
     row: dict[str, Any] = {"name": name, "distribution": None, "error": None}
     try:
         row["distribution"] = registry.find("named_resources", name).distribution

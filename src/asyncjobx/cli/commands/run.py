@@ -52,7 +52,7 @@ async def run(args: argparse.Namespace) -> int:
 
                 app = await make_component(*read_request(args), engine)
             else:
-                app = await make_app(args.what, engine)
+                app = await make_app(args.words, engine)
             app = apply_flags(app, args)
             launch = await prepare(args, session, [app])
             plan = await runner.dryrun(app, app_id=args.id, **launch.arguments)
@@ -131,7 +131,7 @@ async def _follow(runner: Runner, plan: Plan, *, logs: bool, attached: bool) -> 
 async def _after_interrupted_submit(session: Session, plan: Plan, *, cancel: bool) -> None:
     runner, handle, launch = session.runner, plan.handle, plan._launch
     say(f"Interrupted. Finding out whether {handle} was submitted.")
-    await session.engine.planner.finish_submits()  # a submit that has been sent goes on
+    await session.engine.planner.submits.finish()  # a submit that has been sent goes on
     # An app that has the id may be another's, if this submit was never sent or was refused.
     status = None
     if launch.sent and not launch.refused:

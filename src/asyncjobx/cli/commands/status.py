@@ -5,17 +5,8 @@ from __future__ import annotations
 import argparse
 import textwrap
 
-from asyncjobx.cli import values
-from asyncjobx.cli.output import (
-    STYLES,
-    add_json_flag,
-    has_colour,
-    paint,
-    print_json,
-    printable,
-    show,
-    stdout,
-)
+from asyncjobx.cli import output, values
+from asyncjobx.cli.output import STYLES, has_colour, paint, printable, stdout
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import UsageError
@@ -25,7 +16,7 @@ from asyncjobx.model.status import AppStatus, ReplicaStatus, error_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_apps(parser)
     parser.add_argument("--roles", type=values.names, metavar="A,B", help="only these roles")
-    add_json_flag(parser, "print one line an app")
+    output.add_json_flag(parser, "print one line an app")
 
 
 async def run(args: argparse.Namespace) -> int:
@@ -35,9 +26,9 @@ async def run(args: argparse.Namespace) -> int:
         async for _handle, status in selection.each(runner.status):
             roles.update(role.role for role in status.roles)
             if args.json:
-                print_json(status.to_json(args.roles))
+                output.print_json(status.to_json(args.roles))
             else:
-                show(gap + _render(status, args.roles))
+                output.show(gap + _render(status, args.roles))
                 gap = "\n"
         if roles and (unknown := set(args.roles or ()) - roles):
             raise UsageError(f"no role {min(unknown)!r}; there are: {', '.join(sorted(roles))}")

@@ -9,7 +9,7 @@ the same --id, a sweep starts only the trials that it has not started. Ctrl-C st
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncjobx.cli import values
 from asyncjobx.cli.flags import add_launch_flags
@@ -22,16 +22,14 @@ from asyncjobx.cli.launching.trial_logs import TrialLogs
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
 from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.session import open_session
+from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.model.handles import generate_app_id
 from asyncjobx.model.serial import app_from_dict, app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.runner.engine import Engine
+from asyncjobx.runner.runner import Runner
 from asyncjobx.runner.submitting.capabilities import check_app_id
-
-if TYPE_CHECKING:
-    from asyncjobx.model.app import AppDef
-    from asyncjobx.runner.engine import Engine
-    from asyncjobx.runner.runner import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,11 +48,8 @@ async def run(args: argparse.Namespace) -> int:
     if args.limit and args.detach:
         raise UsageError("--limit needs the sweep to stay and submit the rest, so it rules out -d")
     trials, prefix = grid.trials(args.over), args.id or generate_app_id("sweep", 16)
-    for flag, given in (
-        ("-cfg", args.cfg),
-        ("-s", args.scheduler),
-        ("--workspace", args.workspace),
-    ):
+    fixed = {"-cfg": args.cfg, "-s": args.scheduler, "--workspace": args.workspace}
+    for flag, given in fixed.items():
         if grid.fill(given, next(iter(trials.values())), set()) != given:
             raise UsageError(f"{flag} is the same for all trials, so it takes no {{NAME}}")
     progress, logs = BuildProgress(), TrialLogs()
@@ -98,14 +93,14 @@ async def _make_apps(
     apps, used = {}, set[str]()
     loaded: dict[str, dict[str, Any]] = {}
     for key, trial in trials.items():
-        flags = {name: getattr(args, name) for name in ("what", "name", "image", "env")}
+        flags = {name: getattr(args, name) for name in ("words", "name", "image", "env")}
         filled = argparse.Namespace(**{**vars(args), **grid.fill(flags, trial, used)})
-        if len(filled.what) == 1 and is_app_file(path := filled.what[0]):
+        if len(filled.words) == 1 and is_app_file(path := filled.words[0]):
             if path not in loaded:
                 loaded[path] = app_to_dict(await make_app([path], engine))
             app = app_from_dict(grid.fill(loaded[path], trial, used))
         else:
-            app = await make_app(filled.what, engine)
+            app = await make_app(filled.words, engine)
         if unused := [name for name in trial if name not in used]:
             raise UsageError(f"--over {unused[0]} changes nothing: WHAT has no {{{unused[0]}}}")
         apps[key] = apply_flags(app, filled)
@@ -139,12 +134,12 @@ def _row(trial: grid.Values, result: AppStatus | AsyncJobXError) -> dict[str, An
         return {"values": trial, **fields}
     replicas = [replica for role in result.roles for replica in role.replicas]
     # The replica that failed, before those that were stopped because of it.
-    telling = [replica for replica in replicas if replica.state is result.state] or replicas
+    decisive = [replica for replica in replicas if replica.state is result.state] or replicas
     return {
         "values": trial,
         "handle": result.handle,
         "state": result.state.name,
-        "exit_code": next((r.exit_code for r in telling if r.exit_code is not None), None),
+        "exit_code": next((r.exit_code for r in decisive if r.exit_code is not None), None),
         "msg": result.msg,
     }
 

@@ -8,16 +8,16 @@ import dataclasses
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncjobx.cli import output
 from asyncjobx.cli.selection import is_glob, matcher
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, UsageError, suggestion
-
-if TYPE_CHECKING:
-    from asyncjobx.plugins.tracking.runs import RunReader
-    from asyncjobx.plugins.tracking.writers import TrackerSetup
+from asyncjobx.plugins.loading.discovery import describe_failure
+from asyncjobx.plugins.tracking.runs import RunReader
+from asyncjobx.plugins.tracking.urls import without_credentials
+from asyncjobx.plugins.tracking.writers import DEFAULT_TRACKER, TrackerSetup
 
 _Rows = list[dict[str, Any]]
 
@@ -58,8 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def _prepare(args: argparse.Namespace) -> tuple[str, TrackerSetup, list[str]]:
-    from asyncjobx.plugins.tracking.writers import DEFAULT_TRACKER, TrackerSetup
-
     async with open_session(args) as (runner, engine):
         trackers = engine.config.trackers
         name = args.tracker or next(iter(trackers), DEFAULT_TRACKER)
@@ -69,9 +67,6 @@ async def _prepare(args: argparse.Namespace) -> tuple[str, TrackerSetup, list[st
 
 
 def run(args: argparse.Namespace) -> int:
-    from asyncjobx.plugins.tracking.runs import RunReader
-    from asyncjobx.plugins.tracking.urls import without_credentials
-
     # A tracker's calls block, and inside the event loop Ctrl-C would have to wait for them.
     name, setup, handles = asyncio.run(_prepare(args))
     try:
@@ -80,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     except AsyncJobXError:
         raise
     except Exception as error:
-        cause = without_credentials(f"{type(error).__name__}: {error}")
+        cause = without_credentials(describe_failure(error))
         raise BackendUnavailableError(f"tracker {name}: {cause}") from None
     if args.json:
         output.print_json(data)
@@ -159,15 +154,8 @@ def _walk(
         via, depth = queue.popleft()
         for run_id, name in neighbours(via):
             if depth > 1 or artifact in (None, name):
-                rows.append(
-                    {
-                        "relation": relation,
-                        "depth": depth,
-                        "run_id": run_id,
-                        "of": via,
-                        "artifact": name,
-                    }
-                )
+                link = {"run_id": run_id, "of": via, "artifact": name}
+                rows.append({"relation": relation, "depth": depth, **link})
                 if run_id not in seen:
                     seen.add(run_id)
                     queue.append((run_id, depth + 1))

@@ -35,7 +35,7 @@ async def run(args: argparse.Namespace) -> int:
         runner, words = session.runner, args.apps
         arrivals = Arrivals(session, matcher(words))
         if args.forever:  # scan first, so that no app is missed between this and the listing
-            present = await arrivals.look()
+            present = await arrivals.scan()
             words = [w for w in words if not is_glob(w) or any(map(matcher([w]), present))]
         selection = await Selection.of(runner, words)
         if args.apps:
@@ -62,10 +62,10 @@ async def run(args: argparse.Namespace) -> int:
 
         with on_interrupt("Stopped watching. The jobs keep running."), while_read(), view:
             async with stream as events:
-                looking = asyncio.create_task(arrivals.report(add)) if args.forever else None
+                scanning = asyncio.create_task(arrivals.report(add)) if args.forever else None
                 try:
                     await view.show(events)
                 finally:
-                    if looking:
-                        looking.cancel()
+                    if scanning:
+                        scanning.cancel()
         return max(view.exit_code, selection.exit_code)

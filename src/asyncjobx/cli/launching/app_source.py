@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import shlex
+import shutil
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx.cli.output import show
@@ -92,9 +94,6 @@ def _command_app(program: str, arguments: list[str]) -> AppDef:
 
 
 def _with_command_hint(error: UnknownPluginError, words: list[str]) -> UsageError:
-    import shlex
-    import shutil
-
     if shutil.which(words[0]):
         hint = f"to run the program, put -- before it: -- {shlex.join(words)}"
     elif words[0].endswith(".py"):

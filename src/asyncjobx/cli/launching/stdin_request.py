@@ -29,8 +29,8 @@ _TYPE_NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true o
 
 def read_request(args: argparse.Namespace) -> tuple[str, list[str] | dict[str, Any]]:
     """The component and its arguments. The other fields go into `args`, unless a flag set them."""
-    if args.what:
-        raise UsageError(f"--stdin names the component, so {args.what[0]!r} cannot follow")
+    if args.words:
+        raise UsageError(f"--stdin names the component, so {args.words[0]!r} cannot follow")
     request = _read()
     if not request.get("component_name"):
         raise UsageError("--stdin: component_name is missing")

@@ -6,15 +6,12 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from asyncjobx.cli.views.piped import PlainView
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.events import CallEvent
 from asyncjobx.plugins.contracts.hooks import hookimpl
-
-if TYPE_CHECKING:
-    from asyncjobx.runner.runner import Runner
+from asyncjobx.runner.runner import Runner
 
 
 class TrialLogs:

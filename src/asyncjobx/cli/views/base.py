@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import abc
 import time
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from asyncjobx.cli.output import one_line
 from asyncjobx.cli.selection import app_id
 from asyncjobx.model.events import Notice, StatusChange
 from asyncjobx.model.status import AppState, AppStatus
-from asyncjobx.runner.streams.base import batches
-
-if TYPE_CHECKING:
-    from asyncjobx.plugins.contracts.logs import LogSource
-    from asyncjobx.runner.logs.lines import Lines
-    from asyncjobx.runner.streams.base import LineStream
+from asyncjobx.plugins.contracts.logs import LogSource
+from asyncjobx.runner.logs.lines import Lines
+from asyncjobx.runner.streams.base import LineStream, batches
 
 _LAST_NOTICES = {"unknown": 2, "error": 3}  # they end an app's events, with these exit codes
 _REPEAT_AFTER = 60

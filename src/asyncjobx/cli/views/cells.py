@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from asyncjobx.cli.output import width
+from asyncjobx.cli.output import CONTROLS, width
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SEQUENCE = re.compile(
     r"(\x1b\[[0-9;:]{0,64}m)"  # a colour
     r"|\x1b\[[0-?]*[ -/]*[@-~]"  # cursor moves, erasing, modes
@@ -16,9 +15,9 @@ _SEQUENCE = re.compile(
 )
 
 
-def tame(text: str, *, colours: bool) -> str:
+def strip_controls(text: str, *, colours: bool) -> str:
     """`text` without control sequences. Its own colours may stay, and then end with each line."""
-    if not _CONTROL.search(text):
+    if not CONTROLS.search(text):
         return text
     text = _SEQUENCE.sub(r"\1" if colours else "", text)
     if "\x1b" not in text:
@@ -28,7 +27,7 @@ def tame(text: str, *, colours: bool) -> str:
 
 def glimpse(text: str) -> str:
     """The start of a line, for a cell."""
-    return tame(text[:1000], colours=False).replace("\t", " ").strip()
+    return strip_controls(text[:1000], colours=False).replace("\t", " ").strip()
 
 
 def clip(text: str, columns: int) -> str:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 from json.encoder import encode_basestring_ascii
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from asyncjobx.cli.output import report, warn
 from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.views.base import View, is_last, source_name, state_text
-
-if TYPE_CHECKING:
-    from asyncjobx.model.events import LogLine, Notice
-    from asyncjobx.model.status import AppStatus
-    from asyncjobx.runner.logs.lines import Lines
+from asyncjobx.model.events import LogLine, Notice
+from asyncjobx.model.status import AppStatus
+from asyncjobx.runner.logs.lines import Lines
 
 
 class PlainView(View):

@@ -11,7 +11,7 @@ from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.values import run_time
 from asyncjobx.cli.views.base import View, is_last, source_name, state_text
 from asyncjobx.cli.views.board import GROUPS, Board, group_of
-from asyncjobx.cli.views.cells import clip, fit_name, glimpse, tame
+from asyncjobx.cli.views.cells import clip, fit_name, glimpse, strip_controls
 from asyncjobx.cli.views.screen import Screen
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class TerminalView(View):
     def _scroll(self, app: _App, source: LogSource, texts: list[str]) -> None:
         if texts:
             prefix = self._prefix(app, source)[1]
-            text = tame("\n".join(texts), colours=self._coloured)
+            text = strip_controls("\n".join(texts), colours=self._coloured)
             self._screen.scroll(prefix + text.replace("\n", f"\n{prefix}") + "\n")
         self._screen.refresh()
 

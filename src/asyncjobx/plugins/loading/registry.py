@@ -63,7 +63,7 @@ class Entry:
     def load(self) -> Any:
         """The provider's target, imported."""
         target, adapt = self.provider.target, self.provider.adapt
-        with self._blamed():
+        with self._as_plugin_error():
             found = pkgutil.resolve_name(target) if isinstance(target, str) else target
             return adapt(found) if adapt else found
 
@@ -74,7 +74,7 @@ class Entry:
         elif isinstance(self.provider.target, str):
             from asyncjobx.plugins.loading.probing import probe
 
-            with self._blamed():
+            with self._as_plugin_error():
                 probe(self.provider.target.partition(":")[0])
 
     def load_class(self, base: type) -> Any:
@@ -84,7 +84,7 @@ class Entry:
         return target
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _as_plugin_error(self) -> Iterator[None]:
         try:
             yield
         except PLUGIN_FAILURES as error:
@@ -203,17 +203,17 @@ class Registry:
         return row("shadowed", f"by {winner.distribution}")
 
     def _explain_miss(self, kind: str, name: str, wanted: str | None) -> Exception:
-        what = f"{_noun(kind)} {name!r}" + (f" of {wanted}" if wanted else "")
+        sought = f"{_noun(kind)} {name!r}" + (f" of {wanted}" if wanted else "")
         for entry in _entries(kind, self._plugins):
             if name in entry.names and wanted in (None, entry.distribution):
-                return UnknownPluginError(f"the {what} is blocked by the [plugins] configuration")
+                return UnknownPluginError(f"the {sought} is blocked by the [plugins] configuration")
         broken = {
             plugin.distribution: error
             for plugin in self._admitted
             if (error := plugin.errors.get("") or plugin.errors.get(kind))
         }
         if wanted in broken:
-            return PluginError(f"the {what} is needed, but {wanted} is broken: {broken[wanted]}")
+            return PluginError(f"the {sought} is needed, but {wanted} is broken: {broken[wanted]}")
         hint = suggestion(name, self.offers(kind))
         if others := self.offers(kind).get(name):
             hint = f"; it comes from {' and '.join(entry.distribution for entry in others)}"
@@ -224,7 +224,7 @@ class Registry:
                 hint = f"; it comes with {PROJECT}-{folder}: {how_to_install(folder)}"
         hint += torchx_hint(kind, name, bridged=self._has(BRIDGE))
         failures = "".join(f"\n{source} failed to load: {why}" for source, why in broken.items())
-        return UnknownPluginError(f"no {what}{hint}{failures}")
+        return UnknownPluginError(f"no {sought}{hint}{failures}")
 
     def _has(self, distribution: str) -> bool:
         return any(plugin.distribution == distribution for plugin in self._plugins)

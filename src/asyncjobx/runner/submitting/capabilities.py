@@ -34,9 +34,9 @@ def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[s
         "roles": (len(app.roles), capabilities.max_roles),
         "replicas": (sum(role.num_replicas for role in app.roles), capabilities.max_replicas),
     }
-    for what, (count, limit) in counts.items():
+    for noun, (count, limit) in counts.items():
         if limit is not None and count > limit:
-            raise UnsupportedError(f"the app has {count} {what}; {scheduler} runs at most {limit}")
+            raise UnsupportedError(f"the app has {count} {noun}; {scheduler} runs at most {limit}")
     for index, role in enumerate(app.roles):
         _check_size(role, f"roles[{index}]")
         if capabilities.needs_image and not role.image:

@@ -52,7 +52,6 @@ if TYPE_CHECKING:
 
 WorkspaceLike = Workspace | str | os.PathLike[str] | None
 _REPLICA_VARIABLES = frozenset(replica_env(replica_id="", attempt="", rank0_host=""))
-_FINISH_TIMEOUT = 60  # for submits that are under way when the Runner closes
 
 
 @dataclass
@@ -90,7 +89,7 @@ class Planner:
         self._tracking = tracking
         self._home = home
         self._throttle = Throttle()
-        self._submits = Tasks()
+        self.submits = Tasks()
         self._creating_home = SharedCalls()
 
     @property
@@ -208,7 +207,7 @@ class Planner:
             # Up to here a cancelled caller leaves nothing. From here the submit goes on without it.
             until_sent = holds.pop_all()
         launch.sent = True
-        sending = self._submits.spawn(self._send(launch, submission, request, keys))
+        sending = self.submits.spawn(self._send(launch, submission, request, keys))
         sending.add_done_callback(lambda _: until_sent.close())
         await asyncio.shield(sending)
 
@@ -225,12 +224,8 @@ class Planner:
                 await self.workspaces.cleanup.pin(keys)
         return app
 
-    async def finish_submits(self) -> None:
-        await self._submits.join(_FINISH_TIMEOUT)
-        await self._submits.cancel()
-
     async def close(self) -> None:
-        await self.finish_submits()
+        await self.submits.finish()
         if self._workspaces:
             await self._workspaces.close()
 

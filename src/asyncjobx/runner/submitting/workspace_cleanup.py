@@ -16,7 +16,6 @@ from asyncjobx.runner.tasks import SharedCalls, Tasks, log
 
 T = TypeVar("T")
 Record = dict[str, Any]
-_FINISH_TIMEOUT = 60
 _LOCK_POLL = 0.02
 
 
@@ -85,13 +84,11 @@ class Cleanup:
             await asyncio.shield(self._removals.spawn(self._collect(key)))
 
     async def close(self) -> None:
-        await self._locking.join(_FINISH_TIMEOUT)
-        await self._locking.cancel()
+        await self._locking.finish()
         for key in list(self._locks):
             del self._holders[key]
             self._unlock_if_free(key)
-        await self._removals.join(_FINISH_TIMEOUT)
-        await self._removals.cancel()
+        await self._removals.finish()
 
     async def _lock(self, key: str, record: Record | None) -> None:
         descriptor = await _in_home(lambda: self._uses.lock(key, exclusive=False))

@@ -64,7 +64,7 @@ class Workspaces:
         self._registry = registry
         self._home = home
         self._folder = home.path / "workspaces" if home else None
-        self._progress = progress or (lambda what, done, total: None)
+        self._progress = progress or (lambda label, done, total: None)
         self._builders: dict[tuple[str, bool, str], WorkspaceBuilder[Any]] = {}
         self._snapshots: dict[Path, Snapshots] = {}
         self._calls = SharedCalls()
