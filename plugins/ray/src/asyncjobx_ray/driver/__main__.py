@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from . import cluster, formats
-from .gang import Gang
 from .replica import write_log
+from .supervisor import Supervisor
 
 
 async def run(spec: dict[str, Any], record: cluster.Record) -> bool:
     interrupted = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, interrupted.set)
     _beat()
-    return await Gang(spec, record.write).run(interrupted)
+    return await Supervisor(spec, record.write).run(interrupted)
 
 
 def _beat() -> None:

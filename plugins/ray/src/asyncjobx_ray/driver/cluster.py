@@ -11,7 +11,7 @@ from typing import Any
 import ray  # type: ignore[import-not-found]
 
 from .formats import REPORT_KEY
-from .keeper import Keeper
+from .launcher import Launcher
 
 Bundle = dict[str, float]
 Lost = ray.exceptions.RayError
@@ -76,14 +76,14 @@ class Group:
             return f"the cluster's present nodes cannot hold {wanted} ({self._strategy})"
         return f"waiting for {wanted} to be free at once"
 
-    def keeper(self, index: int) -> Any:
+    def launcher(self, index: int) -> Any:
         bundle, node_id = dict(self._bundles[index]), self._table()["bundles_to_node_id"].get(index)
         cpus, memory = bundle.pop("CPU", 0), bundle.pop("memory", None)
         # An actor costs a process. It takes one to reach another node, or to be assigned devices.
         if not bundle and node_id == ray.get_runtime_context().get_node_id():
-            return _Keeper()
+            return _Launcher()
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, index)
-        actor = ray.remote(_Keeper).options(
+        actor = ray.remote(_Launcher).options(
             num_cpus=cpus,
             num_gpus=bundle.pop("GPU", 0),
             memory=memory,
@@ -96,7 +96,7 @@ class Group:
         return ray.util.placement_group_table(self._group)
 
 
-class _Keeper(Keeper):
+class _Launcher(Launcher):
     async def address(self) -> str:
         return str(ray.util.get_node_ip_address())
 

@@ -30,7 +30,7 @@ class Replica:
         self.index = 0
         self._spec = spec
         self._changed = changed
-        self._keeper: Any = None
+        self._launcher: Any = None
         self._kept: dict[str, str] = {}  # where its attempts' files went in the output folder
         self._stopping = False
         self._settled = asyncio.Event()  # this attempt has found its node, or never will
@@ -54,7 +54,7 @@ class Replica:
             self.task.cancel()
         elif self.state == "RUNNING":
             with contextlib.suppress(Lost):
-                await self._keeper.stop()
+                await self._launcher.stop()
         await asyncio.wait([self.task])
 
     def report(self) -> list[Any]:
@@ -68,7 +68,7 @@ class Replica:
                 await self._launch(rank0.host)
                 await self._copy_output(name)
         except Lost as error:
-            self._keeper = None
+            self._launcher = None
             self.outcome = {"cause": f"its Ray worker or node was lost: {_gist(error)}"}
         finally:
             write_log(formats.ending(name))
@@ -90,23 +90,23 @@ class Replica:
     async def _find_host(self, tries: int = 3) -> None:
         await self.group.placed()
         self.placed = True
-        self._keeper = self._keeper or self.group.keeper(self.index)
+        self._launcher = self._launcher or self.group.launcher(self.index)
         try:
-            self.host = await self._keeper.address()
+            self.host = await self._launcher.address()
         except Lost:
             # Ray counts a dead node as alive for a while. Nothing ran, so no retry is spent.
-            self._keeper = None
+            self._launcher = None
             if tries == 1:
                 raise
             await self._find_host(tries - 1)
 
     async def _launch(self, rank0_host: str) -> None:
         self._ordered = True
-        await self._keeper.start(self._order(rank0_host))
+        await self._launcher.start(self._order(rank0_host))
         self.state = "RUNNING"
         self._changed()
         if self._stopping:
-            await self._keeper.stop()
+            await self._launcher.stop()
 
     def _order(self, rank0_host: str) -> dict[str, Any]:
         role, spec = self.role, self._spec
@@ -126,7 +126,7 @@ class Replica:
 
     async def _copy_output(self, name: str) -> None:
         while True:
-            for kind, value in await self._keeper.read():
+            for kind, value in await self._launcher.read():
                 if kind == "end":
                     self._kept = value.pop("kept", self._kept)
                     self.outcome = value

@@ -15,7 +15,7 @@ from .replica import Replica
 _SPARE_PATIENCE = 3.0  # seconds that the first start waits for replicas above the minimum
 
 
-class Gang:
+class Supervisor:
     def __init__(self, spec: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> None:
         self._spec = spec
         self._publish = publish

@@ -19,7 +19,7 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # the folde
 _PRIVATE = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_JOB_ID", "RAY_RAYLET_PID")
 
 
-class Keeper:
+class Launcher:
     """Runs one attempt at a time, as a Ray actor or inside the driver.
 
     Output is pulled with `read`, never printed: Ray's forwarding folds repeats and drops lines.
@@ -30,10 +30,10 @@ class Keeper:
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue(16)
         ours, theirs = socket.socketpair()
         with theirs:
-            warden = _spawn_warden(theirs)
+            process = _spawn_attempt(theirs)
         replies, self._control = await asyncio.open_connection(sock=ours)
         self._control.write(json.dumps(order).encode() + b"\n")
-        self._collecting = asyncio.create_task(self._collect(warden, replies))
+        self._collecting = asyncio.create_task(self._collect(process, replies))
 
     async def read(self) -> list[Piece]:
         pieces = [await self._pieces.get()]
@@ -44,9 +44,9 @@ class Keeper:
             self._control.write_eof()
 
     async def _collect(
-        self, warden: subprocess.Popen[bytes], replies: asyncio.StreamReader
+        self, process: subprocess.Popen[bytes], replies: asyncio.StreamReader
     ) -> None:
-        pipes = {"out": warden.stdout, "err": warden.stderr}
+        pipes = {"out": process.stdout, "err": process.stderr}
         pumps = [asyncio.create_task(self._pump(*item)) for item in pipes.items()]
         try:
             outcome, patience = json.loads(await replies.read()), None
@@ -54,7 +54,7 @@ class Keeper:
             outcome, patience = {"cause": "the process that watched it was killed"}, 2
         for pump in (await asyncio.wait(pumps, timeout=patience))[1]:
             pump.cancel()
-        warden.poll()
+        process.poll()
         self._control.close()
         await self._pieces.put(("end", outcome))
 
@@ -68,9 +68,9 @@ class Keeper:
                 await self._pieces.put((stream, data))
 
 
-def _spawn_warden(control: socket.socket) -> subprocess.Popen[bytes]:
+def _spawn_attempt(control: socket.socket) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-E", "-S", "-m", f"{__package__}.warden"],
+        [sys.executable, "-E", "-S", "-m", f"{__package__}.attempt"],
         cwd=_ROOT,
         stdin=control.fileno(),
         stdout=subprocess.PIPE,
