@@ -318,7 +318,7 @@ async def test_delete_waits_for_as_long_as_ray_watches_the_id(runner, proxy, app
     monkeypatch.setattr(release, "_PAUSE", 0)
     handle = await runner.submit(doomed(), app_id=app_id)
     await runner.wait(handle)
-    looks = release._BLIND_LOOKS + 5
+    looks = release._MAX_UNANSWERED + 5
     proxy.answer(EVENTS, 200, events(app_id, "Started", "Completed", "Started"), times=looks)
     proxy.answer(EVENTS, 503, "busy")
     proxy.answer(EVENTS, 200, events(app_id, "Started", "Completed"))
@@ -330,7 +330,7 @@ async def test_delete_waits_for_as_long_as_ray_watches_the_id(runner, proxy, app
 async def test_delete_keeps_a_job_that_ray_does_not_let_go(runner, proxy, app_id, monkeypatch):
     handle = await runner.submit(doomed(), app_id=app_id)
     await runner.wait(handle)
-    monkeypatch.setattr(release, "_PATIENCE", -1)
+    monkeypatch.setattr(release, "_TIMEOUT", -1)
     proxy.answer(EVENTS, 200, events(app_id, "Started"))
     with pytest.raises(BackendRefusedError, match="delete it again"):
         await runner.delete(handle)
@@ -345,7 +345,7 @@ async def test_delete_works_where_rays_events_cannot_be_read(runner, proxy, monk
     proxy.answer("GET /api/v0/.*", *reply, times=100)
     await runner.delete(handle)
     assert (proxy.count("GET /api/v0/.*"), proxy.count("DELETE .*")) == (
-        release._BLIND_LOOKS + 1,
+        release._MAX_UNANSWERED + 1,
         1,
     )
 

@@ -1,12 +1,15 @@
 """Plans and addresses, which need no server."""
 
+import ast
+import io
 import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
-from asyncjobx_ray import endpoint
+from asyncjobx_ray import endpoint, packages
 from asyncjobx_ray.options import RayOptions
 
 from asyncjobx import (
@@ -54,6 +57,20 @@ async def test_a_plan_shows_the_job_and_the_gang(tmp_path):
     assert worker["archive"].endswith(".tar")
     assert (ps["bundle"], ps["archive"], ps["directory"]) == ({"CPU": 1}, None, "/opt/code")
     assert "s3cret" not in json.dumps(planned.request) + str(planned)
+
+
+def test_the_uploaded_driver_needs_only_ray_and_python_3_10():
+    with zipfile.ZipFile(io.BytesIO(packages._pack_driver({}))) as package:
+        sources = {name: package.read(name) for name in package.namelist() if name.endswith(".py")}
+    assert "_asyncjobx_driver/gang/rules.py" in sources
+    imported = set()
+    for name, source in sources.items():
+        for node in ast.walk(ast.parse(source, name, feature_version=(3, 10))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module)
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"ray"}
 
 
 def test_a_dry_run_imports_no_client():
@@ -140,7 +157,7 @@ async def test_an_overlay_cannot_take_what_the_app_is_found_by(overlay, field):
 )
 async def test_a_handle_leads_back_to_its_dashboard(given, url):
     handle = (await plan(app(), {"dashboard_address": given})).handle
-    assert endpoint.base_url(parse_handle(handle).location, RayOptions()) == url
+    assert await endpoint.base_url(parse_handle(handle).location, RayOptions()) == url
 
 
 @pytest.mark.parametrize(

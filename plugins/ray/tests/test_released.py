@@ -42,7 +42,7 @@ async def runner(jobs, monkeypatch):
     async def accept(request):
         return web.Response()
 
-    monkeypatch.setattr(release, "_BLIND_LOOKS", 0)
+    monkeypatch.setattr(release, "_MAX_UNANSWERED", 0)
     head = web.Application()
     head.router.add_route("*", "/api/jobs/{rest:.*}", serve)
     head.router.add_route("*", "/api/packages/{rest:.*}", accept)

@@ -154,7 +154,7 @@ def test_any_body_gives_only_our_errors(body):
         reply.feed(body)
         reply.finish()
     text = body.decode(errors="replace")
-    assert "\n" not in replies.gist(text)
+    assert "\n" not in replies.error_cause(text)
     assert replies.read_definition({"metadata": {"asyncjobx/definition": text}}) is None
 
 
@@ -216,7 +216,7 @@ async def test_the_spool_drops_repeats_and_reads_from_any_offset(monkeypatch):
             for key, whole in wholes.items():
                 start = max(0, end - 10)
                 held.add(key, start, whole[start:end])
-            await held.settle()
+            await held.flush()
         for key, whole in wholes.items():
             for start in range(100):
                 found = b""

@@ -1,35 +1,29 @@
-"""HTTP to the dashboard. aiohttp's exceptions end here."""
+"""HTTP to the dashboard. It raises only asyncjobx's errors, never aiohttp's."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib
-import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import IO, TYPE_CHECKING, Any
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, UnknownAppError
+from asyncjobx.plugins import SharedConnection, http_error, http_errors, http_session
 from asyncjobx_ray import endpoint, replies
 from asyncjobx_ray.options import RayOptions
 
 if TYPE_CHECKING:
     import aiohttp
 
-_SILENCE = 120  # seconds after which a connection counts as dead; a driver's log beats more often
+_READ_TIMEOUT = 120  # seconds; a driver's log has a heartbeat that comes more often
 _EVENTS = 10_000  # two for each job
-
-
-class NotSentError(BackendUnavailableError):
-    """The request found no connection or was throttled, so it has had no effect."""
 
 
 class Client:
     def __init__(self, location: str, options: RayOptions) -> None:
         self._location = location
         self._options = options
-        self._opening = asyncio.Lock()
-        self._session: aiohttp.ClientSession | None = None
+        self._session = SharedConnection(self._connect)
         self._token: str | None = None
         self._is_configured = False
         self._calls = asyncio.Semaphore(16)
@@ -46,7 +40,7 @@ class Client:
     ) -> bytes | None:
         """Like `call`, for a path below a job's. None also if another run has the id.
 
-        Ray takes no preconditions, so the check shares the call's turn and comes right before it.
+        Ray takes no preconditions, so the run is checked right before the call, with no queueing.
         """
         async with self._calls:
             job = replies.read_job(await self._read("GET", f"/api/jobs/{app_id}"), app_id, uid)
@@ -91,16 +85,16 @@ class Client:
 
     async def tail(self, app_id: str) -> AsyncGenerator[str, None]:
         """The job's log from its beginning, as it grows."""
-        session = await self._open()
+        session = await self._session.get()
         url = f"{self.url}/api/jobs/{app_id}/logs/tail"
-        with self._translating():
+        with http_errors(f"Ray at {self.url}"):
             async with session.ws_connect(url, headers=await self._headers()) as socket:
-                while isinstance(text := (await socket.receive(_SILENCE)).data, str):
+                while isinstance(text := (await socket.receive(_READ_TIMEOUT)).data, str):
                     yield text
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        if session := await self._session.release():
+            await session.close()
 
     async def _read(self, method: str, path: str, **arguments: Any) -> bytes | None:
         async with self._request(method, path, **arguments) as response:
@@ -110,8 +104,8 @@ class Client:
     async def _request(
         self, method: str, path: str, **arguments: Any
     ) -> AsyncIterator[aiohttp.ClientResponse | None]:
-        session, headers = await self._open(), await self._headers()
-        with self._translating():
+        session, headers = await self._session.get(), await self._headers()
+        with http_errors(f"Ray at {self.url}"):
             async with session.request(
                 method, self.url + path, headers=headers, **arguments
             ) as response:
@@ -119,69 +113,36 @@ class Client:
                     yield response
                     return
                 text = (await response.read()).decode(errors="replace")
-                # A proxy's 404 says nothing about the job.
                 if response.status != 404 or "does not exist" not in text:
                     raise self._error(response, text, bool(headers))
                 yield None
 
-    async def _refuse_redirects(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        """A middleware, because aiohttp has no option for this on WebSockets."""
-        response = await send(request)
-        if 300 <= response.status < 400:
-            response.close()
-            raise BackendRefusedError(
-                f"Ray at {self.url} answered {response.status}, and redirects are not followed; "
-                "set dashboard_address to the dashboard's own address"
-            )
-        return response
-
     def _error(self, response: aiohttp.ClientResponse, text: str, has_token: bool) -> Exception:
         status = response.status
-        if status in (401, 403) and not self._is_configured:
-            self._token = None  # the address may be in the environment by the next call
-            advice = endpoint.how_to_configure(self._location, self.url)
-            return BackendRefusedError(
-                f"Ray at {self.url} needs a token, which is sent only to an address that your "
-                f"configuration names. If you trust it, {advice}"
-            )
         if status in (401, 403):
-            self._token = None  # it may have been renewed by the next call
+            self._token = None  # the token or the address may be configured by the next call
+            if not self._is_configured:
+                advice = endpoint.how_to_configure(self._location, self.url)
+                return BackendRefusedError(
+                    f"Ray at {self.url} needs a token, which is sent only to an address that your "
+                    f"configuration names. If you trust it, {advice}"
+                )
             problem = "does not accept the token" if has_token else "needs a token"
             return BackendRefusedError(
                 f"Ray at {self.url} {problem}: set the option `token`, $RAY_AUTH_TOKEN or "
                 "$RAY_AUTH_TOKEN_PATH"
             )
-        cause = replies.gist(text)
         if status == 413 or "HTTPRequestEntityTooLarge" in text:
             return BackendRefusedError(
                 f"the upload is too large for Ray at {self.url}; leave data out of the workspace "
                 "with an ignore file"
             )
-        message = f"Ray at {self.url} answered {status}: {cause}"
-        hint = re.fullmatch(r"[0-9]{1,9}", response.headers.get("Retry-After", ""))
-        retry_after = min(int(hint[0]), 60) if hint else None
-        if status == 429:
-            return NotSentError(message, retry_after=retry_after)
-        # The head passes its agent's refusals on as 500.
-        if (status >= 500 and "status code 400" not in text) or status in (404, 408):
-            return BackendUnavailableError(message, retry_after=retry_after)
-        return BackendRefusedError(message)
-
-    @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
-        import aiohttp
-
-        try:
-            yield
-        except aiohttp.ClientSSLError as error:
-            raise BackendRefusedError(f"cannot trust Ray at {self.url}: {error}") from error
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise NotSentError(f"cannot reach Ray at {self.url}: {error}") from error
-        except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or type(error).__name__
-            raise BackendUnavailableError(f"no reply from Ray at {self.url}: {cause}") from error
+        message = f"Ray at {self.url} answered {status}: {replies.error_cause(text)}"
+        if status == 404:  # it comes from a proxy, and says nothing about the job
+            return BackendUnavailableError(message)
+        if status >= 500 and "status code 400" in text:  # the head passes on its agent's refusal
+            return BackendRefusedError(message)
+        return http_error(message, status, response.headers)
 
     async def _headers(self) -> dict[str, str]:
         if self._token is None:
@@ -192,16 +153,6 @@ class Client:
         self._is_configured = endpoint.is_configured(self._location, self._options)
         return endpoint.find_token(self._options) if self._is_configured else ""
 
-    async def _open(self) -> aiohttp.ClientSession:
-        async with self._opening:
-            if self._session is None:
-                self.url = await asyncio.to_thread(endpoint.base_url, self._location, self._options)
-                await asyncio.to_thread(importlib.import_module, "aiohttp")
-                import aiohttp
-
-                self._session = aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(limit=0),  # its users have limits of their own
-                    timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=_SILENCE),
-                    middlewares=[self._refuse_redirects],
-                )
-            return self._session
+    async def _connect(self) -> aiohttp.ClientSession:
+        self.url = await endpoint.base_url(self._location, self._options)
+        return await http_session(self.url, read_timeout=_READ_TIMEOUT)

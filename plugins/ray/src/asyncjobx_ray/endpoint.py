@@ -1,13 +1,15 @@
-"""Where the dashboard is, and the token for it. Everything here may block."""
+"""Where the dashboard is, and the token for it. The plain functions may read files."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import subprocess
 from pathlib import Path
+from subprocess import DEVNULL
 from urllib.parse import urlsplit
+
+import anyio
 
 from asyncjobx import BackendRefusedError, InvalidOptionError
 from asyncjobx_ray.options import RayOptions
@@ -25,18 +27,18 @@ def locate(options: RayOptions) -> str:
         return _LAUNCHED + (options.cluster_name or _name_in(options.cluster_config_file))
     if options.cluster_name:
         raise InvalidOptionError("cluster_name", "option cluster_name needs cluster_config_file")
-    return _normal(options.dashboard_address or _ambient_address() or f"127.0.0.1:{_PORT}")
+    return _normalize(options.dashboard_address or _ambient_address() or f"127.0.0.1:{_PORT}")
 
 
 def is_configured(location: str, options: RayOptions) -> bool:
-    """Whether the user's options or variables name the location. Only then it gets the token."""
+    """Whether the user's options or variables name the location. Only then is the token sent."""
     named = []
     # A setting that cannot be read names nothing, and must not hide the other one.
     with contextlib.suppress(InvalidOptionError):
         named.append(locate(options))
     with contextlib.suppress(InvalidOptionError):
-        named.append(_normal(_ambient_address()))
-    return (location if location.startswith(_LAUNCHED) else _normal(location)) in named
+        named.append(_normalize(_ambient_address()))
+    return (location if location.startswith(_LAUNCHED) else _normalize(location)) in named
 
 
 def how_to_configure(location: str, url: str) -> str:
@@ -46,10 +48,10 @@ def how_to_configure(location: str, url: str) -> str:
     return f'set $RAY_API_SERVER_ADDRESS, or dashboard_address {table}, to "{url}"'
 
 
-def base_url(location: str, options: RayOptions) -> str:
+async def base_url(location: str, options: RayOptions) -> str:
     if location.startswith(_LAUNCHED):
-        location = _head_of(location.removeprefix(_LAUNCHED), options.cluster_config_file)
-    location = _normal(location)
+        location = await _head_of(location.removeprefix(_LAUNCHED), options.cluster_config_file)
+    location = _normalize(location)
     return location if "://" in location else f"http://{location}"
 
 
@@ -76,7 +78,7 @@ def _ambient_address() -> str:
     return os.environ.get("RAY_API_SERVER_ADDRESS") or (other if is_url else "")
 
 
-def _normal(address: str) -> str:
+def _normalize(address: str) -> str:
     """One spelling for each address, so that its apps have one handle."""
     try:
         url = urlsplit(address if "://" in address else f"http://{address}")
@@ -105,17 +107,18 @@ def _name_in(config_file: str) -> str:
     return name[1] if name else "default"
 
 
-def _head_of(name: str, config_file: str | None) -> str:
+async def _head_of(name: str, config_file: str | None) -> str:
     if not config_file:
         message = f"set cluster_config_file to find the Ray cluster {name!r}"
         raise InvalidOptionError("cluster_config_file", message)
-    command = ["ray", "get-head-ip", f"--cluster-name={name}", os.path.expanduser(config_file)]
+    path = os.path.expanduser(config_file)  # noqa: ASYNC240 (it reads no file)
+    command = ["ray", "get-head-ip", f"--cluster-name={name}", path]
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise BackendRefusedError(f"cluster_config_file needs Ray's command: {error}") from None
+        with anyio.fail_after(120):
+            done = await anyio.run_process(command, stdin=DEVNULL, check=False)
+    except OSError as error:  # a timeout too
+        cause = str(error) or "it gave no answer in 2 minutes"
+        raise BackendRefusedError(f"cluster_config_file needs Ray's command: {cause}") from None
     lines = (done.stderr if done.returncode else done.stdout).decode(errors="replace").splitlines()
     if done.returncode or not lines:
         raise BackendRefusedError(f"`ray get-head-ip` found no head: {''.join(lines[-1:])}")

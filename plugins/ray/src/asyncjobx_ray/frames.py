@@ -1,4 +1,4 @@
-"""Takes a job's one log apart again; `driver.formats` describes it. Pure."""
+"""Splits a job's log into the replicas' streams, without I/O. `driver.formats` has the format."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FRAME = re.compile(rb"([!-~]+\[\d+\]#\d+ (?:out|err|end))([|+]) (.*)")
 _ESCAPED = re.compile(rb"(?:[^\\]++|\\[\\tr]|\\x[0-9a-f]{2})*+")
 _OPENING = re.compile(r'\s*\{\s*"logs"\s*:\s*"')
 _JSON_TEXT = re.compile(r'(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')
-_MAX_FRAME = 1024 * 1024  # the driver's are shorter
+_MAX_FRAME = 1024 * 1024  # the driver never writes a longer line
 
 
 class Demultiplexer:

@@ -8,6 +8,8 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple
 
+import anyio
+
 from asyncjobx import AppStatus, AsyncJobXError, BackendError, Stream, UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest, LogSource
 from asyncjobx_ray.client import Client
@@ -20,7 +22,7 @@ from asyncjobx_ray.spool import Spool
 _MAX_SOCKETS = 32
 _MAX_DOWNLOADS = 4
 _LINGER = 10.0  # seconds that a feed outlives its last reader
-_LARGE = 1024 * 1024  # a log this long is worth waiting for its socket, and asked for more rarely
+_LARGE = 1024 * 1024  # a longer log is downloaded more rarely, and its socket is preferred
 _SOCKET_LAG = 4.0
 _STREAMS = {"out": Stream.STDOUT, "err": Stream.STDERR}
 
@@ -32,7 +34,7 @@ class _Ref(NamedTuple):
 
 
 class _Feed:
-    """One run's log, as far as it has come."""
+    """One run's log so far. Its socket and download are plain tasks, as they outlive a reader."""
 
     def __init__(self, app_id: str, run: int) -> None:
         self.app_id = app_id
@@ -48,18 +50,18 @@ class _Feed:
         self.listed = time.monotonic()
         """When its sources were last asked for. A read gives at least what there was by then."""
         self.app_ended = False
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
 
     async def take(self, grown: list[tuple[str, int, bytes]]) -> None:
         for item in grown:
             self.spool.add(*item)
         self.wake()
-        await self.spool.settle()
+        await self.spool.flush()
         await asyncio.sleep(0)
 
     def wake(self) -> None:
-        self.news.set()
-        self.news = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     def tasks(self) -> list[asyncio.Task[object]]:
         return [task for task in (self.socket, self.download) if task]
@@ -94,7 +96,7 @@ class Logs:
             while True:
                 if not request.follow:
                     await self._catch_up(feed, ending)
-                news, whole, size = feed.news, feed.spool.size(ending), feed.spool.size(key)
+                changed, whole, size = feed.changed, feed.spool.size(ending), feed.spool.size(key)
                 if request.last_bytes is not None:
                     offset = max(offset, size - request.last_bytes)
                 while offset < size:
@@ -108,7 +110,7 @@ class Logs:
                     if feed.app_ended or request.source.ref.app_ended:
                         yield LogGap("the job's driver died, or Ray no longer has its log")
                     return
-                await self._await_news(feed, news)
+                await self._await_change(feed, changed)
 
     async def close(self) -> None:
         tasks = [task for feed in self._feeds.values() for task in feed.tasks()]
@@ -118,31 +120,30 @@ class Logs:
 
     async def _catch_up(self, feed: _Feed, ending: str) -> None:
         # A socket that is further behind than its usual lag is slower than a download.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SOCKET_LAG if feed.spool.total > _LARGE else 0):
-                while feed.app_ended and feed.socket and not feed.spool.size(ending):
-                    await feed.news.wait()
+        with anyio.move_on_after(_SOCKET_LAG if feed.spool.total > _LARGE else 0):
+            while feed.app_ended and feed.socket and not feed.spool.size(ending):
+                await feed.changed.wait()
         wanted = feed.listed
         while not feed.spool.size(ending) and feed.downloaded < wanted:
             await self._download(feed)
 
-    async def _await_news(self, feed: _Feed, news: asyncio.Event) -> None:
+    async def _await_change(self, feed: _Feed, changed: asyncio.Event) -> None:
         now = time.monotonic()
         if not feed.socket and self._sockets < _MAX_SOCKETS and now >= feed.socket_due:
             self._sockets += 1
             feed.socket = asyncio.create_task(self._listen(feed))
             feed.socket.add_done_callback(lambda _: self._hang_up(feed))
         if feed.socket:
-            await news.wait()
+            await changed.wait()
         elif (wait := feed.downloaded + _pause(feed) - now) > 0:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(news.wait(), wait)
+            with anyio.move_on_after(wait):
+                await changed.wait()
         else:  # no socket is free, or a proxy lets none through
             await self._download(feed)
 
     async def _listen(self, feed: _Feed) -> None:
         log = Demultiplexer(feed.run)
-        with contextlib.suppress(BackendError):  # the download that follows will tell
+        with contextlib.suppress(BackendError):  # the download that follows reports the error
             async with contextlib.aclosing(self._client.tail(feed.app_id)) as texts:
                 async for text in texts:
                     await feed.take(log.feed(text))

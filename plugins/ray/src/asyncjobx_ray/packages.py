@@ -29,7 +29,7 @@ _INSTALLERS = {"pip", "uv", "conda", "image_uri", "container"}
 class Packages:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._turn = asyncio.Lock()
+        self._upload_lock = asyncio.Lock()
 
     async def attach(self, submission: Submission[RayOptions], request: Any) -> dict[str, Any]:
         """Upload what Ray lacks, and return the request's `job` pointing at it."""
@@ -52,9 +52,9 @@ class Packages:
         return job
 
     async def _workspace(self, digest: str, folder: str) -> str:
-        # The Runner has verified the folder. The first release did not, so its names are avoided.
+        # Release 0.1 uploaded folders without checking their digest, so avoid its package names.
         name = _package_name(f"verified {archive_name(digest)}".encode())
-        async with self._turn:
+        async with self._upload_lock:
             if not await self._client.hold_package(name):
                 with await asyncio.to_thread(_pack_workspace, digest, folder) as package:
                     await self._client.upload_package(name, package)
@@ -67,8 +67,15 @@ def _package_name(content: bytes) -> str:
 
 @functools.cache
 def _driver_files() -> dict[str, bytes]:
-    files = (resources.files("asyncjobx_ray") / "driver").iterdir()
-    return {file.name: file.read_bytes() for file in files if file.name.endswith(".py")}
+    """The driver's source, with the package `asyncjobx.gang` in the place of its `gang.py`."""
+    files = {
+        folder + file.name: file.read_bytes()
+        for folder, package in {"": "asyncjobx_ray.driver", "gang/": "asyncjobx.gang"}.items()
+        for file in resources.files(package).iterdir()
+        if file.name.endswith(".py")
+    }
+    del files["gang.py"]
+    return files
 
 
 def _pack_driver(gang: dict[str, Any]) -> bytes:

@@ -1,7 +1,7 @@
-"""Tells when Ray has let go of an ended job's id.
+"""Waits until the id of an ended job can be used again.
 
 Ray's monitor of a job outlasts the job by some seconds. Until it ends, it would fail a new job
-under that id, or bring a deleted one back as FAILED. Its last act is to log an event.
+under that id, or bring a deleted one back as FAILED. It logs an event as it ends.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from asyncjobx_ray import replies
 from asyncjobx_ray.client import Client
 
 _RECENT = 600.0  # seconds since a job's end: room for a stalled head, and for clocks that differ
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 _PAUSE = 0.25
-_BLIND_LOOKS = 20  # with their pauses, they outlast the monitor on a head that is not busy
+_MAX_UNANSWERED = 20  # polls; on a head that is not busy, the monitor has ended by then
 # A monitor ends without an event when it reports one of these.
 _NEVER_STARTED = ("JOB_SUPERVISOR_ACTOR_START_TIMEOUT", "JOB_SUPERVISOR_ACTOR_START_FAILURE")
 
@@ -25,7 +25,7 @@ _NEVER_STARTED = ("JOB_SUPERVISOR_ACTOR_START_TIMEOUT", "JOB_SUPERVISOR_ACTOR_ST
 class Releases:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._is_released = Batcher(self._look)
+        self._is_released = Batcher(self._read_events)
 
     async def wait(self, job: replies.Job) -> None:
         status = replies.read_status(job, self._client.url)
@@ -34,12 +34,12 @@ class Releases:
             return
         if job.get("error_type") in _NEVER_STARTED:
             return
-        app_id, deadline, blind = job["submission_id"], time.monotonic() + _PATIENCE, 0
+        app_id, deadline, unanswered = job["submission_id"], time.monotonic() + _TIMEOUT, 0
         while not (released := await self._is_released(app_id)):
             if released is False and not await self._client.job(app_id, replies.uid_of(job)):
                 return  # someone else has deleted it, and the open monitor may be a new run's
-            blind = blind + 1 if released is None else 0
-            if blind > _BLIND_LOOKS:
+            unanswered = unanswered + 1 if released is None else 0
+            if unanswered > _MAX_UNANSWERED:
                 return
             if time.monotonic() > deadline:
                 raise BackendRefusedError(
@@ -50,7 +50,7 @@ class Releases:
     async def close(self) -> None:
         await self._is_released.close()
 
-    async def _look(self, app_ids: list[str]) -> list[bool | None]:
+    async def _read_events(self, app_ids: list[str]) -> list[bool | None]:
         """None where the events do not tell."""
         try:
             released = await self._client.released_ids()

@@ -15,7 +15,7 @@ from asyncjobx import (
     apply_overlay,
     get_overlay,
 )
-from asyncjobx.plugins import RANK0_ENV, Submission, replica_env
+from asyncjobx.plugins import RANK0_ENV, JobRecord, Submission, replica_env
 from asyncjobx_ray.driver.formats import FORMAT
 from asyncjobx_ray.options import RayOptions
 
@@ -29,7 +29,7 @@ OUTPUT_DIR_KEY = "asyncjobx/output_dir"
 # Ray hands the metadata to the driver in one variable, and repeats it in every listing.
 _MAX_APP = 32 * 1024
 _MAX_DEFINITION = 16 * 1024
-_WIND_UP = 20  # seconds, beyond the grace period, for the last lines and the last report
+_SHUTDOWN_TIME = 20  # seconds, beyond the grace period, for the last lines and the last report
 _COPY_TIME = 3600  # further seconds for stopped replicas' files to reach the output folder
 
 
@@ -50,7 +50,7 @@ def render(submission: Submission[RayOptions]) -> dict[str, Any]:
         "time_limit": app.time_limit or None,
         "output_dir": submission.output_dir,
     }
-    stop_wait = math.ceil(options.grace_period) + _WIND_UP
+    stop_wait = math.ceil(options.grace_period) + _SHUTDOWN_TIME
     stop_wait += _COPY_TIME if submission.output_dir else 0
     job = {
         "submission_id": submission.app_id,
@@ -120,18 +120,17 @@ def _bundle(role: Role) -> dict[str, int]:
 
 
 def _metadata(submission: Submission[RayOptions]) -> dict[str, str]:
-    app = submission.app
-    texts = {key: value for key, value in app.metadata.items() if isinstance(value, str)}
+    record = JobRecord.of(submission)
     metadata = {
-        "job_name": app.name,
-        FINGERPRINT_KEY: submission.fingerprint,
+        "job_name": record.name,
+        FINGERPRINT_KEY: record.fingerprint,
         UID_KEY: submission.uid,
-        **({OUTPUT_DIR_KEY: submission.output_dir} if submission.output_dir else {}),
-        APP_KEY: json.dumps({"format": FORMAT, "name": app.name, "metadata": texts}),
+        **({OUTPUT_DIR_KEY: record.output_dir} if record.output_dir else {}),
+        APP_KEY: json.dumps({"format": FORMAT, "name": record.name, "metadata": record.metadata}),
     }
     if len(metadata[APP_KEY]) > _MAX_APP:
         raise UnsupportedError(f"ray keeps at most {_MAX_APP // 1024} KiB of an app's metadata")
-    definition = base64.b64encode(zlib.compress(json.dumps(submission.definition).encode()))
+    definition = base64.b64encode(zlib.compress(json.dumps(record.definition).encode()))
     if len(definition) <= _MAX_DEFINITION:
         metadata[DEFINITION_KEY] = definition.decode()
     return metadata

@@ -18,15 +18,18 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import (
     Capabilities,
+    HttpUnavailableError,
     LogItem,
     LogRequest,
     LogSource,
     Scheduler,
     SchedulerContext,
     Submission,
+    parse_json,
+    text_at,
 )
 from asyncjobx_ray import endpoint, replies, traces
-from asyncjobx_ray.client import Client, NotSentError
+from asyncjobx_ray.client import Client
 from asyncjobx_ray.logs import Logs
 from asyncjobx_ray.options import RayOptions
 from asyncjobx_ray.packages import Packages
@@ -75,16 +78,16 @@ class RayScheduler(Scheduler[RayOptions]):
         job = await self._packages.attach(submission, request)
         try:
             reply = await self._client.call("POST", "/api/jobs/", json=job)
-            if replies.read_json(reply or b"", dict).get("submission_id") != submission.app_id:
+            if text_at(parse_json(reply or b""), "submission_id") != submission.app_id:
                 raise BackendUnavailableError(f"Ray answered with another id: {reply!r:.100}")
-        except NotSentError:
-            raise
         except BackendUnavailableError as error:
+            if isinstance(error, HttpUnavailableError) and not error.sent:
+                raise
             raise SubmitUnknownError(submission.handle, str(error)) from error
         except BackendError as refusal:
             if "already exists" not in str(refusal):
                 raise
-            try:  # a rival was quicker
+            try:  # another submitter took the id first
                 if uid := await self._earlier_run(submission):
                     return uid
                 raise BackendUnavailableError(str(refusal))
@@ -93,7 +96,7 @@ class RayScheduler(Scheduler[RayOptions]):
         return submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
-        if len(app_ids) == 1:  # the listing has no filter, and holds the cluster's whole past
+        if len(app_ids) == 1:  # the listing has no filter, and holds every job of the cluster
             job = await self._client.job(app_ids[0])
             jobs = {app_ids[0]: job} if job else {}
         else:
@@ -101,9 +104,8 @@ class RayScheduler(Scheduler[RayOptions]):
         return await asyncio.to_thread(self._statuses, {i: jobs[i] for i in app_ids if i in jobs})
 
     async def list(self) -> Mapping[str, AppStatus]:
-        ours = {
-            i: job for i, job in (await self._client.jobs()).items() if replies.fingerprint(job)
-        }
+        jobs = await self._client.jobs()
+        ours = {i: job for i, job in jobs.items() if replies.read_record(job).fingerprint}
         statuses = await asyncio.to_thread(self._statuses, ours)
         return {i: status for i, status in statuses.items() if isinstance(status, AppStatus)}
 
@@ -121,7 +123,7 @@ class RayScheduler(Scheduler[RayOptions]):
         await self._releases.wait(job)
         status = replies.read_status(job, self._client.url)
         if isinstance(status, AppStatus) and status.is_terminal():
-            await traces.leave(self._client, uid, status.state)
+            await traces.store(self._client, uid, status.state)
         await self._client.call_on_run("DELETE", app_id, uid)
 
     async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
@@ -145,7 +147,7 @@ class RayScheduler(Scheduler[RayOptions]):
     async def _earlier_run(self, submission: Submission[RayOptions]) -> str | None:
         """The uid of the same app, if it has the id already."""
         job = await self._client.job(submission.app_id)
-        if job and replies.fingerprint(job) != submission.fingerprint:
+        if job and replies.read_record(job).fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
         return replies.uid_of(job) if job else None
 

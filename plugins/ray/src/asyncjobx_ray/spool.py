@@ -18,8 +18,8 @@ _IN_MEMORY = 128 * 1024
 @dataclass
 class _Source:
     starts: list[int] = field(default_factory=list)
-    """The offsets at which its stretches in the file begin."""
-    stretches: list[tuple[int, int]] = field(default_factory=list)
+    """The offsets at which its extents in the file begin."""
+    extents: list[tuple[int, int]] = field(default_factory=list)
     """Their places and lengths there."""
     stored: int = 0
     recent: bytearray = field(default_factory=bytearray)
@@ -45,7 +45,7 @@ class Spool:
         self._sources[key].recent += new
         self.total += len(new)
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         async with self._writing:
             if self.total - self._file_size <= _IN_MEMORY:
                 return
@@ -56,7 +56,7 @@ class Spool:
                 raise BackendRefusedError(f"cannot spool the job's log: {error}") from error
             for source, length in moving:
                 source.starts.append(source.stored)
-                source.stretches.append((self._file_size, length))
+                source.extents.append((self._file_size, length))
                 source.stored += length
                 self._file_size += length
                 del source.recent[:length]
@@ -66,7 +66,7 @@ class Spool:
         if offset >= source.stored or self._file is None:
             return bytes(source.recent[offset - source.stored :])
         index = bisect_right(source.starts, offset) - 1
-        (place, length), skip = source.stretches[index], offset - source.starts[index]
+        (place, length), skip = source.extents[index], offset - source.starts[index]
         return await asyncio.to_thread(os.pread, self._file.fileno(), length - skip, place + skip)
 
     def close(self) -> None:

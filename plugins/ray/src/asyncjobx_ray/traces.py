@@ -11,17 +11,16 @@ import io
 from asyncjobx import AppState, AppStatus
 from asyncjobx.plugins import short_name
 from asyncjobx_ray.client import Client
+from asyncjobx_ray.replies import FINAL_STATES
 
-_OUTCOMES = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 
-
-async def leave(client: Client, uid: str, state: AppState) -> None:
+async def store(client: Client, uid: str, state: AppState) -> None:
     if not await client.hold_package(name := _name(uid, state)):
         await client.upload_package(name, io.BytesIO())
 
 
 async def find(client: Client, uid: str) -> AppStatus | None:
-    for state in _OUTCOMES:
+    for state in FINAL_STATES:
         if await client.hold_package(_name(uid, state)):
             return AppStatus(state, msg="it was deleted, and only its state is known", uid=uid)
     return None

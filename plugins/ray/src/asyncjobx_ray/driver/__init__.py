@@ -1,5 +1,5 @@
 """The program that runs an app on the cluster. It is uploaded with each job.
 
-It has only Ray and the standard library of Python 3.10, and another package name there, so its
-imports are relative.
+The cluster has only Ray and the standard library of Python 3.10, and this package has another name
+there, so its imports are relative.
 """

@@ -11,37 +11,39 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import ray  # type: ignore[import-not-found]
+
 from . import cluster, formats
 from .replica import write_log
 from .supervisor import Supervisor
 
 
-async def run(spec: dict[str, Any], record: cluster.Record) -> bool:
+async def run(spec: dict[str, Any], entry: cluster.JobEntry) -> bool:
     interrupted = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, interrupted.set)
-    _beat()
-    return await Supervisor(spec, record.write).run(interrupted)
+    _heartbeat()
+    return await Supervisor(spec, entry.write).run(interrupted)
 
 
-def _beat() -> None:
-    """The head lets go of a reader that has left only when it has something to send it.
+def _heartbeat() -> None:
+    """Log empty lines, as the head notices that a reader has left only when it sends it data.
 
     Until then that reader holds one of the 100 connections that submits and stops need too.
     """
     write_log(b"\n")
-    asyncio.get_running_loop().call_later(formats.HEARTBEAT, _beat)
+    asyncio.get_running_loop().call_later(formats.HEARTBEAT, _heartbeat)
 
 
 def main() -> int:
     spec = json.loads(Path(__file__).with_name("gang.json").read_bytes())
-    cluster.connect()
-    record = cluster.Record(spec["macros"]["app_id"])
-    write_log(formats.heading(record.run))
-    succeeded = asyncio.run(run(spec, record))
+    ray.init(log_to_driver=False, logging_level="ERROR")
+    entry = cluster.JobEntry(spec["macros"]["app_id"])
+    write_log(formats.heading(entry.run))
+    succeeded = asyncio.run(run(spec, entry))
     if spec["output_dir"]:
-        with contextlib.suppress(OSError):  # it goes only if the run wrote nothing
+        with contextlib.suppress(OSError):  # it fails if the run wrote any file
             os.rmdir(spec["output_dir"])
-    cluster.disconnect()
+    ray.shutdown()  # Ray's own exit handler would sleep first
     return 0 if succeeded else 1
 
 

@@ -1,4 +1,4 @@
-"""Everything that the driver asks of Ray."""
+"""The driver's use of Ray: the job's entry, placement groups and actors."""
 
 from __future__ import annotations
 
@@ -18,15 +18,7 @@ Lost = ray.exceptions.RayError
 """What a call raises once its actor or node is gone."""
 
 
-def connect() -> None:
-    ray.init(log_to_driver=False, logging_level="ERROR")
-
-
-def disconnect() -> None:
-    ray.shutdown()  # left to the interpreter's exit, it would sleep first
-
-
-class Record:
+class JobEntry:
     """The job's entry in Ray's store, which the Jobs API serves.
 
     That API has no way to update a job, and only what is in this entry comes with its listing.
@@ -79,7 +71,7 @@ class Group:
     def launcher(self, index: int) -> Any:
         bundle, node_id = dict(self._bundles[index]), self._table()["bundles_to_node_id"].get(index)
         cpus, memory = bundle.pop("CPU", 0), bundle.pop("memory", None)
-        # An actor costs a process. It takes one to reach another node, or to be assigned devices.
+        # An actor costs a process, so use one only to reach another node or to get devices.
         if not bundle and node_id == ray.get_runtime_context().get_node_id():
             return _Launcher()
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, index)
@@ -102,7 +94,7 @@ class _Launcher(Launcher):
 
 
 class _Actor:
-    """Gives an actor's methods the look of local ones."""
+    """Lets an actor be called like a local object."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle

@@ -14,7 +14,7 @@ from __future__ import annotations
 from urllib.parse import quote
 
 FORMAT = 1
-"""Of all that we keep in a job's metadata."""
+"""The version of everything that we keep in a job's metadata."""
 REPORT_KEY = "asyncjobx/report"
 HEADING = b"asyncjobx 1 run "
 HEARTBEAT = 30  # seconds between the empty lines that the driver adds to the log

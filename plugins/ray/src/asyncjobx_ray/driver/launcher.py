@@ -15,7 +15,7 @@ Piece = tuple[str, Any]
 """`("out", bytes)`, `("err", bytes)`, and last of all `("end", outcome)`."""
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # the folder of our package
-# They describe this job's own processes, and would mislead a replica that uses Ray itself.
+# These describe the driver's own job, and would mislead a replica that uses Ray itself.
 _PRIVATE = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_JOB_ID", "RAY_RAYLET_PID")
 
 
@@ -25,14 +25,14 @@ class Launcher:
     Output is pulled with `read`, never printed: Ray's forwarding folds repeats and drops lines.
     """
 
-    async def start(self, order: dict[str, Any]) -> None:
-        order = {**order, "archive": order["archive"] and _find(order["archive"])}
+    async def start(self, spec: dict[str, Any]) -> None:
+        spec = {**spec, "archive": spec["archive"] and _find(spec["archive"])}
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue(16)
         ours, theirs = socket.socketpair()
         with theirs:
             process = _spawn_attempt(theirs)
         replies, self._control = await asyncio.open_connection(sock=ours)
-        self._control.write(json.dumps(order).encode() + b"\n")
+        self._control.write(json.dumps(spec).encode() + b"\n")
         self._collecting = asyncio.create_task(self._collect(process, replies))
 
     async def read(self) -> list[Piece]:
@@ -49,10 +49,10 @@ class Launcher:
         pipes = {"out": process.stdout, "err": process.stderr}
         pumps = [asyncio.create_task(self._pump(*item)) for item in pipes.items()]
         try:
-            outcome, patience = json.loads(await replies.read()), None
+            outcome, timeout = json.loads(await replies.read()), None
         except (OSError, ValueError):  # a stray child may hold the pipes open
-            outcome, patience = {"cause": "the process that watched it was killed"}, 2
-        for pump in (await asyncio.wait(pumps, timeout=patience))[1]:
+            outcome, timeout = {"cause": "the process that watched it was killed"}, 2
+        for pump in (await asyncio.wait(pumps, timeout=timeout))[1]:
             pump.cancel()
         process.poll()
         self._control.close()

@@ -31,7 +31,7 @@ def keep_changes(folder: str, before: Stamps, output_dir: str, kept: dict[str, s
     """Copy each new or changed file, and never overwrite one: a taken name becomes `NAME~2`.
 
     `kept` tells where this replica's earlier attempts put each path, and is brought up to date.
-    Their files give way, so that the plain name holds the latest attempt's.
+    Those files are renamed, so that the plain name holds the latest attempt's file.
     """
     if not os.path.isdir(folder):  # the job removed it
         return

@@ -6,21 +6,27 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from . import formats
 from .cluster import Group, Lost
 
+Change = tuple["Replica", asyncio.Task[None] | None]
+"""A replica has started running, or else the attempt with that task has ended."""
+
 
 class Replica:
     def __init__(
-        self, spec: dict[str, Any], role: dict[str, Any], number: int, changed: Callable[[], None]
+        self,
+        spec: dict[str, Any],
+        role: dict[str, Any],
+        number: int,
+        changes: asyncio.Queue[Change],
     ) -> None:
         self.role = role
         self.number = number
-        self.essential = number < role["min_replicas"]
-        self.placed = self.essential  # no replica starts before the essential ones have room
+        self.required = number < role["min_replicas"]
+        self.placed = self.required  # no replica starts before the required ones have room
         self.state = "PENDING"
         self.attempt = 0
         self.host = ""
@@ -29,28 +35,28 @@ class Replica:
         self.group: Group
         self.index = 0
         self._spec = spec
-        self._changed = changed
+        self._changes = changes
         self._launcher: Any = None
         self._kept: dict[str, str] = {}  # where its attempts' files went in the output folder
         self._stopping = False
-        self._settled = asyncio.Event()  # this attempt has found its node, or never will
-        self._ordered = False
+        self._has_host = asyncio.Event()  # also set if this attempt will never find one
+        self._launched = False
 
     def start(self, rank0: Replica) -> None:
         if self.task:
             self.attempt += 1
         self.state, self.outcome = "PENDING", {}
-        self._stopping = self._ordered = False
-        self._settled.clear()
+        self._stopping = self._launched = False
+        self._has_host.clear()
         self.task = asyncio.create_task(self._run(rank0))
-        self.task.add_done_callback(lambda _: self._changed())
+        self.task.add_done_callback(lambda task: self._changes.put_nowait((self, task)))
 
     async def stop(self) -> None:
         if not self.task or self.task.done():
             return
         self._stopping = True
         await asyncio.sleep(0)  # a task that is cancelled before it begins writes no ending
-        if not self._ordered:  # an order that is on its way to an actor cannot be called back
+        if not self._launched:  # a launch that is on its way to an actor cannot be cancelled
             self.task.cancel()
         elif self.state == "RUNNING":
             with contextlib.suppress(Lost):
@@ -63,28 +69,28 @@ class Replica:
     async def _run(self, rank0: Replica) -> None:
         name = formats.attempt_name(self.role["name"], self.number, self.attempt)
         try:
-            if await self._settle():
-                await rank0._settled.wait()
+            if await self._wait_for_host():
+                await rank0._has_host.wait()
                 await self._launch(rank0.host)
                 await self._copy_output(name)
         except Lost as error:
             self._launcher = None
-            self.outcome = {"cause": f"its Ray worker or node was lost: {_gist(error)}"}
+            self.outcome = {"cause": f"its Ray worker or node was lost: {_last_line(error)}"}
         finally:
             write_log(formats.ending(name))
             succeeded = self.outcome.get("code") == 0 and "cause" not in self.outcome
             self.state = "CANCELLED" if self._stopping else "SUCCEEDED" if succeeded else "FAILED"
 
-    async def _settle(self) -> bool:
-        # After a node is lost, Ray looks for another; that has the time limit of the first search.
-        limit = self._spec["placement_timeout"] if self.essential else None
+    async def _wait_for_host(self) -> bool:
+        # The app waits for a replica that was placed once, so the search for a new node must end.
+        limit = self._spec["placement_timeout"] if self.placed else None
         try:
             await asyncio.wait_for(self._find_host(), limit or None)
         except asyncio.TimeoutError:  # noqa: UP041 (another class in Python 3.10)
             self.outcome = {"cause": f"it had no node within {limit:g} s (placement_timeout)"}
             return False
         finally:
-            self._settled.set()
+            self._has_host.set()
         return True
 
     async def _find_host(self, tries: int = 3) -> None:
@@ -101,14 +107,14 @@ class Replica:
             await self._find_host(tries - 1)
 
     async def _launch(self, rank0_host: str) -> None:
-        self._ordered = True
-        await self._launcher.start(self._order(rank0_host))
+        self._launched = True
+        await self._launcher.start(self._attempt_spec(rank0_host))
         self.state = "RUNNING"
-        self._changed()
+        self._changes.put_nowait((self, None))
         if self._stopping:
             await self._launcher.stop()
 
-    def _order(self, rank0_host: str) -> dict[str, Any]:
+    def _attempt_spec(self, rank0_host: str) -> dict[str, Any]:
         role, spec = self.role, self._spec
         facts = {"attempt": self.attempt, "rank0_host": rank0_host, "replica_id": self.number}
         own = {name: value.format(**facts) for name, value in spec["replica_env"].items()}
@@ -140,5 +146,5 @@ def write_log(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _gist(error: BaseException) -> str:
+def _last_line(error: BaseException) -> str:
     return " ".join(str(error).strip().splitlines()[-1:])[:500]

@@ -1,32 +1,35 @@
-"""Places an app's replicas together, and applies its retries, elasticity and time limit."""
+"""Places an app's replicas together, and carries out the steps that the gang rules decide."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from .cluster import Group
 from .formats import FORMAT
-from .replica import Replica
+from .gang import Gang, Restart, RoleRules
+from .replica import Change, Replica
 
-_SPARE_PATIENCE = 3.0  # seconds that the first start waits for replicas above the minimum
+_SPARE_TIMEOUT = 3.0  # seconds that the first start waits for replicas above the minimum
+_RULES = ("num_replicas", "min_replicas", "max_retries", "retry_policy")
 
 
 class Supervisor:
     def __init__(self, spec: dict[str, Any], publish: Callable[[dict[str, Any]], None]) -> None:
         self._spec = spec
         self._publish = publish
-        self._changed = asyncio.Event()
+        self._changes: asyncio.Queue[Change] = asyncio.Queue()
         self._replicas = [
-            Replica(spec, role, number, self._changed.set)
+            Replica(spec, role, number, self._changes)
             for role in spec["roles"]
             for number in range(role["num_replicas"])
         ]
-        self._dropped: set[Replica] = set()
-        self._retries: Counter[str] = Counter()
+        rules = [RoleRules(*(role[key] for key in _RULES)) for role in spec["roles"]]
+        self._gang = Gang(rules, spec["time_limit"])
         self._facts: dict[str, Any] = {"format": FORMAT}
 
     async def run(self, interrupted: asyncio.Event) -> bool:
@@ -51,17 +54,21 @@ class Supervisor:
         self._facts.update(started=time.time(), msg="")
         for replica in self._replicas:
             replica.start(self._replicas[0])
-        limit = self._spec["time_limit"]
-        try:
-            return await asyncio.wait_for(self._supervise(), limit)
-        except asyncio.TimeoutError:  # noqa: UP041 (another class in Python 3.10)
-            self._facts["msg"] = f"it reached its time limit of {limit:g} s"
-            return False
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._supervise(), self._gang.time_limit)
+        end = self._gang.end or self._gang.time_passed(math.inf)
+        assert end
+        self._facts["msg"] = end.cause
+        if end.failed is not None:
+            failed = self._replicas[end.failed]
+            culprit = {"role": failed.role["name"], "replica": failed.number}
+            self._facts["failure"] = culprit | failed.outcome
+        return end.state == "SUCCEEDED"
 
     async def _place(self) -> bool:
-        essential = [replica for replica in self._replicas if replica.essential]
-        group = Group([replica.role["bundle"] for replica in essential], self._spec["strategy"])
-        for index, replica in enumerate(essential):
+        required = [replica for replica in self._replicas if replica.required]
+        group = Group([replica.role["bundle"] for replica in required], self._spec["strategy"])
+        for index, replica in enumerate(required):
             replica.group, replica.index = group, index
         limit, began = self._spec["placement_timeout"], time.monotonic()
         placed = asyncio.create_task(group.placed())
@@ -75,53 +82,42 @@ class Supervisor:
                 self._report()
         placed.result()
         # Spare replicas ask only now, so that they hold nothing while the app cannot run.
-        spare = [replica for replica in self._replicas if not replica.essential]
+        spare = [replica for replica in self._replicas if not replica.required]
         for replica in spare:
             replica.group = Group([replica.role["bundle"]], "PACK")
         if waits := [asyncio.create_task(replica.group.placed()) for replica in spare]:
-            for wait in (await asyncio.wait(waits, timeout=_SPARE_PATIENCE))[1]:
+            for wait in (await asyncio.wait(waits, timeout=_SPARE_TIMEOUT))[1]:
                 wait.cancel()
         return True
 
-    async def _supervise(self) -> bool:
-        while True:
-            await self._changed.wait()
-            self._changed.clear()
-            for replica in self._replicas:
-                if replica.task and replica.task.done() and not replica.task.cancelled():
-                    replica.task.result()  # a fault of our own ends the app
-                failed = replica.state == "FAILED" and replica not in self._dropped
-                if failed and not await self._recover(replica):
-                    return False
-            if not any(map(self._is_awaited, self._replicas)):
-                return True
-            self._report()
+    async def _supervise(self) -> None:
+        """Tell the gang of each exit, in the order in which they came, until the app ends."""
+        began = time.monotonic()
+        while not self._gang.end:
+            replica, ended = await self._changes.get()
+            if ended and not ended.cancelled():
+                ended.result()  # a fault of our own ends the app
+                if ended is replica.task:  # or else a restart has replaced that attempt
+                    await self._handle_exit(replica, time.monotonic() - began)
+            if self._changes.empty():
+                self._report()
 
-    def _is_awaited(self, replica: Replica) -> bool:
-        return replica.placed and replica.state != "SUCCEEDED" and replica not in self._dropped
-
-    async def _recover(self, failed: Replica) -> bool:
-        role = failed.role
-        alive = [replica for replica in self._replicas if replica not in self._dropped]
-        peers = [replica for replica in alive if replica.role is role]
-        if self._retries[role["name"]] < role["max_retries"]:
-            self._retries[role["name"]] += 1
-            again = {"REPLICA": [failed], "ROLE": peers, "APPLICATION": alive}[role["retry_policy"]]
-            await _stop(again)
+    async def _handle_exit(self, exited: Replica, elapsed: float) -> None:
+        for index, replica in enumerate(self._replicas):
+            self._gang.set_placed(index, replica.placed)
+        index = self._replicas.index(exited)
+        if exited.state == "SUCCEEDED":
+            self._gang.succeeded(index)
+        elif isinstance(step := self._gang.failed(index, elapsed), Restart):
+            await _stop(again := [self._replicas[i] for i in step.replicas])
             for replica in again:
                 replica.start(self._replicas[0])
-            return True
-        self._dropped.add(failed)
-        if sum(peer.placed for peer in peers if peer is not failed) >= role["min_replicas"]:
-            return True
-        self._facts["failure"] = {"role": role["name"], "replica": failed.number, **failed.outcome}
-        return False
 
     def _report(self) -> None:
         roles: dict[str, list[Any]] = {}
         for replica in self._replicas:
             roles.setdefault(replica.role["name"], []).append(replica.report())
-        self._publish({**self._facts, "restarts": sum(self._retries.values()), "roles": roles})
+        self._publish({**self._facts, "restarts": sum(self._gang.retries), "roles": roles})
 
 
 async def _stop(replicas: Iterable[Replica]) -> None:
