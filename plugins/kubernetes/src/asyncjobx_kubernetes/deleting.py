@@ -83,9 +83,8 @@ class Deleter:
     async def _store_outcome(self, app: App) -> None:
         status = _as_ended(app.status())
         metadata = {
-            "labels": {
-                schema.UID: app.uid
-            },  # an unlabelled run would lose its uid with its first Job
+            # Without this label, a run's uid would be lost with its first Job.
+            "labels": {schema.UID: app.uid},
             "annotations": {schema.OUTCOME: write_outcome(status)},
         }
         root = app.roots[0]

@@ -15,7 +15,7 @@ from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.schema import Kind
 
 Found = dict[str, App | AsyncJobXError]
-_NAMED_IDS = 100  # at most, in one selector; for more, all apps are listed
+_NAMED_IDS = 100  # the most ids in one selector; for more, all apps are listed
 _PING_AFTER = 0.5  # seconds
 _WATCH_LAG = 2  # seconds that a watch gets to catch up with a list
 APPS_PER_YIELD = 250  # to the event loop
@@ -56,7 +56,7 @@ class Inventory:
                 wake.clear()
                 for task in tasks:
                     if task.done():
-                        task.result()  # a mirror ends only by a fault
+                        task.result()  # a mirror ends only with an exception
                 batch = changed.copy()
                 changed.clear()
                 for app_id in batch & self._awaited.keys():

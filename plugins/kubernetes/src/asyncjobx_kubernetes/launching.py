@@ -191,9 +191,8 @@ class Launch:
     async def _complete(self, claim: Json, created: list[Json]) -> None:
         owners: Json = {"ownerReferences": [reference(workload) for workload in created]}
         owners["labels"] = dict_at(self._service, "metadata", "labels")
-        with contextlib.suppress(
-            HttpRefusedError
-        ):  # the app runs, and only `delete` will remove this
+        # If this is refused the app still runs, but only `delete` will remove its Service.
+        with contextlib.suppress(HttpRefusedError):
             if not await self._patch(claim, {"metadata": owners}):
                 # A rival submit of the same app was refused, and has deleted the Service.
                 service = {**self._service, "metadata": self._service["metadata"] | owners}

@@ -183,7 +183,7 @@ def _read_pod(pod: Pod, status: Json) -> None:
     pod.live = phase not in ("Succeeded", "Failed")
     pod.started = time_at(exited or dict_at(main, "running"), "startedAt")
     pod.ended = time_at(exited, "finishedAt")
-    if exited and text_at(exited, "reason") != "ContainerStatusUnknown":  # whose 137 is made up
+    if exited and text_at(exited, "reason") != "ContainerStatusUnknown":  # its 137 is made up
         pod.exit_code = count_at(exited, "exitCode")
     if phase == "Failed" or (exited and pod.exit_code != 0):
         pod.state, pod.why = AppState.FAILED, _why_failed(status, exited)
@@ -201,7 +201,7 @@ def _why_failed(status: Json, exited: Json) -> str:
     if why := explanation(status) or explanation(condition(status, "DisruptionTarget")):
         return why
     if count_at(exited, "exitCode"):
-        plain = text_at(exited, "reason") == "Error"  # which says no more than the code
+        plain = text_at(exited, "reason") == "Error"  # this adds nothing to the code
         return explanation({**exited, "reason": ""} if plain else exited)
     for container in _containers(status):
         if code := count_at(container, "state", "terminated", "exitCode"):
@@ -237,7 +237,7 @@ def _read_job(job: Workload, spec: Json, status: Json) -> None:
     )
     job.started = time_at(status, "startTime")
     failure, end = condition(status, "Failed", "FailureTarget"), condition(status, "Failed")
-    # Kubernetes calls a Job failed that has lost any index, even no more than it may.
+    # Kubernetes marks a Job as failed if any index failed, even within `maxFailedIndexes`.
     job.spare = count_at(spec, "maxFailedIndexes")
     enough = job.spare > 0 and job.succeeded >= job.completions - job.spare
     if failure and not (enough and text_at(failure, "reason") == "FailedIndexes"):

@@ -70,7 +70,7 @@ def job_spec(
     if spare:
         spec["maxFailedIndexes"] = spare
     if seconds := time_limit(draft):
-        # A pod's deadline leaves its log and exit code behind, but only the Job's spans retries.
+        # A pod's deadline keeps its log and exit code, but only a Job's deadline spans retries.
         retried = any(other.max_retries for other in draft.roles)
         (spec if retried else spec["template"]["spec"])["activeDeadlineSeconds"] = seconds
     return spec

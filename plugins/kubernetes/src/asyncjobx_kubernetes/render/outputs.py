@@ -13,7 +13,7 @@ from asyncjobx_kubernetes.read.fields import count_at, flag_at
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.schema import Json
 
-# Mounted onto itself, the folder could not be the target of a rename from the rest of its volume.
+# The extra mount goes elsewhere, because files cannot be renamed from one mount into another.
 _SPARE_PATH = "/.asyncjobx-outputs"
 _EPHEMERAL = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
 _SHARED_WITH_INIT = ("image", "imagePullPolicy", "resources", "securityContext")
