@@ -233,3 +233,15 @@ def test_names_that_collide_are_numbered():
     paths = ["a", "d/x", "a", "d/x", "d/y", "a/b", "a/c", "d"]
     placed = [file.path for file in place_outputs(map(OutputFile, paths))]
     assert placed == ["a", "d/x", "a~2", "d/x~2", "d/y", "a~3/b", "a~3/c", "d~2"]
+
+
+async def test_pulled_outputs_do_not_travel_with_the_next_job(runner, job, app, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").touch()
+    before = await runner.dryrun(app, workspace=project)
+    for _ in range(2):
+        await job({"last.pt": "1"})
+        await runner.pull(A, project)
+        await runner.delete(A)
+    after = await runner.dryrun(app, workspace=project)
+    assert after.app.roles[0].workspace == before.app.roles[0].workspace

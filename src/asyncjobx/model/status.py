@@ -172,7 +172,7 @@ class WaitTimeoutError(AsyncJobXError, TimeoutError):
 
 
 def status_from_json(data: Mapping[str, Any]) -> AppStatus:
-    """The inverse of `AppStatus.to_json`."""
+    """The inverse of `AppStatus.to_json`. Raises `LookupError`, `TypeError` or `ValueError`."""
     roles = [
         RoleStatus(
             role["role"],
@@ -181,7 +181,9 @@ def status_from_json(data: Mapping[str, Any]) -> AppStatus:
         for role in data["roles"]
     ]
     plain = ("handle", "name", "stale", "num_restarts", "msg", "structured_error_msg", "metadata")
-    fields = {key: data[key] for key in plain}
+    fields, blank = {key: data[key] for key in plain}, vars(AppStatus(AppState.UNKNOWN))
+    if wrong := [key for key in plain if not isinstance(fields[key], type(blank[key]))]:
+        raise TypeError(f"a status has the wrong type of {wrong[0]}")
     fields |= {key: data[key] and datetime.fromisoformat(data[key]) for key in _TIMES}
     fields |= {key: data.get(key) for key in _RUN_FIELDS}
     return AppStatus(AppState[data["state"]], roles=roles, ui_url=data["url"], **fields)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
+PULLED = "the default for pulled outputs"
 ENV_FILE = "the default for .env files"
 VIRTUAL_ENVIRONMENT = "the default for virtual environments"
 BYTECODE = "the default for __pycache__"
@@ -105,10 +106,15 @@ class ProjectRules:
 
     def _default(self, path: str, is_folder: bool) -> str | None:
         name = posixpath.basename(path)
+        if not is_folder and name.startswith(".") and name.endswith(".pulled"):
+            return PULLED
         if not is_folder:
             return ENV_FILE if _ENV_NAME.fullmatch(name) else None
         if name == "__pycache__":
             return BYTECODE
+        manifest = self._read(posixpath.join(posixpath.dirname(path), f".{name}.pulled")) or ""
+        if '"made": true' in manifest.partition("\n")[0]:  # else the folder is the user's own
+            return PULLED
         marks = (self._read(f"{path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta/history"))
         return VIRTUAL_ENVIRONMENT if any(text is not None for text in marks) else None
 
