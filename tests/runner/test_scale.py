@@ -6,6 +6,7 @@ import pytest
 
 from asyncjobx import LogLine, StatusChange
 from asyncjobx.plugins import LogIdle
+from asyncjobx.plugins.tracking.writers import Writer
 from asyncjobx.runner.logs import outbox
 
 APPS = 300
@@ -117,3 +118,13 @@ async def test_a_stream_that_is_cancelled_as_it_closes_lets_go_of_all(runner, fa
         fake[handle].finish()
     await runner.wait(handles[-1])
     assert fake.calls["logs"] == 0
+
+
+async def test_a_submit_with_a_generated_id_starts_no_tracker_thread(new_runner, app, monkeypatch):
+    writes = []
+    monkeypatch.setattr(Writer, "put", writes.append)
+    async with new_runner() as runner:
+        await runner.submit(app)
+        assert not writes
+        await runner.submit(app, app_id="chosen")  # an earlier run may have had this id
+        assert writes
