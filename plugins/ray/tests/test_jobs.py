@@ -184,13 +184,14 @@ async def test_replicas_end_with_a_killed_driver(runner, proxy, ask_ray, monkeyp
     assert [item.kind for item in ending if isinstance(item, Notice)] == ["gap"]
 
 
+def has_second_node(ask_ray):
+    nodes = ask_ray("/api/v0/nodes")["data"]["result"]["result"]
+    return any(node["state"] == "ALIVE" and not node["is_head_node"] for node in nodes)
+
+
 @pytest.fixture
 def second_node(ask_ray):
     """Another node of the test's cluster, at 127.0.0.2."""
-
-    def is_up():
-        nodes = ask_ray("/api/v0/nodes")["data"]["result"]["result"]
-        return any(node["state"] == "ALIVE" and not node["is_head_node"] for node in nodes)
 
     folder = Path(os.environ["ASYNCJOBX_TEST_RAY_PYTHON"]).parent
     flags = "--address=127.0.0.1:6379 --node-ip-address=127.0.0.2"
@@ -207,14 +208,16 @@ def second_node(ask_ray):
     (session / f"dashboard_agent_listen_port_{node_id}").write_text("8276")
     node = subprocess.Popen(["ray", "start", *flags.split()], env=env, start_new_session=True)
     try:
-        while not (is_up() and (session / f"runtime_env_agent_port_{node_id}").exists()):
+        while not (
+            has_second_node(ask_ray) and (session / f"runtime_env_agent_port_{node_id}").exists()
+        ):
             assert node.poll() is None
             time.sleep(0.2)
         yield node
     finally:
         os.killpg(node.pid, signal.SIGKILL)
         node.wait()
-        while is_up():
+        while has_second_node(ask_ray):
             time.sleep(0.2)
 
 
@@ -241,3 +244,22 @@ async def test_a_gang_spans_nodes_and_a_lost_node_costs_one_retry(
     # The lost node's machine is still up, so its replica's file comes too.
     assert sorted(os.listdir(status.output_dir)) == ["0.0", "0.1", "1.0", "1.1"]
     assert (await read(runner, handle)).count("v1 127.0.0.1 127.0.0.1:6379") >= 2
+
+
+async def test_a_retry_does_not_wait_for_a_dropped_replica_without_a_node(
+    runner, second_node, until, ask_ray, tmp_path
+):
+    """The required replicas fill the head, so the spare one is on the second node."""
+    script = f"[ $ASYNCJOBX_ATTEMPT = 1 ] && exit; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
+    chief = role("chief", f"{script}; exit 3", cpu=15, max_retries=1)
+    app = AppDef("spare", [chief, role("elastic", script, num_replicas=2, min_replicas=1)])
+    handle = await runner.submit(app, "ray", {"placement_strategy": "STRICT_PACK"})
+    await until(handle, lambda status: states(status) == ["RUNNING"] * 3)
+    os.killpg(second_node.pid, signal.SIGKILL)
+    await until(handle, lambda status: states(status)[2] == "FAILED")
+    while has_second_node(ask_ray):
+        await asyncio.sleep(0.2)
+    (tmp_path / "go").touch()
+    status = await runner.wait(handle, timeout=120)
+    assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
+    assert states(status) == ["SUCCEEDED", "SUCCEEDED", "CANCELLED"]

@@ -63,6 +63,10 @@ class Replica:
                 await self._launcher.stop()
         await asyncio.wait([self.task])
 
+    def unplace_if_lost(self) -> None:
+        """The app must not wait for a spare replica whose node is gone: there may be no other."""
+        self.placed = self.required or self._launcher is not None
+
     def report(self) -> list[Any]:
         return [self.state, self.attempt, self.outcome.get("code"), self.host]
 
@@ -82,8 +86,10 @@ class Replica:
             self.state = "CANCELLED" if self._stopping else "SUCCEEDED" if succeeded else "FAILED"
 
     async def _wait_for_host(self) -> bool:
-        # The app waits for a replica that was placed once, so the search for a new node must end.
-        limit = self._spec["placement_timeout"] if self.placed else None
+        if not self.placed:  # the app does not wait for it, so this needs no timeout
+            await self.group.placed()
+            self.placed = True
+        limit = self._spec["placement_timeout"]
         try:
             await asyncio.wait_for(self._find_host(), limit or None)
         except asyncio.TimeoutError:  # noqa: UP041 (another class in Python 3.10)
@@ -94,8 +100,7 @@ class Replica:
         return True
 
     async def _find_host(self, tries: int = 3) -> None:
-        await self.group.placed()
-        self.placed = True
+        await self.group.placed()  # after a node is lost, Ray looks for another
         self._launcher = self._launcher or self.group.launcher(self.index)
         try:
             self.host = await self._launcher.address()

@@ -111,6 +111,8 @@ class Supervisor:
         elif isinstance(step := self._gang.failed(index, elapsed), Restart):
             await _stop(again := [self._replicas[i] for i in step.replicas])
             for replica in again:
+                if replica is not exited:  # `exited` stays awaited, as it may be the last one
+                    replica.unplace_if_lost()
                 replica.start(self._replicas[0])
 
     def _report(self) -> None:
