@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import AppDef, AppState, Role, Runner, Secret, UnknownAppError
+from asyncjobx import AppDef, AppState, OutputError, Role, Runner, Secret, UnknownAppError
 from asyncjobx.builtin.local import store
 from asyncjobx.builtin.local.records import owners
 from asyncjobx.builtin.local.request import LocalOptions
@@ -156,6 +156,12 @@ async def test_a_job_of_the_first_release_runs_on_through_an_upgrade(lab):
             assert job.poll() == -signal.SIGTERM
         finally:
             job.kill()
-    await lab.runner.delete(handle)
+    with pytest.raises(OutputError, match=str(snapshot)):
+        await lab.runner.pull(handle, "pulled")
+    assert await lab.runner.delete(handle) == str(snapshot)
     assert not folder.exists()
+    with pytest.raises(OutputError, match=str(snapshot)):
+        await lab.runner.pull(handle, "pulled")
+    with pytest.warns(UserWarning, match=str(snapshot)):
+        await lab.runner.delete(handle, outputs=True)
     assert (snapshot / "last.pt").read_text() == "1\n"

@@ -11,9 +11,11 @@ import shutil
 import stat
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 
 from asyncjobx.builtin.local.records import layout
+from asyncjobx.model.errors import OutputError
 from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, place_outputs
 
 _MANIFEST = "manifest.json"
@@ -121,6 +123,20 @@ class RunOutputs(FolderOutputs):
                 unchanged = manifest.get(file.path) == _signature(file.ref)
                 inside = dataclasses.replace(file, path=file.path.partition("/")[2] or file.path)
                 yield inside, not (is_bytecode or unchanged)
+
+
+class SharedSnapshot(FolderOutputs):
+    """The folder in which a job of the first release ran, along with others of that workspace."""
+
+    def __init__(self, app_id: str, folder: str) -> None:
+        super().__init__(folder)
+        self._where = f"{app_id} is from an earlier release, and wrote its files to {folder}"
+
+    async def list(self) -> Sequence[OutputFile]:
+        raise OutputError(f"{self._where}. Other jobs may share that, so copy from it by hand")
+
+    async def remove(self) -> None:
+        warnings.warn(f"{self._where}. Other jobs may share that, so it is kept", stacklevel=1)
 
 
 def _move(source: str, target: str) -> None:

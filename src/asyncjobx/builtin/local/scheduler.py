@@ -16,7 +16,7 @@ from asyncjobx.builtin.local.client import Client
 from asyncjobx.builtin.local.disk import Disk
 from asyncjobx.builtin.local.gpus import Gpus
 from asyncjobx.builtin.local.logs import LogReader, sources_of
-from asyncjobx.builtin.local.outputs import RunOutputs, copy_snapshots
+from asyncjobx.builtin.local.outputs import RunOutputs, SharedSnapshot, copy_snapshots
 from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.builtin.local.request import LocalOptions, Machine, render, snapshots_of
 from asyncjobx.builtin.local.store import Entry
@@ -209,7 +209,10 @@ class LocalScheduler(Scheduler[LocalOptions]):
         return AppStatus(AppState[state], msg="the app was deleted", uid=uid, native_id=uid)
 
     def outputs(self, app_id: str, status: AppStatus) -> Outputs:
-        return RunOutputs(self._directory, app_id, status.uid or "")
+        uid = status.uid or ""
+        if status.output_dir and not status.output_dir.endswith(uid):  # as a run's own folder does
+            return SharedSnapshot(app_id, status.output_dir)
+        return RunOutputs(self._directory, app_id, uid)
 
     async def describe(self, app_id: str) -> AppDef | None:
         entry = await self._entry(app_id)

@@ -41,7 +41,7 @@ def status_of(state: State) -> AppStatus:
         start_time=datetime.fromtimestamp(launch["time"], UTC) if launch else None,
         uid=state.token,
         native_id=state.token,
-        output_dir=state.claim.get("outputs"),
+        output_dir=state.claim.get("outputs") or shared_snapshots(state),
     )
     if end:
         status.state, status.msg = _ENDS[end["state"]], end.get("cause", "")
@@ -53,6 +53,15 @@ def status_of(state: State) -> AppStatus:
     if state.note:
         status.msg = f"{status.msg}; {state.note}" if status.msg else state.note
     return status
+
+
+def shared_snapshots(state: State) -> str | None:
+    """Where a job of the first release wrote its files. Only later runs have their own folders."""
+    if "outputs" in state.claim:
+        return None
+    roles = zip(state.roles, state.app.get("definition", {}).get("roles", ()), strict=False)
+    folders = dict.fromkeys(role["cwd"] for role, defined in roles if defined.get("workspace"))
+    return ", ".join(folders) or None
 
 
 def _replica_state(state: State, replica: Replica) -> AppState:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from asyncjobx.builtin.local.outputs import RunOutputs
 from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.builtin.local.records.state import EXITED, RUNNING, STARTING, State
-from asyncjobx.builtin.local.status import status_of
+from asyncjobx.builtin.local.status import shared_snapshots, status_of
 from asyncjobx.builtin.local.sweep import size_of
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import HomeError
@@ -135,7 +135,7 @@ def delete(directory: str, app_id: str, uid: str) -> str | None:
     if ended:  # else its supervisor may yet need the request
         journal.remove(_cancel_path(directory, uid))
     shutil.rmtree(trash, ignore_errors=True)
-    return outputs.kept()
+    return outputs.kept() or (shared_snapshots(entry.state) if entry.state else None)
 
 
 def clean_up(directory: str) -> None:
