@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import shlex
+import signal
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -114,9 +115,12 @@ class _Program(Pipe):
     async def aclose(self) -> None:
         self._draining.cancel()
         # This kills the shell alone. A request that is under way is a subshell, and finishes.
+        # `process.kill` would reap a shell that has just ended, and asyncio would log a warning.
         with contextlib.suppress(ProcessLookupError):
-            self.process.kill()
-        await self.process.aclose()
+            if self.is_open():
+                os.kill(self.process.pid, signal.SIGKILL)
+        with anyio.CancelScope(shield=True):
+            await self.process.aclose()
 
     async def _drain_errors(self) -> None:
         assert self.process.stderr
