@@ -2,8 +2,10 @@
 
 import json
 import os
+import subprocess
 
 import pytest
+from asyncjobx_hpc.scripts import REPLICA
 
 from asyncjobx import AppDef, AppState, Role
 from asyncjobx.gang import ERROR_FILE_ENV, shorten_error
@@ -68,3 +70,33 @@ async def test_a_long_error_file_stays_json(bench_for, local_cfg, lsf, tmp_path)
     outcome = await bench.run(bench.app(f'cp {tmp_path}/report "${ERROR_FILE_ENV}"; exit 1'))
     assert outcome.status.structured_error_msg == shorten_error(report.encode())
     assert json.loads(outcome.status.structured_error_msg)["message"].endswith("x end")
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize(("prefix", "code"), [("", 0), ("setsid", 3)])
+async def test_a_replica_ends_with_its_program(bench_for, local_cfg, lsf, system, prefix, code):
+    """The process that is left holds both pipes until the job's folder is deleted."""
+    bench = await bench_for(system, local_cfg)
+    left = f"{prefix} sh -c 'while [ -e \"${{{ERROR_FILE_ENV}%/*}}\" ]; do sleep 0.2; done'"
+    outcome = await bench.run(bench.app(f"{left} & seq 20000; exit {code}"))
+    assert outcome.status.roles[0].replicas[0].exit_code == code
+    assert outcome.texts == [str(n + 1) for n in range(20000)]
+
+
+async def test_a_slow_disk_loses_no_line(bench_for, local_cfg, lsf, shims):
+    shims.add("cat", '[[ $(readlink /proc/$$/fd/1) == *.out ]] && sleep 5; exec "$real" "$@"')
+    bench = await bench_for("lsf", local_cfg)
+    assert (await bench.run(bench.app("sleep 900 & echo hi"))).texts == ["hi"]
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize(("program", "code"), [("exit 137", 137), ("kill -9 $$", -9)])
+def test_a_signal_is_told_from_an_exit_code(tmp_path, shell, program, code):
+    """`/bin/sh` is bash on many clusters."""
+    for folder in ("state", "logs", "tokens"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "replica.sh").write_text(REPLICA)
+    (tmp_path / "role-main.sh").write_text(program)
+    arguments = ["main", "0", "0", "ROLE", "0", "host", "0", "0"]
+    subprocess.run([shell, tmp_path / "replica.sh", *arguments], start_new_session=True)
+    assert (tmp_path / "state/replica.main.0").read_text().endswith(f" exit {code}\n")

@@ -33,45 +33,57 @@ relay() { # FILE: appends stdin to it in the background. What cannot be written 
       case $?$_error in 12[67]*) exit ;; *"No space left"* | *"uota exceeded"*) create full ;; esac
     done
   ) &
-  echo "relay $!" >&4
+  echo "_relays=\"\$_relays $!\"" >&4
 }
 
-run_program() { # prints its exit code, the relays' process ids, and what the shell had to say
+# The redirections use `exec`. For `{ ...; } 2>&1` the shell would keep a copy of the step's stderr,
+# which a relay would hold open, and the batch system would wait for.
+run_program() { # prints shell code that sets _code and _relays
   trap '' TERM INT HUP USR1 USR2
   exec 4>&1
   {
+    exec 2>&1
     {
-      exec 3>&2 2>&4
-      (
-        trap - TERM INT HUP USR1 USR2
-        exec </dev/null 2>&3 3>&- 4>&-
-        cd "$_start" || exit 126
-        exec /bin/sh "$_dir/role-$_role.sh" "$_dir" "$_replica" "$_attempt" "$_rank0" \
-          "$_dir/$_log.json"
-      )
-      echo "code $?" >&4
+      exec 3>&1 5>&2
+      # `exit 137` and SIGKILL give the same $?, but the shell prints a message only for a signal.
+      # Within `$(...)`, bash does that only in a pipeline.
+      _said=$(exec 2>&1; : | { (exec_program); exit $?; })
+      _code=$?
+      [ $_code -gt 128 ] && [ -n "$_said" ] && _code=$((128 - _code))
+      echo "_code=$_code" >&4
     } | relay "$_log.out"
-  } 2>&1 | relay "$_log.err"
+  } | relay "$_log.err"
 }
 
-run_attempt() { # sets _code
-  _said=$(run_program) _code=137 _signalled= _relays= _word=
-  set -f
-  for _next in $_said; do
-    case $_word in
-      code) _code=$_next _word= ;;
-      relay) _relays="$_relays $_next" _word= ;;
-      *) case $_next in code | relay) _word=$_next ;; *) _signalled=1 ;; esac ;;
-    esac
-  done
-  set +f
-  # `exit 137` and SIGKILL give the same $?, but the shell prints a message only for a signal.
-  [ "$_code" -gt 128 ] && [ -n "$_signalled" ] && _code=$((128 - _code))
-  # A relay ends when it has written everything, unless a process that was left holds its pipe.
+exec_program() {
+  trap - TERM INT HUP USR1 USR2
+  exec </dev/null >&3 2>&5 3>&- 4>&- 5>&-
+  cd "$_start" || exit 126
+  exec /bin/sh "$_dir/role-$_role.sh" "$_dir" "$_replica" "$_attempt" "$_rank0" "$_dir/$_log.json"
+}
+
+# A relay ends once it has written everything, which a slow disk gets a minute for. A process that
+# the program left, such as `tee`, holds the pipe open: it gets half a second, and then SIGTERM.
+await_relays() {
   _n=0
-  for _next in $_relays; do
-    while is_running "$_next" && [ $((_n += 1)) -le 150 ]; do sleep 0.02; done
+  for _relay in $_relays; do
+    while is_running "$_relay" && [ $((_n += 1)) -le 3000 ]; do
+      [ $_n != 25 ] || stop_leftovers
+      [ $((_n % 100)) = 0 ] && has_writer "$_relay" && return
+      sleep 0.02
+    done
   done
+}
+
+stop_leftovers() { # the processes that the program left in this process group
+  [ -z "$_stopping" ] || return # they have had their signal, and may be saving a checkpoint
+  trap '' TERM
+  kill -s TERM -- -$$ 2>/dev/null
+  trap _stopping=1 TERM
+}
+
+has_writer() { # PID: succeeds if another process has that one's input pipe open
+  for _fd in /proc/[0-9]*/fd/[1-9]*; do [ "$_fd" -ef "/proc/$1/fd/0" ] && return; done
 }
 
 is_running() { # PID: an orphan that has ended may stay a zombie for long
@@ -112,7 +124,9 @@ fi
 while [ -z "$_stopping" ]; do
   _log=logs/$_role.$_replica.$_attempt
   record start "$(uname -n)" && true >>"$_log.out" && true >>"$_log.err" || exit
-  run_attempt
+  _code=137 _relays=
+  eval "$(run_program)"
+  await_relays
 
   if [ -n "$_stopping" ]; then
     record stop $_code
@@ -131,9 +145,7 @@ while [ -z "$_stopping" ]; do
 
   if [ "$_policy" = REPLICA ] && take "retry.$_role" "$_retries"; then
     [ "$_deadline" = 0 ] || [ "$(date +%s)" -le "$_deadline" ] || fail "overdue.$_deadline"
-    trap '' TERM
-    kill -s TERM -- -$$ 2>/dev/null # processes that the attempt left in this process group
-    trap _stopping=1 TERM
+    stop_leftovers
     _attempt=$((_attempt + 1))
     record restart
     continue
