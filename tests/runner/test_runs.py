@@ -276,3 +276,22 @@ async def test_an_unknown_app_does_not_cost_its_place_the_recorded_options(new_r
     async with new_runner() as runner:
         backend, _ = await (await engine_of(runner)).router.route("fake://far/unknown")
     assert backend.scheduler.context.options.cluster == "far"
+
+
+async def test_a_repeated_submit_runs_again_after_another_home_deleted_the_run(
+    runner, new_runner, fake, app, tmp_path, monkeypatch
+):
+    handle = await runner.submit(app, app_id="a")
+    fake[handle].finish()
+    first = await runner.wait(handle)
+    async with new_runner(tmp_path / "other") as other:
+        await other.delete(handle)
+
+    async def final_status(self, app_id, uid):
+        return first if uid == first.uid else None
+
+    monkeypatch.setattr(fake._scheduler, "final_status", final_status)
+    await runner.submit(app, app_id="a")
+    [second] = await runner.list()
+    assert (fake.calls["start"], second.state) == (2, AppState.RUNNING)
+    assert second.uid != first.uid

@@ -85,11 +85,19 @@ class Backend:
         return uid
 
     async def _has_ended_before(self, app_id: str, record: Record, earlier: Record) -> bool:
-        """Whether the home knows the end of this same submit, and no other run has the id."""
+        """Whether the home knows the end of this same submit, and that run still has the id."""
         ended = earlier.status and earlier.status.is_terminal()
         if not ended or earlier.fingerprint != record.fingerprint:
             return False
-        return not (earlier.run and other_run((await self.status(app_id)).uid, earlier.run))
+        if not earlier.run:
+            return True
+        status, sighting = await self.sight(app_id)
+        if other_run(status.uid, earlier.run):
+            return False
+        if sighting.unlisted or sighting.error:
+            # Another home may have deleted the run. That frees the id, and leaves a trace.
+            return await self.call(self.scheduler.final_status, app_id, earlier.run) is None
+        return True
 
     async def _send(self, submission: Submission[Any], request: object) -> str | None:
         backoff = Backoff(0.2)
@@ -119,16 +127,16 @@ class Backend:
         """Of the run `uid`, or else of whichever has the id."""
         return (await self.sight(app_id, uid))[0]
 
-    async def sight(self, app_id: str, uid: str | None = None) -> tuple[AppStatus, bool]:
-        """The status, and whether the run has been deleted."""
+    async def sight(self, app_id: str, uid: str | None = None) -> tuple[AppStatus, Sighting]:
+        """The status, and the sighting that it came from."""
 
-        async def ask() -> tuple[AppStatus, bool]:
+        async def ask() -> tuple[AppStatus, Sighting]:
             sighting = (await self.observer.query([app_id]))[app_id]
             if uid and (sighting.status is None or other_run(sighting.status.uid, uid)):
                 sighting = await self._follow(app_id, uid, until=lambda _: True)
             if sighting.status is None or sighting.is_failure():
                 raise sighting.error or UnknownAppError(self.prefix + app_id)
-            return sighting.status, sighting.deleted
+            return sighting.status, sighting
 
         return await retrying(ask)
 
@@ -143,7 +151,7 @@ class Backend:
             return sighting.is_failure() or sighting.is_last()
 
         while True:
-            status, error, _ = await self._follow(app_id, uid, until=is_over)
+            status, error, *_ = await self._follow(app_id, uid, until=is_over)
             if status and status.is_terminal():
                 return status
             if not isinstance(error, BackendUnavailableError):

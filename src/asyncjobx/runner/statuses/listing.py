@@ -51,7 +51,7 @@ async def _statuses_at(home: Home, router: Router, place: Place) -> list[AppStat
             sightings |= dict.fromkeys(unfinished, Sighting(None, error))
     statuses = []
     for count, (app_id, record) in enumerate(records.items(), 1):
-        status, problem, _ = sightings[app_id]
+        status, problem = sightings[app_id][:2]
         if isinstance(problem, UnknownAppError):
             continue  # a submit that never arrived, or an app deleted meanwhile
         if status is None:

@@ -24,6 +24,8 @@ class Sighting(NamedTuple):
     error: AsyncJobXError | None = None
     deleted: bool = False
     """The status is how a run ended that has been deleted, with its logs."""
+    unlisted: bool = False
+    """The status is a recorded end of a run that the backend's poll no longer gives."""
 
     def is_last(self) -> bool:
         if self.status:
@@ -78,7 +80,7 @@ class Evidence:
         if reply:  # another run has the id, so this one was deleted
             return Sighting(as_deleted(known), deleted=True)
         if known.is_terminal():
-            return Sighting(known)
+            return Sighting(known, unlisted=True)
         return Sighting(replace(known, state=AppState.FAILED, msg=LOST, roles=[]))
 
     def _is_too_new(self, status: AppStatus) -> bool:

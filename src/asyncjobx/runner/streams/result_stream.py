@@ -167,9 +167,9 @@ class ResultStream(Stream[Result[K]]):
             uid, succeeded = self._dependencies.get(app_id, (None, False))
             if succeeded or not (target.capabilities.after and is_app_id(app_id)):
                 continue  # the plan refuses what cannot be waited for
-            status, deleted = await backend.sight(app_id, uid)
+            status, sighting = await backend.sight(app_id, uid)
             self._dependencies[app_id] = status.uid, status.state is AppState.SUCCEEDED
-            if deleted and status.state is not AppState.SUCCEEDED:
+            if sighting.deleted and status.state is not AppState.SUCCEEDED:
                 raise UsageError(f"after: {handle} ended {status.state}, and was deleted")
         return [app_id for app_id, (_, succeeded) in self._dependencies.items() if succeeded]
 
