@@ -233,10 +233,16 @@ class Runner:
         return self._if_known(lambda: self._runner.delete(app_handle, outputs=outputs))
 
     def pull(
-        self, app_handle: str, to: str | os.PathLike[str], *, include: str | Iterable[str] = ()
+        self,
+        app_handle: str,
+        to: str | os.PathLike[str],
+        *,
+        include: str | Iterable[str] = (),
+        uid: str | None = None,
     ) -> Path:
         """Copy the app's outputs to `to/APP_ID`, and return that folder."""
-        return self._portal.call(lambda: self._runner.pull(app_handle, to, include=include))
+        pull = functools.partial(self._runner.pull, app_handle, to, include=include, uid=uid)
+        return self._portal.call(pull)
 
     def log_lines(
         self,

@@ -28,6 +28,27 @@ def test_outputs_outlast_delete_until_they_are_removed(cli, folder):
     assert cli("pull", "a").code == 2
 
 
+def test_each_run_of_a_reused_id_can_be_pulled_and_is_named_when_removed(cli, folder):
+    def run(text):
+        cli("run", "--id", "a", "--", "sh", "-c", f'echo {text} > "$ASYNCJOBX_OUTPUT_DIR/out"')
+
+    run("first")
+    [first] = cli("delete", "a", "--json").objects
+    run("second")
+    assert cli("pull", "a", "--uid", first["uid"]).code == 0
+    assert (folder / "a/out").read_text() == "first\n"
+    assert "unknown app" in cli("pull", "a", "--uid", "mistyped").err
+
+    [second] = cli("delete", "a", "--json").objects
+    kept = [second["outputs"], first["outputs"]]
+    dryrun = ("delete", "--outputs", "--dryrun", "a")
+    assert cli(*dryrun).err.splitlines() == [f"Would remove {path}" for path in kept]
+    assert cli(*dryrun, "--json").objects[0]["earlier_outputs"] == kept
+    assert all(map(os.path.exists, kept))
+    assert cli("delete", "--outputs", "a").err.splitlines()[1:] == [f"Removed {p}" for p in kept]
+    assert not any(map(os.path.exists, kept))
+
+
 def test_delete_says_where_outputs_stay(cli):
     cli("run", "--id", "a", "--", "sh", "-c", WRITE)
     [status] = cli("status", "--json", "a").objects

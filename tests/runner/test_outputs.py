@@ -12,6 +12,7 @@ from asyncjobx import (
     UnknownAppError,
     UnsupportedError,
 )
+from asyncjobx.home import deleted
 from asyncjobx.plugins import FolderOutputs, OutputFile, place_outputs
 
 
@@ -180,6 +181,23 @@ async def test_delete_keeps_outputs_until_it_is_asked(runner, new_runner, job, t
         assert not first.exists()
         with pytest.raises(UnknownAppError):
             await later.pull(A, tmp_path / "to")
+
+
+@pytest.mark.parametrize("days_later", [0, 30])  # the home keeps a run's outcome for a week
+async def test_a_uid_pulls_a_deleted_run_of_a_reused_id(
+    runner, new_runner, job, tmp_path, monkeypatch, days_later
+):
+    await job({"last.pt": "first"})
+    uid = (await runner.status(A)).uid
+    await runner.delete(A)
+    await job({"last.pt": "second"})
+    day = deleted._today() + days_later
+    monkeypatch.setattr(deleted, "_today", lambda: day)
+    async with new_runner() as later:
+        assert files(await later.pull(A, tmp_path / "old", uid=uid)) == {"last.pt": "first"}
+        assert files(await later.pull(A, tmp_path / "new")) == {"last.pt": "second"}
+        with pytest.raises(UnknownAppError):
+            await later.pull(A, tmp_path / "none", uid="mistyped")
 
 
 async def test_a_url_is_read_through_fsspec(runner, fake, app, tmp_path):

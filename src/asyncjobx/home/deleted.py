@@ -63,10 +63,10 @@ class DeletedRuns:
         data = {**kept._asdict(), "status": kept.status.to_json(), "deleted_at": time.time()}
         self._write(self._outputs / app_id / self._name(app_id, kept.status.uid), data)
 
-    def outputs(self, app_id: str) -> list[KeptOutputs]:
-        """Of the runs that have had this id, the last one first."""
+    def outputs(self, app_id: str, uid: str | None = None) -> list[KeptOutputs]:
+        """Of the run `uid`, or of all runs that have had this id, the last one first."""
         found = []
-        for path in (self._outputs / app_id).glob("[!.]*"):
+        for path in (self._outputs / app_id).glob(self._name(app_id, uid) if uid else "[!.]*"):
             with contextlib.suppress(*_UNREADABLE):
                 data = json.loads(path.read_bytes())
                 status = status_from_json(data["status"])

@@ -7,7 +7,7 @@ import contextlib
 
 from asyncjobx.home.deleted import KeptOutputs
 from asyncjobx.model.errors import OutputError, UnknownAppError
-from asyncjobx.model.status import AppStatus, other_run
+from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.statuses.sightings import as_deleted
@@ -23,7 +23,7 @@ async def delete(
     # Listed before the status is asked, so that none of them is of a run that came after it.
     journals = await records.journals(app_id)
     try:
-        status, is_gone = await backend.sight(app_id, uid)
+        status, sighting = await backend.sight(app_id, uid)
     except UnknownAppError:
         found = outputs and await _remove_kept_outputs(backend, app_id, uid)
         if uid is None:  # a submit that was cut short may have left a claim and a record
@@ -37,13 +37,8 @@ async def delete(
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_TIMEOUT):
                 status = await backend.wait(app_id, status.uid)
-    status, record = as_deleted(status), await backend.record(app_id, status.uid)
-    kept = await records.outputs(app_id) if is_gone else []
-    connection = next(
-        (k.connection for k in kept if k.status.uid == status.uid),
-        record.connection if record else {},
-    )
-    run = RunOutputs(backend, app_id, status, connection)
+    status = as_deleted(status)
+    run = await RunOutputs.of(backend, app_id, status)
 
     if outputs:  # first, so that it makes room on a full disk
         await run.remove()
@@ -58,14 +53,14 @@ async def delete(
     elif backend.capabilities.outputs != "own":
         location = status.output_dir if await _may_have_files(run) else None
     if location:
-        await records.add_outputs(app_id, KeptOutputs(status, location, connection))
-    await records.remove(app_id, status.uid, journals, is_latest=not is_gone)
+        await records.add_outputs(app_id, KeptOutputs(status, location, run.connection))
+    await records.remove(app_id, status.uid, journals, is_latest=not sighting.deleted)
     backend.observer.forget(app_id, status.uid)
     return status, location
 
 
 async def _remove_kept_outputs(backend: Backend, app_id: str, uid: str | None) -> bool:
-    kept = [k for k in await backend.records.outputs(app_id) if not other_run(k.status.uid, uid)]
+    kept = await backend.records.outputs(app_id, uid)
     for status, _, connection in kept:
         await RunOutputs(backend, app_id, status, connection).remove()
         await backend.records.forget_outputs(app_id, status.uid)

@@ -77,8 +77,10 @@ class Records:
         if self._deleted:
             await self._if_possible(partial(self._deleted.add_outputs, app_id, kept))
 
-    async def outputs(self, app_id: str) -> list[KeptOutputs]:
-        return await self._call(partial(self._deleted.outputs, app_id)) if self._deleted else []
+    async def outputs(self, app_id: str, uid: str | None = None) -> list[KeptOutputs]:
+        if not self._deleted:
+            return []
+        return await self._call(partial(self._deleted.outputs, app_id, uid))
 
     async def forget_outputs(self, app_id: str, uid: str | None) -> None:
         if self._deleted:

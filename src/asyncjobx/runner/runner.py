@@ -207,18 +207,24 @@ class Runner:
             return location
 
     async def pull(
-        self, handle: str, to: str | os.PathLike[str], *, include: str | Iterable[str] = ()
+        self,
+        handle: str,
+        to: str | os.PathLike[str],
+        *,
+        include: str | Iterable[str] = (),
+        uid: str | None = None,
     ) -> Path:
         """Copy the app's outputs to `to/APP_ID`, and return that folder.
 
         It works while the app runs and after it was deleted, and skips the files that it has.
         With `include`, only files whose path, name or folder matches one of those globs come.
+        `uid` reaches the outputs of a deleted run whose id has been used again.
         """
         from asyncjobx.runner.outputs.pulling import pull
         from asyncjobx.runner.outputs.storage import RunOutputs
 
         async with _Call(self, "pull", handle) as call:
-            run = await RunOutputs.latest(*await call.engine.router.route(handle))
+            run = await RunOutputs.latest(*await call.engine.router.route(handle), uid)
             globs = [include] if isinstance(include, str) else [*include]
             return await pull(run, Path(to).expanduser(), globs, self._progress)  # noqa: ASYNC240
 

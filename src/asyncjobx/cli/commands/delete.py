@@ -1,7 +1,7 @@
 """Stop apps, and remove their records and logs. That frees their ids, where the backend allows.
 
 Their outputs are kept, and it says where. --outputs removes those too, also for an app that was
-deleted before.
+deleted before: then it names each folder.
 
 --finished and --older-than choose among the named apps, or else among all in this home, and
 never choose one that has not ended.
@@ -51,15 +51,23 @@ async def run(args: argparse.Namespace) -> int:
                 return None  # it may have left outputs, or its submit was cut short
 
         async def delete(handle: str) -> None:
-            location = None
+            uid, location, folders = uids[handle], None, []
+            if args.outputs and chosen[handle] is None:
+                backend, app_id = await session.engine.router.route(handle)
+                folders = [left.location for left in await backend.records.outputs(app_id)]
             if not args.dryrun:
-                location = await runner.delete(handle, outputs=args.outputs, uid=uids[handle])
+                location = await runner.delete(handle, outputs=args.outputs, uid=uid)
             if args.json:
-                print_json({"handle": handle, "deleted": not args.dryrun, "outputs": location})
-            elif args.dryrun:
+                line = {"handle": handle, "uid": uid, "deleted": not args.dryrun}
+                print_json({**line, "outputs": location, "earlier_outputs": folders})
+                return
+            if args.dryrun:
                 show(handle)
             else:
-                say(f"Deleted {handle}" + (f"; its outputs stay in {location}" if location else ""))
+                stay = f" (uid {uid}); its outputs stay in {location}" if location else ""
+                say(f"Deleted {handle}{stay}")
+            for folder in folders:
+                say(f"{'Would remove' if args.dryrun else 'Removed'} {folder}")
 
         # Choose the runs first: a new app may take an id before we get to deleting it.
         if args.apps:

@@ -32,15 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="only files whose path, name or folder matches; may be repeated",
     )
+    add("--uid", help="the run to pull, if its id has been used again; `delete` prints it")
     add_json_flag(parser, "print one line an app")
 
 
 async def run(args: argparse.Namespace) -> int:
     progress, slots = BuildProgress(), asyncio.Semaphore(_AT_ONCE)
     async with open_session(args, progress) as session:
-        selection = await Selection.of(
-            session.runner, args.apps, await session.deleted_with_outputs()
-        )
+        runner = session.runner
+        selection = await Selection.of(runner, args.apps, await session.deleted_with_outputs())
         ids = Counter(map(app_id, selection.handles))
 
         async def pull(handle: str) -> None:
@@ -49,7 +49,7 @@ async def run(args: argparse.Namespace) -> int:
                     f"{app_id(handle)} is the id of several apps; pull each --to its own DIR"
                 )
             async with slots:
-                folder = await session.runner.pull(handle, args.to, include=args.include)
+                folder = await runner.pull(handle, args.to, include=args.include, uid=args.uid)
             if not any(folder.iterdir()):
                 note(f"{handle} has no outputs" + (" that match" if args.include else ""))
             if args.json:

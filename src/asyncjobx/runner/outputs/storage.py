@@ -25,15 +25,23 @@ class RunOutputs:
     """The options that the home has recorded for the run."""
 
     @classmethod
-    async def latest(cls, backend: Backend, app_id: str) -> RunOutputs:
-        """Of the run that has the id, or else of the last deleted one that left any."""
+    async def latest(cls, backend: Backend, app_id: str, uid: str | None = None) -> RunOutputs:
+        """Of the run `uid`, or of the one that has the id, or of the last one that left any."""
         try:
-            status = await backend.status(app_id)
+            status = await backend.status(app_id, uid)
         except UnknownAppError:
-            for kept in await backend.records.outputs(app_id):
-                return cls(backend, app_id, kept.status, kept.connection)
-            raise
-        record = await backend.record(app_id, status.uid)
+            if not (kept := await backend.records.outputs(app_id, uid)):
+                raise
+            status = kept[0].status
+        if uid not in (None, status.uid):  # a scheduler without uids ignores it
+            raise UnknownAppError(backend.prefix + app_id)
+        return await cls.of(backend, app_id, status)
+
+    @classmethod
+    async def of(cls, backend: Backend, app_id: str, status: AppStatus) -> RunOutputs:
+        """Of the run that `status` describes, whether it has been deleted or not."""
+        kept = await backend.records.outputs(app_id, status.uid) if status.uid else []
+        record = kept[0] if kept else await backend.record(app_id, status.uid)
         return cls(backend, app_id, status, record.connection if record else {})
 
     @property
