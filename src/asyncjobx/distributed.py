@@ -116,6 +116,6 @@ def _first(leads: Callable[[], bool]) -> Iterator[None]:
 
 
 def _grouped() -> Any:
-    """`torch.distributed` if there is a process group, which takes having imported it."""
+    """`torch.distributed` if there is a process group. Never imports PyTorch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None

@@ -51,7 +51,7 @@ import_executors()
 class AppRun:
     """One run in all its trackers.
 
-    A write waits briefly, so that with a sound tracker it survives a kill. After that it goes on
+    A write waits briefly, so that it survives a kill if the tracker works. After that it goes on
     in the background, and later writes do not wait until the tracker has caught up. The process
     waits for what is left before it exits. Failures are logged, never raised.
     """
@@ -92,7 +92,7 @@ class AppRun:
         self._write(lambda runs: runs.tracker.add_artifact(runs.record(self._run), artifact))
 
     def add_source(self, source_id: str, artifact_name: str | None = None) -> None:
-        """A handle means the run that has it now, also after another run has taken it."""
+        """A handle is resolved to its current run, so reusing the id does not change the source."""
         source = TrackerSource(source_id, artifact_name)
         self._write(lambda runs: runs.add_source(self._run, source, pin=True))
 

@@ -43,7 +43,7 @@ def old_handle_error(word: str) -> InvalidHandleError:
 
 
 def note_double_dollar(apps: Iterable[AppDef]) -> None:
-    """And the macros without braces. Roles that came from TorchX have kept its rules."""
+    """Note `$$` and macros without braces, except in roles that still follow TorchX's rules."""
     roles = (r for app in apps for r in app.roles if not hasattr(r, "follows_torchx_macros"))
     text = " ".join(str(text) for role in roles for text in (*role.args, *role.env.values()))
     if "$$" in text:
@@ -59,17 +59,13 @@ def note_default_scheduler(config: Config) -> None:
     settings = [setting for _, setting in config.scheduler_options(["local_docker"])]
     set_up = any(setting.lenient for setting in settings)  # only a .torchxconfig's are lenient
     if has_torchx() or (set_up and not config.scheduler_options(["local", "local_cwd"])):
+        from importlib.metadata import entry_points
+
+        theirs = next((p.name for p in entry_points(group="torchx.schedulers")), "local_docker")
         note(
-            f"running on local, where TorchX's default is {_torchx_default()}; "
+            f"running on local, where TorchX's default is {theirs}; "
             f"choose with -s, or once in the configuration {GUIDE}"
         )
-
-
-def _torchx_default() -> str:
-    from importlib.metadata import entry_points
-
-    points = entry_points(group="torchx.schedulers")
-    return next((point.name for point in points), "local_docker")
 
 
 def note_shadowed(registry: Registry, scheduler: str) -> None:

@@ -1,6 +1,27 @@
 """The built-in plugin. It registers through the same hooks as any other."""
 
+from functools import partial
+
 from asyncjobx.plugins import Provider, hookimpl
+
+_COMPONENTS = {
+    "dist": ("ddp", "spmd", "torchrun"),
+    "metrics": ("tensorboard",),
+    "serve": ("torchserve",),
+    "utils": ("binary", "booth", "copy", "echo", "python", "sh", "touch"),
+}
+_RESOURCES = {  # CPUs, GPUs, MB
+    "gpu.small": (8, 1, 32 * 1024),
+    "gpu.medium": (16, 2, 64 * 1024),
+    "gpu.large": (32, 4, 128 * 1024),
+    "gpu.xlarge": (64, 8, 256 * 1024),
+    "cpu.nano": (1, 0, 512),
+    "cpu.micro": (1, 0, 1024),
+    "cpu.small": (1, 0, 2 * 1024),
+    "cpu.medium": (2, 0, 4 * 1024),
+    "cpu.large": (2, 0, 8 * 1024),
+    "cpu.xlarge": (8, 0, 32 * 1024),
+}
 
 
 @hookimpl
@@ -39,13 +60,15 @@ def asyncjobx_trackers() -> list[Provider]:
 
 @hookimpl
 def asyncjobx_components() -> list[Provider]:
-    from asyncjobx.builtin.components import providers
-
-    return providers()
+    return [
+        Provider(f"{module}.{name}", f"asyncjobx.components.{module}:{name}")
+        for module, names in _COMPONENTS.items()
+        for name in names
+    ]
 
 
 @hookimpl
 def asyncjobx_named_resources() -> list[Provider]:
-    from asyncjobx.builtin.resources import providers
+    from asyncjobx.model.app import Resource
 
-    return providers()
+    return [Provider(name, partial(Resource, *size)) for name, size in _RESOURCES.items()]

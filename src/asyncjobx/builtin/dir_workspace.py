@@ -8,7 +8,7 @@ import posixpath
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class DirWorkspaceBuilder(WorkspaceBuilder[NoOptions]):
         # so those may hold results or running jobs, and are left alone.
         self._snapshots = Snapshots(self._folder / "2" if context.directory else self._folder)
         self._hashes: dict[str, Any] = {}
-        # Plans take turns, so that concurrent submits read a file once and hold one thread.
+        # Plans run one at a time, so that concurrent submits read a file once and hold one thread.
         self._planning = asyncio.Lock()
 
     async def plan(self, role: Role) -> WorkspacePlan:
@@ -46,15 +46,7 @@ class DirWorkspaceBuilder(WorkspaceBuilder[NoOptions]):
 
     async def build(self, plan: WorkspacePlan, progress: Progress) -> None:
         cancelled = threading.Event()
-
-        def fill(draft: Path) -> None:
-            done, total = 0, sum(file.size for file in plan.ref)
-            for count in _copy(plan.ref, draft):
-                if cancelled.is_set():
-                    raise WorkspaceError("the build was cancelled")
-                done += count
-                progress("copying the workspace", done, total)
-
+        fill = partial(_copy, plan.ref, progress, cancelled)
         try:
             await asyncio.to_thread(self._snapshots.make, Path(str(plan.directory)), fill)
         finally:
@@ -74,9 +66,10 @@ class DirWorkspaceBuilder(WorkspaceBuilder[NoOptions]):
         paths = [file.path for file in files if file.kind != "folder"]
         warnings = [] if paths else [f"the workspace {workspace} has no files that are not ignored"]
         if links := [file.path for file in files if _escapes(file)]:
+            more = f" and {len(links) - 3} more" if len(links) > 3 else ""
             warnings.append(
                 f"the workspace has relative links to places outside it, which will not resolve "
-                f"in its snapshot: {_some(links)}"
+                f"in its snapshot: {', '.join(links[:3])}{more}"
             )
         return WorkspacePlan(
             digest=digest,
@@ -89,8 +82,10 @@ class DirWorkspaceBuilder(WorkspaceBuilder[NoOptions]):
         )
 
 
-def _copy(files: list[WorkspaceFile], root: Path) -> Iterator[int]:
-    """Yields the bytes written at each step."""
+def _copy(
+    files: list[WorkspaceFile], progress: Progress, cancelled: threading.Event, root: Path
+) -> None:
+    done, total = 0, sum(file.size for file in files)
     for file in files:
         path = root / file.path
         if file.kind == "link":
@@ -101,14 +96,13 @@ def _copy(files: list[WorkspaceFile], root: Path) -> Iterator[int]:
         else:
             with path.open("xb") as copy:
                 for chunk in file.chunks():
-                    yield copy.write(chunk)
+                    if cancelled.is_set():
+                        raise WorkspaceError("the build was cancelled")
+                    done += copy.write(chunk)
+                    progress("copying the workspace", done, total)
         path.chmod(file.mode)
 
 
 def _escapes(file: WorkspaceFile) -> bool:
     reached = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), file.target))
     return file.kind == "link" and reached.partition("/")[0] == ".."
-
-
-def _some(paths: list[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

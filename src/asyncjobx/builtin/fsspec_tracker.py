@@ -112,12 +112,8 @@ class FsspecTracker(Tracker[FsspecOptions]):
                 if name.startswith("~"):
                     found.append(TrackerSource(**json.loads(data)))
                 else:
-                    found.append(
-                        TrackerSource(
-                            _run_id(name.partition(".")[0]),
-                            data.decode().removesuffix("\n") or None,
-                        )
-                    )
+                    artifact = data.decode().removesuffix("\n") or None
+                    found.append(TrackerSource(_run_id(name.partition(".")[0]), artifact))
         return list(dict.fromkeys(found))
 
     def run_ids(self) -> list[str]:
@@ -128,11 +124,11 @@ class FsspecTracker(Tracker[FsspecOptions]):
         return sorted(ids)
 
     def descendants(self, run_id: str) -> list[str]:
-        def draws_on_it(other: str) -> bool:
+        def has_source(other: str) -> bool:
             names = self._names(f"{self._root}/{_file_name(other)}/sources")
             return _file_name(run_id) in (name.partition(".")[0] for name in names)
 
-        return list(filter(draws_on_it, self.run_ids()))
+        return list(filter(has_source, self.run_ids()))
 
     def _stamp(self) -> str:
         self._last_time = max(time.time_ns(), self._last_time + 1)

@@ -43,7 +43,7 @@ class Arrivals:
                         checks.create_task(self._check(handle, is_new, add))
 
     async def _check(self, handle: str, is_new: bool, add: Callable[[AppStatus], None]) -> None:
-        """A folder is made before the backend has the app, and made again if its id is reused."""
+        """Retry until the backend has the app, since its folder in the home appears earlier."""
         pause = _PAUSE
         while pause < _SUBMIT_TIMEOUT:
             try:

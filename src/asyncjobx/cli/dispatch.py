@@ -80,7 +80,9 @@ def _run(name: str, words: list[str], profile: str | None) -> int:
     args = parser.parse_args(words, argparse.Namespace(profile=profile))
     if args.profile != profile and str(_find(name, args.profile)) != str(entry):
         return _run(name, words, args.profile)
-    is_ours = entry.distribution == plugin.distribution  # another's prints its data with `print`
+    is_ours = (
+        entry.distribution == plugin.distribution
+    )  # a plugin's command may use `print` for data
     with _blamed(entry), stdout_reserved() if is_ours else contextlib.nullcontext():
         result = command.run(args)
         if isinstance(result, Coroutine):
@@ -108,7 +110,7 @@ def _find(name: str, profile: str | None) -> Entry:
     except ConfigError:
         if name not in COMMANDS:
             raise
-        registry = Registry(PluginPolicy(), [plugin])  # if the command needs it, it will say so
+        registry = Registry(PluginPolicy(), [plugin])  # a command that reads the config reports it
     with stdout_reserved():
         return registry.find("commands", name)
 

@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _as_process() -> int:
-    """The process is ours, so the collector may be tuned: most of a short command is imports."""
+    """Tune the garbage collector, as most of a short command's time goes into imports."""
     if "_ARGCOMPLETE" in os.environ:
         from asyncjobx.cli.commands.completion import complete
 

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import AbstractContextManager
 
 from asyncjobx.cli.output import is_terminal, one_line, say
 
@@ -15,7 +16,7 @@ _REPEAT_IN_PIPE = 10.0
 _BAR = 24
 
 
-class BuildProgress:
+class BuildProgress(AbstractContextManager["BuildProgress"]):
     """A `Progress`, and a context manager that removes the bar."""
 
     def __init__(self) -> None:
@@ -40,9 +41,6 @@ class BuildProgress:
                     self._draw(f"{'━' * filled:─<{_BAR}} {share:>3} {one_line(label)}")
                 else:
                     self._draw(f"{one_line(label)} {share}")
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, *exc_info: object) -> None:
         with self._lock:

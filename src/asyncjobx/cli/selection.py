@@ -7,6 +7,7 @@ import asyncio
 import fnmatch
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, TypeVar
 
 from asyncjobx._torchx.notes import looks_like_old_handle, old_handle_error
@@ -66,17 +67,14 @@ class Selection:
             parse_handle(word)
             return [word]
         home = await self._handles_by_id()
-        everything = (handle for handles in home.values() for handle in handles)
         if "://" in word and looks_like_old_handle(word):
             prefix = word.rpartition("/")[0] + "/"
-            if not any(
-                handle.startswith(prefix) for handles in home.values() for handle in handles
-            ):
+            if not any(handle.startswith(prefix) for handle in chain(*home.values())):
                 raise old_handle_error(word)
             if not is_glob(word):
                 return [word]
         if is_glob(word):
-            if found := list(filter(matcher([word]), everything)):
+            if found := list(filter(matcher([word]), chain(*home.values()))):
                 return found
             raise UsageError(f"no app matches {word!r}")
         if word not in home:

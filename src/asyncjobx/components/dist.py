@@ -7,7 +7,6 @@ import re
 import warnings
 from importlib import resources
 from pathlib import PurePosixPath
-from typing import Any
 
 from asyncjobx.components._common import exactly_one
 from asyncjobx.model.app import AppDef, Role
@@ -95,11 +94,7 @@ def ddp(
         "--role=",
         *(["--module"] if m else []),
     ]
-    node = (
-        resources.files("asyncjobx.components._jobs")
-        .joinpath("torchrun_node.py")
-        .read_text("utf-8")
-    )
+    node = (resources.files("asyncjobx.components._jobs") / "torchrun_node.py").read_text("utf-8")
     role = Role(
         re.sub(r"[^A-Za-z0-9_.-]", "_", stem).lstrip(".-")[:100] or "worker",
         image,
@@ -145,8 +140,8 @@ def torchrun(
     tee: int = 3,
 ) -> AppDef:
     """As dist.ddp, but `-h NAME -j N` means N nodes with one process for each GPU."""
-    options = _others(locals(), "script_args")
-    return ddp(*script_args, **{**options, "j": _per_gpu(j, h) if h else j})
+    options = {**locals(), "j": _per_gpu(j, h) if h else j}
+    return ddp(*options.pop("script_args"), **options)
 
 
 def spmd(
@@ -164,12 +159,8 @@ def spmd(
     debug: bool = False,
 ) -> AppDef:
     """As dist.ddp on a named resource, where `-j N` means N nodes with one process for each GPU."""
-    options = _others(locals(), "args")
-    return ddp(*args, **{**options, "j": _per_gpu(j, h)})
-
-
-def _others(arguments: dict[str, Any], rest: str) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name != rest}
+    options = {**locals(), "j": _per_gpu(j, h)}
+    return ddp(*options.pop("args"), **options)
 
 
 def _topology(j: str) -> tuple[int | None, int, int]:

@@ -127,7 +127,7 @@ def _execute(name: str, path: Path, text: bytes) -> ModuleType:
 
 @contextlib.contextmanager
 def _searching(*folders: Path) -> Iterator[None]:
-    """Puts folders first on the path, and afterwards last, where they shadow nothing of ours."""
+    """Put folders first on `sys.path`. Afterwards they stay, but last, so they shadow nothing."""
     added = list(dict.fromkeys(map(str, folders)))
     sys.path[:0] = added
     importlib.invalidate_caches()

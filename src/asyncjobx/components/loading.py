@@ -72,8 +72,7 @@ def _values(
 def _given(component: Component, args: Arguments) -> dict[str, Any]:
     if isinstance(args, Mapping):
         return read_mapping(component, args)
-    words = isinstance(args, list | tuple) and all(isinstance(word, str) for word in args)
-    if not words:
+    if not (isinstance(args, list | tuple) and all(isinstance(word, str) for word in args)):
         raise ComponentError(f"expected a list of strings or a mapping, not {args!r:.80}")
     return read_flags(component, args)
 

@@ -16,7 +16,7 @@ from asyncjobx.model.serial import app_from_dict
 
 
 def _text(node: Node) -> Any:
-    """Here even `~` and `null` are what the program is to see."""
+    """A scalar as it was typed: even `~` and `null` reach the job as text."""
     return node.value if node.text is None else node.text
 
 
@@ -38,7 +38,7 @@ def _switch(node: Node) -> Any:
     return node.value
 
 
-# How to read the scalars at each place; `*` is any key or index. Elsewhere YAML's own types hold.
+# Shapes for `Node.plain`. Where there is none, scalars keep YAML's own types.
 _MOUNT = {"": _text, "read_only": _switch, "*": _name}
 _ROLE = {
     **dict.fromkeys(("name", "image", "entrypoint", "retry_policy"), _name),
@@ -60,20 +60,9 @@ def load_app(path: str | os.PathLike[str]) -> AppDef:
     if root.value is None:
         raise fault(source, 1, "is empty; an app has a name and roles")
     try:
-        return app_from_dict(_read(root, _APP))
+        return app_from_dict(root.plain(_APP))
     except InvalidAppError as error:
         raise fault(source, _line_of(error.field, root), error) from None
-
-
-def _read(node: Node, shape: Any) -> Any:
-    """`shape` is a function for a scalar, or a dict of shapes, where `""` is for a scalar."""
-    shapes = shape if isinstance(shape, dict) else {"": shape}
-    if isinstance(node.value, dict):
-        items = node.value.items()
-        return {key: _read(item, shapes.get(key or "*", shapes.get("*"))) for key, item in items}
-    if isinstance(node.value, list | tuple):
-        return type(node.value)(_read(item, shapes.get("*")) for item in node.value)
-    return read(node) if (read := shapes.get("")) else node.value
 
 
 def _line_of(field: str, node: Node) -> int | None:

@@ -15,12 +15,18 @@ class Node(NamedTuple):
     text: str | None = None
     """A scalar as it was typed."""
 
-    def plain(self) -> Any:
+    def plain(self, shape: Any = None) -> Any:
+        """The data. `shape` is a function that reads a scalar's node, or a dict of shapes by key.
+
+        In such a dict `*` is for any other key or index, and `""` for a scalar in that place.
+        """
+        shapes = shape if isinstance(shape, dict) else {"": shape}
         if isinstance(self.value, dict):
-            return {key: node.plain() for key, node in self.value.items()}
+            items = self.value.items()
+            return {key: node.plain(shapes.get(key or "*", shapes.get("*"))) for key, node in items}
         if isinstance(self.value, list | tuple):
-            return type(self.value)(node.plain() for node in self.value)
-        return self.value
+            return type(self.value)(node.plain(shapes.get("*")) for node in self.value)
+        return read(self) if (read := shapes.get("")) else self.value
 
 
 def add_pair(mapping: dict[str, Node], key: Node, value: Node, source: str) -> None:

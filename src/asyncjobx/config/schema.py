@@ -79,7 +79,7 @@ class _Reader:
                 raise self._fault(at, 'expected a list, such as ["acme-jobs", "schedulers:lsf"]')
 
     def _pins(self, at: Key, pins: object, parts: Key) -> _Values:
-        """An unquoted `gpu.big` is two keys to TOML, and one name to its author."""
+        """TOML reads an unquoted `gpu.big` as two keys, so join them into one name again."""
         for part, value in self.table((*at, *parts), pins).items():
             name = (*parts, part)
             if isinstance(value, Mapping):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from asyncjobx.config.layer import Key, Layer, Setting
+from asyncjobx.config.layer import Key, Setting
 from asyncjobx.config.policy import PluginPolicy
 from asyncjobx.config.sources import ConfigSource, Sources
 
@@ -18,19 +18,10 @@ DEFAULT_SCHEDULER = "local"
 class Config:
     """`layers` and `files` are lowest precedence first; `notes` tell of what was passed over."""
 
-    def __init__(
-        self,
-        layers: Sequence[Layer] = (),
-        *,
-        profile: str | None = None,
-        files: Sequence[str] = (),
-        notes: Sequence[str] = (),
-    ) -> None:
-        self.layers = layers
-        self.profile = profile
-        self.files = files
-        self.notes = notes
-        self._values = {key: s.value for layer in layers for key, s in layer.items()}
+    def __init__(self, found: Sources) -> None:
+        self.layers, self.profile = found.layers, found.profile
+        self.files, self.notes = found.files, found.notes
+        self._values = {key: s.value for layer in self.layers for key, s in layer.items()}
         self.scheduler: str = self._values.get(("scheduler",), DEFAULT_SCHEDULER)
         self.list_scheduler: str | None = self._values.get(("list", "scheduler"))
         self._tables: dict[Key, dict[str, Any]] = {}
@@ -53,8 +44,7 @@ class Config:
         profile: str | None = None,
     ) -> Config:
         """Read `source`, or else the usual files. Blocks, and raises `ConfigError`."""
-        found = Sources(source, home, profile)
-        return cls(found.layers, profile=found.profile, files=found.files, notes=found.notes)
+        return cls(Sources(source, home, profile))
 
     def scheduler_options(self, names: Sequence[str]) -> list[tuple[str, Setting]]:
         """The keys set for a scheduler that goes by these names, lowest precedence first."""
@@ -98,7 +88,7 @@ class Config:
 
 
 def _arguments(component: str, section: str, table: Any) -> Mapping[str, Any]:
-    """An unquoted `[components.dist.ddp]` is a table in a table to TOML."""
+    """TOML reads an unquoted `[components.dist.ddp]` as nested tables, so look inside them."""
     if component != section:
         if not component.startswith(f"{section}."):
             return {}

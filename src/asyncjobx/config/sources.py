@@ -32,10 +32,11 @@ class Sources:
         elif isinstance(source, Mapping):
             self._add_data(source, "the config argument", {})
         elif isinstance(source, str | os.PathLike):
-            self._add_file(os.fspath(source))
+            path = os.fspath(source)
+            (self._add_torchx if path.endswith(".torchxconfig") else self._add_toml)(path)
         else:
             raise ConfigError(f"config must be a path or a mapping, not {type(source).__name__}")
-        # A program with a configuration of its own is not upset by its user's shell.
+        # $ASYNCJOBX_PROFILE is ignored if a program's own configuration defines no profiles.
         if profile is None and (source is None or self._profiles):
             profile = os.environ.get("ASYNCJOBX_PROFILE")
         self.profile = profile or None
@@ -50,10 +51,6 @@ class Sources:
             self._add_toml(path)
         if nearest := self._nearest_project_file():
             self._add_toml(nearest)
-
-    def _add_file(self, path: str) -> None:
-        add = self._add_torchx if path.endswith(".torchxconfig") else self._add_toml
-        add(path)
 
     def _add_torchx(self, path: str) -> None:
         from asyncjobx._torchx.config_file import read_torchxconfig

@@ -10,7 +10,7 @@ from asyncjobx.model.errors import ConfigError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
-# What copying from a web page or a chat leaves behind, and the eye does not see.
+# Copying from a web page or a chat leaves these behind, and they are easy to overlook.
 _PASTED = {
     "```": "a Markdown fence",
     "\u00a0": "a no-break space",

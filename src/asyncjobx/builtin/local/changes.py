@@ -1,7 +1,7 @@
 """Tells which apps to poll again.
 
 A supervisor touches an app's folder after each change, so one inotify watch hears of them all.
-Sweeps find the rest: a supervisor's death, and journals written where inotify is blind.
+Sweeps find the rest: a supervisor's death, and journals whose writes inotify does not see.
 """
 
 from __future__ import annotations

@@ -65,6 +65,7 @@ class Client:
             await self._connection.closed.wait()
 
     async def _connect(self) -> _Connection:
+        # Not the kit's `SharedConnection`: importing anyio would add 8 ms to every `run`.
         if self._connection and not self._connection.transport.is_closing():
             return self._connection
         if self._connecting is None or self._connecting.done():

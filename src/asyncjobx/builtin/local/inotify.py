@@ -16,16 +16,16 @@ Listener = Callable[[bytes | None], None]
 """Takes the name of the entry that changed; None if events were lost or the watch has ended."""
 
 
-def load_library() -> Any:
+def load_libc() -> Any:
     """The C library, if it has inotify. Blocks."""
     try:
         import ctypes
 
-        library = ctypes.CDLL(None)
-        library.inotify_add_watch.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_uint32]
+        libc = ctypes.CDLL(None)
+        libc.inotify_add_watch.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_uint32]
     except (ImportError, OSError, AttributeError):
         return None
-    return library
+    return libc
 
 
 class NextEvent(asyncio.Future[None]):
@@ -36,7 +36,7 @@ class NextEvent(asyncio.Future[None]):
     watch: int
 
     def wake(self, name: bytes | None = None) -> None:
-        if name is None:  # else the kernel has ended the watch
+        if name is None:  # after an event, the kernel has removed the watch itself
             self.inotify.unwatch(self.watch, self.wake)
         if not self.done():
             self.set_result(None)
@@ -47,16 +47,20 @@ class NextEvent(asyncio.Future[None]):
 
 
 class Inotify:
-    def __init__(self, library: Any) -> None:
-        self._library = library
+    def __init__(self, libc: Any) -> None:
+        self._libc = libc
         self._descriptor = -1
         self._listeners: dict[int, list[Listener]] = {}
 
     def watch(self, path: str, mask: int, listener: Listener) -> int | None:
         """None if the path is missing, or the system has no inotify or none to spare."""
-        if self._descriptor < 0 and not self._open():
-            return None
-        watch: int = self._library.inotify_add_watch(self._descriptor, os.fsencode(path), mask)
+        if self._descriptor < 0:
+            if self._libc:
+                self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            if self._descriptor < 0:
+                return None
+            asyncio.get_running_loop().add_reader(self._descriptor, self._dispatch)
+        watch: int = self._libc.inotify_add_watch(self._descriptor, os.fsencode(path), mask)
         if watch < 0:
             return None
         self._listeners.setdefault(watch, []).append(listener)
@@ -76,22 +80,14 @@ class Inotify:
             listeners.remove(listener)
             if not listeners:
                 del self._listeners[watch]
-                self._library.inotify_rm_watch(self._descriptor, watch)
+                self._libc.inotify_rm_watch(self._descriptor, watch)
 
     async def close(self) -> None:
-        descriptor, self._descriptor, self._library = self._descriptor, -1, None
+        descriptor, self._descriptor, self._libc = self._descriptor, -1, None
         self._listeners.clear()
         if descriptor >= 0:
             asyncio.get_running_loop().remove_reader(descriptor)
             await asyncio.to_thread(os.close, descriptor)  # the kernel takes milliseconds
-
-    def _open(self) -> bool:
-        if self._library:
-            self._descriptor = self._library.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._descriptor < 0:
-            return False
-        asyncio.get_running_loop().add_reader(self._descriptor, self._dispatch)
-        return True
 
     def _dispatch(self) -> None:
         try:

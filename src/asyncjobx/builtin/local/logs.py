@@ -27,12 +27,11 @@ _CHUNK = 64 * 1024
 # Up to this many reads stay open while they wait, which delivers a line a third sooner. The rest
 # end with `LogIdle`, which takes less memory.
 _OPEN_WAITS = 16
-_STREAMS = {"stdout": Stream.STDOUT, "stderr": Stream.STDERR}
 
 
 class _File(NamedTuple):
     path: str
-    written_here: bool  # else inotify is blind to it
+    written_here: bool  # inotify does not see writes from other hosts
     app_folder: str
     token: str
 
@@ -41,8 +40,8 @@ def sources_of(state: State, folder: str, *, written_here: bool) -> list[LogSour
     logs, sources = state.claim.get("logs") or folder, []
     for replica in state.replicas:
         for attempt in range(replica.attempt + 1):
-            for suffix, stream in _STREAMS.items():
-                name = f"{replica.file_stem(attempt)}.{suffix}"
+            for stream in (Stream.STDOUT, Stream.STDERR):
+                name = f"{replica.file_stem(attempt)}.{stream}"
                 file = _File(f"{logs}/{name}", written_here, folder, state.token)
                 sources.append(
                     LogSource(name, replica.role_name, replica.number, attempt, stream, file)
@@ -64,7 +63,7 @@ class LogReader:
         while True:
             try:
                 data, start, size = await self._disk.read(file.path, _read, offset, last_bytes)
-                # A run never gets its id back, so if it still has it, these bytes were its own.
+                # Check the run after the read: if it still has the id, the bytes were its own.
                 token = await self._disk.read(file.app_folder, journal.read_token)
             except OSError as error:
                 raise HomeError(f"cannot read a log: {error}") from error

@@ -62,7 +62,7 @@ def _copy_file(source: str, path: str) -> None:
 
 
 def _signature(path: str) -> list[int]:
-    """It includes the change time, as `cp -p` and `tar` set the other one."""
+    """It includes the ctime, because `cp -p` and `tar` can restore the mtime."""
     info = os.lstat(path)
     return [info.st_size, info.st_mtime_ns, info.st_ctime_ns]
 

@@ -42,24 +42,16 @@ class LocalOptions:
     )
 
 
-@dataclass(frozen=True)
 class Machine:
-    cpus: int
-    memory_mb: int
-    has_gpu: bool
-    max_exec_bytes: int
-    """For all of a program's arguments and variables together."""
-    max_string_bytes: int
-
-    @classmethod
-    def inspect(cls) -> Machine:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    def __init__(self) -> None:
+        page = os.sysconf("SC_PAGE_SIZE")
+        self.cpus = os.cpu_count() or 1
+        self.memory_mb = page * os.sysconf("SC_PHYS_PAGES") >> 20
         drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
-        has_gpu = any(map(os.path.exists, drivers)) or bool(shutil.which("nvidia-smi"))
-        has_gpu = has_gpu or sys.platform == "darwin"
-        total = os.sysconf("SC_ARG_MAX")
-        string = 32 * os.sysconf("SC_PAGE_SIZE") if sys.platform == "linux" else total
-        return cls(os.cpu_count() or 1, memory >> 20, has_gpu, total, string)
+        has_driver = any(map(os.path.exists, drivers)) or bool(shutil.which("nvidia-smi"))
+        self.has_gpu = has_driver or sys.platform == "darwin"
+        self.max_exec_bytes = os.sysconf("SC_ARG_MAX")  # all arguments and variables together
+        self.max_string_bytes = 32 * page if sys.platform == "linux" else self.max_exec_bytes
 
 
 def snapshots_of(submission: Submission[LocalOptions]) -> list[str]:

@@ -18,8 +18,8 @@ from asyncjobx.builtin.local.gpus import Gpus
 from asyncjobx.builtin.local.logs import LogReader, sources_of
 from asyncjobx.builtin.local.outputs import RunOutputs, SharedSnapshot, copy_snapshots
 from asyncjobx.builtin.local.records import journal, layout, owners
+from asyncjobx.builtin.local.records.state import Record, State
 from asyncjobx.builtin.local.request import LocalOptions, Machine, render, snapshots_of
-from asyncjobx.builtin.local.store import Entry
 from asyncjobx.builtin.local.sweep import Sweep
 from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import (
@@ -46,6 +46,7 @@ from asyncjobx.plugins.contracts.scheduler import (
     new_uid,
 )
 
+_Replies = dict[str, AppStatus | AsyncJobXError]
 _APPS_PER_TRIP = 200
 _LONG_CALLS = 2  # copies, or deletes, at a time: the loop's threads are shared with other work
 _CLEAN_UP_INTERVAL = 3600
@@ -69,7 +70,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
         uids=True,
         outputs="own",
         secrets=True,
-        poll_interval=30.0,  # only a safety net: `changes` tells of everything
+        poll_interval=30.0,  # only a fallback, as `changes` reports every change
         max_poll_interval=60.0,
         max_concurrent_submits=128,
     )
@@ -80,12 +81,12 @@ class LocalScheduler(Scheduler[LocalOptions]):
             raise UnsupportedError("local keeps its apps in the home, so it needs one")
         self._directory = directory = str(context.directory)
         self._here = owners.this_host()
-        self._machine = Machine.inspect()
+        self._machine = Machine()
         self._gpus = Gpus()
         self._disk = disk = Disk(directory)
         self._client = Client(directory, disk)
         polling = os.environ.get("ASYNCJOBX_LOCAL_POLL") == "1"
-        self._events = events = inotify.Inotify(None if polling else inotify.load_library())
+        self._events = events = inotify.Inotify(None if polling else inotify.load_libc())
         self._files = Sweep(disk, pause=0.05, share=0.02)
         self._supervisors = Sweep(disk, pause=1.0, share=0.003)
         self._changes = Changes(directory, self._here, events, self._files, self._supervisors)
@@ -100,10 +101,10 @@ class LocalScheduler(Scheduler[LocalOptions]):
     async def submit(self, submission: Submission[LocalOptions], request: Any) -> str:
         if not (snapshots := snapshots_of(submission)):
             return await self._send(submission, request)
-        if (entry := await self._entry(submission.app_id)) and entry.state:  # nothing to copy
-            if entry.state.app["fingerprint"] != submission.fingerprint:
+        if earlier := await self._state(submission.app_id):  # so there is nothing to copy
+            if earlier.app["fingerprint"] != submission.fingerprint:
                 raise AppExistsError(submission.handle)
-            return entry.state.token
+            return earlier.token
         name = journal.DRAFT + new_uid()
         draft = layout.workspace_folder(self._directory, name)
         try:
@@ -163,30 +164,19 @@ class LocalScheduler(Scheduler[LocalOptions]):
                 )
         return answer.get("uid", submission.uid)
 
-    async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
+    async def poll(self, app_ids: Sequence[str]) -> _Replies:
         self._changes.before_poll()
-        replies: dict[str, AppStatus | AsyncJobXError] = {}
-        gone: dict[str, bool] = {}
-        abandoned = []
-        for start in range(0, len(app_ids), _APPS_PER_TRIP):
-            for app_id, entry in (
-                await self._read(app_ids[start : start + _APPS_PER_TRIP])
-            ).items():
-                replies[app_id] = self._reply(app_id, entry)
-                if isinstance(entry, Entry) and entry.state and not entry.state.end:
-                    owner = entry.state.owner
-                    if owner["id"] not in gone:
-                        gone[owner["id"]] = await self._is_gone(owner)
-                    if gone[owner["id"]]:
-                        abandoned.append(app_id)
+        replies, unfinished = await self._read(app_ids)
+        gone = {
+            key: await self._disk.read(f"{self._directory}/", owners.is_gone, owner, self._here)
+            for key, owner in {owner["id"]: owner for owner in unfinished.values()}.items()
+        }
+        abandoned = [app_id for app_id, owner in unfinished.items() if gone[owner["id"]]]
         return replies | await self._rescue(abandoned) if abandoned else replies
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
-        entry = await self._entry(app_id)
-        if entry and entry.state and not entry.state.end and uid in (None, entry.state.token):
-            await self._disk.in_thread(
-                store.request_cancel, self._directory, entry.state, self._here
-            )
+        if (state := await self._state(app_id, uid)) and not state.end:
+            await self._disk.in_thread(store.request_cancel, self._directory, state, self._here)
 
     async def list(self) -> Mapping[str, AppStatus]:
         replies = await self.poll(await self._disk.in_thread(store.app_ids, self._directory))
@@ -215,18 +205,17 @@ class LocalScheduler(Scheduler[LocalOptions]):
         return RunOutputs(self._directory, app_id, uid)
 
     async def describe(self, app_id: str) -> AppDef | None:
-        entry = await self._entry(app_id)
-        return app_from_dict(entry.state.app.get("definition")) if entry and entry.state else None
+        state = await self._state(app_id)
+        return app_from_dict(state.app.get("definition")) if state else None
 
     def changes(self) -> AsyncGenerator[Collection[str], None]:
         return self._changes.stream()
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
-        entry = await self._entry(app_id)
-        if not (entry and entry.state and status.uid in (None, entry.state.token)):
+        if not (state := await self._state(app_id, status.uid)):
             return []
-        here = owners.is_here(entry.state.owner, self._here)
-        return sources_of(entry.state, f"{self._directory}/{app_id}", written_here=here)
+        here = owners.is_here(state.owner, self._here)
+        return sources_of(state, f"{self._directory}/{app_id}", written_here=here)
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)
@@ -235,54 +224,57 @@ class LocalScheduler(Scheduler[LocalOptions]):
         for part in (self._client, self._files, self._supervisors, self._events, self._disk):
             await part.close()
 
-    async def _entry(self, app_id: str) -> Entry | None:
+    async def _entry(self, app_id: str) -> store.Entry | None:
         folder = f"{self._directory}/{app_id}"
         try:
             return await self._disk.read(folder, store.read_entry, self._disk.is_quick(folder))
         except store.LongJournalError:
             return await self._disk.in_thread(store.read_entry, folder)
 
-    async def _read(self, app_ids: Sequence[str]) -> dict[str, Entry | HomeError]:
-        async def read(app_id: str) -> Entry | HomeError | None:
+    async def _state(self, app_id: str, uid: str | None = None) -> State | None:
+        """None if the app is unknown or damaged, or if another run than `uid` has the id."""
+        entry = await self._entry(app_id)
+        return entry.state if entry and uid in (None, entry.status.uid) else None
+
+    async def _read(self, app_ids: Sequence[str]) -> tuple[_Replies, dict[str, Record]]:
+        """The apps' statuses, and the owner of each that has not ended."""
+        replies: _Replies = {}
+        unfinished = {}
+
+        async def read(app_id: str) -> None:
             try:
-                return await self._entry(app_id)
+                if not (entry := await self._entry(app_id)):
+                    return
             except HomeError as error:
-                return error
+                replies[app_id] = error
+                return
+            replies[app_id], state, progress = entry
+            if state and state.end:
+                self._changes.ended(app_id, state.owner)
+            elif state:
+                self._changes.running(app_id, state.owner, progress)
+                unfinished[app_id] = state.owner
 
         if self._disk.is_quick(f"{self._directory}/"):
-            entries = [await read(app_id) for app_id in app_ids]
+            for app_id in app_ids:
+                await read(app_id)
         else:  # together, so that they share trips to the thread
-            entries = await asyncio.gather(*map(read, app_ids))
-        return {app_id: entry for app_id, entry in zip(app_ids, entries, strict=True) if entry}
+            for start in range(0, len(app_ids), _APPS_PER_TRIP):
+                await asyncio.gather(*map(read, app_ids[start : start + _APPS_PER_TRIP]))
+        return replies, unfinished
 
-    def _reply(self, app_id: str, entry: Entry | HomeError) -> AppStatus | HomeError:
-        if isinstance(entry, HomeError):
-            return entry
-        if entry.state and entry.state.end:
-            self._changes.ended(app_id, entry.state.owner)
-        elif entry.state:
-            self._changes.running(app_id, entry.state.owner, entry.progress)
-        return entry.status
-
-    async def _is_gone(self, owner: dict[str, Any]) -> bool:
-        return await self._disk.read(f"{self._directory}/", owners.is_gone, owner, self._here)
-
-    async def _rescue(self, app_ids: Sequence[str]) -> dict[str, AppStatus | AsyncJobXError]:
+    async def _rescue(self, app_ids: Sequence[str]) -> _Replies:
         """Have our supervisor adopt apps that lost theirs, and read what it found."""
-        # A supervisor leaves after its last app's end, which may have come since we looked.
-        replies = await self._replies(app_ids)
-        lost = [i for i, r in replies.items() if isinstance(r, AppStatus) and not r.is_terminal()]
+        # A supervisor exits after its last app's end, which may have come since the first read.
+        replies, lost = await self._read(app_ids)
         if not lost:
             return replies
         try:
-            answer = await self._client.adopt(lost)
+            answer = await self._client.adopt([*lost])
         except AsyncJobXError as error:
             answer = {"detail": str(error)}
         if answer == {}:
-            return replies | await self._replies(lost)
+            return replies | (await self._read([*lost]))[0]
         why = answer["detail"] if answer else "it ended too"
         problem = BackendUnavailableError(f"the supervisor is gone, and a new one failed: {why}")
         return replies | dict.fromkeys(lost, problem)
-
-    async def _replies(self, app_ids: Sequence[str]) -> dict[str, AppStatus | AsyncJobXError]:
-        return {i: self._reply(i, entry) for i, entry in (await self._read(app_ids)).items()}

@@ -11,6 +11,7 @@ import textwrap
 import typing
 from collections.abc import Iterator
 
+from asyncjobx.cli import values
 from asyncjobx.cli.output import say, show, warn
 from asyncjobx.config.display import toml_key, toml_value
 from asyncjobx.config.settings import Config
@@ -19,7 +20,7 @@ from asyncjobx.home.layout import default_home
 from asyncjobx.model.errors import AsyncJobXError, ConfigError
 from asyncjobx.model.options import Option
 from asyncjobx.plugins.contracts.scheduler import Scheduler
-from asyncjobx.plugins.loading.registry import Registry
+from asyncjobx.plugins.loading.registry import Entry, Registry
 from asyncjobx.runner.options import option_sets
 
 _HEAD = """\
@@ -57,12 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = Config.load(home=default_home(), profile=args.profile)
     registry = Registry(config.plugins)
-    chosen = [name.strip() for name in (args.schedulers or "").split(",") if name.strip()]
+    chosen = values.names(args.schedulers or "")
     sections = {}
     for name in chosen or registry.names("schedulers"):
         try:
-            own_name = registry.find("schedulers", name).provider.name
-            sections[own_name] = "\n".join(_section(registry, name, args.all)) + "\n"
+            entry = registry.find("schedulers", name)
+            sections[entry.provider.name] = "\n".join(_section(registry, entry, args.all)) + "\n"
         except AsyncJobXError as error:
             if chosen:
                 raise
@@ -92,8 +93,7 @@ def _create(text: str) -> None:
         raise ConfigError(f"cannot write {PROJECT_FILE}: {error.strerror}") from None
 
 
-def _section(registry: Registry, name: str, everything: bool) -> Iterator[str]:
-    entry = registry.find("schedulers", name)
+def _section(registry: Registry, entry: Entry, everything: bool) -> Iterator[str]:
     yield f"[{toml_key('schedulers', entry.provider.name)}]"
     for options in option_sets(registry, entry.load_class(Scheduler)):
         for spec in options.options:

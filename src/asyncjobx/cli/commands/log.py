@@ -16,11 +16,9 @@ from asyncjobx.cli.output import add_json_flag, exit_code, stdout
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.views import text_view
-from asyncjobx.cli.views.base import View
 from asyncjobx.cli.views.piped import JsonView, RawView
 from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.runner.streams.base import failure_of
-from asyncjobx.runner.streams.log_stream import LogStream
 
 _PATH = re.compile(r"((?:[^/]*://[^/]*/)?[^/]+)(?:/([^/]+)(?:/([0-9]{1,9}(?:,[0-9]{1,9})*))?)?/?")
 
@@ -57,7 +55,8 @@ async def run(args: argparse.Namespace) -> int:
                     **filters,
                 )
                 streams.append(stream)
-        view = _view(args, ids=len(handles) > 1)
+        make_view = JsonView if args.json else RawView if args.raw else text_view
+        view = make_view(stdout(), ids=len(handles) > 1)
         errors: list[AsyncJobXError] = []
         with on_interrupt("Stopped reading. The jobs keep running."), while_read(), view:
             async with contextlib.AsyncExitStack() as stack:
@@ -67,7 +66,8 @@ async def run(args: argparse.Namespace) -> int:
                         if args.follow:
                             following.append(await stack.enter_async_context(stream))
                         else:
-                            await _print(stream, view)
+                            async with stream:
+                                await view.show(stream)
                     except AsyncJobXError as error:
                         errors.append(error)
                 await asyncio.gather(*map(view.show, following))
@@ -75,17 +75,6 @@ async def run(args: argparse.Namespace) -> int:
             selection.fail(problem)
         unread = map(exit_code, filter(None, map(failure_of, streams)))
         return max(selection.exit_code, view.exit_code, *unread)
-
-
-async def _print(stream: LogStream, view: View) -> None:
-    async with stream:
-        await view.show(stream)
-
-
-def _view(args: argparse.Namespace, *, ids: bool) -> View:
-    if args.json or args.raw:
-        return (JsonView if args.json else RawView)(stdout(), ids=ids)
-    return text_view(stdout(), ids=ids)
 
 
 def _split(word: str) -> tuple[str, str | None, list[int] | None]:

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="runs",
         action="append",
         metavar="RUN",
-        help="only runs that drew on this one",
+        help="only runs that have this one as a source",
     )
     topic("metadata", _metadata, "a run's metadata")
     topic("artifacts", _artifacts, "a run's artifacts")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import time
-from typing import Any, Self
+from typing import Any
 
 from asyncjobx.cli.output import one_line
 from asyncjobx.cli.selection import app_id
@@ -18,7 +19,7 @@ _LAST_NOTICES = {"unknown": 2, "error": 3}  # they end an app's events, with the
 _REPEAT_AFTER = 60
 
 
-class View(abc.ABC):
+class View(contextlib.AbstractContextManager["View"]):
     """Use it with `with`, inside the event loop."""
 
     def __init__(self) -> None:
@@ -26,10 +27,7 @@ class View(abc.ABC):
         self._states: dict[str, tuple[object, ...]] = {}
         self._outages: dict[str, float] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:  # noqa: B027
+    def __exit__(self, *exc_info: object) -> None:
         pass
 
     async def show(self, stream: LineStream[Any]) -> None:
@@ -43,7 +41,7 @@ class View(abc.ABC):
             else:
                 self.lines(item)
 
-    def expect(self, status: AppStatus) -> None:  # noqa: B027
+    def expect(self, status: AppStatus) -> None:
         """Show an app early: the stream reports an ended app only after all its lines."""
 
     @abc.abstractmethod

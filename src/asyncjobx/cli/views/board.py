@@ -53,9 +53,6 @@ class Board:
         self._counts: Counter[str] = Counter()
         self._schedulers: set[str] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._group_of)
-
     def update(self, status: AppStatus, colour: str) -> None:
         handle, group = status.handle, group_of(status)
         old = self._row(handle)

@@ -21,7 +21,6 @@ CANCELS = ".cancel"
 DRAFT = ".new-"
 UNWRITTEN = "unwritten"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
-_BLOCK = 32 * 1024
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().decode
 
@@ -52,14 +51,7 @@ def read_file(path: str, reader: Callable[[int], T], dir_fd: int | None = None) 
 
 def read(folder: str) -> bytes | None:
     """The journal's bytes, or None if there is no such app."""
-    return read_file(f"{folder}/{JOURNAL}", _read_all)
-
-
-def _read_all(descriptor: int) -> bytes:
-    blocks = [os.read(descriptor, _BLOCK)]
-    while len(blocks[-1]) == _BLOCK:
-        blocks.append(os.read(descriptor, _BLOCK))
-    return b"".join(blocks)
+    return read_file(f"{folder}/{JOURNAL}", lambda file: os.read(file, os.fstat(file).st_size))
 
 
 def read_token(folder: str, dir_fd: int | None = None) -> str | None:

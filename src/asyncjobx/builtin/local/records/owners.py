@@ -60,11 +60,8 @@ def is_gone(directory: str, owner: Record, here: Record) -> bool:
     if not is_here(owner, here):
         return False
     try:
-        descriptor = os.open(lock_path(directory, owner["id"]), os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        finally:
-            os.close(descriptor)
+        with open(lock_path(directory, owner["id"]), "rb", buffering=0) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         unlocked = True
     except BlockingIOError:
         return False

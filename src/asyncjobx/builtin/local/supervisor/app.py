@@ -111,7 +111,7 @@ class App:
 
 
 def _verdict(end: End) -> Record:
-    is_lost = end.failed is not None and end.cause  # of the steps that we ask for, only it has both
+    is_lost = end.failed is not None and end.cause  # here only `Gang.lost` sets both
     return {"state": end.state, "replica": end.failed, "cause": _LOST if is_lost else end.cause}
 
 

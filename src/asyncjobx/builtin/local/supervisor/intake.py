@@ -58,7 +58,7 @@ class Intake:
             answer = {"problem": "disk", "detail": str(error)}
         if answer is None:
             return {}
-        # Whatever stood in the way, a repeat of an earlier submit succeeds.
+        # A repeat of an earlier submit succeeds, whatever made this claim fail.
         try:
             earlier = journal.load(folder)
         except journal.DamagedError:

@@ -51,32 +51,27 @@ def adopt(directory: str, owner: Record, app_id: str) -> App | None:
     """Become the owner of an unfinished app, if its supervisor and standby are both gone."""
     folder = f"{directory}/{app_id}"
     try:
-        descriptor = os.open(f"{folder}/{journal.JOURNAL}", os.O_RDWR)
-    except FileNotFoundError:
+        with open(f"{folder}/{journal.JOURNAL}", "r+b") as lock:
+            owners.hold_lock(lock.fileno())  # so that only one supervisor adopts it
+            state = journal.load(folder)
+            if not state or state.end or not owners.is_gone(directory, state.owner, owner):
+                return None
+            former = state.owner
+            app, visible = App(folder, state, None), owners.shares_pids(former, owner)
+            if not visible:
+                app.gang.time_limit = None  # it was counted on another boot's clock
+            _search_for_launched(app)
+            _restore_runs(app, set(), visible=visible)
+            if state.after:
+                app.stop("FAILED", spawning.NEVER_STARTED)
+            app.record({"event": "owner", "owner": owner})
+            app.end_if_over()
+            if not app.writer.flush():
+                raise OSError(f"cannot write to {folder}/{journal.JOURNAL}")
+    except (FileNotFoundError, journal.DamagedError):
         return None
-    try:
-        owners.hold_lock(descriptor)  # so that only one supervisor adopts it
-        state = journal.load(folder)
-        if not state or state.end or not owners.is_gone(directory, state.owner, owner):
-            return None
-        former = state.owner
-        app, visible = App(folder, state, None), owners.shares_pids(former, owner)
-        if not visible:
-            app.gang.time_limit = None  # it was counted on another boot's clock
-        _search_for_launched(app)
-        _restore_runs(app, set(), visible=visible)
-        if state.after:
-            app.stop("FAILED", spawning.NEVER_STARTED)
-        app.record({"event": "owner", "owner": owner})
-        app.end_if_over()
-        if not app.writer.flush():
-            raise OSError(f"cannot write to {folder}/{journal.JOURNAL}")
-        journal.remove(owners.lock_path(directory, former["id"]))
-        return app
-    except journal.DamagedError:
-        return None
-    finally:
-        os.close(descriptor)
+    journal.remove(owners.lock_path(directory, former["id"]))
+    return app
 
 
 def _restore_environment(app: App, environments: Environments) -> None:

@@ -49,7 +49,7 @@ def spawn_next(app: App, relays: Relays) -> Run | None:
         return None
     run = Run(app, index)
     try:
-        _make_output_folder(app.state.claim["outputs"])
+        os.makedirs(app.state.claim["outputs"], exist_ok=True)
         fields = relays.spawn(run, lambda file_actions: _spawn(run, program, file_actions))
     except (OSError, *journal.MALFORMED) as error:
         _cannot_start(app, index, error)
@@ -115,13 +115,6 @@ def _spawn(run: Run, program: str, file_actions: Actions) -> int:
         )
     finally:
         os.chdir("/")
-
-
-def _make_output_folder(folder: str) -> None:
-    try:
-        os.mkdir(folder)  # one system call, where `makedirs` makes two
-    except (FileExistsError, FileNotFoundError):
-        os.makedirs(folder, exist_ok=True)
 
 
 def _cannot_start(app: App, index: int, error: Exception) -> None:

@@ -112,7 +112,7 @@ class Stopper:
             run: [pid for pid, seen in stop.members.items() if _is_same(table.get(pid), seen)]
             for run, stop in self._stops.items()
         }
-        # A pid is not given out again while a session has it, so only a new leader can mislead.
+        # A pid is not reused while its session has members, so only its leader needs checking.
         sessions = {
             run.pid: run
             for run in roots
@@ -142,7 +142,7 @@ class Stopper:
             return
         if stop.warned and now >= stop.kill_at:
             number, pids = signal.SIGKILL, set(stop.members)
-        elif not stop.warned or run.exited:  # what a replica starts to clean up may run meanwhile
+        elif not stop.warned or run.exited:  # spare a live replica's new clean-up processes
             number, pids = signal.SIGTERM, stop.members.keys() - stop.warned
         else:
             return
