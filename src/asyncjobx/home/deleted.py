@@ -11,13 +11,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncjobx.home.layout import Home, Place, home_errors
+from asyncjobx.home.layout import Home, Place, home_errors, write_atomically
 from asyncjobx.model.status import AppStatus, status_from_json
 
 KEPT_OUTPUTS = "deleted/outputs"
@@ -86,16 +85,10 @@ class DeletedRuns:
     def _write(self, path: Path, data: dict[str, Any]) -> None:
         if not self._home.exists:
             self._home.create()
-        draft = path.with_name(f".{os.urandom(8).hex()}")
         with home_errors("record the deleted run"):
             (self._home.path / "deleted").mkdir(0o700, exist_ok=True)
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(json.dumps(data, default=str))
-                draft.rename(path)
-            except OSError:
-                draft.unlink(missing_ok=True)
-                raise
+            write_atomically(path, json.dumps(data, default=str))
 
 
 def _today() -> int:

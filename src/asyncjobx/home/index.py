@@ -21,7 +21,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncjobx.home.layout import home_errors
+from asyncjobx.home.layout import home_errors, list_names
 from asyncjobx.model.status import AppState, AppStatus, other_run, status_from_json
 
 _MARKER = ".index"
@@ -104,28 +104,23 @@ class Index:
                 self._append(app_id, self._journal(status.uid), entry)
 
     def journals(self, app_id: str) -> list[str]:
-        with home_errors("read the record"):
-            try:
-                names = os.listdir(f"{self._folder}/{app_id}")
-            except (FileNotFoundError, NotADirectoryError):
-                return []
-        return [name for name in names if name.endswith(_SUFFIX)]
+        return [name for name in list_names(f"{self._folder}/{app_id}") if name.endswith(_SUFFIX)]
 
     def remove(
         self, app_id: str, uid: str | None, earlier: Collection[str], *, is_latest: bool
     ) -> None:
         """Remove a run's journals. `earlier` are those that were there before it was deleted.
 
-        If it was the id's latest run, all of those are outdated. If not, some may be its heir's.
+        If it was the id's latest run, all of those go. If not, some may belong to a later run.
         """
-        doomed = [name for name in earlier if is_latest or name.count(".") == 1]
+        outdated = [name for name in earlier if is_latest or name.count(".") == 1]
         with home_errors("remove the record"):
             while True:  # a watcher may be adding the run's last status
-                self._unlink(app_id, doomed)
+                self._unlink(app_id, outdated)
                 if self._remove_if_empty(app_id):
                     return
-                doomed = [name for name in self.journals(app_id) if name.endswith(_ending(uid))]
-                if not doomed:
+                outdated = [name for name in self.journals(app_id) if name.endswith(_ending(uid))]
+                if not outdated:
                     return
 
     def read(self, app_id: str) -> Record | None:

@@ -70,9 +70,7 @@ class Home:
             # The user may have made the home with a wider mode, and apps hold env values.
             for private in ("apps", "workspaces", "trackers"):
                 (self.path / private).mkdir(0o700, exist_ok=True)
-            draft = self.path / f".FORMAT.{os.urandom(6).hex()}"
-            draft.write_text(f"{FORMAT}\n")
-            draft.rename(self.path / "FORMAT")
+            write_atomically(self.path / "FORMAT", f"{FORMAT}\n")
         self.exists = True
 
     def folder(self, place: Place, tree: str = "apps") -> Path:
@@ -84,25 +82,37 @@ class Home:
 
     def places(self, tree: str = "apps") -> list[Place]:
         places = []
-        for provider in _names(self.path / tree):
+        for provider in list_names(self.path / tree):
             scheduler, at, distribution = provider.partition("@")
             for location in _locations(self.path / tree / provider) if at else ():
                 places.append(Place(scheduler, distribution, unquote(location)))
         return sorted(places)
 
     def app_ids(self, place: Place, tree: str = "apps") -> list[str]:
-        return [name for name in _names(self.folder(place, tree)) if is_app_id(name)]
+        return [name for name in list_names(self.folder(place, tree)) if is_app_id(name)]
 
 
 def _locations(folder: Path) -> Iterator[str]:
-    for name in _names(folder):
+    for name in list_names(folder):
         if name.startswith("@") and name.endswith("+"):
             yield from (name[1:-1] + rest for rest in _locations(folder / name))
         elif name.startswith("@"):
             yield name[1:]
 
 
-def _names(folder: Path) -> list[str]:
+def write_atomically(path: Path, text: str) -> None:
+    """A reader finds the whole text or none of it. The draft's name starts with a dot."""
+    draft = path.with_name(f".{os.urandom(8).hex()}")
+    try:
+        draft.write_text(text)
+        draft.rename(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def list_names(folder: str | Path) -> list[str]:
+    """What is in a folder; nothing if there is no such folder."""
     with home_errors("read the home"):
         try:
             return os.listdir(folder)

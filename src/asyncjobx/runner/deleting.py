@@ -6,11 +6,13 @@ import asyncio
 import contextlib
 
 from asyncjobx.home.deleted import KeptOutputs
-from asyncjobx.model.errors import OutputError, UnknownAppError
+from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.statuses.sightings import as_deleted
+from asyncjobx.runner.submitting.workspace_cleanup import Cleanup
+from asyncjobx.runner.tasks import log
 
 _STOP_TIMEOUT = 180  # for a cancelled app to end before it is deleted anyway
 
@@ -42,7 +44,7 @@ async def delete(
 
     if outputs:  # first, so that it makes room on a full disk
         await run.remove()
-    if status.uid:  # before the run goes, so that no waiter finds it gone without a word
+    if status.uid:  # before the run goes, so that every waiter can learn its outcome
         await records.add_outcome(app_id, status)
     location = await backend.call_for_run(backend.scheduler.delete, app_id, status.uid)
     if outputs:
@@ -57,6 +59,25 @@ async def delete(
     await records.remove(app_id, status.uid, journals, is_latest=not sighting.deleted)
     backend.observer.forget(app_id, status.uid)
     return status, location
+
+
+async def free_workspaces(
+    cleanup: Cleanup, backend: Backend, app_id: str, deleted: AppStatus | None
+) -> None:
+    """Remove the workspaces that only the deleted run used."""
+
+    async def is_taken() -> bool:
+        if backend.records.has_index:
+            return bool(await backend.records.read([app_id]))
+        with contextlib.suppress(UnknownAppError):
+            return bool(await backend.status(app_id))
+        return False
+
+    handle = backend.prefix + app_id
+    try:
+        await cleanup.deleted(handle, deleted.uid if deleted else None, is_taken)
+    except AsyncJobXError as error:
+        log.warning("%s is deleted, but its workspace stays: %s", handle, error)
 
 
 async def _remove_kept_outputs(backend: Backend, app_id: str, uid: str | None) -> bool:

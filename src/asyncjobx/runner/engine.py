@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from asyncjobx.config.settings import Config, ConfigSource
 from asyncjobx.home.layout import Home, default_home
-from asyncjobx.model.errors import AsyncJobXError, UnknownAppError
 from asyncjobx.model.events import CallEvent, StatusChange
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.loading.registry import Registry
@@ -34,7 +33,7 @@ class Engine:
         home: HomeSource,
         plugins: Iterable[object],
         profile: str | None,
-        progress: Progress | None,
+        progress: Progress,
     ) -> None:
         path = default_home() if home is None or isinstance(home, bool) else home
         self.home = None if home is False else Home(path)
@@ -61,26 +60,6 @@ class Engine:
                     log.warning("the asyncjobx_event hook of %s failed: %r", distribution, error)
                 log.debug("in the asyncjobx_event hook of %s", distribution, exc_info=True)
                 self._faulty_listeners.add(distribution)
-
-    async def deleted(self, handle: str, uid: str | None) -> None:
-        """Remove the workspaces that only this deleted run used."""
-        if (cleanup := self.planner.workspaces.cleanup) is None:
-            return
-        backend, app_id = await self.router.route(handle)
-
-        async def is_taken() -> bool:
-            if backend.records.has_index:
-                return bool(await backend.records.read([app_id]))
-            try:
-                await backend.status(app_id)
-            except UnknownAppError:
-                return False
-            return True
-
-        try:
-            await cleanup.deleted(backend.prefix + app_id, uid, is_taken)
-        except AsyncJobXError as error:
-            log.warning("%s is deleted, but its workspace stays: %s", handle, error)
 
     async def close(self) -> None:
         self.closed = True

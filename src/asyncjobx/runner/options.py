@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,12 +65,14 @@ def resolve_options(
         return find_option(key, sets, owner)
 
     for key, setting in settings:
+        spec = None
         try:
-            _put(resolved.values, find(key), setting.value)
+            spec = find(key)
+            _put(resolved.values, spec, setting.value)
         except UnknownPluginError:
             continue  # it may be an option of a builder that is not installed here
         except InvalidOptionError as error:
-            if not setting.lenient or _is_known(find, key):
+            if spec or not setting.lenient:  # only an unknown key is ever let pass
                 raise ConfigError(f"{setting.origin}: {error}") from None
             resolved.warnings.append(f"{setting.origin}: {error}")
     given: dict[str, str] = {}
@@ -96,14 +98,6 @@ def _put(values: dict[str, Any], spec: Option, value: object) -> None:
         values.pop(spec.key, None)
     else:
         values[spec.key] = spec.convert(value)
-
-
-def _is_known(find: Callable[[str], Option], key: str) -> bool:
-    try:
-        find(key)
-    except InvalidOptionError:
-        return False
-    return True
 
 
 def _own_sets(cls: type[Scheduler[Any]]) -> list[OptionSet]:

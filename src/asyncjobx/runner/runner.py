@@ -11,12 +11,12 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Self
 
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef, Plan
@@ -34,20 +34,12 @@ from asyncjobx.runner.submitting.planner import WorkspaceLike
 from asyncjobx.runner.tasks import SharedCalls, wait_shielded
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # type checkers bring their own copy
+
     from asyncjobx.plugins.contracts.workspace import Progress
     from asyncjobx.runner.streams.result_stream import ResultStream
 
-K = TypeVar("K")
-
-
-class _MapArguments(TypedDict, total=False):
-    limit: int | None
-    id_prefix: str | None
-    rerun_failed: bool
-    workspace: WorkspaceLike
-    after: str | Iterable[str]
-    parent_run_id: str | None
-    wait: bool
+    K = TypeVar("K", default=int)  # the apps of an iterable are keyed by index
 
 
 class Runner:
@@ -73,8 +65,8 @@ class Runner:
         profile: str | None = None,
         progress: Progress | None = None,
     ) -> None:
+        self._progress = progress = progress or (lambda label, done, total: None)
         self._make_engine = functools.partial(Engine, config, home, [*plugins], profile, progress)
-        self._progress = progress or (lambda label, done, total: None)
         self._engine: Engine | None = None
         self._starting = SharedCalls()
         self._closing: asyncio.Task[None] | None = None
@@ -113,9 +105,9 @@ class Runner:
         CANCELLED if one does not. `workspace` goes to the first role, and to the roles that
         have its image and no workspace of their own.
         """
-        async with _Call(self, "submit", scheduler=scheduler) as call:
-            planner, target = call.engine.planner, await call.engine.router.target(scheduler, cfg)
-            plan = await planner.plan(app, target, app_id, workspace, after, parent_run_id)
+        async with (call := _Call(self, "submit", scheduler=scheduler)) as engine:
+            target = await engine.router.target(scheduler, cfg)
+            plan = await engine.planner.plan(app, target, app_id, workspace, after, parent_run_id)
             return await _schedule(call, plan)
 
     async def dryrun(
@@ -130,15 +122,15 @@ class Runner:
         parent_run_id: str | None = None,
     ) -> Plan:
         """What `submit` would send. Writes nothing and asks no backend."""
-        async with _Call(self, "dryrun", scheduler=scheduler) as call:
-            planner, target = call.engine.planner, await call.engine.router.target(scheduler, cfg)
-            plan = await planner.plan(app, target, app_id, workspace, after, parent_run_id)
+        async with (call := _Call(self, "dryrun", scheduler=scheduler)) as engine:
+            target = await engine.router.target(scheduler, cfg)
+            plan = await engine.planner.plan(app, target, app_id, workspace, after, parent_run_id)
             call.handle = plan.handle
             return plan
 
     async def schedule(self, plan: Plan) -> str:
         """Build and push the plan's workspaces, submit its request and return the handle."""
-        async with _Call(self, "schedule") as call:
+        async with (call := _Call(self, "schedule")):
             return await _schedule(call, plan)
 
     async def build_workspace(
@@ -150,44 +142,40 @@ class Runner:
         workspace: WorkspaceLike = None,
     ) -> AppDef:
         """A copy of `app` that is pinned to its workspaces as they are now."""
-        async with _Call(self, "build_workspace", scheduler=scheduler) as call:
-            target = await call.engine.router.target(scheduler, cfg, partial=True)
-            return await call.engine.planner.build_workspace(app, target, workspace)
+        async with _Call(self, "build_workspace", scheduler=scheduler) as engine:
+            target = await engine.router.target(scheduler, cfg, partial=True)
+            return await engine.planner.build_workspace(app, target, workspace)
 
     async def status(self, handle: str, *, uid: str | None = None) -> AppStatus:
         """The status now; in an outage the last one known, marked `stale`. A refusal raises."""
-        async with _Call(self, "status", handle) as call:
-            backend, app_id = await call.engine.router.route(handle)
+        async with _Call(self, "status", handle) as engine:
+            backend, app_id = await engine.router.route(handle)
             return addressed(await backend.status(app_id, uid), handle)
 
     async def wait(
         self, handle: str, timeout: float | None = None, *, uid: str | None = None
     ) -> AppStatus:
         """The final status. `WaitTimeoutError` leaves the app running."""
-        async with _Call(self, "wait", handle) as call:
-            backend, app_id = await call.engine.router.route(handle)
+        async with _Call(self, "wait", handle) as engine:
+            backend, app_id = await engine.router.route(handle)
             if timeout is None:
                 return addressed(await backend.wait(app_id, uid), handle)
             if not isinstance(timeout, int | float) or math.isnan(timeout):
                 raise UsageError(f"timeout: expected a number of seconds, not {timeout!r}")
-            latest: dict[str, AppStatus] = {}
-            # A timeout of 0 asks whether it has ended, which takes one answer.
-            if timeout <= 0:
-                latest[""] = await backend.status(app_id, uid)
-                if latest[""].is_terminal():
-                    return addressed(latest[""], handle)
+            seen: deque[AppStatus] = deque(maxlen=1)
+            if timeout <= 0:  # it asks whether the app has ended, which takes one answer
+                seen.append(await backend.status(app_id, uid))
+                if seen[0].is_terminal():
+                    return addressed(seen[0], handle)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    seen = functools.partial(latest.__setitem__, "")
-                    return addressed(await backend.wait(app_id, uid, seen), handle)
-            raise WaitTimeoutError(
-                handle, timeout, addressed(latest[""], handle) if latest else None
-            )
+                    return addressed(await backend.wait(app_id, uid, seen.append), handle)
+            raise WaitTimeoutError(handle, timeout, addressed(seen[0], handle) if seen else None)
 
     async def cancel(self, handle: str, *, uid: str | None = None) -> None:
         """Returns once the backend has accepted it. The record and the logs stay."""
-        async with _Call(self, "cancel", handle) as call:
-            backend, app_id = await call.engine.router.route(handle)
+        async with _Call(self, "cancel", handle) as engine:
+            backend, app_id = await engine.router.route(handle)
             await backend.cancel(app_id, await backend.status(app_id, uid))
 
     async def delete(
@@ -200,10 +188,11 @@ class Runner:
         """
         from asyncjobx.runner import deleting
 
-        async with _Call(self, "delete", handle) as call:
-            backend, app_id = await call.engine.router.route(handle)
+        async with _Call(self, "delete", handle) as engine:
+            backend, app_id = await engine.router.route(handle)
             status, location = await deleting.delete(backend, app_id, uid, outputs=outputs)
-            await call.engine.deleted(backend.prefix + app_id, status.uid if status else None)
+            if cleanup := engine.planner.workspaces.cleanup:
+                await deleting.free_workspaces(cleanup, backend, app_id, status)
             return location
 
     async def pull(
@@ -223,15 +212,15 @@ class Runner:
         from asyncjobx.runner.outputs.pulling import pull
         from asyncjobx.runner.outputs.storage import RunOutputs
 
-        async with _Call(self, "pull", handle) as call:
-            run = await RunOutputs.latest(*await call.engine.router.route(handle), uid)
+        async with _Call(self, "pull", handle) as engine:
+            run = await RunOutputs.latest(*await engine.router.route(handle), uid)
             globs = [include] if isinstance(include, str) else [*include]
             return await pull(run, Path(to).expanduser(), globs, self._progress)  # noqa: ASYNC240
 
     async def describe(self, handle: str) -> AppDef:
         """The app as it was submitted."""
-        async with _Call(self, "describe", handle) as call:
-            backend, app_id = await call.engine.router.route(handle)
+        async with _Call(self, "describe", handle) as engine:
+            backend, app_id = await engine.router.route(handle)
             return await backend.describe(app_id)
 
     async def list(
@@ -246,8 +235,8 @@ class Runner:
 
         `name` is an app's name, or a glob of names.
         """
-        async with _Call(self, "list", scheduler=scheduler) as call:
-            engine, states = call.engine, _states(state)
+        async with _Call(self, "list", scheduler=scheduler) as engine:
+            states = _states(state)
             if scheduler or cfg:
                 target = await engine.router.target(scheduler, cfg, partial=True)
                 engine.router.use(target)
@@ -266,8 +255,8 @@ class Runner:
 
     async def handles(self) -> builtins.list[str]:
         """The handles of this home's apps. Unlike `list`, it asks no backend."""
-        async with _Call(self, "handles") as call:
-            home, router = call.engine.home, call.engine.router
+        async with _Call(self, "handles") as engine:
+            home, router = engine.home, engine.router
             return await asyncio.to_thread(home_handles, home, router) if home else []
 
     def watch(
@@ -284,10 +273,8 @@ class Runner:
         Each app's present status comes first, and its final one after its last line; a slow
         reader may miss those between. `regex` and `last` select lines as in `logs`.
         """
-        query = LogQuery.of(regex=regex, last=last) if logs else None
-        return EventStream(
-            functools.partial(self._open, "watch", None), handles, query, forever=forever
-        )
+        query = LogQuery(regex=regex, last=last) if logs else None
+        return EventStream(_Call(self, "watch"), handles, query, forever=forever)
 
     def logs(
         self,
@@ -308,7 +295,7 @@ class Runner:
         `last` counts per replica and stream, and yields to a `cursor`. A line that a running
         replica has not finished comes once it has.
         """
-        query = LogQuery.of(
+        query = LogQuery(
             role=role,
             replica=replica,
             streams=streams,
@@ -317,31 +304,13 @@ class Runner:
             until=until,
             last=last,
         )
-        query = replace(query, last=None) if cursor else query
-        opener = functools.partial(self._open, "logs", handle)
-        return LogStream(opener, handle, query, follow=follow, cursor=cursor)
-
-    @overload
-    def map(  # type: ignore[overload-overlap]
-        self,
-        apps: Mapping[K, AppDef],
-        scheduler: str | None = None,
-        cfg: Cfg = None,
-        **arguments: Unpack[_MapArguments],
-    ) -> ResultStream[K]: ...
-
-    @overload
-    def map(
-        self,
-        apps: Iterable[AppDef],
-        scheduler: str | None = None,
-        cfg: Cfg = None,
-        **arguments: Unpack[_MapArguments],
-    ) -> ResultStream[int]: ...
+        if cursor:
+            query.last = None
+        return LogStream(_Call(self, "logs", handle), handle, query, follow=follow, cursor=cursor)
 
     def map(
         self,
-        apps: Mapping[Any, AppDef] | Iterable[AppDef],
+        apps: Mapping[K, AppDef] | Iterable[AppDef],
         scheduler: str | None = None,
         cfg: Cfg = None,
         *,
@@ -352,7 +321,7 @@ class Runner:
         after: str | Iterable[str] = (),
         parent_run_id: str | None = None,
         wait: bool = True,
-    ) -> ResultStream[Any]:
+    ) -> ResultStream[K]:
         """Run many apps, at most `limit` unfinished at a time, keyed as given or by index.
 
         With `id_prefix`, ids are `PREFIX-KEY`, and a second call picks up where the first
@@ -363,7 +332,7 @@ class Runner:
         from asyncjobx.runner.streams.result_stream import ResultStream
 
         return ResultStream(
-            functools.partial(self._open, "map", None),
+            _Call(self, "map"),
             self.schedule,
             apps,
             scheduler,
@@ -387,12 +356,6 @@ class Runner:
                 "or use asyncjobx.sync"
             )
 
-    async def _open(
-        self, api: str, handle: str | None, start: Callable[[Engine], Awaitable[None]]
-    ) -> None:
-        async with _Call(self, api, handle) as call:
-            await start(call.engine)
-
 
 class _Call:
     """Around each call: starts the Runner if need be, and reports to `asyncjobx_event`."""
@@ -407,10 +370,10 @@ class _Call:
         self._api = api
         self._scheduler = scheduler
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self) -> Engine:
         self.engine = await engine_of(self._runner)
         self._began = time.perf_counter()
-        return self
+        return self.engine
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.engine.listeners:

@@ -2,6 +2,7 @@
 
 These are plain asyncio tasks, because every `run`, submit and followed log uses them. Importing
 anyio's task groups would take `run` past its start-up target, and their tasks cost more to make.
+The same import cost is why the Runner's blocking work goes through `asyncio.to_thread`.
 """
 
 from __future__ import annotations

@@ -13,10 +13,12 @@ class Throttle:
     """Lets a few callers go on in each iteration, in order of arrival.
 
     A thousand tasks that become ready together would otherwise all run before any other event.
+    While it is paused, nobody goes on.
     """
 
     def __init__(self) -> None:
         self._left = _PER_ITERATION
+        self._paused = False
         self._queue: deque[Callable[[], object]] = deque()
 
     def call(self, callback: Callable[[], object]) -> None:
@@ -32,8 +34,15 @@ class Throttle:
         self._queue.append(lambda: None if released.done() else released.set_result(None))
         await released
 
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+        self._release()
+
     def _is_open(self) -> bool:
-        return self._left > 0
+        return self._left > 0 and not self._paused
 
     def _release(self) -> None:
         while self._queue and self._is_open():

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncjobx.config.settings import Config
-from asyncjobx.home.layout import Home
+from asyncjobx.home.layout import Home, write_atomically
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.scheduler import Capabilities, Submission
@@ -178,9 +178,7 @@ class _Pending:
             self._records[key] = record
         else:
             self._folder.mkdir(exist_ok=True)
-            draft = self._folder / f".{os.urandom(8).hex()}"
-            draft.write_text(json.dumps(record))
-            draft.rename(self._folder / key)
+            write_atomically(self._folder / key, json.dumps(record))
 
     def get(self, name: str, handle: str, uid: str | None) -> _Record | None:
         key = _key(name, handle, uid)

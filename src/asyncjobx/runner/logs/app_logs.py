@@ -162,10 +162,9 @@ class AppLogs:
             streams: dict[Hashable, list[LogSource]] = {}
             for source in sources:
                 streams.setdefault(stream_key(source), []).append(source)
-            skips = [self._skip_to_tail(each, self._last) for each in streams.values()]
-            for failure in filter(
-                None, await asyncio.gather(*map(self._reading.tasks.spawn, skips))
-            ):
+            spawn, last = self._reading.tasks.spawn, self._last
+            skips = [spawn(self._skip_to_tail(each, last)) for each in streams.values()]
+            if failure := next(filter(None, await asyncio.gather(*skips)), None):
                 raise failure
             self._last = None
         self._seen.update(source.key for source in sources)

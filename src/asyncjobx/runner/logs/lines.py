@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import repeat
 
@@ -17,19 +16,11 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-@dataclass(frozen=True)
 class LogQuery:
-    role: str | None = None
-    replicas: Collection[int] | None = None
-    streams: Collection[Stream] | None = None
-    regex: re.Pattern[str] | None = None
-    since_ns: int | None = None
-    until_ns: int | None = None
-    last: int | None = None
+    """A caller's arguments, checked. An attribute that is None selects everything."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         *,
         role: str | None = None,
         replica: int | Iterable[int] | None = None,
@@ -38,10 +29,9 @@ class LogQuery:
         since: datetime | None = None,
         until: datetime | None = None,
         last: int | None = None,
-    ) -> LogQuery:
-        """Check a caller's arguments."""
+    ) -> None:
         try:
-            pattern = re.compile(regex) if regex else None
+            self.regex = re.compile(regex) if regex else None
         except (re.error, TypeError, RecursionError, OverflowError) as error:
             raise UsageError(f"regex: cannot use {regex!r}: {error}") from None
         try:
@@ -50,16 +40,13 @@ class LogQuery:
             raise UsageError(f"streams: expected stdout, stderr or combined: {streams!r}") from None
         if last is not None and (type(last) is not int or last < 0):
             raise UsageError(f"last: expected a count of lines, not {last!r}")
-        replicas = (
-            None
-            if replica is None
-            else set(replica if isinstance(replica, Iterable) else [replica])
-        )
-        if not all(type(number) is int for number in replicas or ()):
+        numbers = replica if isinstance(replica, Iterable) else [replica]
+        self.replicas = None if replica is None else set(numbers)
+        if not all(type(number) is int for number in self.replicas or ()):
             raise UsageError(f"replica: expected whole numbers, not {replica!r}")
-        one_stream = wanted if len(wanted) == 1 and Stream.COMBINED not in wanted else None
-        since_ns, until_ns = _nanoseconds("since", since), _nanoseconds("until", until)
-        return cls(role, replicas, one_stream, pattern, since_ns, until_ns, last)
+        self.role, self.last = role, last
+        self.streams = wanted if len(wanted) == 1 and Stream.COMBINED not in wanted else None
+        self.since_ns, self.until_ns = _nanoseconds("since", since), _nanoseconds("until", until)
 
     def admits(self, source: LogSource) -> bool:
         return all(

@@ -37,27 +37,11 @@ class StatusSlot:
 Item = Parcel | StatusSlot | Notice
 
 
-class Backpressure(Throttle):
-    """Holds back all reads while it is paused, and spreads them out when it resumes."""
-
-    _paused = False
-
-    def pause(self) -> None:
-        self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
-        self._release()
-
-    def _is_open(self) -> bool:
-        return self._left > 0 and not self._paused
-
-
 class Outbox:
     """Putting never waits, so a producer can be cancelled anywhere."""
 
     def __init__(self) -> None:
-        self.backpressure = Backpressure()
+        self.backpressure = Throttle()
         """Producers wait for it before each read. It is paused while the outbox is full."""
         self.failure: AsyncJobXError | None = None
         """The last error that cut a read short. The reader has been told with a `gap` notice."""

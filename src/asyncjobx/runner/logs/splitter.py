@@ -93,10 +93,8 @@ class LineSplitter:
         for data, offset, time in chunks:
             if data := self._new_by_time(data, time) if time else self._new_by_offset(data, offset):
                 mark = self._marks[-1] if self._marks else None
-                if not mark or (mark[1], mark[2] + len(pending) - mark[0]) != (
-                    self.time,
-                    self.count,
-                ):
+                implied = mark and (mark[1], mark[2] + len(pending) - mark[0])
+                if implied != (self.time, self.count):
                     self._marks.append((len(pending), self.time, self.count))
                 pending += data
                 self.count += len(data)

@@ -109,7 +109,7 @@ class Destination:
             return None
 
     def _link(self, file: OutputFile, target: str) -> None:
-        """One that leaves the outputs would mean something else on this machine."""
+        """Skip a link that leaves the outputs: it would mean something else on this machine."""
         parent, root = posixpath.dirname(file.path), self._status.output_dir
         if root and target.startswith(f"{root}/"):
             target = posixpath.relpath(target, posixpath.join(root, parent))
@@ -130,7 +130,7 @@ class Destination:
             draft.close()
             info = os.stat(draft.name)
             os.chmod(draft.name, file.mode & 0o755 | 0o600)
-            # One that changed on its way keeps today's time, so that the next pull copies it.
+            # A file that changed meanwhile keeps today's time, so the next pull copies it again.
             if file.mtime is not None and info.st_size == file.size:
                 os.utime(draft.name, (info.st_atime, file.mtime))
             self._replace(draft.name, file)

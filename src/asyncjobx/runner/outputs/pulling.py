@@ -34,7 +34,7 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
     async def copy_what_is_missing() -> None:
         files = await asyncio.to_thread(_chosen, await run.list(), include)
         missing = await on_disk(destination.prepare, files)
-        what, done, total = f"pulling {run.app_id}", 0, sum(file.size for file in missing)
+        label, done, total = f"pulling {run.app_id}", 0, sum(file.size for file in missing)
         if not missing:
             return
         batch: list[Piece] = []
@@ -47,13 +47,13 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
                     if size >= _BATCH_BYTES or len(batch) == _BATCH_PIECES:
                         await on_disk(destination.write, batch)
                         done, batch, size = done + size, [], 0
-                        progress(what, min(done, total), total)
+                        progress(label, min(done, total), total)
             await on_disk(destination.write, batch)
             await on_disk(destination.finish)
         finally:
             with shielded():
                 await on_disk(destination.discard)
-        progress(what, total, total)
+        progress(label, total, total)
 
     await retrying(copy_what_is_missing)
     if paths := [*destination.in_the_way]:

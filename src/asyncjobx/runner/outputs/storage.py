@@ -9,11 +9,11 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError, UnsupportedError
+from asyncjobx.model.errors import OutputError, UnknownAppError, UnsupportedError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, Outputs, Piece
 from asyncjobx.runner.backend import Backend
-from asyncjobx.runner.tasks import translated
+from asyncjobx.runner.tasks import plugin_errors
 
 
 @dataclass
@@ -52,14 +52,10 @@ class RunOutputs:
         return await self.backend.call(lambda: self._storage().list())
 
     async def read(self, files: Sequence[OutputFile]) -> AsyncGenerator[Piece, None]:
-        try:
+        with plugin_errors(self.backend.prefix):
             async with contextlib.aclosing(self._storage().read(files)) as pieces:
                 async for piece in pieces:
                     yield piece
-        except AsyncJobXError:
-            raise
-        except Exception as error:
-            raise translated(error, self.backend.prefix) from error
 
     async def remove(self) -> None:
         if self.backend.capabilities.outputs == "own" or self.status.output_dir:

@@ -68,6 +68,5 @@ async def _statuses_at(home: Home, router: Router, place: Place) -> list[AppStat
 
 def _read_records(home: Home, router: Router, place: Place) -> tuple[str, dict[str, Record | None]]:
     index, app_ids = Index(home.folder(place)), home.app_ids(place)
-    if not index.exists():
-        return router.prefix(place), dict.fromkeys(app_ids)
-    return router.prefix(place), {app_id: index.read(app_id) for app_id in app_ids}
+    records = {i: index.read(i) for i in app_ids} if index.exists() else dict.fromkeys(app_ids)
+    return router.prefix(place), records

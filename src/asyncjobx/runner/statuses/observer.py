@@ -313,7 +313,7 @@ class Observer:
         return PluginError(f"{self._prefix} gave {reply!r:.200} as a status")
 
     async def _outcomes(self, runs: set[Run]) -> dict[Run, AppStatus | AsyncJobXError]:
-        """How deleted runs ended, as this home or else the backend tells."""
+        """How deleted runs ended, according to this home or else the backend."""
         found: dict[Run, AppStatus | AsyncJobXError] = {**await self._records.outcomes(runs)}
 
         async def ask(run: Run) -> None:

@@ -33,7 +33,7 @@ class Sighting(NamedTuple):
         return isinstance(self.error, UnknownAppError | RunnerClosedError)
 
     def is_failure(self) -> bool:
-        """Whether a caller gets the error. A refusal says what to mend, so no status hides it."""
+        """Whether a caller gets the error. A stale status hides an outage, but no refusal."""
         refused = isinstance(self.error, BackendRefusedError)
         return self.status is None or (refused and not self.status.is_terminal())
 
@@ -48,12 +48,12 @@ class Evidence:
     known: list[AppStatus]
     """Earlier statuses under the id, the freshest first."""
     listed_if_before: float
-    """The Unix time before which a submit must lie for the reply to show it."""
+    """A Unix time. The reply may still miss an app that was submitted after it."""
     outcomes: dict[str, AppStatus] = field(default_factory=dict)
     """How deleted runs ended, by uid."""
 
     def present(self) -> Sighting:
-        """Of whichever run has the id."""
+        """The sighting of whichever run has the id."""
         latest = self.known[0] if self.known else None
         if isinstance(self.reply, AppStatus):
             # A backend that lags may still show the run that had the id before our submit.
@@ -62,7 +62,7 @@ class Evidence:
         return self.of(latest.uid if latest else None)
 
     def of(self, uid: str | None) -> Sighting:
-        """Of one run, which may have been deleted."""
+        """The sighting of one run, which may have been deleted."""
         reply = self.reply
         if isinstance(reply, AppStatus) and not other_run(reply.uid, uid):
             return Sighting(reply)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import abc
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar, cast
 
 from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UsageError
@@ -22,9 +23,9 @@ from asyncjobx.runner.logs.source_reader import Reading
 from asyncjobx.runner.tasks import Tasks
 
 T = TypeVar("T")
-Opener = Callable[[Callable[[Engine], Awaitable[None]]], Awaitable[None]]
-"""Runs a stream's start as one of its Runner's calls."""
 TIME_SLICE = 0.005  # seconds that a reader with a backlog may keep the event loop
+Opener = AbstractAsyncContextManager[Engine]
+"""Makes a stream's start one of its Runner's calls."""
 
 
 class Stream(abc.ABC, Generic[T]):
@@ -40,7 +41,10 @@ class Stream(abc.ABC, Generic[T]):
         if self._engine:
             raise UsageError("a stream can be entered only once")
         try:
-            await self._opener(self._open)
+            async with self._opener as engine:
+                self._engine = engine
+                engine.streams.add(self)
+                await self._start(engine)
         except BaseException:
             await self.__aexit__()
             raise
@@ -60,11 +64,6 @@ class Stream(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     async def __anext__(self) -> T: ...
-
-    async def _open(self, engine: Engine) -> None:
-        self._engine = engine
-        engine.streams.add(self)
-        await self._start(engine)
 
     @abc.abstractmethod
     async def _start(self, engine: Engine) -> None: ...
@@ -93,17 +92,15 @@ class LineStream(Stream[LogLine | T]):
         self._slice_ends = 0.0
 
     async def __anext__(self) -> LogLine | T:
-        for line in self._lines:
+        for line in self._lines:  # quicker than a call of `next`, and this runs for every line
             return line
-        while True:
-            item = await self._next_batch()
-            if item is None:
-                raise StopAsyncIteration
+        while (item := await self._next_batch()) is not None:
             if not isinstance(item, Lines):
                 return cast(T, item)
             self._lines = self._unpack(item)
             for line in self._lines:
                 return line
+        raise StopAsyncIteration
 
     def _reading(self, backend: Backend, app_id: str, handle: str, uid: str | None) -> Reading:
         return Reading(backend, app_id, handle, uid, self._query, self._outbox, self._tasks)

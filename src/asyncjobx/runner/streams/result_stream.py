@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -87,7 +88,7 @@ class ResultStream(Stream[Result[K]]):
         }
         self._dependencies: dict[str, tuple[str | None, bool]] = {}
         """By id: the uid of each run in `after`, and whether it has succeeded."""
-        self._unfinished = asyncio.Semaphore(limit) if limit else None
+        self._unfinished = asyncio.Semaphore(limit or sys.maxsize)
         self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
         self._results: deque[Result[K]] = deque()
         self._pending = 1  # the apps under way, and the iterable itself
@@ -116,8 +117,7 @@ class ResultStream(Stream[Result[K]]):
         apps = iter(self._apps)
         try:
             while True:
-                if self._unfinished:
-                    await self._unfinished.acquire()
+                await self._unfinished.acquire()
                 await self._starting.acquire()
                 if (entry := next(apps, None)) is None:
                     return
@@ -154,8 +154,7 @@ class ResultStream(Stream[Result[K]]):
         except Exception as error:  # the caller's `pre_proc`, or a warning made an error
             self._failure = self._failure or error
         finally:
-            if self._unfinished:
-                self._unfinished.release()
+            self._unfinished.release()
             self._pending -= 1
             self._changed.set()
 

@@ -8,7 +8,7 @@ import functools
 import os
 import posixpath
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx.home.layout import Home
@@ -24,7 +24,6 @@ from asyncjobx.model.errors import (
 from asyncjobx.model.handles import generate_app_id, parse_handle
 from asyncjobx.model.macros import MACRO
 from asyncjobx.model.options import option_set
-from asyncjobx.model.secrets import Secret
 from asyncjobx.model.serial import app_to_dict, fingerprint
 from asyncjobx.model.validation import checked_copy, checked_workspace
 from asyncjobx.model.workspace import Workspace
@@ -35,13 +34,7 @@ from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router, Target
 from asyncjobx.runner.submitting.capabilities import check_app, check_app_id
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
-from asyncjobx.runner.submitting.secrets import (
-    check_not_shipped,
-    read_secrets,
-    redact,
-    take_secrets,
-    with_secrets,
-)
+from asyncjobx.runner.submitting.secrets import read_secrets, redact, take_secrets, with_secrets
 from asyncjobx.runner.tasks import SharedCalls, Tasks, plugin_errors
 from asyncjobx.runner.throttle import Throttle
 from asyncjobx.runner.tracking import Tracking
@@ -64,7 +57,7 @@ class Launch:
     builds: dict[str, Build]
     shared: Shared | None
     parent_run_id: str | None
-    originals: dict[str, str] = field(default_factory=dict)
+    originals: dict[str, str]
     """The snapshot of each role that gets a copy for this run alone."""
     sent: bool = False
     refused: bool = False
@@ -80,7 +73,7 @@ class Planner:
         router: Router,
         tracking: Tracking,
         home: Home | None,
-        progress: Progress | None,
+        progress: Progress,
     ) -> None:
         self._registry = registry
         self._router = router
@@ -128,7 +121,7 @@ class Planner:
         if capabilities.overlays:
             await read_overlay_files(app, capabilities.overlays)
         has_workspace = _has_workspace(app)
-        builds = await self._plan_workspaces(app, target, shared) if has_workspace else {}
+        builds = await self.workspaces.plan(app, target, shared) if has_workspace else {}
 
         definition = app_to_dict(app)
         secrets = take_secrets(app, target.name, capabilities)
@@ -215,7 +208,7 @@ class Planner:
         self, app: AppDef, target: Target, workspace: WorkspaceLike
     ) -> AppDef:
         app = await self._own_copy(app, workspace)
-        builds = await self._plan_workspaces(app, target, None)
+        builds = await self.workspaces.plan(app, target, None)
         await self._create_home()
         self.workspaces.pin(app, builds)
         with contextlib.ExitStack() as holds:
@@ -235,20 +228,6 @@ class Planner:
         copy = checked_copy(app)
         _assign_workspace(copy, workspace)
         return copy
-
-    async def _plan_workspaces(
-        self, app: AppDef, target: Target, shared: Shared | None
-    ) -> dict[str, Build]:
-        builds = await self.workspaces.plan(app, target, shared)
-        secrets = {
-            role.name: {name: v for name, v in role.env.items() if isinstance(v, Secret)}
-            for role in (app.roles if builds else ())
-        }
-        for role in app.roles if any(secrets.values()) else ():
-            if role.workspace and (build := builds.get(role.name)):
-                files = build.plan.files
-                await asyncio.to_thread(check_not_shipped, secrets, role.workspace, files)
-        return builds
 
     async def _create_home(self) -> None:
         if self._home and not self._home.exists:

@@ -39,17 +39,12 @@ async def check_scripts(role: Role, plan: WorkspacePlan) -> None:
             here = source if path == place else os.path.join(source, path.removeprefix(place))
             if path not in plan.files and await asyncio.to_thread(os.path.isfile, here):
                 own_rule = re.search(r"\.dockerignore|\.asyncjobxignore|\.torchxignore", rule)
-                cure = (
-                    "change that rule" if own_rule else f"add !{_name(place)} to .asyncjobxignore"
-                )
+                name = posixpath.basename(place.rstrip("/"))
+                cure = "change that rule" if own_rule else f"add !{name} to .asyncjobxignore"
                 raise WorkspaceError(
                     f"role {role.name} runs {path}, which is left out of the workspace by "
                     f"{rule}; to send it along, {cure}"
                 )
-
-
-def _name(place: str) -> str:
-    return posixpath.basename(place.rstrip("/"))
 
 
 def _scripts(words: Sequence[str]) -> Iterator[str]:

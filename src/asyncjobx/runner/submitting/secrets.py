@@ -46,10 +46,14 @@ def with_secrets(app: AppDef, references: References) -> AppDef:
     return dataclasses.replace(app, roles=roles)
 
 
-def check_not_shipped(references: References, workspace: Workspace, files: Collection[str]) -> None:
+def files_of_secrets(app: AppDef) -> set[str]:
+    secrets = (v for role in app.roles for v in role.env.values() if isinstance(v, Secret))
+    return {secret.name for secret in secrets if secret.source == "from_file"}
+
+
+def check_not_shipped(secret_files: set[str], workspace: Workspace, files: Collection[str]) -> None:
     """Refuse a workspace that would carry the file of a secret along. Blocks."""
-    secrets = (secret for role in references.values() for secret in role.values())
-    for name in {secret.name for secret in secrets if secret.source == "from_file"}:
+    for name in secret_files:
         path = Path(name).expanduser().resolve()
         for source, folder in workspace.projects.items():
             root = Path(source.removeprefix("file://")).expanduser().resolve()

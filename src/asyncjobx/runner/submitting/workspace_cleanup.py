@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncjobx.home.layout import home_errors
-from asyncjobx.model.errors import AsyncJobXError, PluginError, SubmitUnknownError
+from asyncjobx.model.errors import AsyncJobXError, HomeError, PluginError, SubmitUnknownError
 from asyncjobx.runner.submitting.workspace_uses import Uses
 from asyncjobx.runner.tasks import SharedCalls, Tasks, log
 
@@ -56,8 +56,8 @@ class Cleanup:
         await _in_home(self._uses.add, handle, pending, keys)
 
         async def settle(run: str | None) -> None:
-            with contextlib.suppress(OSError):  # the pending use stands in, and the job is started
-                await asyncio.to_thread(self._uses.replace, handle, pending, run, keys)
+            with contextlib.suppress(HomeError):  # then the pending use keeps the builds
+                await _in_home(self._uses.replace, handle, pending, run, keys)
 
         try:
             started = await send()

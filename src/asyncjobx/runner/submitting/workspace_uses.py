@@ -21,6 +21,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from asyncjobx.home.layout import list_names, write_atomically
+
 FORMAT = 1
 
 
@@ -34,7 +36,7 @@ class Uses:
         self._apps = folder / "apps"
 
     def unused(self) -> set[str]:
-        return {key for key in _names(self._builds) if not self.is_used(key)}
+        return {key for key in list_names(self._builds) if not self.is_used(key)}
 
     def lock(self, key: str, *, exclusive: bool) -> int | None:
         """A descriptor to give to `unlock`, or None if the lock is taken for now."""
@@ -60,9 +62,7 @@ class Uses:
     def write_record(self, key: str, record: dict[str, Any]) -> None:
         path = self._builds / key / "record.json"
         if not path.exists():
-            draft = path.with_name(f".{os.urandom(6).hex()}")
-            draft.write_text(json.dumps({"format": FORMAT, **record}, default=str))
-            draft.rename(path)
+            write_atomically(path, json.dumps({"format": FORMAT, **record}, default=str))
 
     def read_record(self, key: str) -> dict[str, Any] | None:
         try:
@@ -74,13 +74,13 @@ class Uses:
         return record
 
     def is_used(self, key: str) -> bool:
-        return bool(_names(self._builds / key / "users"))
+        return bool(list_names(self._builds / key / "users"))
 
     def forget(self, key: str) -> None:
         """The lock file goes last, so that nobody gets a new one while the rest is still there."""
         folder = self._builds / key
         shutil.rmtree(folder / "users", ignore_errors=True)
-        for name in sorted(_names(folder), key=lambda name: name == "lock"):
+        for name in sorted(list_names(folder), key=lambda name: name == "lock"):
             (folder / name).unlink()
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -103,7 +103,7 @@ class Uses:
     def of(self, handle: str, run: str | None) -> list[str]:
         """The uses of one run, or of all runs with this handle, to give to `drop`."""
         start = "" if run is None else key_of(handle, run)
-        return [name for name in _names(self._apps / key_of(handle)) if name.startswith(start)]
+        return [name for name in list_names(self._apps / key_of(handle)) if name.startswith(start)]
 
     def drop(self, handle: str, uses: list[str]) -> set[str]:
         """Returns the keys of the builds that have lost a user."""
@@ -131,10 +131,3 @@ def _touch(path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             path.touch()
-
-
-def _names(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except FileNotFoundError:
-        return []

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import shutil
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ from asyncjobx.plugins.kit.snapshots import Snapshots, is_sealed
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.submitting.scripts import check_scripts
+from asyncjobx.runner.submitting.secrets import check_not_shipped, files_of_secrets
 from asyncjobx.runner.submitting.workspace_cleanup import Cleanup, Record
 from asyncjobx.runner.submitting.workspace_uses import key_of
 from asyncjobx.runner.tasks import SharedCalls, plugin_errors
@@ -60,11 +61,11 @@ class Build:
 
 
 class Workspaces:
-    def __init__(self, registry: Registry, home: Home | None, progress: Progress | None) -> None:
+    def __init__(self, registry: Registry, home: Home | None, progress: Progress) -> None:
         self._registry = registry
         self._home = home
         self._folder = home.path / "workspaces" if home else None
-        self._progress = progress or (lambda label, done, total: None)
+        self._progress = progress
         self._builders: dict[tuple[str, bool, str], WorkspaceBuilder[Any]] = {}
         self._snapshots: dict[Path, Snapshots] = {}
         self._calls = SharedCalls()
@@ -72,7 +73,7 @@ class Workspaces:
 
     async def plan(self, app: AppDef, target: Target, shared: Shared | None) -> dict[str, Build]:
         """What is to be built, by role."""
-        builds = {}
+        builds, secret_files = {}, files_of_secrets(app)
         # Joining another submit's reading of the sources could miss an edit made since.
         shared = Shared() if shared is None else shared
         for index, role in enumerate(app.roles):
@@ -84,6 +85,9 @@ class Workspaces:
                 key = (id(shared), role.image, tuple(role.workspace.projects.items()))
                 builds[role.name] = await self._once(shared, key, self._plan, role, target)
                 await check_scripts(role, builds[role.name].plan)
+                if secret_files:
+                    files = builds[role.name].plan.files
+                    await asyncio.to_thread(check_not_shipped, secret_files, role.workspace, files)
         return builds
 
     def pin(self, app: AppDef, builds: dict[str, Build]) -> None:
@@ -209,7 +213,7 @@ class Workspaces:
             return plan  # the builder may have its own kind of source
         files, warnings = set(plan.files), [*plan.warnings, *listing.warnings]
         taken = files - {file.path for file in listing}
-        taken |= set(_folders_of(taken))
+        taken |= {path[: i + 1] for path in taken for i, sign in enumerate(path) if sign == "/"}
         if ignored := [path for path, _, _ in listing.left_out if path in taken]:
             warnings.append(f"the workspace builder takes {ignored[0]}, which should be left out")
         return dataclasses.replace(
@@ -277,7 +281,3 @@ class Workspaces:
             context = WorkspaceContext(options=options, remote=remote, directory=folder, home=home)
             self._builders.setdefault(key, cls(context))
         return self._builders[key]
-
-
-def _folders_of(paths: Iterable[str]) -> Iterable[str]:
-    return (path[: i + 1] for path in paths for i, character in enumerate(path) if character == "/")
