@@ -160,7 +160,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
         return await self._poller.deleted_status(app_id, uid)
 
     def outputs(self, app_id: str, status: AppStatus) -> Outputs:
-        return ClusterOutputs(self._folders, self._shells, app_id, status.uid or "")
+        return ClusterOutputs(self._folders, app_id, status.uid or "")
 
     async def describe(self, app_id: str) -> AppDef | None:
         path = shlex.quote(f"{app_id}/app.json")

@@ -22,13 +22,12 @@ from asyncjobx import (
     BackendUnavailableError,
 )
 from asyncjobx_hpc.contract import BatchSystem, Job
-from asyncjobx_hpc.status import ENDED, build_status, infer_outcome, lost, status_of, with_full_disk
+from asyncjobx_hpc.status import build_status, infer_outcome, lost, status_of, with_full_disk
 from asyncjobx_hpc.storage.folders import JobFolders
-from asyncjobx_hpc.storage.records import Record, read_records, verdict_line
+from asyncjobx_hpc.storage.records import ENDED, Record, read_records, verdict_line
 from asyncjobx_hpc.transport.shells import Result
 
 _YIELD_EVERY = 1000  # apps, so that a large poll does not hold up the event loop
-_READ_IN_LOOP = 50_000  # bytes; a longer reply is parsed in a thread
 
 
 @dataclass
@@ -64,8 +63,9 @@ class Poller:
         polled, jobs = PollResult(), self._jobs(queue)
         if jobs is None:
             polled.queue_error = failure(self._system, queue, may_refuse=False)
+            jobs = {}
         self._queued = {
-            i: q for i, q in self._queued.items() if (jobs or {}).get(q.record.job or "") == q.job
+            i: q for i, q in self._queued.items() if jobs.get(q.record.job or "") == q.job
         }
         for app_id in known.keys() & self._queued.keys():
             polled.records[app_id], _, polled.statuses[app_id] = known.pop(app_id)
@@ -110,18 +110,12 @@ class Poller:
         self,
         polled: PollResult,
         files: Result,
-        jobs: Mapping[str, Job] | None,
+        jobs: Mapping[str, Job],
         earlier: Mapping[str, _Queued],
     ) -> None:
         """Match records with jobs. `earlier` has the apps that were read after the listing."""
-        if len(files.output) > _READ_IN_LOOP:
-            records = await anyio.to_thread.run_sync(
-                read_records, files.text, self._folders.job_dir
-            )
-        else:
-            records = read_records(files.text, self._folders.job_dir)
+        records = await anyio.to_thread.run_sync(read_records, files.text, self._folders.job_dir)
         polled.records |= records
-        jobs = jobs or {}
         for count, (app_id, record) in enumerate(records.items(), 1):
             job = jobs.get(record.job) if record.job else _unfinished(jobs, app_id)
             if job and not _is_of(job, app_id):

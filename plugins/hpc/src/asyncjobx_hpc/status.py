@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus, RoleStatus
+from asyncjobx import AppState, AppStatus, ReplicaStatus
 from asyncjobx_hpc.contract import Job
-from asyncjobx_hpc.storage.records import Record
+from asyncjobx_hpc.storage.records import ENDED, Record
 
-ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 _SUBMIT_TIMEOUT = timedelta(minutes=10)  # the same as in `lock_is_stale` in login.sh
 
 
@@ -66,15 +65,11 @@ def never_started(dependency: str) -> str:
 def build_status(
     record: Record, state: AppState, msg: str, end_time: datetime | None = None
 ) -> AppStatus:
-    roles = [
-        RoleStatus(role, [_replica(record, role, number, state) for number in range(count)])
-        for role, count in record.app.roles.items()
-    ]
     status = record.app.status(
         state,
+        [_replica(record, role, number, state) for role, number in record.app.replicas()],
         num_restarts=record.restarts,
         msg=with_full_disk(msg, record) if record.disk_was_full else msg,
-        roles=roles,
         submit_time=record.submitted,
         start_time=record.began,
         end_time=end_time,
@@ -88,9 +83,7 @@ def build_status(
 
 
 def _replica(record: Record, role: str, number: int, app_state: AppState) -> ReplicaStatus:
-    replica = record.replicas.get((role, number))
-    if replica is None:
-        replica = ReplicaStatus(number, AppState.PENDING, role)
+    replica = record.replicas.get((role, number)) or ReplicaStatus(number, AppState.PENDING, role)
     if replica.state not in ENDED and app_state in ENDED:
         replica.state = AppState.CANCELLED
     elif replica.state is AppState.RUNNING and app_state is AppState.PENDING:

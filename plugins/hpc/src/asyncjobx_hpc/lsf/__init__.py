@@ -12,7 +12,7 @@ _COMMANDS = r"""
 export LSB_NTRIES=${LSB_NTRIES:-2} # or commands wait for a stopped daemon for ever
 unset BSUB_QUIET BSUB_BLOCK
 
-# It fails when there is no job. Whether the listing is whole shows in its JSON.
+# bjobs fails when there is no job, so ignore its exit code. A partial listing is not valid JSON.
 list_jobs() {
   bjobs -a -json -o 'jobid stat job_name sub_cwd exit_code exit_reason pend_reason' || :
 }

@@ -9,6 +9,6 @@ def _read(*names: str) -> str:
     return "\n".join((files(__name__) / f"{name}.sh").read_text() for name in names)
 
 
-BATCH = _read("shared", "batch")
+BATCH = _read("shared", "journal", "batch")
 LOGIN = _read("shared", "login", "uploads", "outputs")
-REPLICA = _read("replica").replace("@MAX_ERROR_BYTES@", str(MAX_ERROR_BYTES))
+REPLICA = _read("journal", "replica").replace("@MAX_ERROR_BYTES@", str(MAX_ERROR_BYTES))

@@ -18,24 +18,13 @@ is_this_run() { # A job may still run after it was deleted, when another run has
   read -r app <"$dir/state/app" && [[ $app == *"\"uid\":\"$uid\""* ]]
 }
 
-record() { # On a full disk it uses the reserve, and starts a new line after the torn one.
-  is_this_run || return
-  printf '%(%s)T %s\n' -1 "$*" >>"$dir/state/batch" && return
-  rm -f "$dir/reserve"
-  printf '\n%(%s)T %s\n' -1 "$*" >>"$dir/state/batch"
+record() {
+  local now
+  printf -v now '%(%s)T' -1
+  is_this_run && append "$dir/state/batch" "$now $*"
 }
 
-create() { (set -C; printf %s "$2" >"$1") 2>/dev/null; } # an empty file needs no room on the disk
 track() { steps[$1]=$launching; }
-
-spend_retry() { # ROLE_INDEX: takes one of the retry tokens, which replica.sh uses too
-  local n
-  for ((n = 1; n <= retries[$1]; n++)); do
-    create "$dir/tokens/retry.${roles[$1]}.$n" "" && return
-    [ -e "$dir/tokens/retry.${roles[$1]}.$n" ] || break
-  done
-  return 1
-}
 
 start_role() { # ROLE_INDEX
   rounds[$1]=$(grep -c " start ${roles[$1]//./\\.}\$" "$dir/state/batch")
@@ -153,7 +142,8 @@ on_failure() { # ROLE_INDEX EXIT_CODE
   if [ -z "$culprit" ] && met_an_outage "$1"; then
     echo "launching role $role again"
     launch_role "$1"
-  elif [ ! -e "$dir/tokens/fatal.$role.${rounds[$1]}" ] && spend_retry "$1"; then
+  elif [ ! -e "$dir/tokens/fatal.$role.${rounds[$1]}" ] &&
+    take_token "$dir/tokens/retry.$role" "${retries[$1]}"; then
     [ "${policies[$1]}" = APPLICATION ] || only=$1
     stop_steps $only
     check_time_limit

@@ -4,7 +4,7 @@
 unset CDPATH # or `cd ID` could enter another folder of that name
 export -n request # it may hold secrets, and is exported if the user has a variable of that name
 
-list_history() { :; } # unless the batch system has its own
+list_history() { :; } # the batch system's `commands` may replace this
 
 enter() { # FOLDER: exits with 44 if there is none
   cd -- "$1" 2>/dev/null && job_folders=$PWD job_dir=${PWD%/*} && return
@@ -75,7 +75,6 @@ retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
 
 delete() { # ID UID: prints a NUL, and then each place that holds outputs, with a NUL
   local outputs=$job_dir/outputs/$1-$2 left
-  trap '' HUP PIPE
   retire "$@"
   case $? in
     0) collect_outputs "$outputs"; left=$(find_own -o ! -type d -print -quit) ;;
@@ -135,7 +134,6 @@ take_lock() { # the submit lock of the current folder
 delete_claim() { # ID: removes what an interrupted submit left, and never a run
   local me job
   printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1
-  trap '' HUP PIPE
   enter_run "$1" && ! is_run && { take_lock || take_lock; } || return 0
   trap 'rm -f state/sending' EXIT
   look_for_job "$1" || return
@@ -168,7 +166,6 @@ accept() { read_uid . && printf '\n%s' "$uid" && exit 0; exit 46; }
 submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
   local id=$1 me resumed= try stored job= said code line uid
   printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1
-  trap '' HUP PIPE # a lost connection must not stop it halfway
   for ((try = 0; ; try++)); do
     cd "$job_folders" || exit
     cd ".ended/$id-$5" 2>/dev/null && accept # an earlier try started it, and it was deleted
@@ -213,7 +210,6 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
 
 cancel() { # ID UID
   local job= marked=
-  trap '' HUP PIPE
   enter_run "$@" || return 0
   # An ended job may still be in the queue, and cancelling it would cancel its dependants.
   grep -qs '^[0-9]* end ' state/batch && return

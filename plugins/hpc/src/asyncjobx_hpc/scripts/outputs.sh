@@ -46,22 +46,20 @@ list_outputs() { # ID UID: each folder's name, followed by its inventory
   inventory . \( -regex "\./($own_names)" -o -type d -regex "$work_names" \) -prune -o
 }
 
-# Prints MARK, a tar archive, what tar had to say, and MARK again.
-send_outputs() { # ID UID MARK BYTES: that many bytes of names, each with a NUL, come on stdin
+# Prints a tar archive, and then what tar had to say.
+send_outputs() { # ID UID BYTES: that many bytes of names, each with a NUL, come on stdin
   local said before
   unset TAR_OPTIONS
   enter_run_or_trace "$@" || cd /
   before=$(pwd -P)
-  printf %s "$3"
   # `tail` takes in all names before tar writes, as the client reads only after it has sent them.
-  { said=$(head -c "$4" | tail -c "$4" | LC_ALL=C tar -cPf - --format=gnu --no-recursion \
+  { said=$(head -c "$3" | tail -c "$3" | LC_ALL=C tar -cPf - --format=gnu --no-recursion \
     --hard-dereference --no-unquote --null -T - 2>&1 >&3); } 3>&1
   [ "$before" = / ] || [ . -ef "$before" ] || said+=$'\nthe app was deleted meanwhile; pull again'
-  printf %s "$said$3"
+  printf %s "$said"
 }
 
 remove_outputs() { # ID UID
-  trap '' HUP PIPE
   remove_tree "$job_dir/outputs/$1-$2" || return
   enter_run_or_trace "$@" || return 0
   remove_tree $(work_folders) && find_own -o ! -type d -print0 | xargs -0 rm -f --

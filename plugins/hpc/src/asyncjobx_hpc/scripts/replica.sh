@@ -1,4 +1,3 @@
-#!/bin/sh
 # Runs one replica, records its attempts, and takes the decisions that concern it alone. POSIX sh,
 # since it may run in a container. Its variables have odd names to keep out of the job's way.
 # usage: replica.sh ROLE ROUND RETRIES POLICY SPARE_REPLICAS RANK0_HOST DEADLINE REPLICA
@@ -16,13 +15,7 @@ _stopping=
 trap _stopping=1 TERM INT HUP
 trap : USR1 USR2
 
-record() { # On a full disk it uses the reserve, and starts a new line after the torn one.
-  printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$*" >>"$_journal" && return
-  rm -f reserve
-  printf '\n%s %s %s\n' "$(date +%s)" "$_attempt" "$*" >>"$_journal"
-}
-
-create() { (set -C; printf %s "$2" >"tokens/$1") 2>/dev/null; } # an empty file needs no room
+record() { append "$_journal" "$(date +%s) $_attempt $*"; }
 
 # The program writes to pipes, since `echo >/dev/stderr` would truncate a file.
 relay() { # FILE: appends stdin to it in the background. What cannot be written is dropped.
@@ -30,7 +23,10 @@ relay() { # FILE: appends stdin to it in the background. What cannot be written 
   (
     exec <&3 5>>"$1" >/dev/null 2>&1 3<&- 4>&-
     until _error=$(LC_ALL=C cat 2>&1 >&5); do
-      case $?$_error in 12[67]*) exit ;; *"No space left"* | *"uota exceeded"*) create full ;; esac
+      case $?$_error in
+        12[67]*) exit ;;
+        *"No space left"* | *"uota exceeded"*) create tokens/full ;;
+      esac
     done
   ) &
   echo "_relays=\"\$_relays $!\"" >&4
@@ -90,16 +86,6 @@ is_running() { # PID: an orphan that has ended may stay a zombie for long
   read -r _ _ _state _ <"/proc/$1/stat" && [ "$_state" != Z ]
 } 2>/dev/null
 
-take() { # NAME COUNT: one of the tokens that the role's replicas share
-  _n=1
-  while [ $_n -le "$2" ]; do
-    create "$1.$_n" "" && return
-    [ -e "tokens/$1.$_n" ] || break
-    _n=$((_n + 1))
-  done
-  return 1
-}
-
 record_error() { # It never uses the reserve, which is for the exit code.
   [ -f "$_log.json" ] && [ -s "$_log.json" ] || return
   # A link leads to the role's own file, which an earlier attempt or job may have left.
@@ -109,8 +95,9 @@ record_error() { # It never uses the reserve, which is for the exit code.
 }
 
 fail() { # [TOKEN]: tells the batch script of this failure, and why it must not be retried
-  [ -z "$1" ] || create "$1" ""
-  create "failed.$_role.$_round" "$_replica $_code $(printf %s "${_cause##*exec: }" | tail -c 300)"
+  [ -z "$1" ] || create "tokens/$1" ""
+  _cause=$(printf %s "${_cause##*exec: }" | tail -c 300)
+  create "tokens/failed.$_role.$_round" "$_replica $_code $_cause"
   exit 1
 }
 
@@ -143,7 +130,7 @@ while [ -z "$_stopping" ]; do
     "$_dir/role-$_role.sh:"* | "$_dir/container-$_role.sh:"*) fail "fatal.$_role.$_round" ;;
   esac
 
-  if [ "$_policy" = REPLICA ] && take "retry.$_role" "$_retries"; then
+  if [ "$_policy" = REPLICA ] && take_token "tokens/retry.$_role" "$_retries"; then
     [ "$_deadline" = 0 ] || [ "$(date +%s)" -le "$_deadline" ] || fail "overdue.$_deadline"
     stop_leftovers
     _attempt=$((_attempt + 1))
@@ -151,7 +138,7 @@ while [ -z "$_stopping" ]; do
     continue
   fi
   if [ "$_retries" = 0 ] || [ -e "tokens/retry.$_role.$_retries" ]; then
-    take "lost.$_role.$_round" "$_spares" && exit
+    take_token "tokens/lost.$_role.$_round" "$_spares" && exit
   fi
   fail
 done

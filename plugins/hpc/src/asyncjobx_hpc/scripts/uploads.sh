@@ -7,14 +7,15 @@
 # `rmdir users` succeeds only when no job is left, and then no link can be added, so removing an
 # upload needs no lock. A name is never used twice, so a slow removal cannot hit a newer upload.
 
-unpack() { # ARCHIVE DIGEST: all or nothing. ARCHIVE is JOB_DIR/uploads/.RANDOM.tar.
-  local random=${1##*/.}
-  trap '' HUP PIPE
-  mkdir "$1.d" "$1.d"/{files,users} && tar -xp --no-same-owner -f "$1" -C "$1.d/files" &&
-    chmod -R u+w "$1.d" && upload_checksum "$1.d" >"$1.d/checksum" &&
-    mv -T "$1.d" "${1%/*}/$2.${random%.tar}"
+receive_upload() { # UPLOADS DIGEST RANDOM SIZE: unpacks a tar archive from stdin, all or nothing
+  local archive=$1/.$3.tar draft=$1/.$3.tar.d
+  # After an error the rest is still read, so that the sender gets to hear of it.
+  head -c "$4" | { mkdir -p -m 700 "$1" && cat >"$archive" || ! cat >/dev/null; } &&
+    (($(wc -c <"$archive") == $4)) && mkdir "$draft" "$draft"/{files,users} &&
+    tar -xp --no-same-owner -f "$archive" -C "$draft/files" && chmod -R u+w "$draft" &&
+    upload_checksum "$draft" >"$draft/checksum" && mv -T "$draft" "$1/$2.$3"
   local code=$?
-  rm -rf "$1" "$1.d"
+  rm -rf "$archive" "$draft"
   return $code
 }
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import io
 import os
 import shlex
 import tarfile
 import time
+from collections.abc import AsyncIterator
 from typing import IO
-from weakref import WeakValueDictionary
 
 import anyio
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
+from asyncjobx_hpc.transport.shells import Reply, Result, Shells
 
 _NO_FOLDER = 44  # see `enter` in scripts/login.sh
 
@@ -23,7 +26,8 @@ class JobFolders:
         self._shells = shells
         self._root = location.path(scheduler)
         self._uploads = location.path("uploads")
-        self._uploading: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._uploading = anyio.Lock()
+        self._streams = asyncio.Semaphore(2)
         self._exists = False
         self.job_dir = ""
         """As an absolute path on the cluster, once `run` has found the job folders."""
@@ -32,7 +36,7 @@ class JobFolders:
         """Run commands among the job folders. None where nothing was ever submitted here."""
         existed = self._exists
         asked = commands if existed else (*commands, 'printf %s "$job_dir"')
-        results = await self._shells.run(*map(self.inside, asked))
+        results = await self._shells.run(*map(self._inside, asked))
         if all(result.code != _NO_FOLDER for result in results):
             if not existed and not results[-1].code:
                 self._exists, self.job_dir = True, os.fsdecode(results[-1].output)
@@ -42,7 +46,7 @@ class JobFolders:
             return await self.run(*commands)
         return [None if r.code == _NO_FOLDER else r for r in results[: len(commands)]]
 
-    def inside(self, command: str) -> str:
+    def _inside(self, command: str) -> str:
         return f"enter {self._root}\n{command}"
 
     async def run_outside(self, command: str) -> Result:
@@ -51,7 +55,7 @@ class JobFolders:
 
     async def create_and_run(self, command: str) -> Result:
         create = f"[ -d {self._root} ] || mkdir -p {self._root} || exit"
-        return await self.run_outside(f"{create}\n{self.inside(command)}")
+        return await self.run_outside(f"{create}\n{self._inside(command)}")
 
     def gone(self) -> BackendUnavailableError:
         return BackendUnavailableError(f"{self._root} is gone: is its file system mounted?")
@@ -62,35 +66,28 @@ class JobFolders:
             raise BackendRefusedError(result.complaint)
         return result.text if result else None
 
+    @contextlib.asynccontextmanager
+    async def stream(self, command: str, stdin: bytes) -> AsyncIterator[Reply]:
+        """Run a command with much output among the job folders."""
+        source = anyio.wrap_file(io.BytesIO(stdin))
+        async with self._streams, self._shells.stream(self._inside(command), source) as reply:
+            yield reply
+
     async def upload(self, digest: str, directory: str) -> None:
-        """Put a snapshot on the cluster, unless it is there. Concurrent callers share a lock.
+        """Put a snapshot on the cluster, unless it is there.
 
         It runs in the caller's task, since `directory` may be removed once its submit has ended.
         """
-        try:
-            async with self._uploading.setdefault(digest, anyio.Lock()):
-                await self._upload(digest, directory)
-        except ReplyLostError as error:
-            raise BackendUnavailableError(str(error)) from error
-
-    async def _upload(self, digest: str, directory: str) -> None:
-        name, parent = shlex.quote(digest), self._uploads
-        found = await self.create_and_run(
-            f"find_upload {name} && exit\n"
-            f'mkdir -p -m 700 {parent} && cd {parent} && printf %s "$PWD"'
-        )
-        if found.code:
-            raise WorkspaceError(f"cannot make the folder for workspaces: {found.complaint}")
-        if not found.output:
-            return
-        archive = f"{os.fsdecode(found.output)}/.{os.urandom(8).hex()}.tar"
-        async with anyio.TemporaryFile("w+b") as local:
-            size = await anyio.to_thread.run_sync(_pack, directory, local.wrapped)
-            if error := await self._shells.put(local, size, archive):
-                raise WorkspaceError(f"cannot upload the workspace: {error.splitlines()[0]}")
-        result = await self.run_outside(f"unpack {shlex.quote(archive)} {name}")
+        name = shlex.quote(digest)
+        async with self._uploading, anyio.TemporaryFile("w+b") as archive:
+            if not (await self.create_and_run(f"find_upload {name}")).code:
+                return
+            size = await anyio.to_thread.run_sync(_pack, directory, archive.wrapped)
+            command = f"receive_upload {self._uploads} {name} {os.urandom(8).hex()} {size} 2>&1"
+            async with self._shells.stream(command, archive) as reply:
+                result = await reply.result()
         if result.code:
-            raise WorkspaceError(f"cannot unpack the workspace: {result.complaint}")
+            raise WorkspaceError(f"cannot upload the workspace: {result.complaint}")
 
 
 def _pack(directory: str, archive: IO[bytes]) -> int:

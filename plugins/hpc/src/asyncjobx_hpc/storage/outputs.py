@@ -13,7 +13,7 @@ import anyio
 from asyncjobx import OutputError
 from asyncjobx.plugins import OutputFile, Outputs
 from asyncjobx_hpc.storage.folders import JobFolders
-from asyncjobx_hpc.transport.shells import CHUNK, Reader, Shells
+from asyncjobx_hpc.transport.shells import CHUNK, Reply
 
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_NAME = 1 << 16
@@ -28,9 +28,8 @@ _HARMLESS = re.compile(
 class ClusterOutputs(Outputs):
     """Each `ref` is a path on the cluster: absolute, or relative to the run's job folder."""
 
-    def __init__(self, folders: JobFolders, shells: Shells, app_id: str, uid: str) -> None:
+    def __init__(self, folders: JobFolders, app_id: str, uid: str) -> None:
         self._folders = folders
-        self._shells = shells
         self._run = shlex.join([app_id, uid])
 
     async def list(self) -> Sequence[OutputFile]:
@@ -43,22 +42,20 @@ class ClusterOutputs(Outputs):
         if not files:
             return
         wanted = {os.fsencode(file.ref): file for file in files}
-        names, mark = b"".join(name + b"\0" for name in wanted), os.urandom(12).hex()
-        command = self._folders.inside(f"send_outputs {self._run} {mark} {len(names)}")
-        async with self._shells.stream(command, names) as reader:
-            await reader.until(mark.encode())  # start-up files may have printed something
-            while header := await _next_header(reader):
+        names = b"".join(name + b"\0" for name in wanted)
+        async with self._folders.stream(f"send_outputs {self._run} {len(names)}", names) as reply:
+            while header := await _next_header(reply):
                 name, member = header
                 file, left = wanted.get(name) if member.isreg() else None, member.size
                 if file and not left:
                     yield file, b""
                 while left:
-                    data = await reader.some(min(left, CHUNK))
+                    data = await reply.receive(min(left, CHUNK))
                     left -= len(data)
                     if file:
                         yield file, data
-                await reader.exactly(-member.size % _BLOCK)
-            said = (await reader.until(mark.encode())).lstrip(b"\0").decode(errors="replace")
+                await reply.receive_exactly(-member.size % _BLOCK)
+            said = (await reply.result()).text.lstrip("\0")
         if problems := [line for line in said.split("\n") if line and not _HARMLESS.search(line)]:
             raise OutputError(f"cannot read the outputs: {problems[0].removeprefix('tar: ')}")
 
@@ -91,10 +88,10 @@ def read_listing(listing: bytes) -> list[OutputFile]:
     return [file for files in folders.values() for file in sorted(files, key=lambda f: f.path)]
 
 
-async def _next_header(reader: Reader) -> tuple[bytes, tarfile.TarInfo] | None:
+async def _next_header(reply: Reply) -> tuple[bytes, tarfile.TarInfo] | None:
     """A member's name and header, or None at the archive's end. `tarfile` itself would block."""
     name = None
-    while any(block := await reader.exactly(_BLOCK)):
+    while any(block := await reply.receive_exactly(_BLOCK)):
         try:
             member = tarfile.TarInfo.frombuf(block, "latin-1", "strict")
         except tarfile.HeaderError as error:
@@ -103,6 +100,6 @@ async def _next_header(reader: Reader) -> tuple[bytes, tarfile.TarInfo] | None:
             return name or member.name.encode("latin-1"), member
         if member.size > _MAX_NAME:
             raise OutputError("cannot read the outputs: tar sent a name that is too long")
-        text = (await reader.exactly(member.size + -member.size % _BLOCK)).rstrip(b"\0")
+        text = (await reply.receive_exactly(member.size + -member.size % _BLOCK)).rstrip(b"\0")
         name = text if member.type == tarfile.GNUTYPE_LONGNAME else name
     return None

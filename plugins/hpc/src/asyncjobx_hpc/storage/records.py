@@ -32,14 +32,11 @@ from asyncjobx.gang import shorten_error
 from asyncjobx.plugins import JobRecord, Submission, describe_exit
 
 FORMAT = 1
+ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 _MAX_ATTEMPTS = 1_000_000
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _COMPLAINT = re.compile(rf"grep: ({_NAME.pattern})/state/[^:]*: (.*)", re.ASCII)
-_ENDS = {
-    "succeeded": AppState.SUCCEEDED,
-    "cancelled": AppState.CANCELLED,
-    "failed": AppState.FAILED,
-}
+_ENDS = {state.name.lower(): state for state in ENDED}
 
 
 @dataclass(slots=True)

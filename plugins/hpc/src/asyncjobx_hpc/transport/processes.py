@@ -34,13 +34,11 @@ class SystemSsh(Transport):
     def __init__(self, location: Location, config: str | None, *, is_named: bool) -> None:
         self._location = location
         self._ssh = ["ssh", *(("-F", os.path.expanduser(config)) if config else ())]
-        self._limits: tuple[list[str], dict[str, str] | None] | None = (
-            ([], None) if is_named else None
-        )
+        self._is_named = is_named
 
     async def spawn(self) -> Pipe:
-        self._limits = self._limits or await self._limits_for_any_host()
-        (flags, env), location = self._limits, self._location
+        location = self._location
+        flags, env = ([], None) if self._is_named else await self._limits_for_any_host()
         words = [
             *(*self._ssh, *flags, "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30"),
             *("-o", "ServerAliveInterval=15", "-o", "ClearAllForwardings=yes"),
@@ -54,7 +52,7 @@ class SystemSsh(Transport):
     async def _limits_for_any_host(self) -> tuple[list[str], dict[str, str]]:
         """Flags and an environment that withhold what the SSH config would hand to any host."""
         command = [*self._ssh, "-G", "-T", "-o", "CanonicalizeHostname=no", ANY_HOST]
-        async with contextlib.aclosing(await _run(command)) as ssh:
+        async with await _run(command) as ssh:
             settings = b"".join([data async for data in ssh.stdout])
             if await ssh.process.wait():
                 raise await ssh.failure()

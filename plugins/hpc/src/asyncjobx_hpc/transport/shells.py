@@ -9,11 +9,13 @@ import abc
 import asyncio
 import contextlib
 import os
-import shlex
+import sys
 from collections.abc import AsyncIterator, Awaitable
 from typing import NamedTuple, TypeVar
 
 import anyio
+from anyio.abc import ObjectReceiveStream
+from anyio.streams.buffered import BufferedByteReceiveStream
 
 from asyncjobx import BackendUnavailableError
 
@@ -22,12 +24,10 @@ ANY_HOST = "any-host.invalid"
 """Looked up in the SSH config, to learn what that gives to every host. Never contacted."""
 BASH = ("bash", "--noprofile", "--norc", "-s")
 CHUNK = 1 << 20
-_SHELLS = 4
-_STREAMS = 2  # with the shells and an upload that is 7 channels; sshd allows 10 by default
+_SHELLS = 4  # with two pulls and an upload that is 7 channels; sshd allows 10 by default
 _TIMEOUT = 100
-# A request runs only once all of it has arrived, and survives the loss of its connection.
-_SERVE = """
-trap : HUP PIPE
+# A request runs only once all of it has arrived.
+_SERVE = b"""\
 while read -r size && LC_ALL=C IFS= read -r -N "$size" request; do
   eval "$request" </dev/null 2>&1 || exit
 done; exit
@@ -51,7 +51,7 @@ class Result(NamedTuple):
         return " ".join(self.text[-2000:].split()) or f"exit code {self.code}"
 
 
-class Pipe(abc.ABC):
+class Pipe(ObjectReceiveStream[bytes]):
     """The standard input and output of a `BASH` process. Raises only our own errors."""
 
     @abc.abstractmethod
@@ -64,8 +64,11 @@ class Pipe(abc.ABC):
     @abc.abstractmethod
     def is_open(self) -> bool: ...
 
-    @abc.abstractmethod
-    async def aclose(self) -> None: ...
+    async def send(self, data: bytes) -> None:
+        await _in_time(self.write(data))
+
+    async def receive(self) -> bytes:
+        return await _in_time(self.read())
 
 
 class Transport(abc.ABC):
@@ -76,33 +79,19 @@ class Transport(abc.ABC):
         pass
 
 
-class Reader:
-    """Reads a pipe in pieces of the caller's choice."""
+class Reply(BufferedByteReceiveStream):
+    """The output of `script`, in which a random mark follows each command's exit code."""
 
-    def __init__(self, pipe: Pipe) -> None:
-        self._pipe = pipe
-        self._buffer = memoryview(b"")
+    def __init__(self, pipe: Pipe, *commands: str) -> None:
+        super().__init__(pipe)
+        self._mark = os.urandom(12).hex()
+        end = f"printf %03d{self._mark} $?\n"
+        self.script = os.fsencode(end + "".join(f"(\n{command}\n)\n{end}" for command in commands))
 
-    async def some(self, most: int) -> bytes:
-        if not self._buffer:
-            self._buffer = memoryview(await _in_time(self._pipe.read()))
-        data, self._buffer = self._buffer[:most], self._buffer[most:]
-        return bytes(data)
-
-    async def exactly(self, count: int) -> bytes:
-        parts = []
-        while count:
-            parts.append(await self.some(count))
-            count -= len(parts[-1])
-        return b"".join(parts)
-
-    async def until(self, mark: bytes) -> bytes:
-        """What comes before the mark, which is dropped."""
-        data = bytearray()
-        while (at := data.find(mark)) < 0:
-            data += await self.some(CHUNK)
-        self._buffer = memoryview(bytes(data[at + len(mark) :]) + self._buffer)
-        return bytes(data[:at])
+    async def result(self) -> Result:
+        """The rest of a command's output. The first result is what the start-up files printed."""
+        data = await self.receive_until(self._mark.encode(), sys.maxsize)
+        return Result(int(data[-3:]), data[:-3])
 
 
 class Shells:
@@ -110,9 +99,9 @@ class Shells:
 
     def __init__(self, transport: Transport, preamble: str) -> None:
         self._transport = transport
-        self._preamble = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\necho\n"
-        self._streams = asyncio.Semaphore(_STREAMS)
-        self._uploading = anyio.Lock()
+        # Ignore these signals, so that a lost connection does not stop a command halfway.
+        script = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\ntrap '' HUP PIPE\n"
+        self._preamble = os.fsencode(script)
         self._free_shells = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []
         self._running: set[asyncio.Task[list[Result]]] = set()
@@ -127,26 +116,15 @@ class Shells:
         return await asyncio.shield(task)
 
     @contextlib.asynccontextmanager
-    async def stream(self, command: str, data: bytes) -> AsyncIterator[Reader]:
-        """Run a command with much output in a shell of its own. It must read `data` first."""
-        async with self._streams, contextlib.aclosing(await self._transport.spawn()) as pipe:
-            script = os.fsencode(f"{self._preamble}{{\n{command}\n}}; exit\n")
-            await _in_time(pipe.write(script + data))
-            yield Reader(pipe)
-
-    async def put(self, source: anyio.AsyncFile[bytes], size: int, path: str) -> str:
-        """Copy `size` bytes to a file, through a shell of its own. Returns the error, if any."""
-        mark, path = os.urandom(12).hex(), shlex.quote(path)
-        # After an error the rest is still read, so that the sender gets to hear of it.
-        save = f"cat >{path} || {{ echo failed; rm -f {path}; cat >/dev/null; }}"
-        script = f"printf {mark}; head -c {size} | {{ {save}; }} 2>&1; printf {mark}; exit\n"
-        async with self._uploading, contextlib.aclosing(await self._transport.spawn()) as pipe:
-            reader = Reader(pipe)
-            await _in_time(pipe.write(os.fsencode(script)))
-            await reader.until(mark.encode())  # start-up files may have printed something
-            while data := await source.read(CHUNK):
-                await _in_time(pipe.write(data))
-            return (await reader.until(mark.encode())).decode(errors="replace")
+    async def stream(self, command: str, stdin: anyio.AsyncFile[bytes]) -> AsyncIterator[Reply]:
+        """Run a command in a shell of its own. It must read all of `stdin` before it writes."""
+        async with await self._transport.spawn() as pipe:
+            reply = Reply(pipe, command)
+            await pipe.send(b"%s{\n%s}; exit\n" % (self._preamble, reply.script))
+            await reply.result()
+            while data := await stdin.read(CHUNK):
+                await pipe.send(data)
+            yield reply
 
     async def close(self) -> None:
         for task in self._running:
@@ -182,7 +160,7 @@ class Shells:
             await pipe.aclose()
         pipe = await self._transport.spawn()
         try:
-            await _in_time(pipe.write(os.fsencode(self._preamble + _SERVE.lstrip())))
+            await pipe.send(self._preamble + _SERVE)
             await _exchange(pipe, ())  # so that a failed login is not taken for a lost reply
         except BaseException:
             await pipe.aclose()
@@ -197,13 +175,7 @@ async def _in_time(step: Awaitable[T]) -> T:
 
 
 async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:
-    mark = os.urandom(12).hex()
-    steps = "".join(f"(\n{command}\n)\nprintf '{mark}%03d' $?\n" for command in commands)
-    request = f"printf {mark}...\n{steps}printf {mark}end".encode(errors="surrogateescape")
-    await _in_time(pipe.write(b"%d\n%s" % (len(request), request)))
-    reply, end = bytearray(), f"{mark}end".encode()
-    while reply.find(end, max(0, len(reply) - 4096)) < 0:
-        reply += await _in_time(pipe.read())
-    # Before the first mark comes whatever the start-up files printed.
-    _, *parts = bytes(reply).split(mark.encode())
-    return [Result(int(parts[n + 1][:3]), parts[n][3:]) for n in range(len(commands))]
+    reply = Reply(pipe, *commands)
+    await pipe.send(b"%d\n%s" % (len(reply.script), reply.script))
+    await reply.result()
+    return [await reply.result() for _ in commands]
