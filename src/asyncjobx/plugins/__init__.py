@@ -4,92 +4,76 @@ from asyncjobx._lazy import lazy_exports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.model.options import NoOptions, option
-    from asyncjobx.model.serial import app_from_dict
-    from asyncjobx.model.status import status_from_json
-    from asyncjobx.plugins.contracts.hooks import Provider, hookimpl
-    from asyncjobx.plugins.contracts.logs import (
-        LogChunk,
-        LogEnd,
-        LogGap,
-        LogIdle,
-        LogItem,
-        LogRequest,
-        LogSource,
-    )
-    from asyncjobx.plugins.contracts.outputs import (
-        OUTPUT_ENV,
-        FolderOutputs,
-        OutputFile,
-        Outputs,
-        place_outputs,
-    )
-    from asyncjobx.plugins.contracts.scheduler import (
-        Capabilities,
-        Scheduler,
-        SchedulerContext,
-        Submission,
-    )
-    from asyncjobx.plugins.contracts.tracker import (
-        Tracker,
-        TrackerArtifact,
-        TrackerContext,
-        TrackerSource,
-    )
-    from asyncjobx.plugins.contracts.workspace import (
-        Progress,
-        WorkspaceBuilder,
-        WorkspaceContext,
-        WorkspacePlan,
-    )
-    from asyncjobx.plugins.kit.connecting import SharedConnection
-    from asyncjobx.plugins.kit.files import (
-        LeftOut,
-        WorkspaceFile,
-        digest_files,
-        left_out_of,
-        list_workspace,
-    )
-    from asyncjobx.plugins.kit.http import (
-        HttpRefusedError,
-        HttpUnavailableError,
-        http_error,
-        http_errors,
-        http_session,
-        proxy_for,
-    )
-    from asyncjobx.plugins.kit.ignore import IgnoreRules
-    from asyncjobx.plugins.kit.job_record import JobRecord
-    from asyncjobx.plugins.kit.pacing import (
-        Backoff,
-        Batcher,
-        RateLimiter,
-        paged,
-        retrying,
-        together,
-    )
-    from asyncjobx.plugins.kit.rendering import (
-        RANK0_ENV,
-        ShellExpression,
-        describe_exit,
-        replica_env,
-        shell_word,
-        short_name,
-    )
-    from asyncjobx.plugins.kit.replies import (
-        dict_at,
-        int_at,
-        list_at,
-        parse_json,
-        parse_time_ns,
-        text_at,
-        time_at,
-        value_at,
-    )
-    from asyncjobx.plugins.kit.role_command import RoleCommand
-    from asyncjobx.plugins.kit.shared_logs import SharedLogs
-    from asyncjobx.plugins.kit.snapshots import Snapshots
-    from asyncjobx.plugins.kit.stopping import GangStopper
+    from asyncjobx.model.options import NoOptions as NoOptions
+    from asyncjobx.model.options import option as option
+    from asyncjobx.model.serial import app_from_dict as app_from_dict
+    from asyncjobx.model.status import status_from_json as status_from_json
+    from asyncjobx.plugins.contracts.hooks import Provider as Provider
+    from asyncjobx.plugins.contracts.hooks import hookimpl as hookimpl
+    from asyncjobx.plugins.contracts.logs import LogChunk as LogChunk
+    from asyncjobx.plugins.contracts.logs import LogEnd as LogEnd
+    from asyncjobx.plugins.contracts.logs import LogGap as LogGap
+    from asyncjobx.plugins.contracts.logs import LogIdle as LogIdle
+    from asyncjobx.plugins.contracts.logs import LogItem as LogItem
+    from asyncjobx.plugins.contracts.logs import LogRequest as LogRequest
+    from asyncjobx.plugins.contracts.logs import LogSource as LogSource
+    from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV as OUTPUT_ENV
+    from asyncjobx.plugins.contracts.outputs import FolderOutputs as FolderOutputs
+    from asyncjobx.plugins.contracts.outputs import OutputFile as OutputFile
+    from asyncjobx.plugins.contracts.outputs import Outputs as Outputs
+    from asyncjobx.plugins.contracts.outputs import place_outputs as place_outputs
+    from asyncjobx.plugins.contracts.scheduler import Capabilities as Capabilities
+    from asyncjobx.plugins.contracts.scheduler import Scheduler as Scheduler
+    from asyncjobx.plugins.contracts.scheduler import SchedulerContext as SchedulerContext
+    from asyncjobx.plugins.contracts.scheduler import Submission as Submission
+    from asyncjobx.plugins.contracts.tracker import Tracker as Tracker
+    from asyncjobx.plugins.contracts.tracker import TrackerArtifact as TrackerArtifact
+    from asyncjobx.plugins.contracts.tracker import TrackerContext as TrackerContext
+    from asyncjobx.plugins.contracts.tracker import TrackerSource as TrackerSource
+    from asyncjobx.plugins.contracts.workspace import Progress as Progress
+    from asyncjobx.plugins.contracts.workspace import WorkspaceBuilder as WorkspaceBuilder
+    from asyncjobx.plugins.contracts.workspace import WorkspaceContext as WorkspaceContext
+    from asyncjobx.plugins.contracts.workspace import WorkspacePlan as WorkspacePlan
+    from asyncjobx.plugins.kit.connecting import SharedConnection as SharedConnection
+    from asyncjobx.plugins.kit.files import LeftOut as LeftOut
+    from asyncjobx.plugins.kit.files import WorkspaceFile as WorkspaceFile
+    from asyncjobx.plugins.kit.files import digest_files as digest_files
+    from asyncjobx.plugins.kit.files import left_out_of as left_out_of
+    from asyncjobx.plugins.kit.files import list_workspace as list_workspace
+    from asyncjobx.plugins.kit.http import HttpRefusedError as HttpRefusedError
+    from asyncjobx.plugins.kit.http import HttpUnavailableError as HttpUnavailableError
+    from asyncjobx.plugins.kit.http import http_error as http_error
+    from asyncjobx.plugins.kit.http import http_errors as http_errors
+    from asyncjobx.plugins.kit.http import http_session as http_session
+    from asyncjobx.plugins.kit.http import ignoring as ignoring
+    from asyncjobx.plugins.kit.http import proxy_for as proxy_for
+    from asyncjobx.plugins.kit.http import submit_errors as submit_errors
+    from asyncjobx.plugins.kit.ignore import IgnoreRules as IgnoreRules
+    from asyncjobx.plugins.kit.job_record import JobRecord as JobRecord
+    from asyncjobx.plugins.kit.pacing import Backoff as Backoff
+    from asyncjobx.plugins.kit.pacing import Batcher as Batcher
+    from asyncjobx.plugins.kit.pacing import RateLimiter as RateLimiter
+    from asyncjobx.plugins.kit.pacing import paged as paged
+    from asyncjobx.plugins.kit.pacing import retrying as retrying
+    from asyncjobx.plugins.kit.pacing import together as together
+    from asyncjobx.plugins.kit.rendering import RANK0_ENV as RANK0_ENV
+    from asyncjobx.plugins.kit.rendering import ShellExpression as ShellExpression
+    from asyncjobx.plugins.kit.rendering import describe_exit as describe_exit
+    from asyncjobx.plugins.kit.rendering import replica_env as replica_env
+    from asyncjobx.plugins.kit.rendering import shell_word as shell_word
+    from asyncjobx.plugins.kit.rendering import short_name as short_name
+    from asyncjobx.plugins.kit.replies import dict_at as dict_at
+    from asyncjobx.plugins.kit.replies import int_at as int_at
+    from asyncjobx.plugins.kit.replies import list_at as list_at
+    from asyncjobx.plugins.kit.replies import parse_json as parse_json
+    from asyncjobx.plugins.kit.replies import parse_time_ns as parse_time_ns
+    from asyncjobx.plugins.kit.replies import text_at as text_at
+    from asyncjobx.plugins.kit.replies import time_at as time_at
+    from asyncjobx.plugins.kit.replies import value_at as value_at
+    from asyncjobx.plugins.kit.role_command import RoleCommand as RoleCommand
+    from asyncjobx.plugins.kit.shared_logs import SharedLogs as SharedLogs
+    from asyncjobx.plugins.kit.snapshots import Snapshots as Snapshots
+    from asyncjobx.plugins.kit.stopping import GangStopper as GangStopper
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -128,7 +112,7 @@ else:
             "asyncjobx.plugins.kit.connecting": "SharedConnection",
             "asyncjobx.plugins.kit.http": (
                 "HttpRefusedError HttpUnavailableError "
-                "http_error http_errors http_session proxy_for"
+                "http_error http_errors http_session ignoring proxy_for submit_errors"
             ),
             "asyncjobx.plugins.kit.replies": (
                 "dict_at int_at list_at parse_json parse_time_ns text_at time_at value_at"
@@ -136,74 +120,4 @@ else:
             "asyncjobx.plugins.kit.stopping": "GangStopper",
         },
     )
-
-__all__ = [
-    "OUTPUT_ENV",
-    "RANK0_ENV",
-    "Backoff",
-    "Batcher",
-    "Capabilities",
-    "FolderOutputs",
-    "GangStopper",
-    "HttpRefusedError",
-    "HttpUnavailableError",
-    "IgnoreRules",
-    "JobRecord",
-    "LeftOut",
-    "LogChunk",
-    "LogEnd",
-    "LogGap",
-    "LogIdle",
-    "LogItem",
-    "LogRequest",
-    "LogSource",
-    "NoOptions",
-    "OutputFile",
-    "Outputs",
-    "Progress",
-    "Provider",
-    "RateLimiter",
-    "RoleCommand",
-    "Scheduler",
-    "SchedulerContext",
-    "SharedConnection",
-    "SharedLogs",
-    "ShellExpression",
-    "Snapshots",
-    "Submission",
-    "Tracker",
-    "TrackerArtifact",
-    "TrackerContext",
-    "TrackerSource",
-    "WorkspaceBuilder",
-    "WorkspaceContext",
-    "WorkspaceFile",
-    "WorkspacePlan",
-    "app_from_dict",
-    "describe_exit",
-    "dict_at",
-    "digest_files",
-    "hookimpl",
-    "http_error",
-    "http_errors",
-    "http_session",
-    "int_at",
-    "left_out_of",
-    "list_at",
-    "list_workspace",
-    "option",
-    "paged",
-    "parse_json",
-    "parse_time_ns",
-    "place_outputs",
-    "proxy_for",
-    "replica_env",
-    "retrying",
-    "shell_word",
-    "short_name",
-    "status_from_json",
-    "text_at",
-    "time_at",
-    "together",
-    "value_at",
-]
+    __all__ = __dir__()  # noqa: F821  (`lazy_exports` defines it)

@@ -203,7 +203,7 @@ def _walk(
     while folders:
         folder = folders.pop()
         if isinstance(project, _LocalProject) and (rule := usual.only_tracked.get(folder.path)):
-            # It may be a data set beside a `.gitkeep`, so its other files are not even looked at.
+            # Skip untracked files without a stat: this may be a huge data set with a `.gitkeep`.
             names = set(os.listdir(folder.source)) - {".git"}
             tracked = [name for name in names if index.tracks(f"{folder.path}/{name}")]
             children = project.children(folder, tracked)

@@ -23,7 +23,7 @@ from urllib.parse import urlsplit
 
 import anyio.to_thread
 
-from asyncjobx.model.errors import BackendRefusedError, BackendUnavailableError
+from asyncjobx.model.errors import BackendRefusedError, BackendUnavailableError, SubmitUnknownError
 
 if TYPE_CHECKING:
     import aiohttp
@@ -33,18 +33,19 @@ _LONGEST_RETRY_AFTER = 60.0
 
 
 class HttpRefusedError(BackendRefusedError):
-    """`status` is the HTTP status, or 0 if there was no reply."""
+    """`status` is the HTTP status, or 0 if there was no reply. `code` is the API's own for it."""
 
-    def __init__(self, message: str, status: int = 0) -> None:
+    def __init__(self, message: str, status: int = 0, *, code: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
 
 
 class HttpUnavailableError(BackendUnavailableError):
     """`status` is the HTTP status, or 0 if there was no reply.
 
     `sent` is false if the request cannot have had an effect: it found no connection, or was
-    throttled. Otherwise a submit must raise `SubmitUnknownError`.
+    throttled. Otherwise a submit must raise `SubmitUnknownError`, as `submit_errors` does.
     """
 
     def __init__(
@@ -137,6 +138,27 @@ def http_errors(server: str) -> Iterator[None]:
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
         cause = str(error) or type(error).__name__
         raise HttpUnavailableError(f"no reply from {server}: {cause}") from error
+
+
+@contextlib.contextmanager
+def submit_errors(handle: str) -> Iterator[None]:
+    """Wrap the request that starts a job: if it was sent and failed, its outcome is unknown."""
+    try:
+        yield
+    except HttpUnavailableError as error:
+        if error.sent:
+            raise SubmitUnknownError(handle, str(error)) from error
+        raise
+
+
+@contextlib.contextmanager
+def ignoring(*refusals: int | str) -> Iterator[None]:
+    """Suppress an `HttpRefusedError` that has one of these statuses or codes."""
+    try:
+        yield
+    except HttpRefusedError as error:
+        if error.status not in refusals and error.code not in refusals:
+            raise
 
 
 async def _refuse_redirects(

@@ -13,8 +13,9 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from asyncjobx.model.errors import WorkspaceError
@@ -63,7 +64,7 @@ class Snapshots:
                 logging.getLogger("asyncjobx").warning("%s was written to, so it is kept", path)
                 return
             with self._scratch() as scratch:
-                path.rename(scratch / "files")
+                path.rename(Path(scratch, "files"))
         _seal_of(path).unlink(missing_ok=True)
         self._hashes.pop(path, None)
 
@@ -74,21 +75,15 @@ class Snapshots:
                 if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
                     shutil.rmtree(draft)
         with self._scratch() as scratch:
-            draft = scratch / "files"
+            draft, seal = Path(scratch, "files"), Path(scratch, "seal")
             draft.mkdir()
             fill(draft)
-            (scratch / "seal").write_bytes(b" ".join(_digests(draft, {})))
-            (scratch / "seal").rename(_seal_of(path))
+            seal.write_bytes(b" ".join(_digests(draft, {})))
+            seal.rename(_seal_of(path))
             draft.rename(path)
 
-    @contextlib.contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        scratch = self._folder / f".draft-{os.urandom(8).hex()}"
-        scratch.mkdir()
-        try:
-            yield scratch
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    def _scratch(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix=".draft-", dir=self._folder, ignore_cleanup_errors=True)
 
     def _digests(self, path: Path) -> list[bytes]:
         return _digests(path, self._hashes.setdefault(path, {}))

@@ -144,7 +144,7 @@ class RunReader:
         return run.handle if run.uid == self.uids(run.handle)[-1] else str(run)
 
     def _records(self, run: Run) -> list[str]:
-        """The owner may have both: a writer that was unsure whose the handle is used the uid."""
+        """The handle's owner may have two records: a writer that lost a race wrote to its uid."""
         bare = [run.handle] if self._run_in(run.handle) == run else []
         return bare if run.uid == FIRST else [*bare, str(run)]
 
@@ -175,7 +175,7 @@ class RunWriter:
         if run.uid == FIRST:
             return run.handle
         if submit_time or run not in self._records:
-            # One is enough: a job has one run, and a launcher always gives the time.
+            # Cache only the last run: a job has just one, and a launcher always passes the time.
             self._records = {run: self._register(run, submit_time)}
         return self._records[run]
 
@@ -204,7 +204,7 @@ class RunWriter:
         tracker, (handle, uid) = self.tracker, run
         index, used = _Index(tracker._run_index(handle) or {}), False
         if not index.owner:
-            # Read before the metadata: whoever wrote these had named the owner by then.
+            # Read links first. Their writer stored the owner before them, so we then see it too.
             has_links = not self._has_submits and self._has_links(handle)
             index = _Index(metadata := tracker.metadata(handle))
             if self._has_submits:  # anything else may be this run's, written by TorchX's library
