@@ -163,7 +163,7 @@ async def test_a_refused_connection_is_known_to_have_had_no_effect():
     with pytest.raises(BackendUnavailableError, match="cannot reach AWS Batch") as error:
         await batch.call("DescribeJobs", jobs=["x"])
     await batch.close()
-    assert type(error.value) is BackendUnavailableError
+    assert not error.value.sent
 
 
 def test_a_dry_run_needs_no_credentials_and_loads_no_client(aws, keys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import re
 import time
@@ -12,9 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 
-from asyncjobx import BackendUnavailableError, InvalidOptionError
-from asyncjobx.plugins import Backoff, RateLimiter, SharedConnection, paged, text_at, value_at
-from asyncjobx_aws.errors import BadCredentials, Refused, Throttled, Unanswered, translate
+from asyncjobx import BackendError, BackendUnavailableError, InvalidOptionError
+from asyncjobx.plugins import (
+    Backoff,
+    HttpRefusedError,
+    HttpUnavailableError,
+    RateLimiter,
+    SharedConnection,
+    paged,
+    text_at,
+    value_at,
+)
+from asyncjobx_aws.errors import BadCredentials, translate
 from asyncjobx_aws.options import QUOTAS, AwsOptions
 
 if TYPE_CHECKING:
@@ -33,6 +43,7 @@ class Client:
     def __init__(self, service: str, region: str, options: AwsOptions) -> None:
         self.title = f"{_TITLES[service]} in {region}"
         self._service = service
+        self._token_key = "NextToken" if service == "sagemaker" else "nextToken"
         self._region = region
         self._options = options
         self._client = SharedConnection(self._connect)
@@ -47,7 +58,9 @@ class Client:
         for _ in range(_THROTTLED_TRIES - 1):
             try:
                 return await self.call_once(operation, **parameters)
-            except Throttled:
+            except HttpUnavailableError as error:
+                if error.status != 429:
+                    raise
                 if limiter := self._limiter(operation):
                     limiter.hold(backoff.delay())
                 else:
@@ -67,16 +80,25 @@ class Client:
                 raise
             return await self._send(renewed, operation, parameters)
 
-    def pages(
-        self, operation: str, key: str, /, **parameters: Any
-    ) -> AsyncGenerator[dict[str, Any], None]:
-        """Every page of a listing, whose page token has the name `key`."""
-
+    def pages(self, operation: str, /, **parameters: Any) -> AsyncGenerator[dict[str, Any], None]:
         async def fetch(token: str) -> tuple[dict[str, Any], str]:
-            reply = await self.call(operation, **parameters, **({key: token} if token else {}))
-            return reply, text_at(reply, key)
+            position = {self._token_key: token} if token else {}
+            reply = await self.call(operation, **parameters, **position)
+            return reply, text_at(reply, self._token_key)
 
         return paged(fetch)
+
+    async def items(
+        self, operation: str, key: str, /, max_pages: int | None = None, **parameters: Any
+    ) -> tuple[list[Any], bool]:
+        """What a listing's pages have under `key`, and whether `max_pages` cut it short."""
+        found, count = [], 0
+        async with contextlib.aclosing(self.pages(operation, **parameters)) as pages:
+            async for page in pages:
+                found += required_list(page, key)
+                if (count := count + 1) == max_pages:
+                    return found, bool(text_at(page, self._token_key))
+        return found, False
 
     async def close(self) -> None:
         await self._client.release()
@@ -93,6 +115,8 @@ class Client:
         try:
             async with self._slots:
                 reply: dict[str, Any] = await getattr(client, method)(**parameters)
+        except BackendError:
+            raise
         except Exception as error:
             raise translate(error, self.title, operation) from error
         return reply
@@ -119,8 +143,8 @@ class Client:
                 url = client.meta.endpoint_url
         except Exception as error:
             ours = translate(error, self.title, "set-up")
-            if isinstance(ours, Unanswered):  # Nothing was sent, so the settings are at fault.
-                ours = Refused(f"cannot call {self.title}: {error}")
+            if isinstance(ours, HttpUnavailableError):  # Nothing was sent: the settings are wrong.
+                ours = HttpRefusedError(f"cannot call {self.title}: {error}")
             raise ours from error
         self._session = session = self._session or await http.open_session(url, tls)
         client.meta.events.register("before-send", partial(http.send, session, self.title))

@@ -8,10 +8,19 @@ from collections.abc import AsyncGenerator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncjobx import BackendUnavailableError
-from asyncjobx.plugins import LogChunk, LogRequest, SharedLogs, int_at, retrying, text_at, together
+from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import (
+    HttpRefusedError,
+    LogChunk,
+    LogRequest,
+    SharedLogs,
+    ignoring,
+    int_at,
+    retrying,
+    text_at,
+    together,
+)
 from asyncjobx_aws.client import Client, required_list
-from asyncjobx_aws.errors import BadCredentials, Refused
 from asyncjobx_aws.options import AwsOptions
 
 _MS = 1_000_000  # nanoseconds
@@ -94,24 +103,21 @@ class CloudWatch(SharedLogs[LogStream]):
 
     async def streams(self, group: str, prefix: str) -> dict[str, int]:
         """The names with that prefix, each with its time of creation in milliseconds."""
-        wanted = {"logGroupName": group, "logStreamNamePrefix": prefix}
-        found = {}
-        try:
-            async for page in self._client.pages("DescribeLogStreams", "nextToken", **wanted):
-                for stream in required_list(page, "logStreams"):
-                    found[text_at(stream, "logStreamName")] = int_at(stream, "creationTime") or 0
-        except Refused as error:
-            if error.code != _NOT_FOUND:
-                raise
-        return found
+        wanted: dict[str, Any] = {"logGroupName": group, "logStreamNamePrefix": prefix}
+        with ignoring(_NOT_FOUND):
+            streams, _ = await self._client.items("DescribeLogStreams", "logStreams", **wanted)
+            return {text_at(s, "logStreamName"): int_at(s, "creationTime") or 0 for s in streams}
+        return {}
 
     async def delete(self, logs: Sequence[LogStream]) -> None:
         """Retries, because the job is already gone and a second `delete` would not get here."""
         try:
             await retrying(lambda: together(self._if_there("DeleteLogStream", log) for log in logs))
-        except Refused as error:
-            advice = "Delete it again to have the home forget it too"
-            raise Refused(f"the job is deleted, but its logs stay: {error}. {advice}") from error
+        except BackendRefusedError as error:
+            raise BackendRefusedError(
+                f"the job is deleted, but its logs stay: {error}. "
+                "Delete it again to have the home forget it too"
+            ) from error
 
     async def close(self) -> None:
         await super().close()
@@ -140,25 +146,19 @@ class CloudWatch(SharedLogs[LogStream]):
     ) -> AsyncGenerator[dict[str, Any], None]:
         wanted = {"logGroupName": group, "logStreamNames": names, "startTime": since_ns // _MS}
         try:
-            async for page in self._client.pages("FilterLogEvents", "nextToken", **wanted):
+            async for page in self._client.pages("FilterLogEvents", **wanted):
                 yield page
-        except BadCredentials:
-            raise
-        except Refused as error:  # a stream is not there yet, or the role may not search
+        except HttpRefusedError as error:  # a stream is not there yet, or the role may not search
             raise LookupError from error
 
     async def _get(self, log: LogStream, since_ns: int, **more: Any) -> dict[str, Any] | None:
         return await self._if_there("GetLogEvents", log, startTime=max(0, since_ns // _MS), **more)
 
     async def _if_there(self, operation: str, log: LogStream, **more: Any) -> dict[str, Any] | None:
-        try:
-            return await self._client.call(
-                operation, logGroupName=log.group, logStreamName=log.name, **more
-            )
-        except Refused as error:
-            if error.code != _NOT_FOUND:
-                raise
-            return None
+        stream = {"logGroupName": log.group, "logStreamName": log.name}
+        with ignoring(_NOT_FOUND):
+            return await self._client.call(operation, **stream, **more)
+        return None
 
 
 def read_event(event: object) -> LogChunk:

@@ -40,48 +40,29 @@ _IN_TRANSIT = {"HTTPClientError", "ConnectionError", "IncompleteReadError"}
 _RENEW = "Sign in again (aws sso login, aws configure), or set the option profile"
 
 
-class Refused(BackendRefusedError):
-    """AWS refused the call. `code` and `reason` come from its reply."""
-
-    def __init__(self, message: str, code: str = "", reason: str = "") -> None:
-        super().__init__(message)
-        self.code = code
-        self.reason = reason
-
-
-class BadCredentials(Refused):
+class BadCredentials(BackendRefusedError):
     """The credentials are missing, expired or wrong."""
-
-
-class Throttled(BackendUnavailableError):
-    """The call was throttled, and had no effect."""
-
-
-class Unanswered(BackendUnavailableError):
-    """The call may have taken effect."""
 
 
 def translate(error: Exception, service: str, operation: str) -> AsyncJobXError:
     """`service` is the name for messages, with its region."""
-    if isinstance(error, HttpUnavailableError):
-        return (Unanswered if error.sent else BackendUnavailableError)(str(error))
-    if isinstance(error, HttpRefusedError):
-        return Refused(str(error))
     kinds = _kinds(error)
     if kinds & _NO_CREDENTIALS:
         return BadCredentials(f"no usable AWS credentials: {str(error).rstrip('.')}. {_RENEW}")
     if "ClientError" in kinds and isinstance(reply := getattr(error, "response", None), dict):
         return _from_reply(reply, service, operation)
     if "ParamValidationError" in kinds:
-        return Refused(f"the {operation} request is not valid: {' '.join(str(error).split())}")
+        return HttpRefusedError(
+            f"the {operation} request is not valid: {' '.join(str(error).split())}"
+        )
     # botocore sends its own requests for credentials, so it still has errors of transport.
     if "SSLError" in kinds:
-        return Refused(f"cannot trust {service}: {error}")
+        return HttpRefusedError(f"cannot trust {service}: {error}")
     if _kinds(value_at(getattr(error, "kwargs", None), "error")) & _NEVER_CONNECTED:
         return BackendUnavailableError(f"cannot reach {service}: {error}")
     if "BotoCoreError" in kinds and not kinds & _IN_TRANSIT:
-        return Refused(f"cannot call {service}: {error}")
-    return Unanswered(f"{service} gave no readable reply to {operation}: {error}")
+        return HttpRefusedError(f"cannot call {service}: {error}")
+    return HttpUnavailableError(f"{service} gave no readable reply to {operation}: {error}")
 
 
 def _from_reply(reply: object, service: str, operation: str) -> AsyncJobXError:
@@ -90,15 +71,16 @@ def _from_reply(reply: object, service: str, operation: str) -> AsyncJobXError:
     reason = " ".join(reason[:2000].split())  # a proxy may send a whole page
     said = f"{reason.rstrip('.')} ({code})" if reason else code or f"status {status}"
     if code in _THROTTLED or status == 429:
-        return Throttled(f"{service} is throttling {operation}", retry_after=1.0)
+        message = f"{service} is throttling {operation}"
+        return HttpUnavailableError(message, 429, retry_after=1.0, sent=False)
     if status >= 500 or status == 408:
-        return Unanswered(f"{service} failed at {operation}: {said}")
+        return HttpUnavailableError(f"{service} failed at {operation}: {said}")
     if code in _BAD_CREDENTIALS or "security token included in the request" in reason:
-        return BadCredentials(f"{service} refused the credentials: {said}. {_RENEW}", code, reason)
+        return BadCredentials(f"{service} refused the credentials: {said}. {_RENEW}")
     if code in _QUOTA or "maximum number of" in reason.lower():
         advice = "Wait for other jobs to end, or ask for more in Service Quotas"
-        return Refused(f"a quota of {service} is used up: {said}. {advice}", code, reason)
-    return Refused(f"{service} refused {operation}: {said}", code, reason)
+        return HttpRefusedError(f"a quota of {service} is used up: {said}. {advice}", code=code)
+    return HttpRefusedError(f"{service} refused {operation}: {said}", status, code=code)
 
 
 def _kinds(error: object) -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Any
 
-from asyncjobx.plugins import Submission
+from asyncjobx.plugins import JobRecord, Submission
 from asyncjobx_aws.options import LOGIN
 
 _MAX_TAGS = 50
@@ -24,16 +24,11 @@ def job_tags(submission: Submission[Any], given: dict[str, str] | None = None) -
         "asyncjobx/user": submission.options.user or LOGIN,
     }
     tags = {**(given or {}), **{k: _NOT_IN_TAGS.sub("_", v)[:256] for k, v in ours.items()}}
-    for key, value in submission.app.metadata.items():
-        if not isinstance(value, str):
-            continue
+    for key, value in JobRecord.of(submission).metadata.items():
         valid = len(key) <= 128 and len(value) <= 256 and not _NOT_IN_TAGS.search(key + value)
+        reserved = key.lower().startswith(("aws:", "asyncjobx/"))
         # One tag stays free, to mark the job as deleted.
-        if (
-            valid
-            and not key.lower().startswith(("aws:", "asyncjobx/"))
-            and len(tags) < _MAX_TAGS - 1
-        ):
+        if valid and not reserved and len(tags) < _MAX_TAGS - 1:
             tags.setdefault(key, value)
     return tags
 

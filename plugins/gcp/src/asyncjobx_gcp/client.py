@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 import anyio.to_thread
 
 from asyncjobx import InvalidOptionError
-from asyncjobx.plugins import RateLimiter, SharedConnection, paged
+from asyncjobx.plugins import (
+    HttpRefusedError,
+    HttpUnavailableError,
+    RateLimiter,
+    SharedConnection,
+    paged,
+)
 from asyncjobx_gcp.credentials import Credentials
-from asyncjobx_gcp.errors import BadCredentials, Refused, Throttled, Unanswered, translate
+from asyncjobx_gcp.errors import BadCredentials, translate
 from asyncjobx_gcp.options import BatchOptions, Place
 
 Message = Any
@@ -26,11 +32,13 @@ class Service(NamedTuple):
     package: str
     module: str
     name: str
+    tries: int = 1
 
 
 BATCH = Service("Google Cloud Batch", "batch", "batch_v1", "batch_service", "BatchService")
+# Other readers in the project can use up the quota, and these tries outlast its minute.
 LOGGING = Service(
-    "Cloud Logging", "logging", "logging_v2", "logging_service_v2", "LoggingServiceV2"
+    "Cloud Logging", "logging", "logging_v2", "logging_service_v2", "LoggingServiceV2", tries=14
 )
 
 _READS, _MUTATIONS = 15_000, 6_000  # Batch's quotas, a minute
@@ -71,7 +79,7 @@ class Client:
                 ours = translate(error, self._service.title, method, self._place)
                 if isinstance(ours, BadCredentials):
                     self._credentials.forget(headers)
-                elif isinstance(ours, Throttled):
+                elif isinstance(ours, HttpUnavailableError) and ours.status == 429:
                     limiter.hold(ours.retry_after or 0)
                 raise ours from error
         if method in ("CancelJob", "DeleteJob"):
@@ -79,21 +87,19 @@ class Client:
         if method.startswith("List"):
             reply = await anext(reply.pages)  # Only this page: the pager ignores our rate limit.
         if reply is None:
-            raise Unanswered(f"{self._service.title} gave no readable reply to {method}")
+            raise HttpUnavailableError(f"{self._service.title} gave no readable reply to {method}")
         return type(reply).pb(reply)
 
-    async def find(self, method: str, /, **fields: Any) -> Message | None:
-        """Like `call`, but None if the resource does not exist."""
-        try:
-            return await self.call(method, **fields)
-        except Refused as error:
-            if error.code != "NOT_FOUND":
-                raise
-            return None
-
     def pages(self, method: str, /, **fields: Any) -> AsyncGenerator[Message, None]:
-        async def fetch(token: str) -> tuple[Message, str]:
-            page = await self.call(method, **fields, pageToken=token)
+        """A throttled page is asked for again, after the pause that `call` puts in."""
+
+        async def fetch(token: str, tries: int = self._service.tries) -> tuple[Message, str]:
+            try:
+                page = await self.call(method, **fields, pageToken=token)
+            except HttpUnavailableError as error:
+                if error.status != 429 or tries == 1:
+                    raise
+                return await fetch(token, tries - 1)
             return page, page.next_page_token
 
         return paged(fetch)
@@ -109,7 +115,7 @@ class Client:
             return kind.wrap(json_format.ParseDict(fields, kind.pb()()))
         except (json_format.ParseError, TypeError, ValueError) as error:
             problem = " ".join(str(error).split())
-            raise Refused(f"the {method} request is not valid: {problem}") from error
+            raise HttpRefusedError(f"the {method} request is not valid: {problem}") from error
 
     def _limiter(self, method: str) -> RateLimiter:
         if method not in self._limiters:
@@ -130,7 +136,7 @@ class Client:
                 "no Google Cloud project is set: give the option project, "
                 "or set $GOOGLE_CLOUD_PROJECT",
             )
-        _, host, package, module, name = self._service
+        _, host, package, module, name, _ = self._service
         path = f"google.cloud.{package}.services.{module}"
         classes = await anyio.to_thread.run_sync(importlib.import_module, path)
         self._types = importlib.import_module(f"google.cloud.{package}.types")

@@ -10,12 +10,10 @@ import time
 from collections.abc import AsyncGenerator, Hashable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 from asyncjobx import BackendUnavailableError
-from asyncjobx.plugins import LogChunk, LogGap, LogItem, LogRequest, SharedLogs, paged
+from asyncjobx.plugins import LogChunk, LogGap, LogItem, LogRequest, SharedLogs
 from asyncjobx_gcp.client import Client, Message
-from asyncjobx_gcp.errors import Throttled
 from asyncjobx_gcp.status import nanoseconds
 
 # Entries can become readable out of order, and one that is older than the last line shown can no
@@ -26,7 +24,6 @@ _CLOCK_SKEW_NS = 60 * 10**9
 _LOGS_PER_SEARCH = 80  # a filter holds 20,000 characters
 _PAGE_ENTRIES = 1000
 _MAX_LAST = 10 * _PAGE_ENTRIES
-_THROTTLED_TRIES = 14  # with their pauses, they outlast the quota's minute
 _TASK = re.compile(r"[a-z0-9-]{1,64}-group0-\d+/")
 
 
@@ -80,7 +77,7 @@ class CloudLogging(SharedLogs[TaskLog]):
         async with contextlib.aclosing(self._pages(wanted, "asc", _PAGE_ENTRIES)) as pages:
             async for page in pages:
                 found = []
-                for entry in page:
+                for entry in page.entries:
                     chunk, received_ns = read_entry(entry), nanoseconds(entry.receive_timestamp)
                     for index in places.get(_task_of(entry), ()):
                         log, since_ns = wanted[index]
@@ -98,10 +95,9 @@ class CloudLogging(SharedLogs[TaskLog]):
         pages = self._pages([(afresh, since_ns)], "desc", min(count, _PAGE_ENTRIES))
         async with contextlib.aclosing(pages):
             async for page in pages:
-                chunks += map(read_entry, page)
-                log.received_ns = max(
-                    [log.received_ns, *(nanoseconds(entry.receive_timestamp) for entry in page)]
-                )
+                for entry in page.entries:
+                    chunks.append(read_entry(entry))
+                    log.received_ns = max(log.received_ns, nanoseconds(entry.receive_timestamp))
                 if len(chunks) >= count:
                     break
         return chunks[:count][::-1]
@@ -112,26 +108,14 @@ class CloudLogging(SharedLogs[TaskLog]):
 
     def _pages(
         self, wanted: Sequence[tuple[TaskLog, int]], order: str, size: int
-    ) -> AsyncGenerator[Sequence[Message], None]:
-        request = {
-            "resourceNames": [f"projects/{self._project}"],
-            "filter": self._filter(wanted),
-            "orderBy": f"timestamp {order}",
-            "pageSize": size,
-        }
-
-        async def fetch(token: str) -> tuple[Sequence[Message], str]:
-            page = await self._call_patiently({**request, "pageToken": token})
-            return page.entries, page.next_page_token
-
-        return paged(fetch)
-
-    async def _call_patiently(self, request: dict[str, Any]) -> Message:
-        """Other readers in the project can use up the quota. The client pauses after each try."""
-        for _ in range(_THROTTLED_TRIES - 1):
-            with contextlib.suppress(Throttled):
-                return await self._client.call("ListLogEntries", **request)
-        return await self._client.call("ListLogEntries", **request)
+    ) -> AsyncGenerator[Message, None]:
+        return self._client.pages(
+            "ListLogEntries",
+            resourceNames=[f"projects/{self._project}"],
+            filter=self._filter(wanted),
+            orderBy=f"timestamp {order}",
+            pageSize=size,
+        )
 
     def _filter(self, wanted: Sequence[tuple[TaskLog, int]]) -> str:
         choices = []
@@ -159,7 +143,7 @@ def read_entry(entry: Message) -> LogChunk:
     if entry.HasField("json_payload"):
         json_format = importlib.import_module("google.protobuf.json_format")
         try:
-            fields = _with_integers(json_format.MessageToDict(entry.json_payload))
+            fields = json.loads(json_format.MessageToJson(entry.json_payload), parse_float=_number)
         except (json_format.Error, ValueError) as error:
             fields = {"unreadable": str(error)}
         # Cursors count bytes, so the text must be the same at every read.
@@ -167,13 +151,9 @@ def read_entry(entry: Message) -> LogChunk:
     return LogChunk(text.encode(errors="replace") + b"\n", None, time_ns)
 
 
-def _with_integers(value: Any) -> Any:
-    """Cloud Logging keeps every number as a float."""
-    if isinstance(value, dict):
-        return {key: _with_integers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_integers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _number(text: str) -> float:
+    """Cloud Logging keeps every number as a float, so turn whole ones back into integers."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _task_of(entry: Message) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import HttpRefusedError, HttpUnavailableError
 from asyncjobx_gcp.options import Place
 
 _THROTTLE_PAUSE = 5.0  # seconds; quotas are counted by the minute
@@ -27,27 +28,12 @@ _REFUSALS = {
 }
 
 
-class Refused(BackendRefusedError):
-    """Google refused the call. `code` is the name of its gRPC status."""
-
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
-
-
 class BadCredentials(BackendRefusedError):
     """The credentials are missing, expired or wrong."""
 
 
-class Throttled(BackendUnavailableError):
-    """The call was throttled, and had no effect."""
-
-
-class Unanswered(BackendUnavailableError):
-    """The call may have taken effect."""
-
-
 def translate(error: Exception, service: str, method: str, place: Place) -> AsyncJobXError:
+    """A refusal's `code` is the name of its gRPC status."""
     # Read by attribute, because Google's modules are imported only by the first call.
     code = getattr(getattr(error, "grpc_status_code", None), "name", "")
     said = _one_line(getattr(error, "message", None) or error)
@@ -56,24 +42,24 @@ def translate(error: Exception, service: str, method: str, place: Place) -> Asyn
     if code == "RESOURCE_EXHAUSTED":
         if method != "CreateJob" or "per minute" in said.lower():
             message = f"{service} is throttling project {place.project}: {said}"
-            return Throttled(message, retry_after=_THROTTLE_PAUSE)
+            return HttpUnavailableError(message, 429, retry_after=_THROTTLE_PAUSE, sent=False)
         advice = "Wait for other jobs to end, or ask for more in the console's Quotas page"
-        return Refused(f"a quota of project {place.project} is used up: {said}. {advice}", code)
+        return HttpRefusedError(f"a quota of project {place.project} is used up: {said}. {advice}")
     # Google gives either code for both a missing and a forbidden resource.
     if code in ("NOT_FOUND", "PERMISSION_DENIED") or (
         code in _REFUSALS and _BAD_PLACE.search(said)
     ):
-        return Refused(
+        return HttpRefusedError(
             f"{service} refused {method} in project {place.project!r}, location "
             f"{place.location!r}: {said}. Check the options project and location, that the API is "
             "enabled there, and your IAM roles",
-            code,
+            code=code,
         )
     if code in _REFUSALS:
-        return Refused(f"{service} refused {method}: {said}", code)
+        return HttpRefusedError(f"{service} refused {method}: {said}", code=code)
     if any(words in said.lower() for words in _NEVER_CONNECTED):
         return BackendUnavailableError(f"cannot reach {service}: {said}")
-    return Unanswered(f"{service} gave no readable reply to {method}: {said}")
+    return HttpUnavailableError(f"{service} gave no readable reply to {method}: {said}")
 
 
 def translate_sign_in(error: Exception) -> AsyncJobXError:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from asyncjobx import BackendUnavailableError
-from asyncjobx.plugins import together
+from asyncjobx.plugins import ignoring, together
 from asyncjobx_gcp.client import Client, Message
-from asyncjobx_gcp.errors import Refused, Unanswered
 from asyncjobx_gcp.options import Place
 from asyncjobx_gcp.render import ID_LABEL, OURS_LABEL
 
@@ -25,10 +24,12 @@ class Jobs:
         return f"{self._place.parent}/jobs/{job_id}"
 
     async def get(self, job_id: str) -> Message | None:
-        job = await self._client.find("GetJob", name=self.name(job_id))
-        if job is not None and (_id(job) != job_id or not job.uid):
-            raise Unanswered(f"Google Cloud Batch gave no readable reply about {job_id}")
-        return job
+        with ignoring("NOT_FOUND"):
+            job = await self._client.call("GetJob", name=self.name(job_id))
+            if _id(job) != job_id or not job.uid:
+                raise BackendUnavailableError(f"Batch gave no readable reply about {job_id}")
+            return job
+        return None
 
     async def find(self, job_ids: Sequence[str]) -> dict[str, Message]:
         """The jobs that exist, by id."""
@@ -47,22 +48,16 @@ class Jobs:
 
     async def tasks(self, job: Message) -> list[Message]:
         parent = f"{self.name(_id(job))}/taskGroups/group0"
-        try:
+        with ignoring("NOT_FOUND"):
             pages = self._client.pages("ListTasks", parent=parent, pageSize=500)
             return [task async for page in pages for task in page.tasks]
-        except Refused as error:
-            if error.code != "NOT_FOUND":
-                raise
-            return []
+        return []
 
     async def _among(self, job_ids: Sequence[str]) -> dict[str, Message]:
-        try:
+        with ignoring("INVALID_ARGUMENT"):
             return await self._list(" OR ".join(f'labels.{ID_LABEL}="{id}"' for id in job_ids))
-        except Refused as error:
-            if error.code != "INVALID_ARGUMENT":
-                raise
-            self._may_filter = False  # Google documents no limits for this filter
-            return {}
+        self._may_filter = False  # Google refused the filter, for which it documents no limits.
+        return {}
 
     async def _list(self, rule: str) -> dict[str, Message]:
         found: dict[str, Message] = {}

@@ -272,7 +272,7 @@ def _labels(submission: Submission[BatchOptions]) -> dict[str, str]:
     """Our own labels, and as much of the app's metadata as Google takes for labels."""
     theirs = [
         (key, value)
-        for key, value in submission.app.metadata.items()
-        if isinstance(value, str) and _LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value)
+        for key, value in JobRecord.of(submission).metadata.items()
+        if _LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value)
     ]
     return {OURS_LABEL: "true", ID_LABEL: submission.app_id, **dict(theirs[:_MAX_LABELS])}

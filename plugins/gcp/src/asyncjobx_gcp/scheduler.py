@@ -27,19 +27,22 @@ from asyncjobx.plugins import (
     Backoff,
     Capabilities,
     GangStopper,
+    HttpRefusedError,
+    HttpUnavailableError,
     LogItem,
     LogRequest,
     LogSource,
     Scheduler,
     SchedulerContext,
     Submission,
+    ignoring,
+    submit_errors,
     together,
 )
 from asyncjobx_gcp import render
 from asyncjobx_gcp.client import BATCH, LOGGING, Client, Message
 from asyncjobx_gcp.cloud_logging import CloudLogging, TaskLog
 from asyncjobx_gcp.credentials import Credentials
-from asyncjobx_gcp.errors import Refused, Unanswered
 from asyncjobx_gcp.jobs import Jobs
 from asyncjobx_gcp.options import BatchOptions, Place
 from asyncjobx_gcp.status import (
@@ -63,7 +66,6 @@ class _Seen(NamedTuple):
     version: int
     good_until: float
     reading: Reading
-    job_uid: str
     created_ns: int
     has_logs: bool
 
@@ -114,24 +116,19 @@ class BatchScheduler(Scheduler[BatchOptions]):
         return render.render(submission, self._place)
 
     async def submit(self, submission: Submission[BatchOptions], request: Any) -> str:
-        # The id alone keeps a repeat from starting a second job. A request_id would also swallow
-        # the submit that follows a delete, for an hour.
+        # The job's id already prevents duplicates. With a request_id, Batch would also ignore
+        # a new submit for an hour after a delete.
         render.check(submission, self._place, request)
         # Look first: with a full quota, Batch would refuse the repeat of a job that exists.
         if not submission.id_is_new and (uid := await self._earlier(submission)):
             return uid
-        try:
+        with ignoring("ALREADY_EXISTS"), submit_errors(submission.handle):
             if not (await self._client.call("CreateJob", **request)).uid:
-                raise Unanswered("the reply to CreateJob names no job")
-        except Unanswered as error:
-            raise SubmitUnknownError(submission.handle, str(error)) from error
-        except Refused as error:
-            if error.code != "ALREADY_EXISTS":
-                raise
-            if uid := await self._earlier(submission):
-                return uid
-            raise SubmitUnknownError(submission.handle, str(error)) from error
-        return submission.uid
+                raise HttpUnavailableError("the reply to CreateJob names no job")
+            return submission.uid
+        if uid := await self._earlier(submission):
+            return uid
+        raise SubmitUnknownError(submission.handle, "its id was taken, but no job has it now")
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus]:
         readings = await self._read(await self._jobs.find(app_ids))
@@ -150,7 +147,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
             return
         try:
             await self._change("CancelJob", app_id)
-        except Refused:
+        except HttpRefusedError:
             job = await self._job_of_run(app_id, uid_of(job))
             if job is not None and enum_name(job.status) in ("QUEUED", "SCHEDULED", "RUNNING"):
                 raise
@@ -189,7 +186,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
                 str(replica.id),
                 role=replica.role,
                 replica=replica.id,
-                ref=TaskLog.of(seen.job_uid, seen.created_ns, replica.id),
+                ref=TaskLog.of(str(seen.reading.status.native_id), seen.created_ns, replica.id),
             )
             for role in seen.reading.status.roles
             for replica in role.replicas
@@ -224,7 +221,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
         while (job := await self._jobs.get(submission.app_id)) and is_being_deleted(job):
             if time.monotonic() > deadline:
                 message = f"Google Cloud Batch is still deleting an earlier {submission.app_id}"
-                raise Refused(message)
+                raise HttpRefusedError(message)
             await backoff.sleep()
         if job and record_of(job).fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
@@ -232,9 +229,10 @@ class BatchScheduler(Scheduler[BatchOptions]):
 
     async def _change(self, method: str, app_id: str) -> None:
         """Starts a long-running operation. Polls show how it ends."""
-        operation = await self._client.find(method, name=self._jobs.name(app_id))
-        if operation is not None and operation.error.code:
-            raise BackendUnavailableError(f"{method} failed: {operation.error.message}")
+        with ignoring("NOT_FOUND"):
+            operation = await self._client.call(method, name=self._jobs.name(app_id))
+            if operation.error.code:
+                raise BackendUnavailableError(f"{method} failed: {operation.error.message}")
 
     async def _read(self, jobs: Mapping[str, Message]) -> dict[str, Reading]:
         """Tasks cost a call for each job, so they are read again only when the job has changed."""
@@ -256,7 +254,6 @@ class BatchScheduler(Scheduler[BatchOptions]):
                 version,
                 time.monotonic() + fresh_for,
                 reading,
-                job.uid,
                 nanoseconds(job.create_time),
                 enum_name(job.logs_policy, "destination") == "CLOUD_LOGGING",
             )

@@ -9,10 +9,9 @@ from typing import Any
 from cachetools import LRUCache
 
 from asyncjobx import InvalidHandleError
-from asyncjobx.plugins import int_at, text_at, together
+from asyncjobx.plugins import HttpRefusedError, int_at, text_at, together
 from asyncjobx_aws.batch.status import is_app, is_run, uid_of
 from asyncjobx_aws.client import Client, common_prefix, required_list
-from asyncjobx_aws.errors import Refused
 from asyncjobx_aws.options import REMEMBERED
 
 Job = dict[str, Any]
@@ -34,10 +33,10 @@ class Jobs:
             raise InvalidHandleError("a handle looks like aws_batch://REGION:QUEUE/APP_ID")
         try:
             yield {"jobQueue": self._queue}
-        except Refused as error:
-            reason = error.reason.lower()
+        except HttpRefusedError as error:
+            reason = str(error).lower()
             if "queue" in reason and ("not found" in reason or "not exist" in reason):
-                raise Refused(
+                raise HttpRefusedError(
                     f"{self._client.title} has no job queue {self._queue!r} for this account; "
                     "check the options queue, region and profile"
                 ) from error
@@ -103,17 +102,10 @@ class Jobs:
         rule = {"name": "JOB_NAME", "values": [pattern]}
         if pattern == "*":
             rule = {"name": "AFTER_CREATED_AT", "values": ["1"]}
-        summaries: list[object] = []
-        count = 0
         with self.queue() as queue:
             wanted = {**queue, "filters": [rule], "maxResults": _PER_CALL}
-            pages = self._client.pages("ListJobs", "nextToken", **wanted)
-            async with contextlib.aclosing(pages):
-                async for page in pages:
-                    summaries += required_list(page, "jobSummaryList")
-                    if (count := count + 1) == max_pages and text_at(page, "nextToken"):
-                        return None
-        return summaries
+            found, cut = await self._client.items("ListJobs", "jobSummaryList", max_pages, **wanted)
+        return None if cut else found
 
 
 def creation_order(job: Job) -> tuple[int, str]:

@@ -123,12 +123,8 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
         msg = f"stopped when the main node ended: {', '.join(stopped[:10])}" if stopped else ""
     ended = time_at(job, "stoppedAt")
     stopping = any(r.state is AppState.RUNNING for r in replicas[1:])
-    if (
-        state in _ENDED
-        and stopping
-        and ended
-        and time.time() - ended.timestamp() < _NODES_STOP_WITHIN
-    ):
+    just_ended = ended and time.time() - ended.timestamp() < _NODES_STOP_WITHIN
+    if state in _ENDED and stopping and just_ended:
         state = AppState.RUNNING
 
     page = "jobs/mnp-job" if multi_node else "jobs/detail"

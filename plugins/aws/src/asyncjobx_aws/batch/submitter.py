@@ -14,17 +14,27 @@ from cachetools import LRUCache
 from asyncjobx import (
     AppExistsError,
     BackendError,
+    BackendRefusedError,
     BackendUnavailableError,
     SubmitUnknownError,
     UnknownAppError,
 )
-from asyncjobx.plugins import Backoff, Batcher, Submission, int_at, text_at, together
+from asyncjobx.plugins import (
+    Backoff,
+    Batcher,
+    HttpRefusedError,
+    HttpUnavailableError,
+    Submission,
+    int_at,
+    submit_errors,
+    text_at,
+    together,
+)
 from asyncjobx_aws.batch.jobs import Job, Jobs, creation_order
 from asyncjobx_aws.batch.options import BatchOptions
 from asyncjobx_aws.batch.render import DEFINITION, JOB
 from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app, uid_of
-from asyncjobx_aws.client import Client, required_list
-from asyncjobx_aws.errors import Refused, Unanswered
+from asyncjobx_aws.client import Client
 from asyncjobx_aws.options import REMEMBERED
 from asyncjobx_aws.render import FINGERPRINT_TAG
 
@@ -71,18 +81,15 @@ class Submitter:
         job = {**job, "jobDefinition": await self._definition_arn(name, definition)}
         unsure = True
         try:
-            with self._jobs.queue() as queue:
+            with self._jobs.queue() as queue, submit_errors(submission.handle):
                 reply = await self._client.call("SubmitJob", **job | queue)
-            if job_id := text_at(reply, "jobId"):
+                if not (job_id := text_at(reply, "jobId")):
+                    raise HttpUnavailableError("the reply to SubmitJob names no job")
                 return job_id
-            raise Unanswered("the reply to SubmitJob names no job")
-        except Unanswered as error:
-            raise SubmitUnknownError(submission.handle, str(error)) from error
-        except BackendError as error:
+        except (BackendRefusedError, BackendUnavailableError) as error:
             unsure = False
-            if not (
-                remembered and isinstance(error, Refused) and "definition" in error.reason.lower()
-            ):
+            refused = isinstance(error, HttpRefusedError)
+            if not (remembered and refused and "definition" in str(error).lower()):
                 raise
         finally:
             if unsure:
@@ -99,9 +106,9 @@ class Submitter:
         return arn
 
     async def _find_or_register(self, name: str, definition: dict[str, Any]) -> str:
-        wanted = {"jobDefinitionName": name, "status": "ACTIVE"}
-        pages = self._client.pages("DescribeJobDefinitions", "nextToken", **wanted)
-        active = [found async for page in pages for found in required_list(page, "jobDefinitions")]
+        active, _ = await self._client.items(
+            "DescribeJobDefinitions", "jobDefinitions", jobDefinitionName=name, status="ACTIVE"
+        )
         # The first revision is ours. A later one may be somebody's edit in the console.
         found = min(active, key=lambda d: int_at(d, "revision") or 0, default=None)
         if not found:

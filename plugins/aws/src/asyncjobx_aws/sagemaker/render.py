@@ -7,13 +7,7 @@ import math
 import re
 from typing import Any
 
-from asyncjobx import (
-    InvalidOptionError,
-    Role,
-    UnsupportedError,
-    apply_overlay,
-    get_overlay,
-)
+from asyncjobx import InvalidOptionError, Role, UnsupportedError, apply_overlay, get_overlay
 from asyncjobx.plugins import JobRecord, RoleCommand, Submission, list_at, text_at, value_at
 from asyncjobx_aws.render import job_tags, outputs_are_lost
 from asyncjobx_aws.resources import INSTANCE_TYPE
@@ -121,9 +115,7 @@ def check(submission: Submission[SageMakerOptions], request: dict[str, Any]) -> 
     """Refuse a request, overlaid or edited, whose job would not be found."""
     if value_at(request, "TrainingJobName") != submission.app_id:
         raise UnsupportedError("TrainingJobName must stay: the handle depends on it")
-    if submission.fingerprint not in str(
-        value_at(request, "HyperParameters", RECORD_PART.format(0))
-    ):
+    if submission.fingerprint not in text_at(request, "HyperParameters", RECORD_PART.format(0)):
         raise UnsupportedError(
             "the sagemaker_asyncjobx hyperparameters must stay: they mark the job as ours"
         )

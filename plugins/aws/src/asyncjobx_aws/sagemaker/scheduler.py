@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -22,19 +21,22 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import (
     Capabilities,
+    HttpRefusedError,
+    HttpUnavailableError,
     LogItem,
     LogRequest,
     LogSource,
     Scheduler,
     SchedulerContext,
     Submission,
+    ignoring,
+    submit_errors,
     text_at,
     time_at,
     together,
 )
-from asyncjobx_aws.client import Client, common_prefix, required_list
+from asyncjobx_aws.client import Client, common_prefix
 from asyncjobx_aws.cloudwatch import CloudWatch, LogStream
-from asyncjobx_aws.errors import BadCredentials, Refused, Unanswered
 from asyncjobx_aws.options import REMEMBERED, checked_region, find_region
 from asyncjobx_aws.sagemaker import render
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
@@ -107,15 +109,11 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             return uid
         await self._make_default_bucket(submission.options, request)
         try:
-            if not text_at(
-                await self._client.call("CreateTrainingJob", **request), "TrainingJobArn"
-            ):
-                raise Unanswered("the reply to CreateTrainingJob names no job")
-        except Unanswered as error:
-            raise SubmitUnknownError(submission.handle, str(error)) from error
-        except BadCredentials:
-            raise
-        except Refused as error:
+            with submit_errors(submission.handle):
+                reply = await self._client.call("CreateTrainingJob", **request)
+                if not text_at(reply, "TrainingJobArn"):
+                    raise HttpUnavailableError("the reply to CreateTrainingJob names no job")
+        except HttpRefusedError as error:
             if uid := await self._earlier(submission):
                 return uid
             if error.code == "ResourceInUse":
@@ -139,13 +137,13 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             return
         try:
             await self._client.call_once("StopTrainingJob", TrainingJobName=app_id)
-        except Refused:
+        except HttpRefusedError:
             job = await self._job_of_run(app_id, uid_of(job))
             if text_at(job, "TrainingJobStatus") == "InProgress":
                 raise
 
     async def list(self) -> Mapping[str, AppStatus]:
-        # Only describing a job tells whose it is, so an account's whole history would take hours.
+        # Each job must be described to see if it is ours, so a longer history would take hours.
         versions = await self._versions(datetime.now(UTC) - timedelta(days=_LISTED_DAYS))
         found = await self._statuses([*versions], versions)
         errors = [error for error in found.values() if isinstance(error, AsyncJobXError)]
@@ -215,12 +213,11 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
     async def _describe(self, name: str) -> dict[str, Any] | None:
         try:
             job = await self._client.call("DescribeTrainingJob", TrainingJobName=name)
-        except Refused as error:
+        except HttpRefusedError as error:
             # The service answers ValidationException, although its model says ResourceNotFound.
-            missing = any(words in error.reason.lower() for words in _NOT_FOUND)
-            if error.code == "ResourceNotFound" or (
-                error.code == "ValidationException" and missing
-            ):
+            missing = any(words in str(error).lower() for words in _NOT_FOUND)
+            invalid = error.code == "ValidationException"
+            if error.code == "ResourceNotFound" or (invalid and missing):
                 return None
             raise
         if not text_at(job, "TrainingJobStatus"):
@@ -235,9 +232,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             if not seen or seen.version != versions.get(name):
                 try:
                     job = await self._describe(name)
-                except BadCredentials:
-                    raise
-                except Refused as error:  # a policy may hide single jobs
+                except HttpRefusedError as error:  # a policy may hide single jobs
                     return error
                 seen = self._seen[name] = _Seen(_version(job), read_job(job, self._region))
             return seen.status
@@ -251,17 +246,10 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         wanted: dict[str, Any] = {"CreationTimeAfter": since, "MaxResults": 100}
         if part_of_name:
             wanted["NameContains"] = part_of_name
-        versions, count = {}, 0
-        async with contextlib.aclosing(
-            self._client.pages("ListTrainingJobs", "NextToken", **wanted)
-        ) as pages:
-            async for page in pages:
-                for summary in required_list(page, "TrainingJobSummaries"):
-                    versions[text_at(summary, "TrainingJobName")] = _version(summary)
-                if (count := count + 1) == max_pages:
-                    break
-        versions.pop("", None)
-        return versions
+        jobs, _ = await self._client.items(
+            "ListTrainingJobs", "TrainingJobSummaries", max_pages, **wanted
+        )
+        return {name: _version(job) for job in jobs if (name := text_at(job, "TrainingJobName"))}
 
     async def _make_default_bucket(self, options: SageMakerOptions, request: object) -> None:
         """Anyone could have taken its predictable name, so its owner is checked."""
@@ -274,23 +262,18 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
                 return
             try:
                 await self._find_or_create(bucket, render.account_of(options))
-            except BadCredentials:
-                raise
-            except Refused as error:
+            except HttpRefusedError as error:
                 advice = f"cannot use the bucket {bucket}; set the option output_path. {error}"
-                raise Refused(advice) from error
+                raise HttpRefusedError(advice) from error
             self._own_buckets.add(bucket)
 
     async def _find_or_create(self, bucket: str, account: str) -> None:
-        try:
+        with ignoring(404):
             await self._s3.call("HeadBucket", Bucket=bucket, ExpectedBucketOwner=account)
-        except Refused as error:
-            if error.code not in ("404", "NoSuchBucket"):
-                raise
-            place = {"CreateBucketConfiguration": {"LocationConstraint": self._region}}
-            await self._s3.call(
-                "CreateBucket", Bucket=bucket, **({} if self._region == "us-east-1" else place)
-            )
+            return
+        place = {"CreateBucketConfiguration": {"LocationConstraint": self._region}}
+        is_default = self._region == "us-east-1"  # S3 refuses this region as a constraint
+        await self._s3.call("CreateBucket", Bucket=bucket, **({} if is_default else place))
 
 
 def _version(job: object) -> tuple[object, ...]:
