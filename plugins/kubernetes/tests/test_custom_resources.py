@@ -427,15 +427,14 @@ async def test_a_cancel_outlasts_a_restart_that_drops_commands(cluster, controll
     runner, commands = controller.runner, cluster.path("commands", api="bus.volcano.sh/v1alpha1")
     handle = await controller.submit(cluster.app("false", max_retries=2), "app")
     await controller.report("app", "Restarting", restarts=1)
-    find, meanwhile = Client.find, []
+    get, meanwhile = Client.get, []
 
-    async def end_the_restart(client, method, *arguments):
-        if method == "GET":
-            meanwhile.append((await cluster.call("GET", commands))["items"])
-            await controller.report("app", "Pending", restarts=1)
-        return await find(client, method, *arguments)
+    async def end_the_restart(*arguments):
+        meanwhile.append((await cluster.call("GET", commands))["items"])
+        await controller.report("app", "Pending", restarts=1)
+        return await get(*arguments)
 
-    monkeypatch.setattr(Client, "find", end_the_restart)
+    monkeypatch.setattr(Client, "get", end_the_restart)
     await runner.cancel(handle)
     assert meanwhile == [[], []]
     # Should the next restart swallow this one, a reader sends another.

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from asyncjobx import AppState, AppStatus, BackendRefusedError
-from asyncjobx.plugins import list_at, text_at, together
+from asyncjobx.plugins import ignoring, list_at, text_at, together
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, ignoring, is_inaccessible
+from asyncjobx_kubernetes.api.client import Client, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import list_records
 from asyncjobx_kubernetes.inventory import Inventory
-from asyncjobx_kubernetes.launching import reference
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.objects import Record, Workload
 from asyncjobx_kubernetes.read.outcomes import read_outcome, write_outcome
@@ -28,19 +26,16 @@ _DEPENDENTS = (schema.JOB, schema.POD, schema.SERVICE)  # the Service claims the
 
 
 class Deleter:
-    def __init__(
-        self, client: Client, inventory: Inventory, fetch: Callable[[str], Awaitable[App | None]]
-    ) -> None:
+    def __init__(self, client: Client, inventory: Inventory) -> None:
         self._client = client
         self._inventory = inventory
-        self._fetch = fetch
 
     async def delete(self, app_id: str, uid: str | None) -> None:
         """Delete one object at a time: fewer users have the permission to delete a collection."""
         # These are listed before the app is read, so none belongs to a later run than the app.
         listed = await together(self._list(kind, app_id) for kind in _DEPENDENTS)
         records = [record for part in listed for record in part]
-        app = await self._fetch(app_id)
+        app = await self._inventory.fetch_one(app_id)
         if app and app.uid == uid:
             await self._store_outcome(app)
             await self._remove([*app.roots, *app.jobs, *app.pods, *records], launched=True)
@@ -70,9 +65,7 @@ class Deleter:
             by_uid = {record.uid: record for record in records if record.kind is kind}
             exact = kind is schema.SERVICE and not launched
             calls = (
-                self._client.delete(
-                    kind, r.name, r.uid, r.version if exact and isinstance(r, Workload) else ""
-                )
+                self._client.delete(r, r.version if exact and isinstance(r, Workload) else "")
                 for r in by_uid.values()
             )
             for reply in await asyncio.gather(*calls, return_exceptions=True):
@@ -88,10 +81,9 @@ class Deleter:
             "annotations": {schema.OUTCOME: write_outcome(status)},
         }
         root = app.roots[0]
-        subject = reference(root.kind.new({"name": root.name, "uid": root.uid}))
         event = schema.EVENT.new(
             {"name": schema.run_name(root.app_id, app.uid), **metadata},
-            involvedObject={**subject, "namespace": self._client.namespace},
+            involvedObject={**root.reference(), "namespace": self._client.namespace},
             type="Normal",
             reason="Deleted",
             message=f"Deleted as {status.state}",
@@ -100,10 +92,10 @@ class Deleter:
         )
         # A user who may delete an app does not need the permission to store its outcome.
         with contextlib.suppress(BackendRefusedError):
-            await self._client.call("POST", self._client.path(schema.EVENT), event)
+            await self._client.create(schema.EVENT, event)
         for root in app.roots:
             with contextlib.suppress(BackendRefusedError):
-                await self._client.patch(root.kind, root.name, root.uid, {"metadata": metadata})
+                await self._client.patch(root, {"metadata": metadata})
 
     async def _from_event(self, app_id: str, uid: str) -> AppStatus | None:
         query = {"fieldSelector": f"metadata.name={schema.run_name(app_id, uid)}"}

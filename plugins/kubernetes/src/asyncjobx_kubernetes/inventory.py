@@ -7,9 +7,9 @@ import time
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError
-from asyncjobx.plugins import HttpRefusedError, list_at, text_at, together
+from asyncjobx.plugins import Batcher, HttpRefusedError, ignoring, list_at, text_at, together
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, ignoring, is_inaccessible
+from asyncjobx_kubernetes.api.client import Client, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import Mirror, Table, list_records
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.schema import Kind
@@ -28,6 +28,8 @@ class Inventory:
         self._custom_kinds = custom_kinds
         self._mirrors: list[Mirror] = []
         self._awaited: dict[str, str | None] = {}
+        self.fetch_one: Batcher[str, App | None] = Batcher(self._fetch_batch)
+        """One app straight from the server, or None. Concurrent calls share one list."""
 
     def selector(self, app_ids: Collection[str] | None = None) -> str:
         ours = f"{schema.SCHEDULER}={self._scheduler}"
@@ -147,6 +149,10 @@ class Inventory:
                 self.expect(app_id, app.uid if app else None)
         return found
 
+    async def _fetch_batch(self, app_ids: list[str]) -> list[App | AsyncJobXError | None]:
+        found = await self.fetch(app_ids)
+        return [found.get(app_id) for app_id in app_ids]
+
     async def _list(
         self,
         kinds: Sequence[Kind],
@@ -183,7 +189,7 @@ class Inventory:
         return found
 
     async def _ping(self) -> None:
-        """A watch that is quiet looks just like one whose server is gone."""
+        """Check that the server is still there, which a quiet watch does not show."""
         with ignoring(403, 404):
             await self._client.call("GET", "/version")
 

@@ -25,17 +25,14 @@ from asyncjobx.plugins import HttpRefusedError, Submission, dict_at, list_at, te
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.fields import flag_at
-from asyncjobx_kubernetes.render.secrets import run_secret, secret_data
+from asyncjobx_kubernetes.read.objects import Record, read_object
+from asyncjobx_kubernetes.render.secrets import secret_data
 from asyncjobx_kubernetes.schema import Json, Kind
 
 
 class Launch:
     def __init__(
-        self,
-        client: Client,
-        submission: Submission[Any],
-        request: Any,
-        kinds: Sequence[Kind],
+        self, client: Client, submission: Submission[Any], request: Any, kinds: Sequence[Kind]
     ) -> None:
         self._client = client
         self._submission = submission
@@ -91,9 +88,8 @@ class Launch:
                 ),
             ]
             for job in (o for o in wrapped if text_at(o, "apiVersion") == schema.JOB.api_version):
-                path, query = self._client.path(schema.JOB), {**self._query, "dryRun": "All"}
                 try:
-                    await self._client.call("POST", path, job, query)
+                    await self._client.create(schema.JOB, job, {**self._query, "dryRun": "All"})
                 except HttpRefusedError as error:
                     if error.status in (400, 422):  # the rest is not about the Job's content
                         raise
@@ -101,22 +97,18 @@ class Launch:
     async def _claim(self) -> Json:
         claim = await self._create(self._service)  # nothing has started if this reply is lost
         launched = list_at(claim, "metadata", "ownerReferences")
-        if not launched and _annotation(claim, schema.KIND) != _annotation(
-            self._service, schema.KIND
-        ):
+        same_kind = _annotation(claim, schema.KIND) == _annotation(self._service, schema.KIND)
+        if not (launched or same_kind):
             raise AppExistsError(self._submission.handle)
         return claim
 
     async def _confirm(self, claim: Json, owner: object) -> str:
-        path = self._client.path(self._kind(owner), text_at(owner, "name"))
-        workload = await self._client.find("GET", path)
+        workload = await self._client.get(self._kind(owner), text_at(owner, "name"))
         if text_at(workload, "metadata", "uid") == text_at(owner, "uid"):
             return _run_uid(workload)
         if len(list_at(claim, "metadata", "ownerReferences")) > 1:  # the other roles may remain
-            return schema.run_uid(
-                text_at(claim, "metadata", "labels", schema.UID), text_at(owner, "uid")
-            )
-        await self._delete(claim)
+            return schema.run_uid(_label(claim, schema.UID), text_at(owner, "uid"))
+        await self._client.delete(self._record(claim))
         raise _StillDeleting(self._submission.handle)
 
     async def _start(self) -> list[Json]:
@@ -135,7 +127,7 @@ class Launch:
             self._join(created[0])
         await self._create_secret(created, {})
         for workload in created if held else ():
-            if not await self._patch(workload, {"spec": {"suspend": False}}):
+            if not await self._client.patch(self._record(workload), {"spec": {"suspend": False}}):
                 raise BackendRefusedError(
                     f"{self._submission.handle} was deleted during its launch"
                 )
@@ -144,12 +136,11 @@ class Launch:
     async def _create_secret(self, owners: list[Json], query: dict[str, str]) -> None:
         if not self._secrets:
             return
-        labels, references = dict_at(self._service, "metadata", "labels"), map(reference, owners)
-        secret = run_secret(
-            self._submission.app_id, self._uid, labels, [*references], self._secrets
-        )
+        name = schema.run_name(self._submission.app_id, self._uid)
+        metadata = {"name": name, **self._ownership(owners)}
+        secret = schema.SECRET.new(metadata, immutable=True, data=self._secrets)
         try:
-            await self._client.call("POST", self._client.path(schema.SECRET), secret, query)
+            await self._client.create(schema.SECRET, secret, query)
         except BackendError as error:
             message = str(error)
             for value in filter(None, self._secrets.values()):  # the Runner masks only plain text
@@ -158,14 +149,16 @@ class Launch:
                 raise BackendUnavailableError(message) from None
             # Its name holds the uid, so one that exists is from an earlier try. A full quota
             # refuses before the name is looked at.
-            if error.status != 409 and not (error.status == 403 and await self._exists(secret)):
+            if error.status != 409 and not (
+                error.status == 403 and await self._secret_exists(name)
+            ):
                 raise BackendRefusedError(f"{_NO_SECRET}: {message}") from None
 
     async def _create(self, wanted: Json) -> Json:
         """The new object, or the one that the same submit has made before."""
         kind = self._kind(wanted)
         try:
-            created = await self._client.call("POST", self._client.path(kind), wanted, self._query)
+            created = await self._client.create(kind, wanted, self._query)
         except HttpRefusedError as error:
             refusal = error
         else:
@@ -175,7 +168,7 @@ class Launch:
         existing = None
         if refusal.status in (403, 409):  # a full quota refuses before the name is looked at
             try:
-                existing = await self._client.find("GET", self._path(wanted))
+                existing = await self._existing(wanted)
             except HttpRefusedError:
                 raise refusal from None
         if existing is None and refusal.status != 409:
@@ -189,14 +182,13 @@ class Launch:
         return existing
 
     async def _complete(self, claim: Json, created: list[Json]) -> None:
-        owners: Json = {"ownerReferences": [reference(workload) for workload in created]}
-        owners["labels"] = dict_at(self._service, "metadata", "labels")
+        owners = self._ownership(created)
         # If this is refused the app still runs, but only `delete` will remove its Service.
         with contextlib.suppress(HttpRefusedError):
-            if not await self._patch(claim, {"metadata": owners}):
+            if not await self._client.patch(self._record(claim), {"metadata": owners}):
                 # A rival submit of the same app was refused, and has deleted the Service.
                 service = {**self._service, "metadata": self._service["metadata"] | owners}
-                await self._client.call("POST", self._client.path(schema.SERVICE), service)
+                await self._client.create(schema.SERVICE, service)
 
     async def _roll_back(self, claim: Json) -> None:
         with contextlib.suppress(HttpRefusedError):
@@ -204,38 +196,36 @@ class Launch:
                 if not schema.DNS_LABEL.fullmatch(text_at(wanted, "metadata", "name")):
                     continue
                 with contextlib.suppress(HttpRefusedError):
-                    existing = await self._client.call("GET", self._path(wanted))
+                    existing = await self._existing(wanted)
                     # If the claim has gone meanwhile, the same app may have begun a later run.
-                    later = text_at(existing, "metadata", "labels", schema.UID) not in (
-                        "",
-                        self._uid,
-                    )
-                    if _identity(existing) == _identity(wanted) and not later:
-                        await self._delete(existing)
-            await self._delete(claim)
+                    later = _label(existing, schema.UID) not in ("", self._uid)
+                    if existing and _identity(existing) == _identity(wanted) and not later:
+                        await self._client.delete(self._record(existing))
+            await self._client.delete(self._record(claim))
 
-    async def _exists(self, secret: Json) -> bool:
-        path = self._client.path(schema.SECRET, secret["metadata"]["name"])
+    async def _secret_exists(self, name: str) -> bool:
         with contextlib.suppress(BackendRefusedError):
-            return await self._client.find("GET", path) is not None
+            return await self._client.get(schema.SECRET, name) is not None
         return False
 
-    async def _delete(self, existing: Json) -> None:
-        name, uid = (text_at(existing, "metadata", key) for key in ("name", "uid"))
-        await self._client.delete(self._kind(existing), name, uid)
+    async def _existing(self, wanted: Json) -> Json | None:
+        return await self._client.get(self._kind(wanted), text_at(wanted, "metadata", "name"))
 
-    async def _patch(self, existing: Json, patch: Json) -> bool:
-        name, uid = (text_at(existing, "metadata", key) for key in ("name", "uid"))
-        return await self._client.patch(self._kind(existing), name, uid, patch)
+    def _record(self, existing: Json) -> Record:
+        return read_object(self._kind(existing), existing)
+
+    def _ownership(self, owners: list[Json]) -> Json:
+        """The metadata that makes an object part of the run, to be deleted with `owners`."""
+        return {
+            "labels": dict_at(self._service, "metadata", "labels"),
+            "ownerReferences": [self._record(owner).reference() for owner in owners],
+        }
 
     def _kind(self, data: object) -> Kind:
         key = text_at(data, "apiVersion"), text_at(data, "kind")
         if key not in self._kinds:
             raise UsageError(f"this scheduler does not create or read {key[1]} ({key[0]})")
         return self._kinds[key]
-
-    def _path(self, data: Json) -> str:
-        return self._client.path(self._kind(data), text_at(data, "metadata", "name"))
 
 
 class _StillDeleting(BackendUnavailableError):
@@ -261,20 +251,14 @@ def _annotation(data: Json, key: str) -> str:
     return text_at(data, "metadata", "annotations", key)
 
 
+def _label(data: object, key: str) -> str:
+    return text_at(data, "metadata", "labels", key)
+
+
 def _run_uid(data: object) -> str:
-    metadata = dict_at(data, "metadata")
-    return schema.run_uid(text_at(metadata, "labels", schema.UID), text_at(metadata, "uid"))
+    return schema.run_uid(_label(data, schema.UID), text_at(data, "metadata", "uid"))
 
 
 def _identity(data: Json) -> tuple[str, str, str]:
-    labels = dict_at(data, "metadata", "labels")
-    return (
-        _annotation(data, schema.FINGERPRINT),
-        text_at(labels, schema.SCHEDULER),
-        text_at(labels, schema.APP_ID),
-    )
-
-
-def reference(data: Json) -> Json:
-    names = {key: text_at(data, "metadata", key) for key in ("name", "uid")}
-    return {"apiVersion": text_at(data, "apiVersion"), "kind": text_at(data, "kind"), **names}
+    fingerprint = _annotation(data, schema.FINGERPRINT)
+    return fingerprint, _label(data, schema.SCHEDULER), _label(data, schema.APP_ID)

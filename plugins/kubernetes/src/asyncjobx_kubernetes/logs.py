@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -50,12 +50,9 @@ def log_sources(app: App | None, status: AppStatus) -> Iterator[LogSource]:
 
 
 class LogReader:
-    def __init__(
-        self, client: Client, inventory: Inventory, fetch: Callable[[str], Awaitable[App | None]]
-    ) -> None:
+    def __init__(self, client: Client, inventory: Inventory) -> None:
         self._client = client
         self._inventory = inventory
-        self._fetch = fetch
         self._followers = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
@@ -141,7 +138,8 @@ class LogReader:
             yield response
 
     async def _check_run(self, request: LogRequest) -> None:
-        if request.uid and (app := await self._fetch(request.app_id)) and app.uid != request.uid:
+        app = await self._inventory.fetch_one(request.app_id) if request.uid else None
+        if app and app.uid != request.uid:
             raise UnknownAppError(request.app_id)
 
     async def _refreshed(self, pod: Pod) -> Pod | None:
@@ -152,6 +150,5 @@ class LogReader:
         return await self._from_server(pod)
 
     async def _from_server(self, pod: Pod) -> Pod | None:
-        data = await self._client.find("GET", self._client.path(schema.POD, pod.name))
-        found = read_object(schema.POD, data)
+        found = read_object(schema.POD, await self._client.get(schema.POD, pod.name))
         return found if isinstance(found, Pod) and found.uid == pod.uid else None

@@ -20,7 +20,6 @@ from asyncjobx import (
     VolumeMount,
 )
 from asyncjobx.plugins import (
-    Batcher,
     Capabilities,
     GangStopper,
     HttpRefusedError,
@@ -42,7 +41,6 @@ from asyncjobx_kubernetes.events import Events
 from asyncjobx_kubernetes.inventory import APPS_PER_YIELD, Found, Inventory
 from asyncjobx_kubernetes.logs import LogReader, log_sources
 from asyncjobx_kubernetes.options import ClusterOptions, KubernetesOptions, McadOptions
-from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.render.appwrapper import appwrapper
 from asyncjobx_kubernetes.render.jobs import plain_jobs
 from asyncjobx_kubernetes.render.jobset import jobset
@@ -78,9 +76,8 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         super().__init__(context)
         self._client = Client(context.options, context.location)
         self._inventory = Inventory(self._client, self._name, self._custom_kinds)
-        self._fetch = Batcher(self._fetch_batch)
-        self._logs = LogReader(self._client, self._inventory, self._fetch)
-        self._deleter = Deleter(self._client, self._inventory, self._fetch)
+        self._logs = LogReader(self._client, self._inventory)
+        self._deleter = Deleter(self._client, self._inventory)
         self._events = Events(self._client)
         self._stopper = GangStopper()
 
@@ -119,7 +116,8 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         # The last try drops that condition, because a busy app's version keeps changing.
         for left in reversed(range(_EXACT_CANCELS + 1)):
             try:
-                if (app := await self._fetch(app_id)) and app.uid == (uid := uid or app.uid):
+                app = await self._inventory.fetch_one(app_id)
+                if app and app.uid == (uid := uid or app.uid):
                     await stopping.cancel(self._client, app, exact=bool(left))
                 return
             except HttpRefusedError as error:
@@ -136,31 +134,24 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         return None
 
     async def describe(self, app_id: str) -> AppDef | None:
-        path = self._client.path(schema.SERVICE, schema.service_name(app_id))
-        metadata = (await self._client.find("GET", path) or {}).get("metadata")
-        if text_at(metadata, "labels", schema.SCHEDULER) != self._name:
+        service = await self._client.get(schema.SERVICE, schema.service_name(app_id))
+        if text_at(service, "metadata", "labels", schema.SCHEDULER) != self._name:
             return None
-        stored = text_at(metadata, "annotations", schema.DEFINITION)
+        stored = text_at(service, "metadata", "annotations", schema.DEFINITION)
         return JobRecord(definition=parse_json(stored)).app()
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         app = self._inventory.mirrored(app_id)
         if app is None or app.uid != status.uid or app.status().roles != status.roles:
-            app = await self._fetch(app_id)
+            app = await self._inventory.fetch_one(app_id)
         return [*log_sources(app if app and app.uid == status.uid else None, status)]
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)
 
     async def close(self) -> None:
-        await self._fetch.close()
+        await self._inventory.fetch_one.close()
         await self._client.close()
-
-    async def _fetch_batch(
-        self, app_ids: builtins.list[str]
-    ) -> Sequence[App | AsyncJobXError | None]:
-        found = await self._inventory.fetch(app_ids)
-        return [found.get(app_id) for app_id in app_ids]
 
     async def _statuses(self, found: Found) -> dict[str, AppStatus | AsyncJobXError]:
         statuses: dict[str, AppStatus | AsyncJobXError] = {}

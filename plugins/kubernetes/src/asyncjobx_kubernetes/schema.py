@@ -56,11 +56,6 @@ class Kind(NamedTuple):
     def __str__(self) -> str:
         return f"{self.plural} ({self.api_version})"
 
-    def path(self, namespace: str, name: str = "") -> str:
-        root = "apis" if "/" in self.api_version else "api"
-        collection = f"/{root}/{self.api_version}/namespaces/{namespace}/{self.plural}"
-        return f"{collection}/{name}" if name else collection
-
     def new(self, metadata: Json, **fields: Any) -> Json:
         return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **fields}
 
@@ -80,6 +75,11 @@ APPWRAPPER_2 = Kind("workload.codeflare.dev/v1beta2", "AppWrapper", "appwrappers
 def service_name(app_id: str) -> str:
     """The app's headless Service. Creating it claims the id, whatever kind runs the app."""
     return short_name(f"peers-{app_id}")
+
+
+def service_label(name: str, max_length: int) -> str:
+    """A DNS label that starts with a letter, for controllers that name a Service after it."""
+    return short_name(name if name[0].isalpha() else f"n.{name}", max_length)
 
 
 def run_name(app_id: str, uid: str) -> str:

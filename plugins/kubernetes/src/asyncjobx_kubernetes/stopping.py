@@ -6,12 +6,11 @@ import asyncio
 from datetime import UTC, datetime
 
 from asyncjobx import AppState
-from asyncjobx.plugins import dict_at, list_at, text_at
+from asyncjobx.plugins import dict_at, ignoring, list_at, text_at
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.api.client import Client, ignoring
-from asyncjobx_kubernetes.launching import reference
+from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.objects import Record, Workload
+from asyncjobx_kubernetes.read.objects import Workload
 from asyncjobx_kubernetes.schema import Json
 
 _NO_QUEUE = "asyncjobx-cancelled"  # Kueue never admits from a queue that does not exist
@@ -50,7 +49,7 @@ async def _stop_job(client: Client, app: App, job: Workload, *, exact: bool = Fa
     running = pods and all(pod.state is AppState.RUNNING and not pod.deleting for pod in pods)
     # An owner would take a pod's end for a failure, and restart.
     if app.owner or not (whole and running and job.started):
-        await _patch(client, job, {**patch, "spec": at_once})
+        await client.patch(job, {**patch, "spec": at_once})
         return
     age = max(0, int((datetime.now(UTC) - job.started).total_seconds()))
     deadline = age + max(pod.grace_period for pod in pods) + _KUBELET_DELAY
@@ -60,23 +59,23 @@ async def _stop_job(client: Client, app: App, job: Workload, *, exact: bool = Fa
         "backoffLimit": job.failed if job.retries else schema.INT32_MAX,
         "maxFailedIndexes": None,
     }
-    await _patch(client, job, {**patch, "spec": spec})
+    await client.patch(job, {**patch, "spec": spec})
     expired = {"spec": {"activeDeadlineSeconds": 1}}
-    calls = (_patch(client, pod, expired) for pod in pods)
+    calls = (client.patch(pod, expired) for pod in pods)
     if any(isinstance(r, Exception) for r in await asyncio.gather(*calls, return_exceptions=True)):
-        await _patch(client, job, {"spec": at_once})
+        await client.patch(job, {"spec": at_once})
 
 
 async def _cancel_owner(client: Client, owner: Workload, exact: bool) -> None:
     if owner.finished:
         return
-    path, patch = client.path(owner.kind, owner.name), _mark(owner, schema.CANCELLED, exact)
+    patch = _mark(owner, schema.CANCELLED, exact)
     if owner.kind is schema.VOLCANO_JOB:
         await _wait_for_restart(client, owner)
         await _abort(client, owner)
         patch = _mark(owner, schema.CANCELLED, False)  # the abort has changed its version
     elif owner.kind is schema.APPWRAPPER_1:
-        current = await client.find("GET", path)
+        current = await client.get(owner.kind, owner.name)
         patch["spec"] = _expiring_spec(list_at(current, "spec", "resources", "GenericItems"))
     else:
         # Suspended and then resumed by Kueue, an AppWrapper would make its Jobs anew.
@@ -86,33 +85,28 @@ async def _cancel_owner(client: Client, owner: Workload, exact: bool) -> None:
             # With no time for pods to start, it also fails if it has yet to create its Jobs.
             no_waits = dict.fromkeys(schema.APPWRAPPER_WAITS, "0s")
             patch["metadata"]["annotations"] |= {schema.APPWRAPPER_RETRIES: "0", **no_waits}
-    await _patch(client, owner, patch)
+    await client.patch(owner, patch)
 
 
 async def _wait_for_restart(client: Client, job: Workload) -> None:
     """Volcano drops a command that comes while the job restarts."""
-    phase, path = job.phase, client.path(job.kind, job.name)
+    phase = job.phase
     for _ in range(_RESTART_TIMEOUT):
         if phase != "Restarting":
             return
         await asyncio.sleep(1)
-        phase = text_at(await client.find("GET", path), "status", "state", "phase")
+        phase = text_at(await client.get(job.kind, job.name), "status", "state", "phase")
 
 
 async def _abort(client: Client, job: Workload) -> None:
     # A command takes no precondition, so look first whether the name is still this job's.
-    current = await client.find("GET", client.path(job.kind, job.name))
-    if text_at(current, "metadata", "uid") != job.uid:
+    if text_at(await client.get(job.kind, job.name), "metadata", "uid") != job.uid:
         return
-    target = reference(job.kind.new({"name": job.name, "uid": job.uid}))
+    target = job.reference()
     metadata = {"name": f"abort-{job.uid}", "ownerReferences": [target]}
     command = schema.VOLCANO_COMMAND.new(metadata, action="AbortJob", target=target)
     with ignoring(409):
-        await client.call("POST", client.path(schema.VOLCANO_COMMAND), command)
-
-
-async def _patch(client: Client, record: Record, patch: Json) -> None:
-    await client.patch(record.kind, record.name, record.uid, patch)
+        await client.create(schema.VOLCANO_COMMAND, command)
 
 
 def _expiring_spec(wrapped: list[object]) -> Json:

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from asyncjobx import BackendError, BackendRefusedError
@@ -19,6 +19,7 @@ from asyncjobx.plugins import (
     HttpUnavailableError,
     http_error,
     http_errors,
+    ignoring,
     parse_json,
     text_at,
 )
@@ -26,6 +27,7 @@ from asyncjobx_kubernetes.api.location import split_location
 from asyncjobx_kubernetes.api.login import Authenticator, Login
 from asyncjobx_kubernetes.options import ClusterOptions
 from asyncjobx_kubernetes.read.fields import decode, decode_list
+from asyncjobx_kubernetes.read.objects import Record
 from asyncjobx_kubernetes.schema import Json, Kind
 
 if TYPE_CHECKING:
@@ -54,7 +56,9 @@ class Client:
         self._denied_since: dict[str, float | None] = {}
 
     def path(self, kind: Kind, name: str = "") -> str:
-        return kind.path(self.namespace, name)
+        root = "apis" if "/" in kind.api_version else "api"
+        collection = f"/{root}/{kind.api_version}/namespaces/{self.namespace}/{kind.plural}"
+        return f"{collection}/{name}" if name else collection
 
     async def call(
         self, method: str, path: str, body: object = None, query: Query | None = None
@@ -73,31 +77,34 @@ class Client:
                 await asyncio.sleep(error.retry_after or 0.2)
         return await once()
 
-    async def find(
-        self, method: str, path: str, body: object = None, query: Query | None = None
-    ) -> Json | None:
-        """Like `call`, but returns None if the object does not exist."""
+    async def get(self, kind: Kind, name: str) -> Json | None:
+        """The object, or None if it does not exist."""
         with ignoring(404):
-            return await self.call(method, path, body, query)
+            return await self.call("GET", self.path(kind, name))
         return None
 
-    async def patch(self, kind: Kind, name: str, uid: str, patch: Json) -> bool:
-        """Patch the object with this uid and no other. Returns False if it is gone."""
-        patch = {**patch, "metadata": {**patch.get("metadata", {}), "uid": uid}}
-        try:
-            return await self.find("PATCH", self.path(kind, name), patch) is not None
-        except HttpRefusedError as error:
-            if error.status not in (409, 422) or not _OTHER_UID.search(str(error)):
-                raise
-            return False
+    async def create(self, kind: Kind, data: Json, query: Query | None = None) -> Json:
+        return await self.call("POST", self.path(kind), data, query)
 
-    async def delete(self, kind: Kind, name: str, uid: str, version: str = "") -> None:
-        """Delete the object with this uid, and with this version if one is given, and no other."""
-        preconditions = {"uid": uid, **({"resourceVersion": version} if version else {})}
+    async def patch(self, record: Record, patch: Json) -> bool:
+        """Patch this object, and no later one of its name. Returns False if it is gone."""
+        patch = {**patch, "metadata": {**patch.get("metadata", {}), "uid": record.uid}}
+        try:
+            await self.call("PATCH", self.path(record.kind, record.name), patch)
+        except HttpRefusedError as error:
+            replaced = error.status in (409, 422) and _OTHER_UID.search(str(error))
+            if error.status == 404 or replaced:
+                return False
+            raise
+        return True
+
+    async def delete(self, record: Record, version: str = "") -> None:
+        """Delete this object, and no later one of its name. With `version`, only if unchanged."""
+        preconditions = {"uid": record.uid, **({"resourceVersion": version} if version else {})}
         # By default a Job's pods would stay.
         options = {"propagationPolicy": "Background", "preconditions": preconditions}
         with ignoring(404, 409):
-            await self.call("DELETE", self.path(kind, name), options)
+            await self.call("DELETE", self.path(record.kind, record.name), options)
 
     async def pages(self, kind: Kind, query: Query) -> AsyncGenerator[Json, None]:
         """A list, a few objects at a time. The last page has its version."""
@@ -188,16 +195,6 @@ def failure(
     if status == 410:  # a watch or a page has expired, and a new list will succeed
         return HttpUnavailableError(message, status)
     return http_error(message, status, headers)
-
-
-@contextlib.contextmanager
-def ignoring(*statuses: int) -> Iterator[None]:
-    """Suppress a refusal with one of these HTTP statuses."""
-    try:
-        yield
-    except HttpRefusedError as error:
-        if error.status not in statuses:
-            raise
 
 
 def is_inaccessible(error: BaseException) -> bool:

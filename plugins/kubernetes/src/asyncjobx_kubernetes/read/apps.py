@@ -8,13 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from asyncjobx import (
-    AppState,
-    AppStatus,
-    BackendRefusedError,
-    ReplicaStatus,
-    RoleStatus,
-)
+from asyncjobx import AppState, AppStatus, BackendRefusedError, ReplicaStatus, RoleStatus
 from asyncjobx.plugins import JobRecord, describe_exit, int_at, parse_json
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.read.objects import TIME_LIMIT, Pod, Record, Workload
@@ -128,10 +122,8 @@ class App:
         owner = self.owner
         if owner and owner.state is AppState.UNKNOWN:
             return AppState.UNKNOWN, owner.why
-        if (
-            all(root.state is AppState.SUCCEEDED for root in self.roots)
-            and not self._missing_roles()
-        ):
+        succeeded = all(root.state is AppState.SUCCEEDED for root in self.roots)
+        if succeeded and not self._missing_roles():
             # Stopped Jobs count as done to MCAD, and to an elastic role that has enough.
             stopped = self.cancelled and (owner or any(job.failed for job in self.jobs))
             return (AppState.CANCELLED if stopped else AppState.SUCCEEDED), ""
@@ -140,9 +132,9 @@ class App:
                 return AppState.FAILED, failure
             return AppState.RUNNING, f"{failure}; stopping the rest"
         if self.cancelled or (owner and owner.state is AppState.CANCELLED):
-            return (
-                (AppState.CANCELLED, "") if self._has_stopped() else (self._progress(), "stopping")
-            )
+            if self._has_stopped():
+                return AppState.CANCELLED, ""
+            return self._progress(), "stopping"
         return self._progress(), self._waiting_reason()
 
     def _failure(self) -> str:
@@ -254,7 +246,7 @@ def _of_newest_run(roots: list[Workload]) -> list[Workload]:
         first = next(iter(read_summary(newest.summary).roles))
     except BackendRefusedError:  # `status` reports it, for this app alone
         first = ""
-    # The Jobs of a run from the first release have no label, until they get it one by one.
+    # Release 0.1.0 gave Jobs no uid label, and a delete adds it to them one by one.
     jobs = [job for job in roots if job.run in ("", newest.run) or not newest.run]
     return sorted(jobs, key=lambda job: (job.role != first, job.name))
 

@@ -69,6 +69,10 @@ class Record:
     started: datetime | None = None
     ended: datetime | None = None
 
+    def reference(self) -> Json:
+        api_version, kind, _ = self.kind
+        return {"apiVersion": api_version, "kind": kind, "name": self.name, "uid": self.uid}
+
 
 @dataclass(slots=True)
 class Pod(Record):
@@ -147,14 +151,10 @@ def read_object(kind: Kind, data: object) -> Record:
         record.fixed_name = "generateName" not in metadata
     elif isinstance(record, Workload):
         record.version = text_at(metadata, "resourceVersion")
-        record.summary, record.stopped = (
-            text_at(notes, schema.SUMMARY),
-            text_at(notes, schema.STOPPED),
-        )
-        record.suspended, record.queue = (
-            flag_at(spec, "suspend"),
-            text_at(labels, schema.KUEUE_QUEUE),
-        )
+        record.summary = text_at(notes, schema.SUMMARY)
+        record.stopped = text_at(notes, schema.STOPPED)
+        record.suspended = flag_at(spec, "suspend")
+        record.queue = text_at(labels, schema.KUEUE_QUEUE)
         record.output_dir = text_at(notes, schema.OUTPUT_DIR)
         record.outcome = text_at(notes, schema.OUTCOME)
         if kind is not schema.SERVICE:
@@ -225,16 +225,12 @@ def _containers(status: Json) -> list[object]:
 
 
 def _read_job(job: Workload, spec: Json, status: Json) -> None:
-    job.completions, job.retries = (
-        count_at(spec, "completions"),
-        count_at(spec, "backoffLimitPerIndex"),
-    )
+    job.completions = count_at(spec, "completions")
+    job.retries = count_at(spec, "backoffLimitPerIndex")
     job.deadline = count_at(spec, "activeDeadlineSeconds")
     job.succeeded, job.failed = count_at(status, "succeeded"), count_at(status, "failed")
-    job.running, job.completed_indexes = (
-        count_at(status, "ready"),
-        text_at(status, "completedIndexes"),
-    )
+    job.running = count_at(status, "ready")
+    job.completed_indexes = text_at(status, "completedIndexes")
     job.started = time_at(status, "startTime")
     failure, end = condition(status, "Failed", "FailureTarget"), condition(status, "Failed")
     # Kubernetes marks a Job as failed if any index failed, even within `maxFailedIndexes`.
@@ -279,6 +275,5 @@ def _read_custom(owner: Workload, spec: Json, status: Json) -> None:
     elif owner.state is not AppState.SUCCEEDED:
         owner.why = explanation(latest)
     if owner.finished:
-        owner.ended = time_at(latest, "lastTransitionTime") or time_at(
-            latest, "lastTransitionMicroTime"
-        )
+        ended = time_at(latest, "lastTransitionTime")
+        owner.ended = ended or time_at(latest, "lastTransitionMicroTime")

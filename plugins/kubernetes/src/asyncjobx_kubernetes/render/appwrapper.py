@@ -12,7 +12,6 @@ from asyncjobx_kubernetes.options import McadOptions
 from asyncjobx_kubernetes.render.jobs import first_job_host, job_name, job_spec
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation
-from asyncjobx_kubernetes.render.restarts import shared_budget
 from asyncjobx_kubernetes.schema import Json, Kind
 
 _MAX_POD_SETS = 8
@@ -24,13 +23,12 @@ _POD_GROUPS = {
 
 
 def appwrapper(draft: Draft, options: McadOptions) -> Json:
-    retried = [role for role in draft.roles if role.max_retries]
-    budget = shared_budget(draft, retried, "an AppWrapper")
+    budget = draft.restart_budget("an AppWrapper")
     if budget:
         draft.submission.warn(
             "an AppWrapper does not tell pods their attempt: ASYNCJOBX_ATTEMPT stays 0"
         )
-    if budget and len(retried) < len(draft.roles):
+    if budget and len(draft.retried) < len(draft.roles):
         draft.submission.warn("an AppWrapper restarts after a failure in any of its roles")
     jobs = [_job(draft, role, options) for role in draft.roles]
     groups = [_pod_group(job, options) for job in jobs] if options.coscheduler_name else []

@@ -71,8 +71,7 @@ def job_spec(
         spec["maxFailedIndexes"] = spare
     if seconds := time_limit(draft):
         # A pod's deadline keeps its log and exit code, but only a Job's deadline spans retries.
-        retried = any(other.max_retries for other in draft.roles)
-        (spec if retried else spec["template"]["spec"])["activeDeadlineSeconds"] = seconds
+        (spec if draft.retried else spec["template"]["spec"])["activeDeadlineSeconds"] = seconds
     return spec
 
 

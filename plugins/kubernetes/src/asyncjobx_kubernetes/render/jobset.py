@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from asyncjobx import RetryPolicy, Role
-from asyncjobx.plugins import short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.render.jobs import job_spec
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation
-from asyncjobx_kubernetes.render.restarts import shared_budget
 from asyncjobx_kubernetes.schema import Json
 
 # SET-ROLE-0-9999-xxxxx, a pod's name, has to fit 63 characters.
@@ -16,10 +14,9 @@ _MAX_NAME, _MAX_ROLE = 35, 14
 
 
 def jobset(draft: Draft) -> Json:
-    name = short_name(_starting_with_letter(draft.submission.app_id), _MAX_NAME)
-    retried = [role for role in draft.roles if role.max_retries]
-    together = any(_restarts_peers(role) or _restarts_others(draft, role) for role in retried)
-    for role in retried if together else ():
+    name = schema.service_label(draft.submission.app_id, _MAX_NAME)
+    together = any(_restarts_others(draft, role) for role in draft.retried)
+    for role in draft.retried if together else ():
         if role.retry_policy is RetryPolicy.REPLICA:
             draft.submission.warn(
                 f"role {role.name}: as another role restarts the whole JobSet, this one does too"
@@ -41,13 +38,13 @@ def jobset(draft: Draft) -> Json:
         "replicatedJobs": jobs,
     }
     if together:
-        spec["failurePolicy"] = _failure_policy(draft, retried)
+        spec["failurePolicy"] = _failure_policy(draft)
     if draft.options.kueue_queue:
         spec["suspend"] = True
     return schema.JOBSET.new(draft.root_metadata(name), spec=spec)
 
 
-def _failure_policy(draft: Draft, retried: list[Role]) -> Json:
+def _failure_policy(draft: Draft) -> Json:
     # A deadline is the time limit or a cancel. A failure that no rule matches restarts the set.
     rules: list[Json] = [
         {"name": "deadline", "action": "FailJobSet", "onJobFailureReasons": ["DeadlineExceeded"]}
@@ -56,21 +53,13 @@ def _failure_policy(draft: Draft, retried: list[Role]) -> Json:
         rules.append(
             {"name": "noRetries", "action": "FailJobSet", "targetReplicatedJobs": unretried}
         )
-    return {"maxRestarts": shared_budget(draft, retried, "JobSet"), "rules": rules}
-
-
-def _restarts_peers(role: Role) -> bool:
-    return role.retry_policy is not RetryPolicy.REPLICA and role.num_replicas > 1
+    return {"maxRestarts": draft.restart_budget("JobSet"), "rules": rules}
 
 
 def _restarts_others(draft: Draft, role: Role) -> bool:
-    return role.retry_policy is RetryPolicy.APPLICATION and len(draft.roles) > 1
+    peers = role.retry_policy is not RetryPolicy.REPLICA and role.num_replicas > 1
+    return peers or (role.retry_policy is RetryPolicy.APPLICATION and len(draft.roles) > 1)
 
 
 def _role_name(role: Role) -> str:
-    return short_name(_starting_with_letter(role.name), _MAX_ROLE)
-
-
-def _starting_with_letter(name: str) -> str:
-    """JobSet wants names that start with a letter."""
-    return name if name[0].isalpha() else f"n.{name}"
+    return schema.service_label(role.name, _MAX_ROLE)

@@ -28,6 +28,10 @@ class Draft:
         return self.submission.app.roles
 
     @property
+    def retried(self) -> list[Role]:
+        return [role for role in self.roles if role.max_retries]
+
+    @property
     def options(self) -> ClusterOptions:
         options: ClusterOptions = self.submission.options
         return options
@@ -48,6 +52,18 @@ class Draft:
         """A lone pod has its bare name in /etc/hosts, and so need not wait for DNS."""
         alone = sum(role.num_replicas for role in self.roles) == 1
         return hostname if alone else f"{hostname}.{self.subdomain}"
+
+    def restart_budget(self, controller: str) -> int:
+        """The restarts of the whole app, for a controller that does not count them by role."""
+        budget = min((role.max_retries for role in self.retried), default=0)
+        if len(self.retried) > 1:
+            self.submission.warn(
+                f"{controller} counts restarts for the whole app, so the roles "
+                f"{', '.join(role.name for role in self.retried)} share {budget}"
+            )
+        if budget and self.submission.app.time_limit:
+            self.submission.warn(f"{controller} starts time_limit anew with each restart")
+        return budget
 
     def metadata(self, annotations: dict[str, str] | None = None) -> Json:
         """The metadata of any object that belongs to the app."""

@@ -60,15 +60,9 @@ def _persistent_mount(
     parent = next((path for path in folder.parents if path in mounts), None)
     if parent is None:
         raise _refusal(role, folder, "under none of its mounts, so results would go with the pod")
-    mount, volumes = mounts[parent], list_at(spec, "volumes")
-    volume = next(
-        (
-            v
-            for v in map(dict_at, volumes)
-            if "name" in mount and text_at(v, "name") == mount["name"]
-        ),
-        {},
-    )
+    mount = mounts[parent]
+    volumes = {text_at(v, "name"): dict_at(v) for v in list_at(spec, "volumes")}
+    volume = volumes.get(text_at(mount, "name"), {}) if "name" in mount else {}
     if volume.keys() <= {"name"} or volume.keys() & _EPHEMERAL:
         raise _refusal(role, folder, f"on the mount {parent}, which goes with the pod")
     if flag_at(mount, "readOnly") or any(flag_at(source, "readOnly") for source in volume.values()):

@@ -9,7 +9,6 @@ from typing import Any
 from asyncjobx import InvalidAppError
 from asyncjobx.plugins import Submission, short_name
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.schema import Json
 
 _KEY = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -29,13 +28,6 @@ def secret_data(submission: Submission[Any]) -> dict[str, str]:
                 raise InvalidAppError(f"{role}.env.{name}", problem)
             data[_key(role, name)] = base64.b64encode(value.encode()).decode()
     return data
-
-
-def run_secret(
-    app_id: str, uid: str, labels: Json, owners: list[Json], data: dict[str, str]
-) -> Json:
-    metadata = {"name": schema.run_name(app_id, uid), "labels": labels, "ownerReferences": owners}
-    return schema.SECRET.new(metadata, immutable=True, data=data)
 
 
 def _key(role: str, name: str) -> str:

@@ -8,7 +8,6 @@ from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.render.jobs import time_limit
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation, pod_template
-from asyncjobx_kubernetes.render.restarts import shared_budget
 from asyncjobx_kubernetes.schema import Json
 
 # JOB-ROLE-9999-0, a pod's name, has to fit 63 characters.
@@ -16,10 +15,8 @@ _MAX_NAME, _MAX_ROLE = 40, 15
 
 
 def volcano_job(draft: Draft, queue: str) -> Json:
-    app_id = draft.submission.app_id
-    # Volcano names a Service after the job, and that has to start with a letter.
-    name = short_name(app_id if app_id[0].isalpha() else f"n.{app_id}", _MAX_NAME)
-    budget = shared_budget(draft, [role for role in draft.roles if role.max_retries], "Volcano")
+    name = schema.service_label(draft.submission.app_id, _MAX_NAME)
+    budget = draft.restart_budget("Volcano")
     attempt = annotation(schema.VOLCANO_ATTEMPT) if budget else "0"
     rank0_host = draft.rank0_host(f"{name}-{_task_name(draft.roles[0], 0)}-0")
     tasks = []
