@@ -188,7 +188,8 @@ class MlflowTracker(Tracker[MlflowOptions]):
         own = self._client.create_run(self._experiments[0], tags=tags, run_name=handle[-250:])
         first = str(self._search(_RUN_TAG, _hash(run_id))[0].info.run_id)
         if first != own.info.run_id:
-            self._client.delete_run(own.info.run_id)  # before the look, so that no write follows it
+            # Delete first, so that nobody can write to our run after we have found it unused.
+            self._client.delete_run(own.info.run_id)
             if self._client.get_run(own.info.run_id).data.tags.keys() - own.data.tags.keys():
                 self._client.restore_run(own.info.run_id)
         return first

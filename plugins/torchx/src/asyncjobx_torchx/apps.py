@@ -75,7 +75,7 @@ class ConvertedRole(Role):
 
 
 def from_torchx(app: Any) -> AppDef:
-    """Faults are left in, for the Runner's check to name."""
+    """Invalid fields are copied as they are, so that the Runner's validation names them."""
     roles = [_role_from_torchx(role, f"roles[{i}]") for i, role in enumerate(app.roles)]
     metadata = {
         key: _storable(value) if isinstance(value, str | dict) else _opaque(value)

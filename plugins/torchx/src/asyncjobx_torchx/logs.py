@@ -35,13 +35,13 @@ def open_log(native: Native, job_id: str, role: str, replica: int, stream: str) 
 
 
 def streams_of(native: Native, job_id: str, role: str) -> tuple[str, ...]:
-    """Some schedulers have only the combined log and some only the others; they say by refusing."""
+    """A scheduler that has no combined log raises ValueError when it is asked for one."""
     try:
         open_log(native, job_id, role, 0, "combined")
     except ValueError:
         return "stdout", "stderr"
-    except Exception:  # the read will tell of it
-        return ("combined",)
+    except Exception:
+        pass  # The read reports this error.
     return ("combined",)
 
 
@@ -120,7 +120,7 @@ class _Read:
 
 
 def _stop_at_end_of_file() -> None:
-    """TorchX 0.7's reader of log files follows even when told not to. On our threads it obeys."""
+    """TorchX 0.7 follows log files even with `should_tail=False`. Patch that on our threads."""
     with contextlib.suppress(KeyError, AttributeError):
         _patch(sys.modules["torchx.schedulers.local_scheduler"].LogIterator)
 

@@ -98,7 +98,7 @@ class Native:
 
 
 def is_outage(error: BaseException | None) -> bool:
-    """TorchX has no type for it, and each client library has its own: name or status must tell."""
+    """TorchX has no exception for outages, so go by the client library's class name or status."""
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))

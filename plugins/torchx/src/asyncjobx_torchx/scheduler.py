@@ -75,7 +75,7 @@ def scheduler_class(factory: Callable[..., Any], name: str) -> type[BridgedSched
 
 
 class BridgedScheduler(Scheduler[Any]):
-    """An id that is not in the ledger is taken as the scheduler's own, so its jobs all show."""
+    """An id that is not in the ledger is taken as a native id, so TorchX's own jobs show too."""
 
     native: ClassVar[Native]
 
@@ -113,7 +113,7 @@ class BridgedScheduler(Scheduler[Any]):
                     replies[app_id] = await self._call("describe", self._describe, app_id)
                     self._described_at[app_id] = time.monotonic()
                 except BackendRefusedError as error:
-                    # A refusal ends every wait, and one failed `sacct` looks just like one.
+                    # A refusal would end every wait, but it may be just one failed `sacct`.
                     passing = app_id in self._described_at
                     replies[app_id] = BackendUnavailableError(str(error)) if passing else error
                 except AsyncJobXError as error:
@@ -150,7 +150,7 @@ class BridgedScheduler(Scheduler[Any]):
                     yield item
         except Exception as error:
             failure = self.native.translate(error, "read a log")
-            if request.follow:  # a replica that has not begun has no log; the last read will tell
+            if request.follow:  # The replica may not have started. The last read reports errors.
                 failure = BackendUnavailableError(str(failure))
             raise failure from error
 
@@ -174,11 +174,6 @@ class BridgedScheduler(Scheduler[Any]):
         # A handle alone must not choose the host that gets the user's token.
         return Entry(job_id=None if self.native.ids_hold_hosts else app_id)
 
-    def _job_id(self, app_id: str, uid: str | None) -> str | None:
-        """None if the id stands for another run by now."""
-        entry = self._entry(app_id)
-        return entry.job_id if uid in (None, entry.run_uid) else None
-
     def _describe(self, app_id: str) -> AppStatus | None:
         if not (job_id := self._entry(app_id).job_id):
             return None
@@ -197,7 +192,8 @@ class BridgedScheduler(Scheduler[Any]):
 
     def _cancel(self, app_id: str, uid: str | None) -> None:
         with self._ledger.locked(app_id):
-            if not (job_id := self._job_id(app_id, uid)):
+            entry = self._entry(app_id)
+            if not (job_id := entry.job_id) or uid not in (None, entry.run_uid):
                 return
             self._ledger.add(app_id, job_id=job_id, cancelled=True)
         try:

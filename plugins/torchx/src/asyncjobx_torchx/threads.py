@@ -54,7 +54,7 @@ class DaemonPool:
 
 
 def _catchable(error: BaseException) -> Exception:
-    """A plugin's `sys.exit()` must not end the event loop, which cannot carry StopIteration."""
+    """A plugin's `sys.exit()` would end the event loop, and a future rejects StopIteration."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     return RuntimeError(repr(error))
