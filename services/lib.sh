@@ -1,10 +1,11 @@
 # What every script here shares: where things are, what is installed, and the safe environment.
 #
-# A service is a file recipes/NAME.sh. It may set DEBIAN, CONDA and VENV (packages to install) and
-# CONTAINERS (it runs containers), and defines:
+# A service is a file recipes/NAME.sh. It may set DEBIAN (packages to install), one of UNPACK, CONDA
+# and VENV (packages to put in $CACHE/NAME) and CONTAINERS (it runs containers), and defines:
 #   setup          writes its configuration into $DIR and starts its daemons
 #   exports        prints the NAME=VALUE lines that its clients get
 #   start_DAEMON   starts one daemon and returns when it answers; stop_DAEMON is optional
+# UNPACK lists Debian packages whose files are wanted without their set-up or dependencies.
 # In VENV, a word LABEL: opens an environment of its own; see install.
 set -euo pipefail
 
@@ -41,7 +42,7 @@ missing_debian() { # PACKAGE...
   done
 }
 
-has_prefix() { # NAME CONDA|VENV: true when that folder is not needed, or holds what the recipe lists
+has_prefix() { # NAME UNPACK|CONDA|VENV: true when that folder is not needed, or holds what the recipe lists
   local packages; packages=$(declared "$1" "$2")
   [ -z "$packages" ] || [ "$(cat "$CACHE/$1/installed" 2>/dev/null)" = "$packages" ]
 }
@@ -50,7 +51,7 @@ images_version() { sha256sum <"$SERVICES/build-images"; }
 images_built() { [ "$(cat "$IMAGES/installed" 2>/dev/null)" = "$(images_version)" ]; }
 
 is_installed() { # NAME
-  [ -z "$(missing_debian $BASE_DEBIAN $(declared "$1" DEBIAN))" ] &&
+  [ -z "$(missing_debian $BASE_DEBIAN $(declared "$1" DEBIAN))" ] && has_prefix "$1" UNPACK &&
     has_prefix "$1" CONDA && has_prefix "$1" VENV && { ! run_containers "$1" || images_built; }
 }
 

@@ -24,7 +24,7 @@ PasswordAuthentication no
 KbdInteractiveAuthentication no
 PermitUserRC no
 Subsystem sftp internal-sftp
-SetEnv "PATH=$CHECKOUT/.venv/bin:$SYSTEM_PATH" SLURM_CONF=$LAB/slurm/slurm.conf GLOO_SOCKET_IFNAME=lo
+SetEnv "PATH=$LAB/bin:$CHECKOUT/.venv/bin:$SYSTEM_PATH" SLURM_CONF=$LAB/slurm/slurm.conf GLOO_SOCKET_IFNAME=lo
 E
   cat >"$DIR/ssh_config" <<E
 Host lab
