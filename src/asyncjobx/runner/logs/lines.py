@@ -40,8 +40,8 @@ class LogQuery:
             raise UsageError(f"streams: expected stdout, stderr or combined: {streams!r}") from None
         if last is not None and (type(last) is not int or last < 0):
             raise UsageError(f"last: expected a count of lines, not {last!r}")
-        numbers = replica if isinstance(replica, Iterable) else [replica]
-        self.replicas = None if replica is None else set(numbers)
+        numbers = replica if replica is None or isinstance(replica, Iterable) else [replica]
+        self.replicas = None if numbers is None else set(numbers)
         if not all(type(number) is int for number in self.replicas or ()):
             raise UsageError(f"replica: expected whole numbers, not {replica!r}")
         self.role, self.last = role, last
