@@ -1,6 +1,7 @@
 """The builder, on Podman's API and real registries."""
 
 import base64
+import functools
 import io
 import json
 import os
@@ -151,6 +152,13 @@ async def test_image_repo_is_asked_for_and_checked(builder, project):
 async def test_without_a_daemon_the_error_names_it(builder, project):
     with pytest.raises(BackendUnavailableError, match=r"unix:///nonexistent.*--workspace ''"):
         await build(builder(docker_host="unix:///nonexistent"), project({"a": ""}))
+
+
+@live
+async def test_a_full_disk_is_a_workspace_error(builder, project, busybox, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "w+b"))
+    with pytest.raises(WorkspaceError, match="No space left"):
+        await build(builder(), project({"a": uuid.uuid4().hex}, busybox))
 
 
 async def test_which_credentials_are_found(docker_config):

@@ -95,8 +95,8 @@ def test_format_1_is_read_and_a_newer_one_spoils_only_its_app():
         '"roles":{"w":[2,0,"APPLICATION"]},"replicas":[["w",0,"h0"],["w",1,"h1"]]}}'
     )
     texts = {"a": text, "b": '{"format": 3}'}
-    apps = state.read_steps({"asyncjobx.app": key, "asyncjobx.step": texts[key]} for key in texts)
-    assert apps["a"] == (RULES, LAUNCH)
+    apps = state.read_records({"asyncjobx.app": key, "asyncjobx.step": texts[key]} for key in texts)
+    assert apps["a"] == state.App("a", RULES, LAUNCH, [])
     written = json.loads(state.step_text(RULES, LAUNCH, with_rules=True))
     assert json.loads(text)["rules"].items() <= written["rules"].items()
     assert "newer release" in str(apps["b"])
@@ -150,13 +150,13 @@ def test_damaged_replies_raise_only_our_errors(data, target):
     message = {"id": "x", "stream": "Step 1/2", "progressDetail": {"current": 1, "total": 0}}
     with contextlib.suppress(AsyncJobXError):
         ProgressReader("", no_progress).add(reply("progress", {**message, "errorDetail": {}}))
-        found = state.read_steps(reply("volumes", [labels])).get("a")
+        found = state.read_records(reply("volumes", [labels])).get("a")
         entries = reply("list", [listed(0, "exited", "Exited (1) now"), listed(1, "running", "Up")])
         containers = [
             state.with_details(c, reply("inspection", inspected(1, 1))) if c.ended else c
             for c in state.read_containers(entries)
         ]
-        if isinstance(found, tuple):
-            app = state.App("a", *found, containers)
+        if isinstance(found, state.App):
+            app = state.App("a", found.rules, found.step, containers)
             step = policy.next_step(app, 200) or app.step
             assert policy.status(state.App("a", app.rules, step, containers)).state in AppState

@@ -12,7 +12,6 @@ _HOST_HELP = (
     "The daemon: unix://PATH or tcp://HOST:PORT. By default $DOCKER_HOST, the current Docker "
     "context, or the usual socket of Docker or Podman."
 )
-Pull = Literal["missing", "always", "never"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class DockerOptions:
         "127.0.0.1", help="The address that published ports listen on; 0.0.0.0 for all."
     )
     shm_mb: int | None = option(None, help="The size of /dev/shm. By default the role's memMB.")
-    pull: Pull = option(
+    pull: Literal["missing", "always", "never"] = option(
         "missing", help="When to pull an image. With always, a local copy serves if that fails."
     )
     grace_period: int = option(10, help="Seconds between SIGTERM and SIGKILL.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import contextlib
 import io
@@ -10,17 +9,21 @@ import json
 import math
 import posixpath
 import tarfile
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import IO, TYPE_CHECKING, Any
 
-from asyncjobx import BackendUnavailableError
+import anyio
+
+from asyncjobx import BackendUnavailableError, WorkspaceError
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 
 if TYPE_CHECKING:
     import aiohttp
 
+Tar = bytes | IO[bytes] | AsyncIterator[bytes]
 END = bytes(2 * tarfile.BLOCKSIZE)
-CHUNK = 1 << 20
+_CHUNK = 1 << 20
 _STAT_HEADER = "X-Docker-Container-Path-Stat"
 _LINK_MODE = 1 << 27  # Go's fs.ModeSymlink
 _EXTENSIONS = (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
@@ -38,7 +41,7 @@ class Member:
 
     async def chunks(self) -> AsyncIterator[bytes]:
         while self._left:
-            data = await self._stream.readexactly(min(self._left, CHUNK))
+            data = await self._stream.readexactly(min(self._left, _CHUNK))
             self._left -= len(data)
             if not self._left:
                 await self._stream.readexactly(len(padding(self.info.size)))
@@ -79,7 +82,7 @@ async def read(daemon: Daemon, container: str, path: str, limit: float = math.in
     return bytes(content)
 
 
-async def upload(daemon: Daemon, container: str, folder: str, tar: AsyncIterator[bytes]) -> None:
+async def upload(daemon: Daemon, container: str, folder: str, tar: Tar) -> None:
     async with daemon.client() as api:
         await api.containers.container(container).put_archive(folder, tar)
 
@@ -107,13 +110,16 @@ def padding(size: int) -> bytes:
     return bytes(-size % tarfile.BLOCKSIZE)
 
 
-async def in_one_piece(*parts: bytes) -> AsyncIterator[bytes]:
-    yield b"".join([*parts, END])
-
-
-async def from_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
-    while piece := await asyncio.to_thread(next, pieces, b""):
-        yield piece
+@contextlib.asynccontextmanager
+async def packed(write: Callable[[IO[bytes]], object]) -> AsyncIterator[IO[bytes]]:
+    """A temporary file that `write` has filled with a workspace, in a worker thread."""
+    try:  # around the `with`, because on a full disk closing the file fails too
+        with tempfile.TemporaryFile() as file:
+            await anyio.to_thread.run_sync(write, file)
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise WorkspaceError(f"cannot pack the workspace: {error}") from error
 
 
 async def _members(
@@ -153,7 +159,7 @@ async def _next_header(stream: aiohttp.StreamReader) -> tarfile.TarInfo | None:
         if info.type not in _EXTENSIONS:
             with tarfile.TarFile(fileobj=io.BytesIO(blocks), encoding="utf-8") as tar:
                 return tar.next()
-        if len(blocks) + info.size > CHUNK:
+        if len(blocks) + info.size > _CHUNK:
             raise tarfile.ReadError("a header has no end")
         blocks += await stream.readexactly(info.size + len(padding(info.size)))
     return None

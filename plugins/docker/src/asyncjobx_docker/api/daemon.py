@@ -79,7 +79,7 @@ class Daemon:
         return str((await self.call(lambda api: api.containers.create(body, name=name))).id)
 
     async def remove_container(self, container: str) -> None:
-        await self._remove(lambda api: api.containers.container(container), force=True, v=True)
+        await self.remove(lambda api: api.containers.container(container), force=True, v=True)
 
     async def volumes(self, label: str) -> dict[str, dict[str, str]]:
         """Their labels, by name. Of several labels, Docker would match all and Podman any."""
@@ -97,16 +97,18 @@ class Daemon:
         await self.call(lambda api: api.volumes.create({"Name": name, "Labels": labels}))
 
     async def remove_volume(self, name: str) -> None:
-        await self._remove(lambda api: _volume(api, name))
-
-    async def network(self, name: str) -> Any:
-        return await self.find(lambda api: _network(api, name).show())
-
-    async def remove_network(self, name: str) -> None:
-        await self._remove(lambda api: _network(api, name))
+        await self.remove(lambda api: _volume(api, name))
 
     async def image(self, name: str) -> Any:
         return await self.find(lambda api: api.images.inspect(name))
+
+    async def remove(self, select: Callable[[Docker], Any], **params: Any) -> None:
+        try:
+            await self.find(lambda api: select(api).delete(**params))
+        except BackendRefusedError:
+            # The loser of a race to remove it gets one of many errors.
+            if await self.find(lambda api: select(api).show()):
+                raise
 
     async def call(self, call: Callable[[Any], Awaitable[T]]) -> T:
         """A short call, given aiodocker's client. Only a few run at once, each with a timeout."""
@@ -154,14 +156,6 @@ class Daemon:
         if api := await self._connection.release():
             await api.session.close()
 
-    async def _remove(self, select: Callable[[Docker], Any], **params: Any) -> None:
-        try:
-            await self.find(lambda api: select(api).delete(**params))
-        except BackendRefusedError:
-            # The loser of a race to remove it gets one of many errors.
-            if await self.find(lambda api: select(api).show()):
-                raise
-
     async def _connect(self) -> Docker:
         await anyio.to_thread.run_sync(importlib.import_module, "aiodocker")  # a slow import
         import aiodocker
@@ -181,7 +175,7 @@ class Daemon:
         )
         try:
             with self._errors():
-                api = aiodocker.Docker(url, connector, session, timeout)
+                api = aiodocker.Docker(url, connector=connector, session=session, timeout=timeout)
                 await api.version()  # also sets `api_version`
         except BaseException:
             await session.close()
@@ -235,9 +229,3 @@ def _volume(api: Any, name: str) -> Any:
     from aiodocker.volumes import DockerVolume
 
     return DockerVolume(api, name)  # type: ignore[no-untyped-call]
-
-
-def _network(api: Any, name: str) -> Any:
-    from aiodocker.networks import DockerNetwork
-
-    return DockerNetwork(api, name)  # type: ignore[no-untyped-call]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from asyncjobx import BackendRefusedError, ConfigError
@@ -52,9 +52,10 @@ class ProgressReader:
                 if step := _STEP.match(text):
                     self._report(int(step[1]) - 1, int(step[2]))
 
-    async def follow(self, stream: AsyncGenerator[dict[str, Any], None]) -> None:
+    async def post(self, daemon: Daemon, path: str, **params: Any) -> None:
+        """Send the request, and follow its messages to the end."""
         self._report(0, None)
-        async with contextlib.aclosing(stream) as messages:
+        async with contextlib.aclosing(daemon.objects("POST", path, **params)) as messages:
             async for message in messages:
                 self.add(message)
         total = self._units[1] or 1
@@ -75,10 +76,8 @@ async def pull(daemon: Daemon, image: str, policy: str, progress: Progress = no_
     # With no tag, the daemon would pull every one.
     name = image if ":" in image.rpartition("/")[2] else f"{image}:latest"
     try:
-        stream = daemon.objects(
-            "POST", "images/create", headers=await auth_header(image), fromImage=name
-        )
-        await ProgressReader(f"pulling {image}", progress).follow(stream)
+        reader = ProgressReader(f"pulling {image}", progress)
+        await reader.post(daemon, "images/create", headers=await auth_header(image), fromImage=name)
     except (BackendRefusedError, ConfigError) as error:
         if not present:
             raise BackendRefusedError(f"cannot pull {image}: {error}") from error
@@ -87,30 +86,26 @@ async def pull(daemon: Daemon, image: str, policy: str, progress: Progress = no_
 async def build(
     daemon: Daemon,
     image: str,
-    context: AsyncIterator[bytes],
+    context: archive.Tar,
     bases: Iterable[str],
     progress: Progress,
     **params: Any,
 ) -> None:
     headers = _TAR | await build_header(bases)
-    stream = daemon.objects(
-        "POST", "build", data=context, headers=headers, t=image, rm=True, forcerm=True, **params
-    )
-    await ProgressReader(f"building {image}", progress).follow(stream)
+    params |= {"t": image, "rm": True, "forcerm": True, "data": context, "headers": headers}
+    await ProgressReader(f"building {image}", progress).post(daemon, "build", **params)
     if not await daemon.image(image):
         raise BackendRefusedError("the build ended without making an image")
 
 
 async def push(daemon: Daemon, image: str, progress: Progress) -> None:
-    repository, _, tag = image.rpartition(":")
-    headers = await auth_header(image)
-    stream = daemon.objects("POST", f"images/{repository}/push", headers=headers, tag=tag)
-    await ProgressReader(f"pushing {image}", progress).follow(stream)
+    name, _, tag = image.rpartition(":")
+    reader = ProgressReader(f"pushing {image}", progress)
+    await reader.post(daemon, f"images/{name}/push", headers=await auth_header(image), tag=tag)
 
 
 async def import_empty(daemon: Daemon, image: str) -> None:
     async with daemon.importing:
         if not await daemon.image(image):
-            params = {"fromSrc": "-", "repo": image, "data": archive.in_one_piece()}
-            stream = daemon.objects("POST", "images/create", headers=_TAR, **params)
-            await ProgressReader("", no_progress).follow(stream)
+            params = {"fromSrc": "-", "repo": image, "data": archive.END, "headers": _TAR}
+            await ProgressReader("", no_progress).post(daemon, "images/create", **params)

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError, RetryPolicy
-from asyncjobx.plugins import short_name
+from asyncjobx.plugins import short_name, text_at
 from asyncjobx_docker.api.formats import parse_time, reading
 
 APP_LABEL = "asyncjobx.app"
@@ -156,25 +156,26 @@ def step_text(rules: Rules, step: Step, *, with_rules: bool) -> str:
     return json.dumps(content, separators=(",", ":"))
 
 
-def read_steps(volumes: Iterable[Any]) -> dict[str, tuple[Rules, Step] | AsyncJobXError]:
-    """Each app's rules and latest step, from the labels of volumes."""
+def read_records(volumes: Iterable[Any]) -> dict[str, App | AsyncJobXError]:
+    """The apps in the labels of these volumes, still without their containers."""
     texts: dict[str, list[str]] = {}
     with reading("the list of volumes"):
         for labels in volumes:
             if APP_LABEL in labels and _STEP_LABEL in labels:
                 texts.setdefault(str(labels[APP_LABEL]), []).append(labels[_STEP_LABEL])
-    apps: dict[str, tuple[Rules, Step] | AsyncJobXError] = {}
+    apps: dict[str, App | AsyncJobXError] = {}
     for app_id, steps in texts.items():
         try:
             with reading(f"the record of {app_id}"):
-                if latest := latest_step(steps):
-                    apps[app_id] = latest
+                if app := read_record(app_id, steps):
+                    apps[app_id] = app
         except AsyncJobXError as error:
             apps[app_id] = error
     return apps
 
 
-def latest_step(texts: list[str]) -> tuple[Rules, Step] | None:
+def read_record(app_id: str, texts: list[str]) -> App | None:
+    """The app at the latest of these steps. None without step 0."""
     entries = [json.loads(text) for text in texts]
     if any(entry["format"] > FORMAT for entry in entries):
         raise BackendRefusedError("a newer release of asyncjobx-docker made this app; upgrade it")
@@ -187,7 +188,7 @@ def latest_step(texts: list[str]) -> tuple[Rules, Step] | None:
         raise ValueError("its replicas differ")
     if {replica.role for replica in rules.replicas} != set(rules.roles):
         raise ValueError("its roles differ")
-    return rules, step
+    return App(app_id, rules, step, [])
 
 
 def _rules(data: dict[str, Any]) -> Rules:
@@ -290,15 +291,12 @@ def network_name(app_id: str) -> str:
 
 
 def was_started(inspection: Any) -> bool:
-    with reading("a container"):
-        return parse_time(inspection["State"]["StartedAt"]) > 0
+    return parse_time(text_at(inspection, "State", "StartedAt")) > 0
 
 
 def is_waiting(inspection: Any) -> bool:
-    with reading("a container"):
-        return inspection["State"]["Status"] in _NOT_STARTED
+    return text_at(inspection, "State", "Status") in _NOT_STARTED
 
 
 def has_ended(inspection: Any) -> bool:
-    with reading("a container"):
-        return inspection["State"]["Status"] in _ENDED
+    return text_at(inspection, "State", "Status") in _ENDED

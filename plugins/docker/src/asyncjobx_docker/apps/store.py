@@ -41,20 +41,20 @@ class Store:
         """Those of the apps that exist; with None, all."""
         if app_ids is None or len(app_ids) > _LISTED_APART:
             return await self._read(None, None if app_ids is None else set(app_ids))
-        parts = await all_of(self._read(app_id, {app_id}) for app_id in app_ids)
+        parts = await all_of(map(self._read, app_ids))
         return {app_id: app for part in parts for app_id, app in part.items()}
 
     async def read_one(self, app_id: str, uid: str | None = None) -> App | None:
         """With `uid`, None also if another run has the id."""
-        app = (await self._read(app_id, {app_id})).get(app_id)
+        app = (await self._read(app_id)).get(app_id)
         if isinstance(app, AsyncJobXError):
             raise app
         return app if app and uid in (None, app.rules.uid) else None
 
     async def current_uid(self, app_id: str) -> str | None:
         first = await self.daemon.volume(_volume(app_id, "launch"))
-        found = state.read_steps([first] if first else []).get(app_id)
-        return found[0].uid if isinstance(found, tuple) else None
+        found = state.read_records([first] if first else []).get(app_id)
+        return found.rules.uid if isinstance(found, App) else None
 
     async def containers(self, app_id: str | None) -> list[Container]:
         return state.read_containers(await self.daemon.containers(_filter(app_id)))
@@ -100,7 +100,7 @@ class Store:
         """Remove all but an app's outputs. The record goes first, so nobody sees half an app."""
         await self.daemon.remove_volume(_volume(app_id, "launch"))
         await self.remove_containers(await self.containers(app_id))
-        await self.daemon.remove_network(state.network_name(app_id))
+        await self.remove_network(app_id)
         for label in APP_LABEL, _OWNER_LABEL:
             for name in await self.daemon.volumes(f"{label}={app_id}"):
                 await self.daemon.remove_volume(name)
@@ -108,12 +108,12 @@ class Store:
     async def remove_containers(self, containers: Collection[Container]) -> None:
         await all_of(self.daemon.remove_container(container.id) for container in containers)
 
-    async def remove_network(self, app_id: str, uid: str) -> None:
-        """Removes it by its id, since the next run's network has the same name."""
-        if network := await self.daemon.network(state.network_name(app_id)):
-            with reading("a network"):
-                if network["Labels"].get(UID_LABEL, uid) == uid:
-                    await self.daemon.remove_network(network["Id"])
+    async def remove_network(self, app_id: str, uid: str | None = None) -> None:
+        """With `uid`, only that run's. It is removed by id, as the next run reuses the name."""
+        network = await self.daemon.find(lambda api: api.networks.get(state.network_name(app_id)))
+        found = network and await self.daemon.find(lambda _: network.show())
+        if found and (uid is None or text_at(found, "Labels", UID_LABEL) in ("", uid)):
+            await self.daemon.remove(lambda _: network)
 
     async def write_tombstone(self, app: App) -> None:
         """Keep the outcome of a run that is about to be deleted, for those who wait on it."""
@@ -133,26 +133,20 @@ class Store:
     async def tombstone(self, app_id: str, uid: str) -> App | None:
         labels = await self.daemon.volume(_tombstone(uid))
         with reading("a deleted run"):
-            found = state.latest_step([labels[_TOMBSTONE_LABEL]]) if labels else None
-        return App(app_id, found[0], found[1], []) if found else None
+            return state.read_record(app_id, [labels[_TOMBSTONE_LABEL]]) if labels else None
 
     async def _read(
-        self, app_id: str | None, wanted: set[str] | None
+        self, app_id: str | None, wanted: set[str] | None = None
     ) -> dict[str, App | AsyncJobXError]:
         # Steps first: a step is written after its containers are made, so one that is missing
         # from the later list was removed.
-        steps = state.read_steps((await self.daemon.volumes(_filter(app_id))).values())
-        steps = {key: value for key, value in steps.items() if wanted is None or key in wanted}
-        containers: dict[str, list[Container]] = {}
-        for container in await self.containers(app_id) if steps else ():
-            containers.setdefault(container.app_id, []).append(container)
-        apps: dict[str, App | AsyncJobXError] = {}
-        for key, found in steps.items():
-            if isinstance(found, tuple):  # another run may have taken the id between the lists
-                own = [c for c in containers.get(key, []) if c.belongs_to(found[0].uid)]
-                apps[key] = App(key, *found, own)
-            else:
-                apps[key] = found
+        apps = state.read_records((await self.daemon.volumes(_filter(app_id))).values())
+        apps = {key: app for key, app in apps.items() if wanted is None or key in wanted}
+        for container in await self.containers(app_id) if apps else ():
+            app = apps.get(container.app_id)
+            # Another run may have taken the id between the two lists.
+            if isinstance(app, App) and container.belongs_to(app.rules.uid):
+                app.containers.append(container)
         undecided = [a for a in apps.values() if isinstance(a, App) and a.step.verdict is None]
         apps |= {app.id: app for app in await all_of(map(self._with_details, undecided))}
         return apps

@@ -8,7 +8,6 @@ import hashlib
 import json
 import socket
 import time
-from collections.abc import AsyncIterator
 from typing import Any
 
 from asyncjobx import (
@@ -145,31 +144,11 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         # A tag such as `latest` may have moved since, and the old result is then wrong.
         if built and text_at(built, "Config", "Labels", _BASES_LABEL) == stamp:
             return False
-        faults: list[WorkspaceError] = []
-
-        async def upload() -> AsyncIterator[bytes]:
-            try:
-                async for piece in archive.from_thread(source.tar()):
-                    yield piece
-            except WorkspaceError as error:
-                faults.append(error)  # the client reports only that the connection broke
-                raise
-
-        try:
+        params = {"buildargs": source.arguments, "labels": {_BASES_LABEL: stamp}}
+        async with archive.packed(lambda file: file.writelines(source.tar())) as tar:
             await images.build(
-                self._daemon,
-                image,
-                upload(),
-                bases,
-                progress,
-                dockerfile=DOCKERFILE,
-                buildargs=source.arguments,
-                labels={_BASES_LABEL: stamp},
+                self._daemon, image, tar, bases, progress, dockerfile=DOCKERFILE, **params
             )
-        except BackendError:
-            if faults:
-                raise faults[0] from None
-            raise
         return True
 
     async def _base_id(self, base: str, source: BuildContext, progress: Progress) -> str:

@@ -38,16 +38,7 @@ class BuildContext:
         return sorted(filter(REFERENCE.fullmatch, names))
 
     def tar(self) -> Iterator[bytes]:
-        """Reads the files. Raises `WorkspaceError` before the archive's end if one has changed."""
-        piece = bytearray()
-        for data in self._entries():
-            piece += data
-            if len(piece) >= archive.CHUNK:
-                yield bytes(piece)
-                piece.clear()
-        yield bytes(piece) + archive.END
-
-    def _entries(self) -> Iterator[bytes]:
+        """Reads the files. Raises `WorkspaceError` if one has changed since it was listed."""
         prefix, now = "", int(time.time())  # with a fixed time, old .pyc files could pass as new
         if self.dockerfile is None:
             prefix = "workspace/"
@@ -61,3 +52,4 @@ class BuildContext:
             if file.kind == "file":
                 yield from file.chunks()
                 yield archive.padding(file.size)
+        yield archive.END

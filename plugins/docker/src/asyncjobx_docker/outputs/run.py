@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import posixpath
 import re
@@ -89,7 +90,7 @@ class RunOutputs(Outputs):
         copies = place_outputs([*own, *changed])[len(own) :]
         names = json.dumps({file.path: str(file.ref.source) for file in copies}).encode()
         async with mounted(self._daemon, self._outputs) as container:
-            for tar in archive.in_one_piece(archive.entry(_COPIES, names)), self._tar(copies):
+            for tar in io.BytesIO(archive.entry(_COPIES, names) + archive.END), self._tar(copies):
                 await archive.upload(self._daemon, container, self._outputs.path, tar)
         # The originals are about to go, and Podman may report success for a copy that failed.
         sizes = {file.path: file.size for file in await self._own(containers, ())}

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import tarfile
-import tempfile
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import anyio
 
-from asyncjobx import BackendError, BackendRefusedError, Workspace, WorkspaceError
+from asyncjobx import BackendError, BackendRefusedError, Workspace
 from asyncjobx_docker.api import archive, images
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 
@@ -54,7 +53,7 @@ async def make_output_folder(daemon: Daemon, container: str) -> None:
     parent, _, name = OUTPUT_DIR.rpartition("/")
     fields = {"type": tarfile.DIRTYPE, "mode": 0o777, "mtime": daemon.now()}
     folders = [archive.header(folder, **fields) for folder in (name, END_MARK)]
-    await archive.upload(daemon, container, parent, archive.in_one_piece(*folders))
+    await archive.upload(daemon, container, parent, b"".join([*folders, archive.END]))
 
 
 async def copy_workspace(daemon: Daemon, container: str, workspace: Workspace) -> None:
@@ -63,19 +62,13 @@ async def copy_workspace(daemon: Daemon, container: str, workspace: Workspace) -
         info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
         return info
 
-    def pack() -> None:
+    def pack(file: IO[bytes]) -> None:
         with tarfile.open(fileobj=file, mode="w") as tar:
             tar.add(str(workspace.directory), workspace.digest, filter=for_any_user)
             tar.add(str(workspace.directory), END_MARK, recursive=False, filter=for_any_user)
-        file.seek(0)
 
-    with tempfile.TemporaryFile() as file:
-        try:
-            await anyio.to_thread.run_sync(pack)
-        except OSError as error:
-            raise WorkspaceError(f"cannot copy {workspace.directory}: {error}") from error
-        pieces = archive.from_thread(iter(lambda: file.read(archive.CHUNK), b""))
-        await archive.upload(daemon, container, _WORKSPACES, pieces)
+    async with archive.packed(pack) as file:
+        await archive.upload(daemon, container, _WORKSPACES, file)
 
 
 @contextlib.asynccontextmanager
