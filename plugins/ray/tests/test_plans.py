@@ -24,6 +24,7 @@ from asyncjobx import (
     Runner,
     Secret,
     UnsupportedError,
+    WorkspaceError,
     parse_handle,
     set_overlay,
 )
@@ -71,6 +72,14 @@ def test_the_uploaded_driver_needs_only_ray_and_python_3_10():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"ray"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_a_workspace_error(monkeypatch, tmp_path):
+    with open("/dev/full", "w+b") as full:
+        monkeypatch.setattr("tempfile.TemporaryFile", lambda: full)
+        with pytest.raises(WorkspaceError, match="No space left"):
+            packages._pack_workspace("digest", str(tmp_path))
 
 
 def test_a_dry_run_imports_no_client():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import IO, TYPE_CHECKING, Any
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, UnknownAppError
@@ -51,15 +51,16 @@ class Client:
         return replies.read_job(await self.call("GET", f"/api/jobs/{app_id}"), app_id, uid)
 
     async def hold_package(self, name: str) -> bool:
-        """Returns whether Ray has the package. Call it before every upload.
-
-        Ray drops a package when its last reference ends, so one that never had any stays for
-        ever. Asking for a package, even a missing one, adds a reference for ten minutes.
-        """
+        """Returns whether Ray has the package. Either way, it gets a reference for ten minutes."""
         return await self.call("GET", f"/api/packages/gcs/{name}") is not None
 
-    async def upload_package(self, name: str, content: IO[bytes]) -> None:
-        await self.call("PUT", f"/api/packages/gcs/{name}", data=content)
+    async def ensure_package(self, name: str, pack: Callable[[], IO[bytes]]) -> str:
+        """Upload what `pack` returns, unless Ray has the package. Returns its URI."""
+        # Ray drops a package when its last reference ends, so one without any would stay for ever.
+        if not await self.hold_package(name):
+            with await asyncio.to_thread(pack) as content:
+                await self.call("PUT", f"/api/packages/gcs/{name}", data=content)
+        return f"gcs://{name}"
 
     async def jobs(self) -> dict[str, replies.Job]:
         return await asyncio.to_thread(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import functools
 import hashlib
@@ -45,20 +46,15 @@ class Packages:
         if modules := [await self._workspace(*item) for item in folders.items()]:
             runtime_env["py_modules"] = [*runtime_env.get("py_modules", ()), *modules]
         driver = await asyncio.to_thread(_pack_driver, request["gang"])
-        name = _package_name(driver)
-        if not await self._client.hold_package(name):
-            await self._client.upload_package(name, io.BytesIO(driver))
-        runtime_env["working_dir"] = f"gcs://{name}"
+        pack = functools.partial(io.BytesIO, driver)
+        runtime_env["working_dir"] = await self._client.ensure_package(_package_name(driver), pack)
         return job
 
     async def _workspace(self, digest: str, folder: str) -> str:
         # Release 0.1 uploaded folders without checking their digest, so avoid its package names.
         name = _package_name(f"verified {archive_name(digest)}".encode())
         async with self._upload_lock:
-            if not await self._client.hold_package(name):
-                with await asyncio.to_thread(_pack_workspace, digest, folder) as package:
-                    await self._client.upload_package(name, package)
-        return f"gcs://{name}"
+            return await self._client.ensure_package(name, lambda: _pack_workspace(digest, folder))
 
 
 def _package_name(content: bytes) -> str:
@@ -96,19 +92,20 @@ def _pack_workspace(digest: str, folder: str) -> IO[bytes]:
         member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
         return member
 
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        with (
-            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as package,
-            package.open(archive_name(digest), "w", force_zip64=True) as entry,
-            tarfile.open(fileobj=entry, mode="w|") as archive,
-        ):
-            for name in sorted(os.listdir(folder)):
-                archive.add(os.path.join(folder, name), name, filter=anonymous)
+    try:  # around the `with`, because on a full disk closing the file fails too
+        with contextlib.ExitStack() as on_error:
+            file = on_error.enter_context(tempfile.TemporaryFile())
+            with (
+                zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as package,
+                package.open(archive_name(digest), "w", force_zip64=True) as entry,
+                tarfile.open(fileobj=entry, mode="w|") as archive,
+            ):
+                for name in sorted(os.listdir(folder)):
+                    archive.add(os.path.join(folder, name), name, filter=anonymous)
+            file.seek(0)
+            on_error.pop_all()
     except OSError as error:
-        file.close()
         raise WorkspaceError(f"cannot pack the workspace: {error}") from error
-    file.seek(0)
     return file
 
 

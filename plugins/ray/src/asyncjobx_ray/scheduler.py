@@ -73,8 +73,10 @@ class RayScheduler(Scheduler[RayOptions]):
 
     async def submit(self, submission: Submission[RayOptions], request: Any) -> str:
         check(request["job"], submission)
-        if not submission.id_is_new and (uid := await self._earlier_run(submission)):
-            return uid
+        if not submission.id_is_new and (earlier := await self._client.job(submission.app_id)):
+            if replies.read_record(earlier).fingerprint != submission.fingerprint:
+                raise AppExistsError(submission.handle)
+            return replies.uid_of(earlier)
         job = await self._packages.attach(submission, request)
         try:
             reply = await self._client.call("POST", "/api/jobs/", json=job)
@@ -87,12 +89,8 @@ class RayScheduler(Scheduler[RayOptions]):
         except BackendError as refusal:
             if "already exists" not in str(refusal):
                 raise
-            try:  # another submitter took the id first
-                if uid := await self._earlier_run(submission):
-                    return uid
-                raise BackendUnavailableError(str(refusal))
-            except BackendUnavailableError as error:
-                raise SubmitUnknownError(submission.handle, str(error)) from error
+            # Another submitter took the id first. The Runner's next call compares the two apps.
+            raise SubmitUnknownError(submission.handle, str(refusal)) from refusal
         return submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
@@ -143,13 +141,6 @@ class RayScheduler(Scheduler[RayOptions]):
         await self._releases.close()
         await self._logs.close()
         await self._client.close()
-
-    async def _earlier_run(self, submission: Submission[RayOptions]) -> str | None:
-        """The uid of the same app, if it has the id already."""
-        job = await self._client.job(submission.app_id)
-        if job and replies.read_record(job).fingerprint != submission.fingerprint:
-            raise AppExistsError(submission.handle)
-        return replies.uid_of(job) if job else None
 
     def _statuses(self, jobs: Mapping[str, replies.Job]) -> dict[str, AppStatus | AsyncJobXError]:
         return {i: replies.read_status(job, self._client.url) for i, job in jobs.items()}

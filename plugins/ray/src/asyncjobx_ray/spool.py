@@ -17,10 +17,8 @@ _IN_MEMORY = 128 * 1024
 
 @dataclass
 class _Source:
-    starts: list[int] = field(default_factory=list)
-    """The offsets at which its extents in the file begin."""
-    extents: list[tuple[int, int]] = field(default_factory=list)
-    """Their places and lengths there."""
+    extents: list[tuple[int, int, int]] = field(default_factory=list)
+    """For each stored part: its offset in the source, its place in the file, and its length."""
     stored: int = 0
     recent: bytearray = field(default_factory=bytearray)
 
@@ -55,8 +53,7 @@ class Spool:
             except OSError as error:
                 raise BackendRefusedError(f"cannot spool the job's log: {error}") from error
             for source, length in moving:
-                source.starts.append(source.stored)
-                source.extents.append((self._file_size, length))
+                source.extents.append((source.stored, self._file_size, length))
                 source.stored += length
                 self._file_size += length
                 del source.recent[:length]
@@ -65,8 +62,9 @@ class Spool:
         source = self._sources[key]
         if offset >= source.stored or self._file is None:
             return bytes(source.recent[offset - source.stored :])
-        index = bisect_right(source.starts, offset) - 1
-        (place, length), skip = source.extents[index], offset - source.starts[index]
+        index = bisect_right(source.extents, offset, key=lambda extent: extent[0]) - 1
+        start, place, length = source.extents[index]
+        skip = offset - start
         return await asyncio.to_thread(os.pread, self._file.fileno(), length - skip, place + skip)
 
     def close(self) -> None:

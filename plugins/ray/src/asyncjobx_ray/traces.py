@@ -15,8 +15,7 @@ from asyncjobx_ray.replies import FINAL_STATES
 
 
 async def store(client: Client, uid: str, state: AppState) -> None:
-    if not await client.hold_package(name := _name(uid, state)):
-        await client.upload_package(name, io.BytesIO())
+    await client.ensure_package(_name(uid, state), io.BytesIO)
 
 
 async def find(client: Client, uid: str) -> AppStatus | None:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,8 @@ from .supervisor import Supervisor
 
 
 async def run(spec: dict[str, Any], entry: cluster.JobEntry) -> bool:
-    interrupted = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, interrupted.set)
     _heartbeat()
-    return await Supervisor(spec, entry.write).run(interrupted)
+    return await Supervisor(spec, entry.write).run()
 
 
 def _heartbeat() -> None:

@@ -73,9 +73,9 @@ class Group:
         cpus, memory = bundle.pop("CPU", 0), bundle.pop("memory", None)
         # An actor costs a process, so use one only to reach another node or to get devices.
         if not bundle and node_id == ray.get_runtime_context().get_node_id():
-            return _Launcher()
+            return Launcher()
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, index)
-        actor = ray.remote(_Launcher).options(
+        actor = ray.remote(Launcher).options(
             num_cpus=cpus,
             num_gpus=bundle.pop("GPU", 0),
             memory=memory,
@@ -86,11 +86,6 @@ class Group:
 
     def _table(self) -> Any:
         return ray.util.placement_group_table(self._group)
-
-
-class _Launcher(Launcher):
-    async def address(self) -> str:
-        return str(ray.util.get_node_ip_address())
 
 
 class _Actor:

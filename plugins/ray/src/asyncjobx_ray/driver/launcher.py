@@ -11,6 +11,8 @@ import subprocess
 import sys
 from typing import IO, Any
 
+import ray  # type: ignore[import-not-found]
+
 Piece = tuple[str, Any]
 """`("out", bytes)`, `("err", bytes)`, and last of all `("end", outcome)`."""
 
@@ -24,6 +26,9 @@ class Launcher:
 
     Output is pulled with `read`, never printed: Ray's forwarding folds repeats and drops lines.
     """
+
+    async def address(self) -> str:
+        return str(ray.util.get_node_ip_address())
 
     async def start(self, spec: dict[str, Any]) -> None:
         spec = {**spec, "archive": spec["archive"] and _find(spec["archive"])}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import signal
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,17 +33,16 @@ class Supervisor:
         self._gang = Gang(rules, spec["time_limit"])
         self._facts: dict[str, Any] = {"format": FORMAT}
 
-    async def run(self, interrupted: asyncio.Event) -> bool:
+    async def run(self) -> bool:
         """Returns whether the app succeeded. No replica is running by then."""
-        work = asyncio.create_task(self._work())
-        interruption = asyncio.create_task(interrupted.wait())
-        await asyncio.wait([work, interruption], return_when=asyncio.FIRST_COMPLETED)
-        if not work.done():
-            work.cancel()
+        work, succeeded = asyncio.create_task(self._work()), False
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, work.cancel)
+        try:
+            succeeded = await work
+        except asyncio.CancelledError:
             self._facts["msg"] = "its driver was told to stop"
-        elif error := work.exception():
+        except Exception as error:
             self._facts["msg"] = f"its driver failed: {error!r:.1000}"
-        succeeded = work.done() and not work.exception() and work.result()
         await _stop(self._replicas)
         self._facts["ended"] = True
         self._report()
@@ -111,7 +111,8 @@ class Supervisor:
         elif isinstance(step := self._gang.failed(index, elapsed), Restart):
             await _stop(again := [self._replicas[i] for i in step.replicas])
             for replica in again:
-                if replica is not exited:  # `exited` stays awaited, as it may be the last one
+                # The gang must wait for at least one replica, or no exit would ever end it.
+                if replica is not exited:
                     replica.unplace_if_lost()
                 replica.start(self._replicas[0])
 
