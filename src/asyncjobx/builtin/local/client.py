@@ -17,6 +17,7 @@ from asyncjobx.builtin.local.disk import Disk
 from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
+from asyncjobx.plugins.kit.connecting import SharedConnection
 
 # The first process exits at once, so the submitter has no child to reap. Empty modules stand in for
 # the two packages above this one, whose imports are slow. `main` enables garbage collection again.
@@ -42,36 +43,24 @@ class Client:
     def __init__(self, directory: str, disk: Disk) -> None:
         self._directory = directory
         self._disk = disk
-        self._connection: _Connection | None = None
-        self._connecting: asyncio.Task[_Connection] | None = None
+        self._connection = SharedConnection(self._start, lambda c: not c.transport.is_closing())
 
     async def submit(self, message: bytes, secrets: Mapping[str, Mapping[str, str]]) -> Answer:
         """Send an app, which will inherit this process's environment."""
-        connection = await self._connect()
+        connection = await self._connection.get()
         if secrets:
             values = {role: dict(variables) for role, variables in secrets.items()}
             message = journal.encode({"event": "secrets", "values": values}) + message
         return await connection.ask(message)
 
     async def adopt(self, app_ids: list[str]) -> Answer:
-        connection = await self._connect()
+        connection = await self._connection.get()
         return await connection.ask(journal.encode({"event": "adopt", "ids": app_ids}))
 
     async def close(self) -> None:
-        if self._connecting:
-            await asyncio.wait([self._connecting])
-        if self._connection:
-            self._connection.transport.abort()
-            await self._connection.closed.wait()
-
-    async def _connect(self) -> _Connection:
-        # Not the kit's `SharedConnection`: importing anyio would add 8 ms to every `run`.
-        if self._connection and not self._connection.transport.is_closing():
-            return self._connection
-        if self._connecting is None or self._connecting.done():
-            self._connecting = asyncio.create_task(self._start())
-            self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._connecting)
+        if connection := await self._connection.release(cancel=False):
+            connection.transport.abort()
+            await connection.closed.wait()
 
     async def _start(self) -> _Connection:
         # Run on the event loop if the disk is local: a worker thread would wait for the GIL
@@ -84,8 +73,8 @@ class Client:
                 raise _cannot_run("it failed at once")
             on_failure.pop_all()
         loop = asyncio.get_running_loop()
-        _, self._connection = await loop.create_unix_connection(_Connection, sock=ours)
-        return self._connection
+        _, connection = await loop.create_unix_connection(_Connection, sock=ours)
+        return connection
 
 
 class _Connection(asyncio.Protocol):

@@ -239,7 +239,7 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         """How a run ended that `poll` no longer gives, if the backend has kept a trace of it.
 
         It is asked for those who were waiting when another home deleted the run. One that was
-        deleted while unfinished is CANCELLED.
+        deleted while unfinished is CANCELLED. A repeated submit asks too, and runs again if so.
         """
         return None
 

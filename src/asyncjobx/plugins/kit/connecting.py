@@ -6,8 +6,6 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-import anyio
-
 T = TypeVar("T")
 
 
@@ -50,7 +48,9 @@ class SharedConnection(Generic[T]):
 
         With `cancel=False` the attempt is waited for.
         """
-        if self._attempt:
+        if self._attempt and not self._attempt.done():
+            import anyio  # only here, as it would add 8 ms to every local `run`
+
             if cancel:
                 self._attempt.cancel()
             with anyio.CancelScope(shield=True):
