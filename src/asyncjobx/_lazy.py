@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def lazy_exports(package: str, modules: dict[str, str]) -> "Callable[[str], object]":
-    """Make a module `__getattr__`. `modules` maps a module to its space-separated exports."""
+    """Set `__all__`, and make a `__getattr__`. `modules` has space-separated names by module."""
     origins = {name: module for module, names in modules.items() for name in names.split()}
 
     def load(name: str) -> object:
@@ -18,5 +18,5 @@ def lazy_exports(package: str, modules: dict[str, str]) -> "Callable[[str], obje
         setattr(sys.modules[package], name, value)
         return value
 
-    vars(sys.modules[package])["__dir__"] = lambda: sorted(origins)
+    vars(sys.modules[package]).update(__all__=sorted(origins), __dir__=lambda: sorted(origins))
     return load

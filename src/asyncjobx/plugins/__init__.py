@@ -120,4 +120,3 @@ else:
             "asyncjobx.plugins.kit.stopping": "GangStopper",
         },
     )
-    __all__ = __dir__()  # noqa: F821  (`lazy_exports` defines it)

@@ -11,11 +11,13 @@ if "pytest" in sys.modules:  # a failed check then shows its values
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.testing.fake import FakeJob, FakeScheduler
-    from asyncjobx.testing.schedulers import SchedulerConformance
-    from asyncjobx.testing.subject import Bench, Subject
-    from asyncjobx.testing.trackers import TrackerConformance
-    from asyncjobx.testing.workspaces import WorkspaceConformance
+    from asyncjobx.testing.fake import FakeJob as FakeJob
+    from asyncjobx.testing.fake import FakeScheduler as FakeScheduler
+    from asyncjobx.testing.schedulers import SchedulerConformance as SchedulerConformance
+    from asyncjobx.testing.subject import Bench as Bench
+    from asyncjobx.testing.subject import Subject as Subject
+    from asyncjobx.testing.trackers import TrackerConformance as TrackerConformance
+    from asyncjobx.testing.workspaces import WorkspaceConformance as WorkspaceConformance
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -27,13 +29,3 @@ else:
             "asyncjobx.testing.workspaces": "WorkspaceConformance",
         },
     )
-
-__all__ = [
-    "Bench",
-    "FakeJob",
-    "FakeScheduler",
-    "SchedulerConformance",
-    "Subject",
-    "TrackerConformance",
-    "WorkspaceConformance",
-]
