@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncjobx.model.app import AppDef as AppDef
+    from asyncjobx.model.app import Checkpoint as Checkpoint
     from asyncjobx.model.app import Plan as Plan
     from asyncjobx.model.app import Resource as Resource
     from asyncjobx.model.app import RetryPolicy as RetryPolicy
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from asyncjobx.model.status import AppState as AppState
     from asyncjobx.model.status import AppStatus as AppStatus
     from asyncjobx.model.status import AppStatusError as AppStatusError
+    from asyncjobx.model.status import Reason as Reason
     from asyncjobx.model.status import ReplicaState as ReplicaState
     from asyncjobx.model.status import ReplicaStatus as ReplicaStatus
     from asyncjobx.model.status import RoleStatus as RoleStatus
@@ -69,7 +71,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "asyncjobx.model.app": "AppDef Plan Resource RetryPolicy Role",
+            "asyncjobx.model.app": "AppDef Checkpoint Plan Resource RetryPolicy Role",
             "asyncjobx.model.errors": (
                 "AppExistsError AsyncJobXError BackendError BackendRefusedError "
                 "BackendUnavailableError ComponentError ConfigError HomeError InvalidAppError "
@@ -84,7 +86,7 @@ else:
             "asyncjobx.model.overlays": ("DEL JOIN PUT apply_overlay get_overlay set_overlay"),
             "asyncjobx.model.secrets": "Secret",
             "asyncjobx.model.status": (
-                "AppState AppStatus AppStatusError ReplicaState ReplicaStatus RoleStatus "
+                "AppState AppStatus AppStatusError Reason ReplicaState ReplicaStatus RoleStatus "
                 "WaitTimeoutError"
             ),
             "asyncjobx.model.workspace": "Workspace",

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import copy
 
-from asyncjobx.model.app import MISSING, NONE, NULL_RESOURCE, AppDef, Resource, RetryPolicy, Role
+from asyncjobx.model.app import (
+    MISSING,
+    NONE,
+    NULL_RESOURCE,
+    AppDef,
+    Checkpoint,
+    Resource,
+    RetryPolicy,
+    Role,
+)
 from asyncjobx.model.errors import PluginError
 from asyncjobx.model.handles import Handle, parse_handle
 from asyncjobx.model.macros import macros
@@ -23,6 +32,7 @@ from asyncjobx.model.status import (
     AppState,
     AppStatus,
     AppStatusError,
+    Reason,
     ReplicaState,
     ReplicaStatus,
     RoleStatus,
@@ -45,8 +55,10 @@ __all__ = [
     "AppStatus",
     "AppStatusError",
     "BindMount",
+    "Checkpoint",
     "DeviceMount",
     "OverlaySpec",
+    "Reason",
     "ReplicaState",
     "ReplicaStatus",
     "Resource",

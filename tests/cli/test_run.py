@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from asyncjobx import Checkpoint
 from asyncjobx.cli import interrupts, progress
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.submitting.planner import Planner
@@ -79,10 +80,25 @@ def test_refusals_and_warnings(cli, plugins):
     assert cli("run", "-s", "fake", "--id", "a", "--", "y").code == 2
 
 
+def test_a_scheduler_without_the_life_cycle_refuses_or_warns(cli, plugins, folder):
+    plugins.append(FakeScheduler(sidecars=False, checkpoints=False, interruptions=False))
+    roles = "roles:\n- {name: a, entrypoint: x}\n- {name: b, entrypoint: x, sidecar: %s}\n"
+    head = "name: a\nmax_interruptions: 0\ncheckpoint: {before: 30}\n"
+    (folder / "a.yaml").write_text(head + roles % "yes")
+    assert "role b: fake cannot stop a sidecar" in cli("run", "-s", "fake", "a.yaml").err
+    (folder / "a.yaml").write_text(head + roles % "no")
+    warnings = cli("run", "-s", "fake", "a.yaml").err
+    assert "fake sends no checkpoint signal" in warnings
+    assert "fake does not enforce max_interruptions" in warnings
+    assert "needs a checkpoint" in cli("run", "--continuations", "1", "--", "x").err
+
+
 @pytest.mark.parametrize(("name", "flags"), [("a.json", ["--json"]), ("a.yaml", [])])
 def test_a_description_is_the_same_app(cli, fake, folder, name, flags):
     run = ["run", "-s", "fake", "--id", "a", "--workspace", ""]
-    cli(*run, "--name", "a[b]", "--time-limit", "90", "--env", "N=010", "--", "echo", *AWKWARD)
+    limits = ["--time-limit", "90", "--checkpoint", "sigusr2@1m", "--continuations", "3"]
+    cli(*run, "--name", "a[b]", *limits, "--env", "N=010", "--", "echo", *AWKWARD)
+    assert fake["a"].submission.app.checkpoint == Checkpoint("USR2", 60, 3)
     (folder / name).write_text(cli("describe", *flags, "a").out)
     assert cli(*run, name)[:2] == (0, "fake:///a\n")
     assert fake.calls["start"] == 1

@@ -7,7 +7,20 @@ from pathlib import Path
 import pytest
 
 import asyncjobx.gang
-from asyncjobx.gang import Drop, End, Gang, Restart, RoleRules, read_error_file, shorten_error
+from asyncjobx.gang import (
+    CheckpointRules,
+    Drop,
+    End,
+    Gang,
+    Restart,
+    RoleRules,
+    Signal,
+    error_from_stderr,
+    error_line,
+    read_error_file,
+    read_stderr_tail,
+    shorten_error,
+)
 from asyncjobx.model.status import error_text
 from asyncjobx.testing.scenarios import SCENARIOS
 
@@ -32,18 +45,75 @@ def test_the_scenarios(scenario):
 def test_no_retry_begins_past_the_time_limit():
     gang = Gang([RoleRules(max_retries=5)], time_limit=10)
     assert (gang.time_passed(9), gang.failed(0, 9)) == (None, Restart([0], 0))
-    assert gang.failed(0, 10) == End("FAILED", None, "the app ran past its time limit of 10 s")
+    cause = "the app ran past its time limit of 10 s"
+    assert gang.failed(0, 10) == End("FAILED", None, cause, "TIME_LIMIT")
     assert (gang.failed(0), gang.succeeded(0), gang.time_passed(11)) == (None, None, None)
 
 
 def test_a_lost_outcome_lets_the_others_finish_and_is_no_success():
     gang = Gang([RoleRules(2, max_retries=1)])
     assert gang.lost(0) is None
-    assert gang.succeeded(1) == End("FAILED", 0, "its outcome is lost")
+    assert gang.succeeded(1) == End("FAILED", 0, "its outcome is lost", "LOST")
 
 
 def test_a_program_that_cannot_run_is_not_retried():
-    assert Gang([RoleRules(max_retries=1)]).cannot_run(0, "no") == End("FAILED", 0, "no")
+    step = Gang([RoleRules(max_retries=1)]).cannot_run(0, "no")
+    assert step == End("FAILED", 0, "no", "START_FAILED")
+
+
+def test_interruptions_and_retries_have_separate_budgets():
+    gang = Gang([RoleRules(2, max_retries=1, retry_policy="REPLICA")], max_interruptions=1)
+    assert gang.interrupted(1) == Restart([1], 1, "INTERRUPTED")
+    assert gang.failed(1) == Restart([1], 1)
+    assert gang.interrupted(0) == End("FAILED", 0, reason="INTERRUPTED")
+    assert gang.restarts == 2
+
+
+def test_a_sidecar_decides_no_success():
+    gang = Gang([RoleRules(), RoleRules(3, sidecar=True)])
+    assert (gang.succeeded(1), gang.lost(2)) == (None, None)
+    assert gang.succeeded(0) == End("SUCCEEDED")
+
+
+def test_after_the_signal_all_get_their_time_and_no_exit_code_counts():
+    rules = {"time_limit": 100, "checkpoint": CheckpointRules("USR1", 30, 2)}
+    gang, replayed = Gang([RoleRules(2)], **rules), Gang([RoleRules(2)], **rules)
+    assert (gang.deadline, gang.time_passed(69)) == (70, None)
+    steps = [gang.time_passed(70), gang.failed(0, 71), gang.succeeded(1)]
+    assert steps == [Signal("USR1", 70), None, Restart([0, 1], None, "TIME_LIMIT")]
+
+    steps += [gang.time_passed(500), gang.time_passed(529), gang.time_passed(530)]  # a late signal
+    assert steps[3:] == [Signal("USR1", 500), None, steps[2]]
+    steps.append(gang.time_passed(70))
+    for step in filter(None, steps):
+        replayed.apply(step)
+    for each in (gang, replayed):
+        assert each.succeeded(0) is None
+        assert (each.succeeded(1).reason, each.end.state, each.restarts) == (
+            "TIME_LIMIT",
+            "FAILED",
+            2,
+        )
+
+
+@pytest.mark.parametrize(
+    ("stderr", "line"),
+    [
+        ("Traceback\n  raise KeyError\nKeyError: 'x'\n[W] NCCL error on exit\n", "KeyError: 'x'"),
+        ("[rank1]: RuntimeError: CUDA\nerrors may be late\n", "[rank1]: RuntimeError: CUDA"),
+        ("cp: a: No such file or directory\r\nbye\r\n", "cp: a: No such file or directory"),
+        ("1%\r50%\r\x1b[31mloss is NaN\x1b[0m\n\n", "loss is NaN"),
+        ("ValueError: handled\n" + "step\n" * 2000 + "diverged", "diverged"),
+        (" \n", ""),
+    ],
+    ids=range(6),
+)
+def test_the_last_error_line(stderr, line, tmp_path):
+    (tmp_path / "log").write_bytes(stderr.encode())
+    error = read_stderr_tail(f"{tmp_path}/log")
+    assert error == error_from_stderr(stderr.encode())
+    assert error_line(error) == line
+    assert line in error_text(error)
 
 
 def test_a_spare_counts_only_once_it_is_placed():

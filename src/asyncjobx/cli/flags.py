@@ -46,6 +46,13 @@ def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
     add("--log", "--tee_logs", action="store_true", help="wait, and copy the logs to stderr")
     add("--after", action="append", default=[], metavar="APP", help="start once it has succeeded")
     add("--time-limit", "--time_limit", type=values.duration, metavar="DURATION", help="such as 2h")
+    add(
+        "--checkpoint",
+        type=values.checkpoint,
+        metavar="SIGNAL@BEFORE",
+        help="such as USR1@120: send that signal so long before the time limit, and then continue",
+    )
+    add("--continuations", type=values.count, metavar="N", help="how often to continue at most")
     add("--workspace", "--buck-target", metavar="PATH", help="the code to send along; '' for none")
     add("--parent_run_id", "--parent-run-id", metavar="ID", help="group it under this in trackers")
     add("--name", help="the app's name")

@@ -7,6 +7,7 @@ import time
 from argparse import ArgumentTypeError
 from datetime import UTC, datetime, timedelta
 
+from asyncjobx.model.app import Checkpoint
 from asyncjobx.model.grammar import parse_duration
 from asyncjobx.model.status import AppStatus
 
@@ -26,6 +27,13 @@ def duration(text: str) -> float:
         return parse_duration(text)
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
+
+
+def checkpoint(text: str) -> Checkpoint:
+    """`USR1@120`, where either part may be left out."""
+    signal, _, before = text.partition("@")
+    default = Checkpoint()
+    return Checkpoint(signal or default.signal, duration(before) if before else default.before)
 
 
 def moment(text: str) -> datetime:

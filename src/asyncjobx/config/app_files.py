@@ -43,6 +43,7 @@ _MOUNT = {"": _text, "read_only": _switch, "*": _name}
 _ROLE = {
     **dict.fromkeys(("name", "image", "entrypoint", "retry_policy"), _name),
     **dict.fromkeys(("num_replicas", "min_replicas", "max_retries"), _number),
+    "sidecar": _switch,
     "args": {"*": _text},
     "env": {"*": {"": _text, "*": _name}},
     "port_map": {"*": _number},
@@ -50,7 +51,13 @@ _ROLE = {
     "mounts": {"*": _MOUNT},
     "workspace": {"": _name, "projects": {"*": lambda node: _name(node) or ""}, "*": _name},
 }
-_APP = {"name": _name, "time_limit": _number, "metadata": {"*": _text}, "roles": {"*": _ROLE}}
+_APP = {
+    "name": _name,
+    **dict.fromkeys(("time_limit", "max_interruptions"), _number),
+    "checkpoint": {"signal": _name, "*": _number},
+    "metadata": {"*": _text},
+    "roles": {"*": _ROLE},
+}
 
 
 def load_app(path: str | os.PathLike[str]) -> AppDef:

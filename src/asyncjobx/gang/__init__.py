@@ -4,17 +4,32 @@ This package is shipped to clusters, and each local submit waits for its import.
 relative imports and the quick parts of the standard library, and runs on Python 3.10.
 """
 
-from .error_files import ERROR_FILE_ENV, MAX_ERROR_BYTES, read_error_file, shorten_error
-from .rules import Drop, End, Gang, Restart, RoleRules
+from .error_files import (
+    ERROR_FILE_ENV,
+    MAX_ERROR_BYTES,
+    STDERR_TAIL_BYTES,
+    error_from_stderr,
+    error_line,
+    read_error_file,
+    read_stderr_tail,
+    shorten_error,
+)
+from .rules import CheckpointRules, Drop, End, Gang, Restart, RoleRules, Signal
 
 __all__ = [
     "ERROR_FILE_ENV",
     "MAX_ERROR_BYTES",
+    "STDERR_TAIL_BYTES",
+    "CheckpointRules",
     "Drop",
     "End",
     "Gang",
     "Restart",
     "RoleRules",
+    "Signal",
+    "error_from_stderr",
+    "error_line",
     "read_error_file",
+    "read_stderr_tail",
     "shorten_error",
 ]

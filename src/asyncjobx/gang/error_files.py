@@ -1,9 +1,10 @@
-"""The file in which a failing replica leaves its traceback, as torchelastic does."""
+"""What a failed replica leaves behind: an error file, as torchelastic writes it, or its stderr."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import stat
 
 ERROR_FILE_ENV = "TORCHELASTIC_ERROR_FILE"
@@ -11,6 +12,16 @@ ERROR_FILE_ENV = "TORCHELASTIC_ERROR_FILE"
 MAX_ERROR_BYTES = 256 * 1024
 """How much of the file is read. Give it to `shorten_error`."""
 _MAX_KEPT = 32_000  # characters; the text goes into the app's record, and so into every listing
+STDERR_TAIL_BYTES = 4000
+"""How much of the end of stderr is read. Give it to `error_from_stderr`."""
+_MAX_LINE = 300
+# These are not compiled here, as most apps never fail.
+_COLOURS = r"\x1b\[[0-9;?]*[A-Za-z]"
+_ERROR_LINES = (
+    r"^(\[\w+\]: ?)*[\w.]*(Error|Exception)(:|$)",
+    r"(?i)^\S.*(not found|no such|denied|out of memory)|^(?=\S).*\b(error|fatal|panic|killed)",
+    r"\S",
+)
 
 
 def read_error_file(path: str) -> tuple[str, float]:
@@ -23,6 +34,45 @@ def read_error_file(path: str) -> tuple[str, float]:
     except (OSError, ValueError):
         return "", 0.0
     return shorten_error(data), info.st_mtime
+
+
+def read_stderr_tail(path: str) -> str:
+    """`error_from_stderr` of a log file; empty if there is none."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - STDERR_TAIL_BYTES))
+            return error_from_stderr(file.read(STDERR_TAIL_BYTES))
+    except OSError:
+        return ""
+
+
+def error_from_stderr(data: bytes) -> str:
+    """For `structured_error_msg`, where there is no error file: the end of stderr in that format.
+
+    Its message is the last line that tells of an error, since warnings often follow that line.
+    """
+    text = re.sub(_COLOURS, "", data[-STDERR_TAIL_BYTES:].decode(errors="replace"))
+    # A progress bar redraws its line after each carriage return.
+    lines = [line.rstrip().rpartition("\r")[2] for line in text.rstrip().split("\n")]
+    if len(data) >= STDERR_TAIL_BYTES and len(lines) > 1:
+        del lines[0]  # it may have been cut
+    last = lines[::-1][:10]
+    found = (line for pattern in _ERROR_LINES for line in last if re.search(pattern, line))
+    if not (message := next(found, "").strip()[:_MAX_LINE]):
+        return ""
+    report = {"message": message, "extraInfo": {"py_callstack": "\n".join(lines[-30:])}}
+    return json.dumps({"message": report}, ensure_ascii=False)
+
+
+def error_line(error: str) -> str:
+    """The first line of the message in an error file's text."""
+    try:
+        message = json.loads(error)
+        while isinstance(message, dict):
+            message = message["message"]
+    except (ValueError, LookupError, RecursionError):
+        message = error
+    return str(message).strip().partition("\n")[0][:_MAX_LINE]
 
 
 def shorten_error(data: bytes) -> str:

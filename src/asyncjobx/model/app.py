@@ -50,6 +50,7 @@ class Role:
 
     `max_retries=n` allows n + 1 attempts. With `min_replicas` the role is elastic: it fails
     only when fewer replicas than that are left. A value in `env` is text or a `Secret`.
+    A `sidecar` role runs beside the others, and is stopped when they have all succeeded.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Role:
     metadata: dict[str, Any] = field(default_factory=dict)
     mounts: list[Mount] = field(default_factory=list)
     workspace: Workspace | None = None
+    sidecar: bool = False
 
     def pre_proc(self, scheduler: str, plan: Plan) -> Plan:
         """For subclasses: edit `plan.request`. Called once per role, in order."""
@@ -73,13 +75,32 @@ class Role:
 
 
 @dataclass
+class Checkpoint:
+    """Lets an app save its work, and go on past its time limit.
+
+    `before` seconds ahead of the limit, every replica's program gets `signal`. Whatever its exit
+    code, that attempt is then continued with a fresh time limit, up to `max_continuations` times.
+    An interruption that gives notice sends the signal too.
+    """
+
+    signal: str = "USR1"
+    before: float = 120
+    max_continuations: int = 10
+
+
+@dataclass
 class AppDef:
-    """A distributed app. Replica 0 of the first role is rank 0; `time_limit` is in seconds."""
+    """A distributed app. Replica 0 of the first role is rank 0; `time_limit` is in seconds.
+
+    After a preemption, an eviction or a lost node it restarts, up to `max_interruptions` times.
+    """
 
     name: str
     roles: list[Role] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     time_limit: float | None = None
+    max_interruptions: int = 10
+    checkpoint: Checkpoint | None = None
 
     def get_role(self, name: str) -> Role | None:
         return next((role for role in self.roles if role.name == name), None)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from asyncjobx.model.app import AppDef, Resource, Role
+from asyncjobx.model.app import AppDef, Checkpoint, Resource, Role
 from asyncjobx.model.errors import InvalidAppError, suggestion
 from asyncjobx.model.mounts import MOUNT_TYPES, Mount, parse_mounts
 from asyncjobx.model.overlays import PUT
@@ -28,6 +28,10 @@ def app_to_dict(app: AppDef, *, defaults: bool = False) -> dict[str, Any]:
         data["metadata"] = _untupled(app.metadata)
     if app.time_limit is not None or defaults:
         data["time_limit"] = app.time_limit
+    if app.max_interruptions != AppDef.max_interruptions or defaults:
+        data["max_interruptions"] = app.max_interruptions
+    if app.checkpoint or defaults:
+        data["checkpoint"] = app.checkpoint and dict(vars(app.checkpoint))
     return data
 
 
@@ -36,6 +40,8 @@ def app_from_dict(data: object) -> AppDef:
     app = _build(AppDef, data, "")
     if isinstance(app.roles, list):
         app.roles = [_read_role(role, f"roles[{i}]") for i, role in enumerate(app.roles)]
+    if app.checkpoint is not None:
+        app.checkpoint = _build(Checkpoint, app.checkpoint, "checkpoint")
     return checked_copy(app)
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any
 
 from asyncjobx.model.app import NONE
@@ -31,6 +31,19 @@ class AppState(IntEnum):
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.value})"
+
+
+class Reason(StrEnum):
+    """Why an app did not succeed."""
+
+    ERROR = "ERROR"
+    START_FAILED = "START_FAILED"
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    TIME_LIMIT = "TIME_LIMIT"
+    INTERRUPTED = "INTERRUPTED"
+    DEPENDENCY = "DEPENDENCY"
+    CANCELLED = "CANCELLED"
+    LOST = "LOST"
 
 
 ReplicaState = AppState
@@ -87,6 +100,9 @@ class AppStatus:
     An id can be used again after `delete`. `uid` names this run: it differs for each use of the
     id, and is None on a scheduler that cannot tell runs apart. `native_id` is the backend's own
     name for the job, and `output_dir` the folder of its outputs, as the job sees it.
+
+    `reason` is set once the app is FAILED or CANCELLED, on a scheduler that tells reasons.
+    `num_restarts` counts retries, restarts after interruptions, and continuations.
     """
 
     state: AppState
@@ -105,6 +121,7 @@ class AppStatus:
     uid: str | None = None
     native_id: str | None = None
     output_dir: str | None = None
+    reason: Reason | None = None
 
     def is_terminal(self) -> bool:
         return self.state in _TERMINAL
@@ -129,6 +146,7 @@ class AppStatus:
             "metadata": self.metadata,
             **{key: time and time.isoformat() for key, time in times.items()},
             **{key: getattr(self, key) for key in _RUN_FIELDS},
+            "reason": self.reason and self.reason.value,
         }
 
     def format(self, filter_roles: Collection[str] | None = None) -> str:
@@ -186,6 +204,7 @@ def status_from_json(data: Mapping[str, Any]) -> AppStatus:
         raise TypeError(f"a status has the wrong type of {wrong[0]}")
     fields |= {key: data[key] and datetime.fromisoformat(data[key]) for key in _TIMES}
     fields |= {key: data.get(key) for key in _RUN_FIELDS}
+    fields["reason"] = Reason.__members__.get(data.get("reason", ""))
     return AppStatus(AppState[data["state"]], roles=roles, ui_url=data["url"], **fields)
 
 

@@ -8,7 +8,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from asyncjobx.model.app import MISSING, NONE, NULL_RESOURCE, AppDef, Resource, RetryPolicy, Role
+from asyncjobx.model.app import (
+    MISSING,
+    NONE,
+    NULL_RESOURCE,
+    AppDef,
+    Checkpoint,
+    Resource,
+    RetryPolicy,
+    Role,
+)
 from asyncjobx.model.errors import InvalidAppError
 from asyncjobx.model.mounts import DeviceMount, Mount
 from asyncjobx.model.secrets import Secret
@@ -16,7 +25,9 @@ from asyncjobx.model.workspace import Workspace
 
 MAX_REPLICAS = 10_000
 MAX_DEPTH = 64
+_MAX_RESTARTS = 2**31 - 1
 _MAX_METADATA_VALUES = 200_000
+_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
 _ROLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 # Bytes that are not UTF-8 come as U+DC80..U+DCFF and go out again; other surrogates cannot.
 _UNSENDABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -39,14 +50,16 @@ def checked_copy(app: object) -> AppDef:
         if replicas > MAX_REPLICAS:
             problem = f"an app has at most {MAX_REPLICAS:,} replicas, not {replicas:,}"
             raise InvalidAppError(f"roles[{index}].num_replicas", problem)
-    limit = app.time_limit
-    if limit is not None and not (type(limit) in (int, float) and 0 < limit < math.inf):
-        raise InvalidAppError("time_limit", f"expected a positive number of seconds, not {limit!r}")
+    if all(role.sidecar for role in roles.values()):
+        raise InvalidAppError("roles", "an app needs at least one role that is not a sidecar")
+    limit = None if app.time_limit is None else _seconds(app.time_limit, "time_limit")
+    interruptions = _count(app.max_interruptions, "max_interruptions", 0, _MAX_RESTARTS)
+    checkpoint = None if app.checkpoint is None else _checkpoint(app.checkpoint, limit)
     metadata = _data(app.metadata, "metadata")
     for key, value in metadata.items():
         if not isinstance(value, dict):  # a mapping is an overlay
             _text(value, f"metadata.{key}")
-    return AppDef(name, list(roles.values()), metadata, limit)
+    return AppDef(name, list(roles.values()), metadata, limit, interruptions, checkpoint)
 
 
 def checked_workspace(workspace: object, at: str) -> Workspace | None:
@@ -69,6 +82,22 @@ def checked_workspace(workspace: object, at: str) -> Workspace | None:
     return Workspace(projects, digest)
 
 
+def _checkpoint(checkpoint: object, time_limit: float | None) -> Checkpoint:
+    if not isinstance(checkpoint, Checkpoint):
+        raise InvalidAppError("checkpoint", f"expected a Checkpoint, not {checkpoint!r:.80}")
+    given = getattr(checkpoint.signal, "name", checkpoint.signal)  # as of `signal.SIGUSR1`
+    if (signal := str(given).upper().removeprefix("SIG")) not in _SIGNALS:
+        problem = f"expected one of {', '.join(_SIGNALS)}, not {given!r:.80}"
+        raise InvalidAppError("checkpoint.signal", problem)
+    before = _seconds(checkpoint.before, "checkpoint.before")
+    if time_limit is not None and before >= time_limit:
+        problem = f"{before:g} s ahead of a time limit of {time_limit:g} s leaves no time to work"
+        raise InvalidAppError("checkpoint.before", problem)
+    most = _count(checkpoint.max_continuations, "checkpoint.max_continuations", 0, _MAX_RESTARTS)
+    # 120.0 and 120 must give the same hash.
+    return Checkpoint(signal, int(before) if before == int(before) else before, most)
+
+
 def _role(original: object, at: str) -> Role:
     if not isinstance(original, Role):
         raise InvalidAppError(at, f"expected a Role, not {type(original).__name__}")
@@ -88,7 +117,8 @@ def _role(original: object, at: str) -> Role:
         if "=" in key:
             raise InvalidAppError(f"{at}.env", f"{key!r} cannot be the name of a variable")
     _count(role.num_replicas, f"{at}.num_replicas", 1)
-    _count(role.max_retries, f"{at}.max_retries", 0, 2**31 - 1)
+    _count(role.max_retries, f"{at}.max_retries", 0, _MAX_RESTARTS)
+    _switch(role.sidecar, f"{at}.sidecar")
     if role.min_replicas is not None:
         _count(role.min_replicas, f"{at}.min_replicas", 1, role.num_replicas)
     try:
@@ -138,10 +168,10 @@ def _mount(mount: object, at: str) -> Mount:
         raise InvalidAppError(at, f"expected a BindMount, VolumeMount or DeviceMount: {mount!r}")
     fields: dict[str, Any] = dict(vars(mount))
     for name, value in fields.items():
-        if name != "read_only":
+        if name == "read_only":
+            _switch(value, f"{at}.{name}")
+        else:
             fields[name] = _text(value, f"{at}.{name}", empty=False)
-        elif not isinstance(value, bool):
-            raise InvalidAppError(f"{at}.read_only", f"expected true or false, not {value!r}")
     if isinstance(mount, DeviceMount) and set(mount.permissions) - set("rwm"):
         raise InvalidAppError(f"{at}.permissions", "expected letters from 'rwm'")
     return type(mount)(**fields)
@@ -168,6 +198,18 @@ def _count(value: object, at: str, low: int, high: int | None = None) -> int:
         bounds = f"at least {low}" if high is None else f"from {low} to {high}"
         raise InvalidAppError(at, f"must be {bounds}, not {value}")
     return value
+
+
+def _seconds(value: Any, at: str) -> float:
+    seconds: float = value
+    if type(value) not in (int, float) or not 0 < seconds < math.inf:
+        raise InvalidAppError(at, f"expected a positive number of seconds, not {value!r:.80}")
+    return seconds
+
+
+def _switch(value: object, at: str) -> None:
+    if not isinstance(value, bool):
+        raise InvalidAppError(at, f"expected true or false, not {value!r:.80}")
 
 
 def _list(value: object, at: str) -> list[Any] | tuple[Any, ...]:

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.workspace import WorkspaceContext as WorkspaceContext
     from asyncjobx.plugins.contracts.workspace import WorkspacePlan as WorkspacePlan
     from asyncjobx.plugins.kit.connecting import SharedConnection as SharedConnection
+    from asyncjobx.plugins.kit.failures import describe_exit as describe_exit
+    from asyncjobx.plugins.kit.failures import explain_failure as explain_failure
     from asyncjobx.plugins.kit.files import LeftOut as LeftOut
     from asyncjobx.plugins.kit.files import WorkspaceFile as WorkspaceFile
     from asyncjobx.plugins.kit.files import digest_files as digest_files
@@ -58,7 +60,6 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.kit.pacing import together as together
     from asyncjobx.plugins.kit.rendering import RANK0_ENV as RANK0_ENV
     from asyncjobx.plugins.kit.rendering import ShellExpression as ShellExpression
-    from asyncjobx.plugins.kit.rendering import describe_exit as describe_exit
     from asyncjobx.plugins.kit.rendering import replica_env as replica_env
     from asyncjobx.plugins.kit.rendering import shell_word as shell_word
     from asyncjobx.plugins.kit.rendering import short_name as short_name
@@ -94,7 +95,7 @@ else:
             ),
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.kit.rendering": (
-                "RANK0_ENV ShellExpression describe_exit replica_env shell_word short_name"
+                "RANK0_ENV ShellExpression replica_env shell_word short_name"
             ),
             "asyncjobx.plugins.kit.role_command": "RoleCommand",
             "asyncjobx.plugins.contracts.scheduler": (
@@ -117,6 +118,7 @@ else:
             "asyncjobx.plugins.kit.replies": (
                 "dict_at int_at list_at parse_json parse_time_ns text_at time_at value_at"
             ),
+            "asyncjobx.plugins.kit.failures": "describe_exit explain_failure",
             "asyncjobx.plugins.kit.stopping": "GangStopper",
         },
     )

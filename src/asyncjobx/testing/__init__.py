@@ -6,7 +6,10 @@ from asyncjobx._lazy import lazy_exports
 
 if "pytest" in sys.modules:  # a failed check then shows its values
     sys.modules["pytest"].register_assert_rewrite(
-        *(f"{__name__}.{suite}" for suite in ("safety", "schedulers", "trackers", "workspaces"))
+        *(
+            f"{__name__}.{suite}"
+            for suite in ("life_cycle", "safety", "schedulers", "subject", "trackers", "workspaces")
+        )
     )
 
 TYPE_CHECKING = False

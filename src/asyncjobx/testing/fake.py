@@ -22,6 +22,7 @@ from asyncjobx import (
     BackendUnavailableError,
     BindMount,
     DeviceMount,
+    Reason,
     ReplicaStatus,
     RetryPolicy,
     RoleStatus,
@@ -53,6 +54,10 @@ _CAPABILITIES = Capabilities(
     retry_policies=tuple(RetryPolicy),
     elastic=True,
     time_limit=True,
+    sidecars=True,
+    interruptions=True,
+    checkpoints=True,
+    reasons=True,
     workspace="dir",
     overlays="fake",
     secrets=True,
@@ -118,6 +123,7 @@ class FakeJob:
         self._has_uid = True
         self._changed = changed
         self._failure: tuple[str, int, int] | None = None
+        self._reason: Reason | None = None
         self._times: dict[str, Any] = {"submit_time": datetime.now(UTC)}
         self._logs: dict[str, list[tuple[int, bytes, int]]] = {}  # time, data, end offset
         self._written = _Signal()
@@ -150,13 +156,22 @@ class FakeJob:
         self.attempt += 1
         self._enter(AppState.PENDING)
 
-    def finish(self, exit_code: int = 0, *, role: str | None = None, replica: int = 0) -> None:
+    def finish(
+        self,
+        exit_code: int = 0,
+        *,
+        role: str | None = None,
+        replica: int = 0,
+        reason: Reason = Reason.ERROR,
+    ) -> None:
         if exit_code:
+            self._reason = reason
             self._failure = role or self.submission.app.roles[0].name, replica, exit_code
         self._end(AppState.FAILED if exit_code else AppState.SUCCEEDED)
 
     def cancel(self) -> None:
         if "end_time" not in self._times:
+            self._reason = Reason.CANCELLED
             self._end(AppState.CANCELLED)
 
     def _end(self, state: AppState) -> None:
@@ -190,6 +205,7 @@ class FakeJob:
             metadata={key: v for key, v in app.metadata.items() if isinstance(v, str)},
             uid=self.submission.uid if self._has_uid else None,
             output_dir=self.submission.output_dir,
+            reason=self._reason,
             **self._times,
         )
 

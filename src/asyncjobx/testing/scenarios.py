@@ -101,4 +101,12 @@ SCENARIOS = [
         "1111",
         restarts=1,
     ),
+    Scenario(
+        "a sidecar's own failure counts, and its retry is not waited for",
+        [_ONE, RoleRules(max_retries=1, sidecar=True)],
+        "b0#0=3 a0#1=0",
+        "SUCCEEDED",
+        "11",
+        restarts=1,
+    ),
 ]

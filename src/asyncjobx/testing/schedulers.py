@@ -28,6 +28,7 @@ from asyncjobx import (
     AppState,
     InvalidHandleError,
     LogLine,
+    Reason,
     RetryPolicy,
     Stream,
     UnknownAppError,
@@ -35,6 +36,7 @@ from asyncjobx import (
     parse_handle,
 )
 from asyncjobx.gang import Gang, Restart
+from asyncjobx.testing.life_cycle import LifeCycleChecks
 from asyncjobx.testing.safety import SafetyChecks
 from asyncjobx.testing.scenarios import SCENARIOS, Scenario
 from asyncjobx.testing.subject import Bench, Subject, new_id
@@ -61,7 +63,7 @@ asyncio.run(main())
 
 @pytest.mark.asyncio
 @pytest.mark.filterwarnings("ignore::asyncjobx.PlanWarning")
-class SchedulerConformance(SafetyChecks):
+class SchedulerConformance(SafetyChecks, LifeCycleChecks):
     """Inherit it in a class named `Test...`, with a fixture `subject` that gives a `Subject`.
 
     A test is skipped where the scheduler refuses its app or warns about it, as the promises allow.
@@ -97,7 +99,9 @@ class SchedulerConformance(SafetyChecks):
                 assert not (await stranger.status(handle)).is_terminal()
                 await stranger.cancel(handle)
                 assert (await bench.wait(handle, stranger)).state is AppState.CANCELLED
-            assert (await bench.wait(handle)).state is AppState.CANCELLED
+            status = await bench.wait(handle)
+            assert status.state is AppState.CANCELLED
+            bench.check_reason(status, Reason.CANCELLED)
 
         await asyncio.gather(*map(take_over, handles))
         await _until_silent(bench, handles[0])
@@ -171,6 +175,7 @@ class SchedulerConformance(SafetyChecks):
         assert outcome.said("run") == ["main 0 0"]
         assert "main[0]" in status.msg
         assert "3" in status.msg
+        bench.check_reason(status, Reason.ERROR)
         [replica] = [replica for role in status.roles for replica in role.replicas]
         assert (replica.role, replica.id, replica.exit_code) == ("main", 0, 3)
         assert (status.name, status.metadata, status.stale) == (app.name, app.metadata, False)
@@ -202,7 +207,9 @@ class SchedulerConformance(SafetyChecks):
         app = bench.app(_LONG)
         app.time_limit = 2
         await bench.require(app)
-        assert (await bench.wait(await bench.submit(app))).state is AppState.FAILED
+        status = await bench.wait(await bench.submit(app))
+        assert status.state is AppState.FAILED
+        bench.check_reason(status, Reason.TIME_LIMIT)
 
     async def test_after_waits_for_success(self, bench: Bench) -> None:
         blocker = await bench.submit(bench.app(_LONG))
@@ -215,6 +222,18 @@ class SchedulerConformance(SafetyChecks):
         await bench.runner.cancel(blocker)
         never = await bench.outcome(doomed)
         assert (never.status.state, never.said("run")) == (AppState.CANCELLED, [])
+        bench.check_reason(never.status, Reason.DEPENDENCY)
+
+    async def test_a_dependent_of_a_deleted_app_says_so(self, bench: Bench) -> None:
+        blocker = await bench.submit(bench.app(_LONG))
+        await bench.require(bench.app("true"), after=[blocker])
+        doomed = await bench.submit(bench.app("true"), after=[blocker])
+        async with bench.deadline():
+            await bench.runner.delete(blocker)
+        status = await bench.wait(doomed)
+        assert status.state is AppState.CANCELLED
+        bench.check_reason(status, Reason.DEPENDENCY)
+        assert not bench.capabilities.reasons or parse_handle(blocker).app_id in status.msg
 
     # 4. Each log line arrives once.
 
@@ -372,6 +391,9 @@ class SchedulerConformance(SafetyChecks):
         status = await bench.wait(handle)
         assert status.state is AppState.FAILED
         assert status.msg
+        # Where a shell starts the program, its exit code is all that tells of this.
+        by_shell = any(r.exit_code == 127 for role in status.roles for r in role.replicas)
+        bench.check_reason(status, Reason.START_FAILED, *[Reason.ERROR] * by_shell)
 
     # 7. A good guest.
 

@@ -19,6 +19,7 @@ from asyncjobx import (
     AsyncJobXError,
     LogLine,
     Notice,
+    Reason,
     Resource,
     Role,
     Runner,
@@ -57,6 +58,8 @@ class Subject:
     """Given to every role, as for the storage that holds `output_root`."""
     dump: Callable[[], Awaitable[str]] | None = None
     """All that the backend shows of its jobs, but for where it keeps secrets private."""
+    interrupt: Callable[[AppStatus], Awaitable[object]] | None = None
+    """Preempts or evicts the only replica of this running app, or takes its node away."""
 
 
 @dataclass
@@ -144,6 +147,10 @@ class Bench:
             pytest.skip(f"refused: {refusal}")
         if not warned and (warnings := set(plan.warnings) - set(usual.warnings)):
             pytest.skip(f"warned: {min(warnings)}")
+
+    def check_reason(self, status: AppStatus, *reasons: Reason) -> None:
+        """The status has one of these reasons, if the scheduler claims to tell them."""
+        assert not self.capabilities.reasons or status.reason in reasons, status
 
     async def outcome(self, handle: str, runner: Runner | None = None) -> Outcome:
         """Follow an app to its end. No line may come after its final status."""

@@ -10,7 +10,7 @@ from typing import Any
 from asyncjobx.builtin.local.records.state import EXITED, WAITING, Replica, State
 from asyncjobx.model.app import NONE
 from asyncjobx.model.status import AppState, AppStatus, ReplicaStatus, RoleStatus
-from asyncjobx.plugins.kit.rendering import describe_exit
+from asyncjobx.plugins.kit.failures import describe_exit
 
 _MAX_CAUSE = 300
 _ENDS = {state.name: state for state in (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)}

@@ -42,6 +42,7 @@ def _render(status: AppStatus, roles: list[str] | None) -> str:
     fields = {
         "Name": status.name,
         "State": f"{status.state}{stale}",
+        "Reason": status.reason,
         "Message": status.msg,
         "Restarts": str(status.num_restarts or ""),
         "Submitted": values.format_time(status.submit_time),
@@ -76,7 +77,7 @@ def _replica(replica: ReplicaStatus) -> str:
         code = replica.exit_code
         parts.append(f"exit code {code}" if code >= 0 else f"signal {-code}")
     if replica.attempt:
-        parts.append(f"retry {replica.attempt}")
+        parts.append(f"attempt {replica.attempt}")
     if replica.hostname:
         parts.append(f"on {replica.hostname}")
     return "  ".join(parts)

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx.cli.output import show
@@ -69,6 +70,13 @@ def apply_flags(app: AppDef, args: argparse.Namespace) -> AppDef:
     app.name = args.name or app.name
     if args.time_limit is not None:
         app.time_limit = args.time_limit
+    if args.checkpoint:
+        most = (app.checkpoint or args.checkpoint).max_continuations
+        app.checkpoint = replace(args.checkpoint, max_continuations=most)
+    if args.continuations is not None:
+        if app.checkpoint is None:
+            raise UsageError("--continuations needs a checkpoint, such as --checkpoint USR1@120")
+        app.checkpoint.max_continuations = args.continuations
     for assignment in args.env:
         name, equals, value = assignment.partition("=")
         if not (name and equals):

@@ -49,6 +49,7 @@ class Capabilities:
     mounts: Collection[type[Mount]] = ()
     after: bool = False
     needs_image: bool = False
+    sidecars: bool = False
     secrets: bool = False
     """It gives `Submission.secret_values` to the job by a route that stores and shows none."""
     secret_advice: str = ""
@@ -58,6 +59,9 @@ class Capabilities:
     retry_policies: Collection[RetryPolicy] = ()
     elastic: bool = False
     time_limit: bool = False
+    interruptions: bool = False
+    """An interruption is never a success, and restarts the app up to `max_interruptions` times."""
+    checkpoints: bool = False
 
     workspace: str | None = None
     """The default workspace builder. With None, a workspace is refused."""
@@ -73,6 +77,10 @@ class Capabilities:
     Any name there that does not start with a dot is taken for an app's id.
     """
 
+    reasons: bool = False
+    """Every FAILED or CANCELLED status has a `reason`."""
+    stderr_tail: bool = False
+    """Without an error file, a failed replica's `structured_error_msg` is the end of its stderr."""
     uids: bool = False
     """Every status has a `uid`, and `cancel`, `delete` and `logs` touch no other run."""
     outputs: Literal["own", "root"] | None = None

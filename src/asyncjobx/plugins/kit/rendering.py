@@ -1,11 +1,10 @@
-"""Pure helpers for writing requests and reading replies."""
+"""Pure helpers for writing requests."""
 
 from __future__ import annotations
 
 import hashlib
 import re
 import shlex
-import signal
 from collections.abc import Mapping
 
 from asyncjobx.model.macros import MACRO
@@ -46,15 +45,3 @@ def short_name(text: str, max_length: int = 63) -> str:
         return name
     digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]
     return f"{name[: max(0, max_length - 7)].rstrip('-')}-{digest}".lstrip("-")
-
-
-def describe_exit(role: str, replica: int, exit_code: int | None, cause: str = "") -> str:
-    """The `msg` of a failed app: `worker[1] exited with code 3`. -N stands for signal N."""
-    if exit_code is None:
-        what = "failed"
-    elif exit_code >= 0:
-        what = f"exited with code {exit_code}"
-    else:
-        names = {member.value: member.name for member in signal.Signals}
-        what = f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
-    return f"{role}[{replica}] {what}" + (f": {cause}" if cause else "")

@@ -11,7 +11,7 @@ from asyncjobx.model.errors import (
     RunnerClosedError,
     UnknownAppError,
 )
-from asyncjobx.model.status import AppState, AppStatus, other_run
+from asyncjobx.model.status import AppState, AppStatus, Reason, other_run
 
 LOST = "the backend no longer has this app, and its outcome was not recorded"
 DELETED = "it was deleted before its end was seen"
@@ -81,7 +81,7 @@ class Evidence:
             return Sighting(as_deleted(known), deleted=True)
         if known.is_terminal():
             return Sighting(known, unlisted=True)
-        return Sighting(replace(known, state=AppState.FAILED, msg=LOST, roles=[]))
+        return Sighting(_ended(known, AppState.FAILED, Reason.LOST, LOST))
 
     def _is_too_new(self, status: AppStatus) -> bool:
         accepted = status.submit_time.timestamp() if status.submit_time else 0
@@ -92,7 +92,11 @@ def as_deleted(status: AppStatus) -> AppStatus:
     """What those who wait on a deleted run get, if this is the last that was seen of it."""
     if status.is_terminal():
         return replace(status, stale=False)
-    return replace(status, state=AppState.CANCELLED, msg=DELETED, roles=[], stale=False)
+    return _ended(status, AppState.CANCELLED, Reason.CANCELLED, DELETED)
+
+
+def _ended(status: AppStatus, state: AppState, reason: Reason, msg: str) -> AppStatus:
+    return replace(status, state=state, reason=reason, msg=msg, roles=[], stale=False)
 
 
 def addressed(status: AppStatus, handle: str) -> AppStatus:

@@ -41,6 +41,10 @@ def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[s
         _check_size(role, f"roles[{index}]")
         if capabilities.needs_image and not role.image:
             raise InvalidAppError(f"roles[{index}].image", f"{scheduler} needs an image")
+        if role.sidecar and not capabilities.sidecars:
+            raise UnsupportedError(
+                f"role {role.name}: {scheduler} cannot stop a sidecar, so the app would never end"
+            )
         for number, mount in enumerate(role.mounts):
             if not isinstance(mount, tuple(capabilities.mounts)):
                 kind = type(mount).__name__
@@ -50,6 +54,10 @@ def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[s
     warnings = [w for role in app.roles for w in _role_warnings(app, role, scheduler, capabilities)]
     if app.time_limit and not capabilities.time_limit:
         warnings.append(f"{scheduler} does not enforce time_limit")
+    if app.checkpoint and not capabilities.checkpoints:
+        warnings.append(f"{scheduler} sends no checkpoint signal, and continues no app")
+    if app.max_interruptions != AppDef.max_interruptions and not capabilities.interruptions:
+        warnings.append(f"{scheduler} does not enforce max_interruptions")
     return warnings
 
 
