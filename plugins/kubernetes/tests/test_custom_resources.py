@@ -15,6 +15,7 @@ import yaml
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.options import KubernetesOptions
+from asyncjobx_kubernetes.read.objects import read_object
 
 from asyncjobx import (
     AppDef,
@@ -350,9 +351,9 @@ async def test_a_run_has_its_uid_secret_and_outputs_and_leaves_its_outcome(
 
     # The server words a refused precondition differently for a custom resource.
     client = Client(KubernetesOptions(), parse_handle(handle).location)
-    stale = schema.Kind(kind.api, owner["kind"], kind.plural), "app", owner["metadata"]["uid"]
-    assert not await client.patch(*stale, {"metadata": {"labels": {"late": "yes"}}})
-    await client.delete(*stale)
+    stale = read_object(schema.Kind(kind.api, owner["kind"], kind.plural), owner)
+    assert not await client.patch(stale, {"metadata": {"labels": {"late": "yes"}}})
+    await client.delete(stale)
     await client.close()
     assert "late" not in (await controller.object("app"))["metadata"]["labels"]
 
