@@ -1,6 +1,6 @@
 # Needs only make and Python 3.11+. Each target sets up what it uses; see docs/testing.md.
 PYTHON ?= python3
-SCRIPTS := scripts/docs scripts/pin scripts/screenshot scripts/setup scripts/test
+SCRIPTS := scripts/docs scripts/pack-torchrun scripts/pin scripts/screenshot scripts/setup scripts/test
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo test lint bench services venv

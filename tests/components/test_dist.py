@@ -1,7 +1,12 @@
+import asyncio
 import json
+import os
+import re
+import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +51,22 @@ def step():
 step() if dist.get_rank() == 1 else dist.all_reduce(total)
 """
 
+# Ranks 0 to 2 leave at once, so that rank 3 outlives both a failed sibling and replica 0's store.
+SAVES = """
+import os, pathlib, signal, subprocess, sys, time
+
+rank, heard = 2 * int(os.environ["ASYNCJOBX_REPLICA_ID"]) + int(os.environ["LOCAL_RANK"]), []
+for name in ("USR1", "USR2", "TERM", "INT", "HUP"):
+    signal.signal(signal.Signals[f"SIG{name}"], lambda number, _: heard.append(number))
+loader = subprocess.Popen(["sleep", "600"])
+pathlib.Path(f"{rank}.new").write_text(f"{os.getppid()} {loader.pid}")
+os.rename(f"{rank}.new", f"{rank}.ready")
+while len(heard) < 5 or (rank == 3 and not os.path.exists("go")):
+    time.sleep(0.02)
+print("rank", rank, "saved", sorted(heard), loader.poll())
+sys.exit(3 if rank == 2 else 0)
+"""
+
 
 @pytest.fixture
 def port():
@@ -87,6 +108,42 @@ async def test_one_node_gives_the_workers_exit_code(finish, project):
     status, text = await finish(dist.ddp(script="job/train.py", j="1"))
     assert status.roles[0].replicas[0].exit_code == 7, text
     assert "rank 0 exited with code 7" in status.format()
+
+
+@pytest.mark.service("torch")
+async def test_workers_get_each_signal_once_and_the_time_to_save(local, finish, project, port):
+    async def until(condition):
+        async with asyncio.timeout(180):
+            while not condition():
+                await asyncio.sleep(0.05)
+
+    def has_ended(pid):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
+        return state.strip()[:1] in (b"", b"Z")
+
+    (project / "train.py").write_text(SAVES)
+    handle = await local.submit(dist.ddp(script="train.py", j="2x2", rdzv_port=port))
+    await until(lambda: len(list(project.glob("*.ready"))) == 4)
+    pids = [(project / f"{rank}.ready").read_text().split() for rank in range(4)]
+    nodes, loaders = zip(*pids, strict=True)
+    signals = [signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
+    for number in signals:
+        for node in (nodes[3], nodes[0]):
+            os.kill(int(node), number)
+    await until(lambda: has_ended(nodes[0]))
+    (project / "go").touch()
+    status, text = await finish(handle)
+    for rank in range(4):
+        assert f"rank {rank} saved {sorted(map(int, signals))} None" in text
+    assert sorted(replica.exit_code for replica in status.roles[0].replicas) == [0, 3]
+    assert re.search(r"rank [02] exited with code 3", status.format())
+    await until(lambda: all(map(has_ended, loaders)))
+
+
+def test_the_packed_program_is_current_and_leaves_room_on_aws_batch():
+    script = Path(__file__).parents[2] / "scripts/pack-torchrun"
+    subprocess.run([sys.executable, script, "--check"], check=True)
+    assert len(json.dumps(dist.ddp(script="train.py", j="2x2").roles[0].args)) < 5500
 
 
 @pytest.mark.service("torch")

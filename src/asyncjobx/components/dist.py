@@ -20,6 +20,11 @@ _FIND_PYTHON = (
     't=$(command -v torchrun); for p in ${t:+"${t%/*}/python3" "${t%/*}/python"} python; '
     'do command -v "$p" >/dev/null && exec "$p" -c "$@"; done; exec python3 -c "$@"'
 )
+# The current folder leaves sys.path, so that a user's random.py does not replace a module.
+_UNPACK = (
+    "import sys; sys.path = [p for p in sys.path if p]; import base64, zlib; "
+    "exec(compile(zlib.decompress(base64.b64decode(sys.argv.pop(1))), 'torchrun_node', 'exec'))"
+)
 _DEBUG_ENV = {
     "CUDA_LAUNCH_BLOCKING": "1",
     "NCCL_DESYNC_DEBUG": "1",
@@ -94,12 +99,13 @@ def ddp(
         "--role=",
         *(["--module"] if m else []),
     ]
-    node = (resources.files("asyncjobx.components._jobs") / "torchrun_node.py").read_text("utf-8")
+    packed = resources.files("asyncjobx.components._jobs") / "torchrun_node.b64"
+    node = [_UNPACK, "".join(packed.read_text("ascii").split())]
     role = Role(
         re.sub(r"[^A-Za-z0-9_.-]", "_", stem).lstrip(".-")[:100] or "worker",
         image,
         entrypoint="sh",
-        args=["-c", _FIND_PYTHON, "torchrun", node, str(rdzv_port), *flags, "--", program],
+        args=["-c", _FIND_PYTHON, "torchrun", *node, str(rdzv_port), *flags, "--", program],
         env={
             "TORCHX_TRACKING_EXPERIMENT_NAME": experiment or "default-experiment",
             "TORCHX_TRACKING_RUN_NAME": run,

@@ -1,10 +1,6 @@
-# One node of dist.ddp. This text is given to the job's own Python, 3.8 or later, with -c.
+# One node of dist.ddp, run by the job's own Python, 3.8 or later.
+# After a change, run scripts/pack-torchrun: jobs get the packed copy, torchrun_node.b64.
 from __future__ import annotations
-
-import sys
-
-if sys.path[0] == "":  # a file of the user's, such as random.py, must not replace a module
-    del sys.path[0]
 
 import contextlib
 import glob
@@ -15,7 +11,9 @@ import os
 import queue
 import re
 import shutil
+import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -25,6 +23,8 @@ TOKEN = hashlib.sha256(os.environ.get("ASYNCJOBX_HANDLE", "").encode()).hexdiges
 LOST_PEER = re.compile(
     r"Connection (closed|reset) by|(Dist(Backend|Network)|RendezvousConnection)Err"
 )
+TIME_TO_SAVE = 3600  # torchrun then supervises again, as the signal did not end the workers
+signals: dict[int, float] = {}  # when each was last passed on
 
 
 def meeting_ports(first: int) -> list[int]:
@@ -112,6 +112,48 @@ def rendezvous(args: Any, port: int) -> Any:
     return store
 
 
+def forward_signals(api: Any) -> None:
+    """Pass signals on to the workers, and let them end in their own time."""
+    # torchrun would signal whole process groups, data loaders too. It would also stop the workers
+    # once one of them fails or replica 0's store goes. It has no setting or hook for either.
+    context = api.SubprocessContext
+    start, poll, close = context._start, context._poll, context._close
+    workers: list[Any] = []
+
+    def forward(number: int, frame: Any) -> None:
+        if not workers:
+            api._terminate_process_handler(number, frame)
+        signals[number] = time.monotonic()
+        for worker in workers:
+            worker.send_signal(number)
+
+    def start_workers(self: Any) -> None:
+        start(self)
+        workers[:] = [handler.proc for handler in self.subprocess_handlers.values()]
+        for name in ("USR1", "USR2", "TERM", "INT", "HUP"):
+            signal.signal(getattr(signal, f"SIG{name}"), forward)
+
+    def poll_workers(self: Any) -> Any:
+        while signals and time.monotonic() < max(signals.values()) + TIME_TO_SAVE:
+            if all(worker.poll() is not None for worker in workers):
+                for worker in workers:
+                    with contextlib.suppress(OSError):
+                        os.killpg(worker.pid, signal.SIGTERM)  # what it left behind
+                # With this error, torchrun neither waits for other nodes nor closes the rendezvous.
+                stop = api.SignalException("", signal.Signals(min(signals)))
+                failures = poll(self).failures.items()
+                stop.failures = {int(self.envs[i]["RANK"]): failure for i, failure in failures}
+                raise stop
+            time.sleep(0.1)
+        return poll(self)
+
+    def close_workers(self: Any, *args: Any, **kwargs: Any) -> None:
+        close(self, *args, **kwargs)
+        workers.clear()
+
+    context._start, context._poll, context._close = start_workers, poll_workers, close_workers
+
+
 def traceback_of(failure: Any, log_dir: str) -> str:
     if isinstance(failure.message, dict):  # the script has @record
         return str(failure.message.get("extraInfo", {}).get("py_callstack", ""))
@@ -134,6 +176,8 @@ def report(summary: str, trace: str, code: int) -> int:
     message = f"{summary}: {cause[0][:300]}" if cause else summary
     print(message, file=sys.stderr, flush=True)
     if LOST_PEER.search(summary + trace) and int(os.getenv("ASYNCJOBX_NUM_REPLICAS", "1")) > 1:
+        if signals:
+            return code
         try:
             time.sleep(15)  # an app's status names the first replica to fail: the one at fault
         except Exception:  # torchrun's form of SIGTERM: the scheduler has heard from that one
@@ -151,6 +195,8 @@ def report_workers(failures: dict[int, Any], log_dir: str) -> int:
         doubt = 1 if LOST_PEER.search(trace) else 2 if failure.exitcode == -15 and not trace else 0
         suspects.append((doubt, failure.timestamp, rank, failure.exitcode, trace))
     _, _, rank, code, trace = min(suspects)
+    if -code in signals:  # it was told to stop, which is no error of its own
+        return int(128 - code)
     how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
     return report(f"rank {rank} {how}", trace, code if code > 0 else 128 - code)
 
@@ -158,7 +204,7 @@ def report_workers(failures: dict[int, Any], log_dir: str) -> int:
 def main() -> int:
     try:
         from torch.distributed import run
-        from torch.distributed.elastic.multiprocessing.api import SignalException
+        from torch.distributed.elastic.multiprocessing import api
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     except ImportError as error:
         return report(f"{sys.executable} cannot import PyTorch: {error}", "", 1)
@@ -173,11 +219,14 @@ def main() -> int:
         _store = rendezvous(args, int(port))
         if not args.log_dir:
             args.log_dir = scratch = tempfile.mkdtemp(prefix="torchrun-")
+        forward_signals(api)
         run.run(args)
     except ChildFailedError as error:
         return report_workers(error.failures, args.log_dir)
-    except SignalException as stop:
-        return 128 + int(stop.sigval)
+    except api.SignalException as stop:
+        if not hasattr(stop, "failures"):  # no worker was running
+            return 128 + int(stop.sigval)
+        return report_workers(stop.failures, args.log_dir) if stop.failures else 0
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         return report(f"torchrun failed: {type(error).__name__}: {error}"[:1000], "", 1)
