@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from asyncjobx.builtin.local.records import layout
@@ -81,6 +81,7 @@ def render(
         "roles": [_role(role, submission.app_id, cwd, copies) for role in submission.app.roles],
         "after": list(submission.after),
         "time_limit": submission.app.time_limit,
+        "checkpoint": submission.app.checkpoint and asdict(submission.app.checkpoint),
         "grace_period": options.grace_period,
         "log_dir": options.log_dir and os.path.join(cwd, os.path.expanduser(options.log_dir)),
         "prepend_cwd": options.prepend_cwd,
@@ -102,6 +103,7 @@ def _role(role: Role, app_id: str, cwd: str, copies: dict[str, str]) -> dict[str
         "min_replicas": role.min_replicas or role.num_replicas,
         "max_retries": role.max_retries,
         "retry_policy": role.retry_policy.value,
+        "sidecar": role.sidecar,
     }
 
 

@@ -35,7 +35,7 @@ from asyncjobx.model.errors import (
 )
 from asyncjobx.model.mounts import BindMount
 from asyncjobx.model.serial import app_from_dict
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.status import AppState, AppStatus, Reason
 from asyncjobx.plugins.contracts.logs import LogItem, LogRequest, LogSource
 from asyncjobx.plugins.contracts.outputs import Outputs
 from asyncjobx.plugins.contracts.scheduler import (
@@ -70,6 +70,10 @@ class LocalScheduler(Scheduler[LocalOptions]):
         uids=True,
         outputs="own",
         secrets=True,
+        sidecars=True,
+        checkpoints=True,
+        reasons=True,
+        stderr_tail=True,
         poll_interval=30.0,  # only a fallback, as `changes` reports every change
         max_poll_interval=60.0,
         max_concurrent_submits=128,
@@ -193,10 +197,11 @@ class LocalScheduler(Scheduler[LocalOptions]):
         return kept
 
     async def final_status(self, app_id: str, uid: str) -> AppStatus | None:
-        state = await self._disk.in_thread(layout.deleted_outcome, self._directory, uid)
-        if state is None or state not in AppState.__members__:
+        state, why = await self._disk.in_thread(layout.deleted_outcome, self._directory, uid)
+        if state not in AppState.__members__:
             return None
-        return AppStatus(AppState[state], msg="the app was deleted", uid=uid, native_id=uid)
+        msg, reason = "the app was deleted", Reason.__members__.get(why)
+        return AppStatus(AppState[state], msg=msg, uid=uid, native_id=uid, reason=reason)
 
     def outputs(self, app_id: str, status: AppStatus) -> Outputs:
         uid = status.uid or ""

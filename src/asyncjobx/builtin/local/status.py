@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import signal
 from datetime import UTC, datetime
-from typing import Any
 
-from asyncjobx.builtin.local.records.state import EXITED, WAITING, Replica, State
+from asyncjobx.builtin.local.records.state import EXITED, WAITING, Record, Replica, State
+from asyncjobx.gang import error_line
 from asyncjobx.model.app import NONE
-from asyncjobx.model.status import AppState, AppStatus, ReplicaStatus, RoleStatus
-from asyncjobx.plugins.kit.failures import describe_exit
+from asyncjobx.model.status import AppState, AppStatus, Reason, ReplicaStatus, RoleStatus
+from asyncjobx.plugins.kit.failures import describe_exit, explain_failure
 
-_MAX_CAUSE = 300
 _ENDS = {state.name: state for state in (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)}
 
 
@@ -26,14 +23,14 @@ def status_of(state: State) -> AppStatus:
                 _replica_state(state, replica),
                 replica.role_name,
                 host,
-                replica.error or NONE,
+                replica.error or replica.stderr or NONE,
                 replica.code,
                 max(replica.attempt, 0),
             )
         )
     status = AppStatus(
         AppState.RUNNING if launch else AppState.PENDING,
-        sum(state.retries),
+        sum(state.retries) + state.continuations,
         roles=roles,
         name=state.app["name"],
         metadata=state.app["metadata"],
@@ -46,6 +43,7 @@ def status_of(state: State) -> AppStatus:
     if end:
         status.state, status.msg = _ENDS[end["state"]], end.get("cause", "")
         status.end_time = datetime.fromtimestamp(end["time"], UTC)
+        status.reason = _reason(state, end)
         if status.state is AppState.FAILED and end.get("replica") is not None:
             _explain_failure(status, state, end)
     elif state.after:
@@ -69,32 +67,36 @@ def _replica_state(state: State, replica: Replica) -> AppState:
         return AppState.CANCELLED if state.verdict else AppState.PENDING
     if replica.phase != EXITED:
         return AppState.RUNNING
-    if not replica.stopped:
-        return AppState.SUCCEEDED if replica.code == 0 else AppState.FAILED
-    # Replicas often fail together, before the first failure can stop the others.
-    own_failure = (replica.code or 0) > 0 and replica.code != 128 + signal.SIGTERM
-    cancelled = state.verdict and state.verdict["state"] == "CANCELLED"
-    return AppState.FAILED if own_failure and not cancelled else AppState.CANCELLED
+    if state.has_failed(replica):
+        return AppState.FAILED
+    return AppState.CANCELLED if replica.stopped else AppState.SUCCEEDED
 
 
-def _explain_failure(status: AppStatus, state: State, end: dict[str, Any]) -> None:
+def _reason(state: State, end: Record) -> Reason | None:
+    if end["state"] == "SUCCEEDED":
+        return None
+    if end.get("reason") in Reason.__members__:
+        return Reason[end["reason"]]
+    # The first release stored only a cause, and the summary on a full disk has neither.
+    cause, index = end.get("cause", ""), end.get("replica")
+    if end["state"] == "CANCELLED":
+        return Reason.DEPENDENCY if cause else Reason.CANCELLED
+    if cause.startswith("cannot start"):
+        return Reason.START_FAILED
+    if index is None:
+        return Reason.LOST if "lost" in cause else Reason.TIME_LIMIT
+    return Reason.ERROR if state.replicas[index].code and not cause else Reason.LOST
+
+
+def _explain_failure(status: AppStatus, state: State, end: Record) -> None:
     failed, cause = state.replicas[end["replica"]], end.get("cause", "")
-    status.roles[failed.role].replicas[failed.number].state = AppState.FAILED
-    if reporters := [replica for replica in state.replicas if replica.error]:
+    # The earliest error file is the likeliest cause, as one failure brings on others.
+    if not (cause or failed.stderr) and (reporters := [r for r in state.replicas if r.error]):
         first = min(reporters, key=lambda replica: replica.error_time)
         status.structured_error_msg = first.error
-        source = "" if first is failed else f"{first.role_name}[{first.number}] reported "
-        cause = cause or source + _summary(first.error)
-    code = None if end.get("cause") else failed.code
-    status.msg = describe_exit(failed.role_name, failed.number, code, cause)
-
-
-def _summary(error_file: str) -> str:
-    """The first line of an error file's message, nested as torchelastic writes it or not."""
-    try:
-        message = json.loads(error_file)
-        while isinstance(message, dict):
-            message = message["message"]
-    except (ValueError, LookupError, RecursionError):
-        message = error_file
-    return str(message).strip().partition("\n")[0][:_MAX_CAUSE]
+        if first is not failed:
+            cause = f"{first.role_name}[{first.number}] reported {error_line(first.error)}"
+    replica = status.roles[failed.role].replicas[failed.number]
+    explain_failure(status, replica, status.reason or Reason.ERROR, cause)
+    if status.reason in (Reason.START_FAILED, Reason.LOST):  # any exit code is an earlier attempt's
+        status.msg = describe_exit(failed.role_name, failed.number, None, cause)

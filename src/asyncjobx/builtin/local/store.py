@@ -18,7 +18,7 @@ from asyncjobx.builtin.local.sweep import size_of
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import HomeError
 from asyncjobx.model.handles import is_app_id
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.status import AppState, AppStatus, Reason
 
 _SHORT_JOURNAL = 64 * 1024
 _KEPT_FOR = 24 * 3600  # outcomes of deleted runs, and drafts of workspaces
@@ -61,7 +61,8 @@ def read_entry(folder: str, short_only: bool = False) -> Entry | None:
         message = f"{folder}/{journal.JOURNAL} is damaged, so the app's outcome is lost"
         with home_errors("read the record of an app"):
             uid = journal.read_token(folder)
-        return Entry(AppStatus(AppState.FAILED, msg=message, uid=uid)) if uid else None
+        status = AppStatus(AppState.FAILED, msg=message, uid=uid, native_id=uid, reason=Reason.LOST)
+        return Entry(status) if uid else None
 
 
 def _apply_unwritten(state: State, summary: str, folder: str) -> None:
@@ -130,7 +131,7 @@ def delete(directory: str, app_id: str, uid: str) -> str | None:
             _empty_logs(folder)
             outputs.gather()
         ended = entry.status.is_terminal()
-        _leave_outcome(directory, uid, entry.status.state if ended else AppState.CANCELLED)
+        _leave_outcome(directory, uid, entry.status)
         os.rename(folder, trash)  # frees the id in one step, so that nobody sees half a folder
     if ended:  # else its supervisor may yet need the request
         journal.remove(_cancel_path(directory, uid))
@@ -156,11 +157,13 @@ def _empty_logs(folder: str) -> None:
             os.truncate(f"{folder}/{name}", 0)
 
 
-def _leave_outcome(directory: str, uid: str, state: AppState) -> None:
+def _leave_outcome(directory: str, uid: str, status: AppStatus) -> None:
     """For the apps that come after this run. Failing to must not keep a full disk full."""
+    ended = status.is_terminal()
+    outcome = f"{status.state.name}:{status.reason or ''}" if ended else "CANCELLED:CANCELLED"
     with contextlib.suppress(OSError):
         os.makedirs(f"{directory}/{layout.OUTCOMES}", exist_ok=True)
-        os.symlink(state.name, layout.outcome_link(directory, uid))
+        os.symlink(outcome, layout.outcome_link(directory, uid))
 
 
 def _cancel_path(directory: str, token: str) -> str:

@@ -22,9 +22,10 @@ def outcome_link(directory: str, token: str) -> str:
     return f"{directory}/{OUTCOMES}/{token}"
 
 
-def deleted_outcome(directory: str, token: str) -> str | None:
-    """The name of the state in which a deleted run ended."""
+def deleted_outcome(directory: str, token: str) -> tuple[str, str]:
+    """The names of the state and the reason with which a deleted run ended; empty if unknown."""
     try:
-        return os.readlink(outcome_link(directory, token))
+        state, _, reason = os.readlink(outcome_link(directory, token)).partition(":")
     except FileNotFoundError:
-        return None
+        return "", ""
+    return state, reason

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 Record = dict[str, "Any"]
 
 WAITING, STARTING, RUNNING, EXITED = range(4)
+_TERMINATED = 143  # a shell's exit code after SIGTERM
 
 
 class Replica:
@@ -23,8 +24,10 @@ class Replica:
     seen = 0.0
     code: int | None = None
     stopped = False  # by the supervisor, so its exit is no failure of its own
-    error = ""
+    checkpointed = False  # it exited after the checkpoint's signal, so its code means nothing
+    error = ""  # its error file
     error_time = 0.0
+    stderr = ""  # the end of it in the same format, if it failed without an error file
 
     def __init__(self, role: int, role_name: str, number: int) -> None:
         self.role = role
@@ -41,6 +44,9 @@ class State:
     verdict: Record | None = None
     end: Record | None = None
     first_launch: Record | None = None
+    clock_start: float | None = None  # the launch from which the time limit counts
+    signalled: float | None = None  # how long after that the checkpoint's signal was sent
+    continuations = 0
     note = ""  # trouble that does not decide the outcome, such as a full disk
 
     def __init__(self, claim: Record, app: Record) -> None:
@@ -82,6 +88,12 @@ class State:
             self.note = record["text"]
         elif event == "exit":
             self._exit(record)
+        elif event == "stderr":
+            self.replicas[record["replica"]].stderr = record["error"]
+        elif event == "signal":
+            self.signalled = float(record["elapsed"])
+        elif event == "continue":
+            self._continue()
         elif event == "stop":
             self._settle(record)
         elif event == "end":
@@ -91,8 +103,21 @@ class State:
         elif event == "owner":
             self.owner = record["owner"]
 
+    def has_failed(self, replica: Replica) -> bool:
+        """Whether a replica that has exited did so by a fault of its own."""
+        if replica.checkpointed:
+            return False
+        if not replica.stopped:
+            return replica.code != 0
+        # Replicas often fail together, before the first failure can stop the others.
+        verdict = self.verdict or {"state": "FAILED"}
+        after_failure = verdict["state"] == "FAILED" and verdict.get("reason") != "INTERRUPTED"
+        return after_failure and (replica.code or 0) > 0 and replica.code != _TERMINATED
+
     def _launch(self, record: Record) -> None:
         self.first_launch = self.first_launch or record
+        if self.clock_start is None:
+            self.clock_start = record["clock"]
         for index in record["replicas"]:
             last = self.replicas[index]
             new = self.replicas[index] = Replica(last.role, last.role_name, last.number)
@@ -103,15 +128,16 @@ class State:
         index = record["replica"]
         replica = self.replicas[index]
         replica.phase, replica.code = EXITED, record["code"]
+        if self.signalled is not None:
+            replica.stopped = replica.checkpointed = True
         if "error" in record:
             replica.error, replica.error_time = record["error"], record["error_time"]
         decision = record.get("decision") or self._first_release_decision(index)
         if "restart" in decision:
-            self._stop(decision["restart"])
-            self.due.update(decision["restart"])
+            self._restart(decision["restart"])
             self.retries[replica.role] += 1
-            for dropped in self.dropped.values():
-                dropped.difference_update(decision["restart"])
+        elif "continue" in decision:
+            self._continue()
         elif "drop" in decision:
             self.dropped.setdefault(replica.role, set()).add(index)
         elif "verdict" in decision:
@@ -134,6 +160,17 @@ class State:
         if role["replicas"] - len(self.dropped.get(at, ())) > role["min_replicas"]:
             return {"drop": True}
         return {"verdict": {"state": "FAILED", "replica": index}}
+
+    def _restart(self, indexes: list[int]) -> None:
+        self._stop(indexes)
+        self.due.update(indexes)
+        for dropped in self.dropped.values():
+            dropped.difference_update(indexes)
+
+    def _continue(self) -> None:
+        self._restart(list(range(len(self.replicas))))
+        self.continuations += 1
+        self.clock_start = self.signalled = None
 
     def _settle(self, verdict: Record) -> None:
         if self.verdict is None:

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import time
 
 from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.records.state import EXITED, Record, Replica, State
-from asyncjobx.gang import ERROR_FILE_ENV, Drop, End, Gang, Restart, RoleRules, read_error_file
+from asyncjobx.gang import (
+    ERROR_FILE_ENV,
+    CheckpointRules,
+    Drop,
+    End,
+    Gang,
+    Restart,
+    RoleRules,
+    Signal,
+    processes,
+    read_error_file,
+    read_stderr_tail,
+)
 from asyncjobx.gang.processes import clock
 
 _LOST = "its supervisor was killed or the host restarted, so its outcome is lost"
+_SHUT_DOWN = "its supervisor was told to end, as at a shutdown or a logout"
 _MACRO = re.compile(r"\$\{(img_root|app_id|replica_id|rank0_env)\}")
 
 
@@ -56,28 +70,58 @@ class App:
         if text != self.state.note and not self.state.end:
             self.record({"event": "note", "text": text})
 
-    def stop(self, state: str, cause: str = "", replica: int | None = None) -> None:
+    def stop(
+        self, state: str, reason: str | None, cause: str = "", replica: int | None = None
+    ) -> None:
         """Set how the app ends, unless it already has a verdict."""
         if not (self.state.verdict or self.state.end):
-            self.record({"event": "stop", "state": state, "cause": cause, "replica": replica})
+            verdict = {"state": state, "reason": reason, "cause": cause, "replica": replica}
+            self.record({"event": "stop", **verdict})
             self.starting.clear()
 
-    def time_is_up(self) -> None:
-        if end := self.gang.time_passed(float("inf")):
-            self.stop(**_verdict(end))
+    @property
+    def deadline(self) -> float | None:
+        """When to call `keep_time`."""
+        start, elapsed = self.state.clock_start, self.gang.deadline
+        return None if start is None or elapsed is None or self.state.verdict else start + elapsed
 
-    def exited(self, run: Run, code: int | None) -> None:
+    def keep_time(self) -> None:
+        step = None if self.deadline is None else self.gang.time_passed(self._elapsed())
+        if isinstance(step, Signal):
+            # Stored first, or whoever takes over could take the exits that follow for a success.
+            self.record({"event": "signal", "elapsed": step.elapsed})
+            self.writer.flush(announce=False)
+            for run in self.runs.values():
+                if not (run.exited or run.replica.stopped):
+                    processes.send(run.pid, run.seen, signal.Signals[f"SIG{step.name}"])
+        elif isinstance(step, Restart):
+            self.record({"event": "continue"})
+        elif step:
+            self.stop(**_verdict(step))
+
+    def exited(self, run: Run, code: int | None, *, interrupted: bool = False) -> None:
         """The exit and its decision are one record, so no crash can come between them."""
         run.exited = True
         record: Record = {"event": "exit", "replica": run.index, "code": code}
         if code != 0:
             text, written = read_error_file(self.error_file(run))
             record |= {"error": text, "error_time": written} if text else {}
-        if not run.replica.stopped and (decision := self._decide(run.index, code)):
+        if not run.replica.stopped and (decision := self._decide(run.index, code, interrupted)):
             record["decision"] = decision
         self.record(record)
         if code and not self.state.note and _is_full(self.writer.folder):
             self.note(f"the disk that holds {self.writer.folder} is full")
+
+    def finished(self, run: Run) -> None:
+        """The attempt's processes are gone, and its output is in its logs."""
+        del self.runs[run.index]
+        replica, state = run.replica, self.state
+        if not replica.code or replica.error or replica.stderr or run.index in state.due:
+            return
+        if state.has_failed(replica) and (
+            tail := read_stderr_tail(f"{self.logs}/{run.stem}.stderr")
+        ):
+            self.record({"event": "stderr", "replica": run.index, "error": tail})
 
     def end_if_over(self) -> None:
         if (verdict := self.state.verdict) and not (self.runs or self.starting or self.state.end):
@@ -96,32 +140,46 @@ class App:
             return os.path.join(role["cwd"], self.fill(own, run.replica))
         return f"{self.logs}/{run.stem}.error.json"
 
-    def _decide(self, index: int, code: int | None) -> Record | None:
+    def _elapsed(self) -> float:
+        start = self.state.clock_start
+        return 0.0 if start is None else clock() - start
+
+    def _decide(self, index: int, code: int | None, interrupted: bool) -> Record | None:
         step: Restart | Drop | End | None
-        if code:
-            launch = self.state.first_launch
-            step = self.gang.failed(index, clock() - launch["clock"] if launch else 0.0)
+        if interrupted:  # there is no other machine to restart it on
+            self.gang.apply(step := End("FAILED", index, _SHUT_DOWN, "INTERRUPTED"))
+        elif code:
+            step = self.gang.failed(index, self._elapsed())
         else:
             step = self.gang.succeeded(index) if code == 0 else self.gang.lost(index)
         if isinstance(step, Restart):
-            return {"restart": step.replicas}
+            return {"continue": True} if step.failed is None else {"restart": step.replicas}
         if isinstance(step, End):
             return {"verdict": _verdict(step)}
         return {"drop": True} if step else None
 
 
 def _verdict(end: End) -> Record:
-    is_lost = end.failed is not None and end.cause  # here only `Gang.lost` sets both
-    return {"state": end.state, "replica": end.failed, "cause": _LOST if is_lost else end.cause}
+    cause = _LOST if end.reason == "LOST" else end.cause
+    return {"state": end.state, "reason": end.reason, "replica": end.failed, "cause": cause}
 
 
 def _restore_gang(state: State) -> Gang:
     """A `Gang` that knows what the journal has decided so far."""
     roles = [
-        RoleRules(role["replicas"], role["min_replicas"], role["max_retries"], role["retry_policy"])
-        for role in state.roles
+        RoleRules(
+            r["replicas"],
+            r["min_replicas"],
+            r["max_retries"],
+            r["retry_policy"],
+            r.get("sidecar", False),
+        )
+        for r in state.roles
     ]
-    gang = Gang(roles, state.request["time_limit"], state.retries)
+    given = state.request.get("checkpoint")
+    checkpoint = CheckpointRules(**given) if given else None
+    gang = Gang(roles, state.request["time_limit"], state.retries, checkpoint=checkpoint)
+    gang.continuations, gang.signalled = state.continuations, state.signalled
     dropped = set().union(*state.dropped.values())
     for index in dropped:
         gang.apply(Drop(index))

@@ -46,7 +46,7 @@ class Dependencies:
             try:
                 state = journal.load(f"{self._directory}/{app_id}")
                 if state is None or state.token != token:
-                    self._release(token, layout.deleted_outcome(self._directory, token))
+                    self._release(token, layout.deleted_outcome(self._directory, token)[0])
                 elif state.end:
                     self._release(token, state.end["state"])
                 elif owners.is_gone(self._directory, state.owner, self._owner):
@@ -58,12 +58,12 @@ class Dependencies:
         pause = max(_PAUSE, 100 * (clock() - began))
         self.next_poll = clock() + min(pause, 2.0) if foreign else float("inf")
 
-    def _release(self, token: str, state: str | None) -> None:
+    def _release(self, token: str, state: str) -> None:
         app_id, apps = self._waiting.pop(token, ("", {}))
         for app in apps:
             if state == "SUCCEEDED":
                 app.record({"event": "cleared", "app": app_id})
             else:
                 fate = f"ended {state}" if state else "was deleted"
-                app.stop("CANCELLED", f"{app_id}, which it was to run after, {fate}")
+                app.stop("CANCELLED", "DEPENDENCY", f"{app_id}, which it was to run after, {fate}")
             self._touch(app)

@@ -11,6 +11,7 @@ from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.builtin.local.supervisor.dependencies import Dependencies
 from asyncjobx.builtin.local.supervisor.environments import Environments
 from asyncjobx.builtin.local.supervisor.relay_client import Relays
+from asyncjobx.builtin.local.supervisor.shutdown import Shutdown
 from asyncjobx.builtin.local.supervisor.stopping import Stopper
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
@@ -22,13 +23,19 @@ _NEVER = float("inf")
 
 class Engine:
     def __init__(
-        self, directory: str, owner: Record, reaper: int | None, environments: Environments
+        self,
+        directory: str,
+        owner: Record,
+        reaper: int | None,
+        environments: Environments,
+        shutdown: Shutdown,
     ) -> None:
         self.directory = directory
         self.owner = owner
         self.apps: dict[str, App] = {}
         """By token, until their end is on disk."""
         self.environments = environments
+        self.shutdown = shutdown
         self.relays = Relays(self._finished, lambda run: self.touch(run.app))
         self._running: dict[int, Run] = {}
         self._stopper = Stopper(self._running, reaper)
@@ -83,7 +90,7 @@ class Engine:
         if now >= self._next_deadline:
             for app in [app for app, deadline in self._deadlines.items() if deadline <= now]:
                 del self._deadlines[app]
-                app.time_is_up()
+                app.keep_time()
                 self.touch(app)
             self._next_deadline = min(self._deadlines.values(), default=_NEVER)
         if now >= self._next_adopted_poll:
@@ -100,7 +107,7 @@ class Engine:
     def take_cancels(self) -> None:
         for token in journal.names(f"{self.directory}/{journal.CANCELS}"):
             if app := self.apps.get(token):
-                app.stop("CANCELLED")
+                app.stop("CANCELLED", "CANCELLED")
                 self.touch(app)
                 if app.writer.flush(announce=False):
                     journal.remove(f"{self.directory}/{journal.CANCELS}/{token}")
@@ -135,9 +142,9 @@ class Engine:
             index = state.unwanted.pop()  # after a replay, it may be meant for an earlier attempt
             if index in app.runs and state.replicas[index].stopped:
                 self._stopper.stop(app.runs[index])
-        if app.gang.time_limit and state.first_launch and not state.verdict:
-            self._deadlines[app] = state.first_launch["clock"] + app.gang.time_limit
-            self._next_deadline = min(self._next_deadline, self._deadlines[app])
+        if (deadline := app.deadline) is not None:
+            self._deadlines[app] = deadline
+            self._next_deadline = min(self._next_deadline, deadline)
         app.end_if_over()
         if not app.writer.flush():
             self._unwritten[app] = None
@@ -148,7 +155,7 @@ class Engine:
     def _exited(self, run: Run, code: int | None) -> None:
         app = run.app
         del self._running[run.pid]
-        app.exited(run, code)
+        app.exited(run, code, interrupted=self.shutdown.interrupts(run.replica.launched))
         if nothing_left := self._stopper.exited(run):
             self.relays.drain(run)
         app.end_if_over()
@@ -157,9 +164,8 @@ class Engine:
         self.touch(app)
 
     def _finished(self, run: Run) -> None:
-        """The attempt's processes are gone, and its output is in its logs."""
         if run.app.runs.get(run.index) is run:  # a stop may have come while it was draining
-            del run.app.runs[run.index]
+            run.app.finished(run)
             self.touch(run.app)
 
     def _poll_adopted(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import time
 
 from asyncjobx.builtin.local.records import journal, layout
@@ -145,6 +146,9 @@ def _place(draft: str, folder: str) -> str | None:
 def _check(request: Record) -> None:
     """A request may have been edited, and one bad app must not bring down the others."""
     numbers = [request["grace_period"], request["time_limit"] or 0]
+    if checkpoint := request.get("checkpoint"):
+        numbers += [checkpoint["before"], checkpoint["max_continuations"]]
+        numbers.append(signal.Signals[f"SIG{checkpoint['signal']}"])
     for role in request["roles"]:
         numbers += [role["max_retries"], role["min_replicas"], role["replicas"] - 1]
         if "/" in role["name"] or role["retry_policy"] not in ("REPLICA", "ROLE", "APPLICATION"):

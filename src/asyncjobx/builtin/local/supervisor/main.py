@@ -13,6 +13,7 @@ from asyncjobx.builtin.local.supervisor.channel import Channel
 from asyncjobx.builtin.local.supervisor.engine import Engine
 from asyncjobx.builtin.local.supervisor.environments import Environments
 from asyncjobx.builtin.local.supervisor.intake import Intake
+from asyncjobx.builtin.local.supervisor.shutdown import Shutdown
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
 
@@ -26,13 +27,14 @@ def main(directory: str, owner_id: str) -> None:
     gc.enable()
     socket, lock = os.dup(0), owners.lock_path(directory, owner_id)
     _reset_inheritance(lock)
+    shutdown = Shutdown()
     owners.hold_lock(os.open(lock, os.O_RDWR))
     is_reaper, standby, environments = processes.become_subreaper(), os.getpid(), Environments()
     owner, reaper = {"id": owner_id, **owners.this_host()}, standby if is_reaper else None
 
     supervisor = os.fork()
     owner |= {"pids": [supervisor or os.getpid(), standby], "clock": clock()}
-    engine = Engine(directory, owner, reaper, environments)
+    engine = Engine(directory, owner, reaper, environments, shutdown)
     if not supervisor:
         _serve(engine, Channel(socket), Intake(engine))
     else:
@@ -76,7 +78,7 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
     for number in (signal.SIGCHLD, owners.CANCEL_SIGNAL):
         signal.signal(number, lambda *_: None)
     engine.reap()
-    busy_at = clock()
+    started = busy_at = clock()
     while True:
         engine.keep_time()
         engine.advance()
@@ -85,6 +87,8 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
             busy_at = clock()
         if channel and channel.lines:
             until = 0.0
+        elif not engine.apps and engine.shutdown.interrupts(started):
+            return  # do not keep the system waiting
         elif channel and channel.is_open and clock() < busy_at + _IDLE_EXIT:
             readers.append(channel.descriptor)
             writers = [channel.descriptor] if channel.unsent else []

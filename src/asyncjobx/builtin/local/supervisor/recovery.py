@@ -58,12 +58,12 @@ def adopt(directory: str, owner: Record, app_id: str) -> App | None:
                 return None
             former = state.owner
             app, visible = App(folder, state, None), owners.shares_pids(former, owner)
-            if not visible:
-                app.gang.time_limit = None  # it was counted on another boot's clock
+            if not visible:  # these were counted on another boot's clock
+                app.gang.time_limit = app.gang.signalled = None
             _search_for_launched(app)
             _restore_runs(app, set(), visible=visible)
             if state.after:
-                app.stop("FAILED", spawning.NEVER_STARTED)
+                app.stop("FAILED", "LOST", spawning.NEVER_STARTED)
             app.record({"event": "owner", "owner": owner})
             app.end_if_over()
             if not app.writer.flush():

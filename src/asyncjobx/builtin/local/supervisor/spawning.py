@@ -31,7 +31,7 @@ def launch_if_ready(app: App) -> None:
 def find_programs(app: App, indexes: list[int]) -> bool:
     """Find every replica's program before any of them starts. The app fails if one is missing."""
     if app.environment is None:
-        app.stop("FAILED", NEVER_STARTED, indexes[0])
+        app.stop("FAILED", "LOST", NEVER_STARTED, indexes[0])
         return False
     for index in indexes:
         try:
@@ -124,4 +124,5 @@ def _cannot_start(app: App, index: int, error: Exception) -> None:
         why = "the request is malformed"  # the error may quote a secret
     if isinstance(error, FileNotFoundError) and error.filename and os.path.isdir(app.logs):
         why = "the interpreter that it names does not exist"
-    app.stop("FAILED", f"cannot start {' '.join(map(repr, program))}: {why}", index)
+    cause = f"cannot start {' '.join(map(repr, program))}: {why}"
+    app.stop("FAILED", "START_FAILED", cause, index)
