@@ -12,7 +12,7 @@ import threading
 import time
 from dataclasses import replace
 
-from asyncjobx import AppExistsError, AppState, Stream
+from asyncjobx import AppExistsError, AppState, Reason, Stream
 from asyncjobx.builtin.local.scheduler import LocalScheduler
 from asyncjobx.plugins import LogChunk, Provider, hookimpl
 
@@ -172,6 +172,64 @@ class GoesByRankZero(Sound):
 class TakesAnOutageForNoApps(Sound):
     async def poll(self, app_ids):
         return {} if "OUTAGE" in os.environ else await super().poll(app_ids)
+
+
+class BlamesEveryEndOnAnError(Sound):
+    def edit_status(self, status):
+        status.reason = status.reason and Reason.ERROR
+
+
+class TellsNoCause(Sound):
+    def edit_status(self, status):
+        status.msg = status.msg.partition(":")[0]
+
+
+class TellsAnEarlierAttemptsCause(Sound):  # as does a search of one log for all attempts
+    def edit_status(self, status):
+        if status.reason and "out of memory" in self.logs_of(status):
+            status.reason = Reason.OUT_OF_MEMORY
+
+    def logs_of(self, status):
+        app_id = os.path.basename(status.output_dir).removesuffix(f"-{status.uid}")
+        return "".join(p.read_text() for p in self.context.directory.glob(f"{app_id}/*.stderr"))
+
+
+class ForgetsADeletedDependency(Sound):
+    def edit_status(self, status):
+        if status.reason is Reason.DEPENDENCY:
+            status.msg = ""
+
+
+class FailsAStoppedSidecar(Sound):
+    def edit_status(self, status):
+        if status.state is AppState.SUCCEEDED:
+            status.roles[-1].replicas[0].state = AppState.FAILED
+
+
+class TakesAnInterruptionForSuccess(Sound):
+    """Goes by the exit code, as `local` must where only the program gets the signal."""
+
+    capabilities = replace(Sound.capabilities, interruptions=True)
+
+
+class TakesAnInterruptionForAnError(TakesAnInterruptionForSuccess):
+    def edit_role(self, role):
+        role["command"][2] = role["command"][2].replace("exit 0", "exit 1")
+        role["max_retries"] = 1
+
+
+class NeverContinues(Sound):
+    def plan(self, submission):
+        request = super().plan(submission)
+        if request["checkpoint"]:
+            request["checkpoint"] |= {"max_continuations": 0, "before": 64.9}  # and no long wait
+        return request
+
+
+class TakesALastCheckpointForSuccess(Sound):
+    def edit_status(self, status):
+        if status.reason and status.roles[0].replicas[0].exit_code in (0, -signal.SIGUSR1):
+            status.state = AppState.SUCCEEDED
 
 
 # 4. Each log line arrives once.

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from asyncjobx import RetryPolicy
+from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records.state import RUNNING
 from asyncjobx.testing import Bench, SchedulerConformance, Subject, schedulers
 
 OUTLIVES = "a_job_outlives_its_launcher"
@@ -18,6 +20,9 @@ LINES = "lines_arrive_once_and_resume_from_a_cursor"
 TEXT = "arguments_and_env_arrive_byte_for_byte"
 GUEST = "it_is_a_good_guest"
 LATE = "a_late_call_leaves_the_next_run_alone"
+CAUSE = "a_failure_tells_its_cause"
+INTERRUPTION = "an_interruption_is_no_success_and_spends_no_retry"
+CONTINUED = "a_checkpoint_is_continued_whatever_its_exit_code"
 BREAKS = [  # the promise, the scheduler, the test that catches it and a part of the failing line
     (1, "StopsJobsOnClose", OUTLIVES, "take_over"),
     (1, "KeepsJobsInMemory", OUTLIVES, "until_line"),
@@ -28,6 +33,15 @@ BREAKS = [  # the promise, the scheduler, the test that catches it and a part of
     (3, "TakesAnyEndForSuccess", "a_failure_names_its_replica_and_exit_code", "FAILED"),
     (3, "GoesByRankZero", "success_needs_every_replica", "FAILED"),
     (3, "TakesAnOutageForNoApps", "an_outage_changes_no_state", "status.stale"),
+    (3, "BlamesEveryEndOnAnError", CAUSE, "check_reason"),
+    (3, "TellsNoCause", CAUSE, "status.msg"),
+    (3, "TellsAnEarlierAttemptsCause", CAUSE, "check_reason"),
+    (3, "ForgetsADeletedDependency", "a_dependent_of_a_deleted_app_says_so", "in status.msg"),
+    (3, "FailsAStoppedSidecar", "a_sidecar_ends_with_the_other_roles", "states <="),
+    (3, "TakesAnInterruptionForSuccess", INTERRUPTION, "until_line"),
+    (3, "TakesAnInterruptionForAnError", INTERRUPTION, "Reason.INTERRUPTED"),
+    (3, "NeverContinues", CONTINUED, "SUCCEEDED"),
+    (3, "TakesALastCheckpointForSuccess", "a_last_checkpoint_is_no_success", "FAILED"),
     (4, "RepeatsLinesOnResuming", LINES, "assert"),
     (4, "LosesStderr", LINES, 'said("err")'),
     (4, "CallsEverythingStdout", LINES, "labels"),
@@ -77,6 +91,12 @@ async def test_a_broken_promise_is_caught(name, test, line, caught_at, tmp_path,
             patch.setenv("OUTAGE", "1")
             yield
 
+    async def interrupt(status):
+        (path,) = tmp_path.glob("home/apps/*/*/*/journal")
+        while (replica := journal.load(str(path.parent)).replicas[0]).phase != RUNNING:
+            await asyncio.sleep(0.01)
+        os.kill(replica.pid, signal.SIGTERM)
+
     # It would wait out the subject's whole timeout.
     until_silent = schedulers._until_silent
     monkeypatch.setattr(
@@ -85,7 +105,7 @@ async def test_a_broken_promise_is_caught(name, test, line, caught_at, tmp_path,
     check = getattr(SchedulerConformance(), f"test_{test}")
     fixtures = {"monkeypatch": monkeypatch, "tmp_path": tmp_path, "policy": RetryPolicy.ROLE}
     arguments = [fixtures[name] for name in [*inspect.signature(check).parameters][1:]]
-    subject = Subject(name, {"grace_period": 0}, outage=outage)
+    subject = Subject(name, {"grace_period": 0}, outage=outage, interrupt=interrupt)
     async with Bench(subject, tmp_path / "home") as bench:
         with caught_at(line):
             await check(bench, *arguments)
