@@ -123,7 +123,8 @@ def test_plugins_import_only_public_names():
             elif isinstance(node, ast.ImportFrom) and str(node.module).split(".")[0] == "asyncjobx":
                 assert node.module in public, path
                 exported = importlib.import_module(node.module).__all__
-                assert {alias.name for alias in node.names} <= set(exported), path
+                others = {alias.name for alias in node.names} - set(exported)
+                assert {f"{node.module}.{name}" for name in others} <= public, path
 
 
 def test_no_modules_import_each_other_in_a_circle():
