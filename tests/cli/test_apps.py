@@ -48,7 +48,7 @@ def test_ids_globs_and_handles(cli, fake, submit):
 def test_status_and_list(cli, fake, submit):
     submit("a", "b")
     fake["a"].finish(3, replica=1)
-    result = cli("status", "a", "--roles", "w")
+    result = cli("status", "a", "--role", "w")
     assert result.code == 0
     assert "w[1]  FAILED  exit code 3" in result.out
     assert "ps[0]" not in result.out

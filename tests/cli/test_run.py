@@ -181,6 +181,8 @@ def test_components(cli, fake, folder):
     cli("run", "--id", "c", "--after", "[ab]", "--", "utils.echo", "--msg", "three")
     assert [fake[i].submission.app.roles[0].args[-1] for i in "abc"] == ["one", "two", "three"]
     assert fake["c"].submission.after == ["a", "b"]
+    cli("run", "--id", "d", "--", "asyncjobx.components.utils:echo", "--msg", "four")
+    assert fake["d"].submission.app.roles[0].args == ["four"]
 
 
 def test_stdin(cli, fake, monkeypatch):

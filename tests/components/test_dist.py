@@ -12,6 +12,7 @@ import pytest
 
 from asyncjobx import AppState, ComponentError
 from asyncjobx.components import dist
+from asyncjobx.components.structured_arg import StructuredJArgument, StructuredNameArgument
 
 WORDS = ["two words", "$$5", "${local_rank}", "$(date)", "", "a\nb", "--r", "--", "it's"]
 
@@ -188,6 +189,23 @@ def test_topologies(make, arguments, expected):
 def test_bad_topologies(j):
     with pytest.raises(ComponentError, match="j must look like"):
         dist.ddp(script="t.py", j=j)
+
+
+@pytest.mark.parametrize(
+    ("size", "warned"), [({}, True), ({"cpu": 8}, False), ({"gpu": 8}, False), ({"j": "2"}, False)]
+)
+async def test_more_workers_than_cpus_and_no_gpu_is_warned_of(local, size, warned):
+    plan = await local.dryrun(dist.ddp(script="t.py", **{"j": "2x8", **size}))
+    assert any("workers with cpu=2, memMB=1024 and no GPU" in w for w in plan.warnings) == warned
+
+
+def test_torchxs_helpers_for_components():
+    assert dist.parse_nnodes("1:2x4") == (1, 2, 4, "1:2")
+    assert dist.parse_nnodes("4") == (1, 1, 4, "1")
+    assert str(StructuredJArgument.parse_from(h="gpu.large", j="2")) == "2x4"
+    assert str(StructuredNameArgument.parse_from("exp/", m="pkg.train")) == "exp/train"
+    with pytest.raises(ValueError, match="elastic"):
+        StructuredJArgument.parse_from(h="gpu.large", j="1:2")
 
 
 def test_spmd_counts_gpus():

@@ -55,6 +55,38 @@ async def test_a_file_replaces_no_module_and_no_other_file(project, load):
     assert sys.modules["json"] is json
 
 
+@pytest.mark.parametrize("file", ["proj/acme.py", "acme.py"])
+@pytest.mark.parametrize("package", [{}, {"proj/__init__.py": ""}], ids=["folder", "package"])
+async def test_a_file_shadows_nothing_that_is_installed(project, load, file, package):
+    installed = {"site/acme/__init__.py": "", "site/acme/specs.py": "NAME = 'installed'"}
+    write(project, {**installed, **package, file: component("from acme.specs import NAME")})
+    sys.path.append(str(project / "site"))
+    assert (await load(f"{file}:c")).name == "installed"
+
+
+async def test_a_file_runs_as_named_though_its_package_is_installed(project, load):
+    write(project, {"site/proj/__init__.py": "NAME = 'installed'", "site/proj/job.py": ""})
+    job = component("from . import NAME", "f'edited, {NAME}'")
+    write(project, {"proj/__init__.py": "import not_built", "proj/job.py": job})
+    sys.path.append(str(project / "site"))
+    assert (await load("proj/job.py:c")).name == "edited, installed"
+
+
+async def test_a_files_siblings_win_over_those_of_earlier_files(project, load):
+    for folder in ("a-1", "b-1"):
+        write(project, {f"{folder}/names.py": f"NAME = {folder!r}"})
+    write(project, {"a-1/job.py": component(name="'a'")})
+    write(project, {"b-1/job.py": component("from names import NAME")})
+    assert [(await load(f"{d}/job.py:c")).name for d in ("a-1", "b-1")] == ["a", "b-1"]
+
+
+@pytest.mark.parametrize("line", ["import torchx.specs", "from torchx import specs"])
+async def test_a_file_named_torchx_is_not_taken_for_torchx(project, load, line):
+    write(project, {"proj/torchx.py": line})
+    with pytest.raises(ComponentError, match="install TorchX"):
+        await load("proj/torchx.py:c")
+
+
 async def test_a_file_runs_again_only_when_edited(project, load, capsys):
     for name in "aab":
         write(project, {"job.py": component("print('ran')", repr(name))})

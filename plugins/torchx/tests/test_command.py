@@ -45,6 +45,13 @@ def test_plugins_are_listed_without_importing_torchx(team):
     assert rows["components", "utils.echo", "asyncjobx"]["state"] == "active"
 
 
+def test_a_component_file_may_be_called_torchx(team):
+    write_the_manuals_component()
+    Path("proj").mkdir()
+    Path("jobs.py").rename("proj/torchx.py")
+    assert "name: count" in team.cli("run", "--dryrun", "--", "proj/torchx.py:count").stdout
+
+
 def test_a_component_file_runs_unchanged(team):
     write_the_manuals_component()
     said = team.cli("run", "jobs.py:count", "--replicas", "2").stderr

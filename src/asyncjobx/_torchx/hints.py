@@ -23,11 +23,12 @@ def how_to_install(folder: str) -> str:
 
 
 def has_torchx() -> bool:
-    """Without importing it. A folder that happens to be called torchx does not count."""
+    """Without importing it. A plain folder or a file that is called torchx does not count."""
     if "torchx" in sys.modules:
-        return bool(getattr(sys.modules["torchx"], "__file__", None))
-    spec = importlib.util.find_spec("torchx")
-    return bool(spec and spec.origin)
+        file = getattr(sys.modules["torchx"], "__file__", None)
+    else:
+        file = getattr(importlib.util.find_spec("torchx"), "origin", None)
+    return os.path.basename(file or "").startswith("__init__.")
 
 
 def torchx_hint(kind: str, name: str, *, bridged: bool) -> str:

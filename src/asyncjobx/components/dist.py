@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from importlib import resources
-from pathlib import PurePosixPath
 
 from asyncjobx.components._common import exactly_one
+from asyncjobx.components.structured_arg import StructuredNameArgument, parse_nnodes, with_processes
 from asyncjobx.model.app import AppDef, Role
 from asyncjobx.model.errors import ComponentError
 from asyncjobx.model.macros import macros
 from asyncjobx.specs import parse_mounts, resource
 
-_TOPOLOGY = re.compile(r"(?:(?:(?P<least>\d+):)?(?P<nodes>\d+)x)?(?P<processes>\d+)")
 # The Python beside torchrun is the one that has PyTorch.
 _FIND_PYTHON = (
     't=$(command -v torchrun); for p in ${t:+"${t%/*}/python3" "${t%/*}/python"} python; '
@@ -81,16 +79,15 @@ def ddp(
         tee: The streams whose lines get their local rank: 0 none, 1 stdout, 2 stderr, 3 both.
     """
     _, program = exactly_one({"--script": script, "-m": m})
-    least, nodes, processes = _topology(j)
+    least, nodes, processes, nnodes = parse_nnodes(j)
     if tee not in range(4):
         raise ComponentError(f"tee must be 0, 1, 2 or 3, not {tee!r}")
     if not 0 < rdzv_port < 65536:
         raise ComponentError(f"rdzv_port must be from 1 to 65535, not {rdzv_port}")
-    stem = program.rpartition(".")[2] if m else PurePosixPath(program).stem
-    experiment, _, run = name.partition("/") if "/" in name else ("", "", name)
-    run = run or stem
+    names = StructuredNameArgument.parse_from(name, m, script)
+    stem = StructuredNameArgument.parse_from("", m, script).run_name
     flags = [
-        f"--nnodes={nodes if least is None else f'{least}:{nodes}'}",
+        f"--nnodes={nnodes}",
         f"--nproc_per_node={processes}",
         f"--rdzv_backend={rdzv_backend}",
         f"--rdzv_id={macros.app_id}",
@@ -107,21 +104,21 @@ def ddp(
         entrypoint="sh",
         args=["-c", _FIND_PYTHON, "torchrun", *node, str(rdzv_port), *flags, "--", program],
         env={
-            "TORCHX_TRACKING_EXPERIMENT_NAME": experiment or "default-experiment",
-            "TORCHX_TRACKING_RUN_NAME": run,
+            "TORCHX_TRACKING_EXPERIMENT_NAME": names.experiment_name,
+            "TORCHX_TRACKING_RUN_NAME": names.run_name,
             "LOGLEVEL": os.environ.get("LOGLEVEL", "WARNING"),
             **(_DEBUG_ENV if debug else {}),
             **(env or {}),
         },
         num_replicas=nodes,
-        min_replicas=least,
+        min_replicas=least if least < nodes else None,
         max_retries=max_retries,
         resource=resource(cpu, gpu, memMB, h),
         port_map={"c10d": rdzv_port},
         mounts=parse_mounts(mounts or ()),
     )
     role.args += script_args
-    return AppDef(run, [role], dict(metadata or {}))
+    return AppDef(names.run_name, [role], dict(metadata or {}))
 
 
 def torchrun(
@@ -146,7 +143,7 @@ def torchrun(
     tee: int = 3,
 ) -> AppDef:
     """As dist.ddp, but `-h NAME -j N` means N nodes with one process for each GPU."""
-    options = {**locals(), "j": _per_gpu(j, h) if h else j}
+    options = {**locals(), "j": with_processes(j, h) if h else j}
     return ddp(*options.pop("script_args"), **options)
 
 
@@ -165,31 +162,8 @@ def spmd(
     debug: bool = False,
 ) -> AppDef:
     """As dist.ddp on a named resource, where `-j N` means N nodes with one process for each GPU."""
-    options = {**locals(), "j": _per_gpu(j, h)}
+    options = {**locals(), "j": with_processes(j, h)}
     return ddp(*options.pop("args"), **options)
-
-
-def _topology(j: str) -> tuple[int | None, int, int]:
-    """The least number of nodes if the app is elastic, the nodes, and the processes on each."""
-    if parts := _TOPOLOGY.fullmatch(str(j).strip()):
-        nodes, processes = int(parts["nodes"] or 1), int(parts["processes"])
-        least = int(parts["least"] or nodes)
-        if 0 < least <= nodes and processes:
-            return least if least < nodes else None, nodes, processes
-    raise ComponentError(f"j must look like 8, 2x8 or 2:4x8 (2 to 4 nodes of 8), not {j!r}")
-
-
-def _per_gpu(j: str, h: str) -> str:
-    gpus = resource(h=h).gpu
-    if "x" not in str(j):
-        if gpus < 1:
-            raise ComponentError(f"{h} has no GPUs to count processes by: write -j {j}xPROCESSES")
-        return f"{j}x{gpus}"
-    processes = _topology(j)[2]
-    if gpus > 0 and processes != gpus:
-        message = f"-j {j} starts {processes} processes on each node, but {h} has {gpus} GPUs"
-        warnings.warn(message, stacklevel=3)
-    return j
 
 
 # The three share their flags, so the help for those is written once.

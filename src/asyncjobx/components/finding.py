@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import importlib
 import importlib.util
@@ -12,12 +11,11 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from asyncjobx._torchx.hints import GUIDE
+from asyncjobx._torchx.hints import GUIDE, has_torchx
 from asyncjobx.components.signature import Component
 from asyncjobx.model.errors import ComponentError, UnknownPluginError, suggestion
 from asyncjobx.plugins.loading.discovery import PLUGIN_FAILURES, describe_failure
@@ -25,6 +23,7 @@ from asyncjobx.plugins.loading.registry import Registry
 
 _importing = threading.RLock()
 _loaded: dict[Path, tuple[bytes, ModuleType]] = {}
+_folders: list[str] = []  # those that we added to sys.path
 
 
 def find_component(reference: str, registry: Registry) -> Component:
@@ -64,14 +63,15 @@ def explain(error: BaseException) -> str:
     theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
     theirs = [frame for frame in theirs if "site-packages" not in frame.filename] or theirs
     place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-    if isinstance(error, ModuleNotFoundError) and error.name == "torchx":
+    missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    if missing == "torchx" and not has_torchx():
         place += f"; install TorchX beside asyncjobx, or import from asyncjobx instead {GUIDE}"
     return describe_failure(error) + place
 
 
 def _import(name: str) -> ModuleType:
-    with _searching(Path.cwd()):
-        return importlib.import_module(name)
+    _search(Path.cwd())
+    return importlib.import_module(name)
 
 
 def _from_file(path: Path) -> ModuleType:
@@ -80,12 +80,10 @@ def _from_file(path: Path) -> ModuleType:
     if path in _loaded and _loaded[path][0] == text:
         return _loaded[path][1]
     root = _import_root(path)
-    with _searching(root, path.parent, Path.cwd()):
-        name = _module_name(path, root)
-        if name in sys.modules and path not in _loaded:
-            module = sys.modules[name]
-        else:
-            module = _execute(name, path, text)
+    _search(root, path.parent, Path.cwd())
+    name = _module_name(path, root)
+    is_imported = name in sys.modules and path not in _loaded
+    module = sys.modules[name] if is_imported else _execute(name, path, text)
     _loaded[path] = text, module
     return module
 
@@ -104,11 +102,14 @@ def _import_root(path: Path) -> Path:
 def _module_name(path: Path, root: Path) -> str:
     """The name that `import` has for the file, or a new one where that means another module."""
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    with contextlib.suppress(ModuleNotFoundError, ValueError):
+    unique = f"_component_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    try:
         spec = importlib.util.find_spec(name)
-        if spec and spec.origin and Path(spec.origin).resolve() == path:
-            return name
-    return f"_component_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    except (ModuleNotFoundError, ValueError):
+        return unique
+    if spec and spec.origin and Path(spec.origin).resolve() == path:
+        return name
+    return f"{name.rpartition('.')[0]}.{unique}".lstrip(".")  # relative imports need the package
 
 
 def _execute(name: str, path: Path, text: bytes) -> ModuleType:
@@ -125,16 +126,10 @@ def _execute(name: str, path: Path, text: bytes) -> ModuleType:
     return module
 
 
-@contextlib.contextmanager
-def _searching(*folders: Path) -> Iterator[None]:
-    """Put folders first on `sys.path`. Afterwards they stay, but last, so they shadow nothing."""
-    added = list(dict.fromkeys(map(str, folders)))
-    sys.path[:0] = added
+def _search(*folders: Path) -> None:
+    """Add folders to `sys.path`: after all that is installed, but before earlier components'."""
+    others = [folder for folder in sys.path if folder not in _folders]
+    ours = [*map(str, folders), *(folder for folder in sys.path if folder in _folders)]
+    _folders[:] = [folder for folder in dict.fromkeys(ours) if folder not in others]
+    sys.path[:] = [*others, *_folders]
     importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for folder in added:
-            with contextlib.suppress(ValueError):
-                sys.path.remove(folder)
-        sys.path += [folder for folder in added if folder not in sys.path]

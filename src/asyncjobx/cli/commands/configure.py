@@ -33,6 +33,7 @@ _TAIL = """\
 # Defaults for a component's arguments.
 # [components."dist.ddp"]
 # j = "2x8"
+# h = "gpu.xlarge"
 
 # Where runs are recorded.
 # [trackers.fsspec]

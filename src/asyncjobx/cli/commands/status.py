@@ -15,7 +15,9 @@ from asyncjobx.model.status import AppStatus, ReplicaStatus, error_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_apps(parser)
-    parser.add_argument("--roles", type=values.names, metavar="A,B", help="only these roles")
+    parser.add_argument(
+        "--roles", "--role", type=values.names, metavar="A,B", help="only these roles"
+    )
     output.add_json_flag(parser, "print one line an app")
 
 

@@ -31,8 +31,8 @@ async def make_app(words: list[str], engine: Engine) -> AppDef:
             raise UsageError(f"nothing to run: give {_FORMS}")
         return await make_component(default, words, engine)
     first, rest = words[0], words[1:]
-    if dashed and not ("." in first and first in engine.registry.offers("components")):
-        return _command_app(first, rest)  # TorchX lets `--` stand before a component, too
+    if dashed and not _is_component(first, engine):  # TorchX lets `--` stand before one, too
+        return _command_app(first, rest)
     if is_app_file(first):
         if rest:
             raise UsageError(f"an app file takes no arguments; put {rest[0]} before {first}")
@@ -89,6 +89,13 @@ def apply_flags(app: AppDef, args: argparse.Namespace) -> AppDef:
         for role in app.roles:
             role.env[name] = Secret.from_env(name)
     return app
+
+
+def _is_component(word: str, engine: Engine) -> bool:
+    """Whether a word is plainly a component's name, and not a program's."""
+    if re.fullmatch(r"(.+\.py|\w+(\.\w+)+):[\w.]+", word):
+        return not shutil.which(word)
+    return "." in word and word in engine.registry.offers("components")
 
 
 def _command_app(program: str, arguments: list[str]) -> AppDef:

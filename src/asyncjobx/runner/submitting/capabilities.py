@@ -13,6 +13,7 @@ from asyncjobx.plugins.contracts.scheduler import Capabilities
 # No Linux or macOS starts a process with more, whatever its page size and stack limit.
 _MAX_TEXT = 2 << 20
 _MAX_COMMAND = 6 << 20
+_WORKERS = re.compile(r"--nproc[_-]per[_-]node[= ](\d{1,9})\b")  # torchrun's flag
 
 
 def check_app_id(app_id: object, scheduler: str, capabilities: Capabilities) -> None:
@@ -40,7 +41,8 @@ def check_app(app: AppDef, scheduler: str, capabilities: Capabilities) -> list[s
     for index, role in enumerate(app.roles):
         _check_size(role, f"roles[{index}]")
         if capabilities.needs_image and not role.image:
-            raise InvalidAppError(f"roles[{index}].image", f"{scheduler} needs an image")
+            advice = "give --image, or set the role's `image`"
+            raise InvalidAppError(f"roles[{index}].image", f"{scheduler} needs an image: {advice}")
         if role.sidecar and not capabilities.sidecars:
             raise UnsupportedError(
                 f"role {role.name}: {scheduler} cannot stop a sidecar, so the app would never end"
@@ -82,6 +84,12 @@ def _role_warnings(
         yield f"role {role.name}: {scheduler} retries by {policies}, not by {role.retry_policy}"
     if role.min_replicas not in (None, role.num_replicas) and not capabilities.elastic:
         yield f"role {role.name}: {scheduler} is not elastic, so it needs all its replicas"
+    size, workers = role.resource, _WORKERS.search(" ".join(role.args))
+    if size and workers and size.gpu < 1 and not size.devices and 0 < size.cpu < int(workers[1]):
+        yield (
+            f"role {role.name}: each replica runs {workers[1]} workers with cpu={size.cpu}, "
+            f"memMB={size.memMB} and no GPU; ask for more, as with --gpu, --cpu and --memMB, or -h"
+        )
 
 
 def _same_effect(app: AppDef, role: Role) -> set[RetryPolicy]:
