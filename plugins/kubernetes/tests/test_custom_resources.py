@@ -155,10 +155,24 @@ class Controller:
         path = self.cluster.path(self.kind.plural, f"{name}/status", self.kind.api)
         await self.cluster.call("PATCH", path, {"status": self.kind.status(phase, restarts)})
 
+    async def complete_if_mcad_would(self, app_id):
+        """MCAD calls an app Completed once each Job has a condition that its item lists."""
+        [item] = (await self.object(app_id))["spec"]["resources"]["GenericItems"]
+        name = item["generictemplate"]["metadata"]["name"]
+
+        async def ended():
+            job = await self.cluster.call("GET", self.cluster.path("jobs", name, "batch/v1"))
+            return {c["type"] for c in job["status"].get("conditions", ())} & {"Complete", "Failed"}
+
+        if await self.cluster.until(ended) & set(item["completionstatus"].split(",")):
+            await self.report(app_id, "Completed")
+
     async def dispatch(self, app_id, **query):
         owner = await self.object(app_id)
         spec, name = owner["spec"], owner["metadata"]["name"]
         children = {f"{name}-{t['name']}-0": t["template"] for t in spec.get("tasks", ())}
+        for pod in children.values():
+            pod["metadata"]["annotations"][schema.VOLCANO_ATTEMPT] = "0"
         path = self.cluster.path("pods") if children else self.cluster.path("jobs", api="batch/v1")
         children |= {f"{name}-{j['name']}-0": j["template"] for j in spec.get("replicatedJobs", ())}
         wrapped = [c["template"] for c in spec.get("components", ())]
@@ -243,6 +257,8 @@ async def test_the_status_follows_the_phase(cluster, controller):
     app = cluster.app("true", num_replicas=2, max_retries=3)
     listed_in_schema = kind is KINDS["volcano"]
     phases = kind.phases | ({} if listed_in_schema else {"NewPhase": AppState.UNKNOWN})
+    if kind is KINDS["v1beta1"]:
+        phases["Completed"] = FAILED  # it says so of a failure too, and no Job tells otherwise
     for phase, state in phases.items():
         app_id = phase.lower()
         handle = await controller.submit(app, app_id)
@@ -284,7 +300,10 @@ async def test_templates_run_fail_cancel_and_are_deleted(cluster, controller):
         handle = await controller.submit(cluster.app("exit 3"), "bad")
         await controller.dispatch("bad")
         await cluster.seen(runner, handle, lambda now: states(now) == [FAILED])
-        if not mcad:  # which would not notice
+        if mcad:
+            await controller.complete_if_mcad_would("bad")
+            assert (await controller.object("bad"))["status"]["state"] == "Completed"  # and freed
+        else:
             await controller.report("bad", "Terminated" if volcano else "Failed")
         status = await cluster.ended(runner, handle)
         assert (status.state, status.msg) == (FAILED, "main[0] exited with code 3")
@@ -300,7 +319,9 @@ async def test_templates_run_fail_cancel_and_are_deleted(cluster, controller):
             uid = (await controller.object("stopped"))["metadata"]["uid"]
             assert (command["action"], command["target"]["uid"]) == ("AbortJob", uid)
             assert (await runner.status(handle)).state is RUNNING
-            await cluster.call("DELETE", cluster.path("pods", "stopped-main-0-0"))
+            await cluster.call(
+                "DELETE", cluster.path("pods", f"{command['target']['name']}-main-0-0")
+            )
             await controller.report("stopped", "Aborted")
         assert (await cluster.ended(runner, handle)).state is CANCELLED
         # Each controller takes the stopped Jobs for an outcome of its own.
@@ -334,7 +355,8 @@ async def test_a_run_has_its_uid_secret_and_outputs_and_leaves_its_outcome(
     await cluster.seen(runner, handle, lambda now: states(now) == [SUCCEEDED])
     await controller.report("app", next(p for p, s in kind.phases.items() if s is SUCCEEDED))
     first = await cluster.ended(runner, handle)
-    assert (first.native_id, first.output_dir) == ("app", f"/data/app-{first.uid}")
+    name = (await controller.object("app"))["metadata"]["name"]
+    assert (first.native_id, first.output_dir) == (name, f"/data/app-{first.uid}")
     pulled = await runner.pull(handle, cluster.folder / "pulled")
     assert (pulled / "said").read_text() == f"canary {first.uid}\n"
     owner, [secret] = await controller.object("app"), await cluster.list("secrets")
@@ -366,6 +388,7 @@ async def test_an_app_of_the_first_release_is_read_whole(cluster, controller):
     await cluster.printed(runner, listed.handle, "started")
     assert await runner.describe(listed.handle) == app
     assert await controller.submit(app, "old") == listed.handle
+    assert len(await cluster.list(kind.plural, kind.api)) == 1
     await runner.cancel(listed.handle)
     if kind is KINDS["volcano"]:
         await cluster.call("DELETE", cluster.path("pods"))
@@ -443,3 +466,14 @@ async def test_a_cancel_outlasts_a_restart_that_drops_commands(cluster, controll
     assert (await runner.status(handle)).msg == "stopping"
     [command] = (await cluster.call("GET", commands))["items"]
     assert command["action"] == "AbortJob"
+
+
+@pytest.mark.parametrize("controller", ["volcano"], indirect=True)
+async def test_volcano_does_not_get_to_delete_a_service_named_like_the_app(cluster, controller):
+    service = {"metadata": {"name": "mlflow"}, "spec": {"clusterIP": "None"}}
+    await cluster.call("POST", cluster.path("services"), service)
+    await controller.submit(cluster.app("true"), "mlflow")
+    # When a job ends, the svc plugin deletes the Service of the job's name, whoever made it.
+    name = (await controller.object("mlflow"))["metadata"]["name"]
+    await cluster.call("DELETE", cluster.path("services", name), missing_ok=True)
+    assert len(await cluster.list("services")) == 2

@@ -221,20 +221,28 @@ async def test_an_overlay_that_breaks_the_pod_is_refused(plan, kind, overlay):
 
 
 @pytest.mark.parametrize(
-    ("retries", "policy", "action"),
+    ("retries", "policy", "attempts", "actions"),
     [
-        (0, RetryPolicy.APPLICATION, "TerminateJob"),
-        (2, RetryPolicy.APPLICATION, "RestartJob"),
-        (2, RetryPolicy.ROLE, "RestartJob"),
-        (2, RetryPolicy.REPLICA, "RestartTask"),
+        (0, RetryPolicy.APPLICATION, 11, {"PodFailed": "TerminateJob", "PodEvicted": "RestartJob"}),
+        (0, RetryPolicy.REPLICA, 11, {"PodFailed": "TerminateJob"}),
+        (2, RetryPolicy.APPLICATION, 3, {"PodFailed": "RestartJob", "PodEvicted": "RestartJob"}),
+        (2, RetryPolicy.ROLE, 3, {"PodFailed": "RestartJob", "PodEvicted": "RestartJob"}),
+        (2, RetryPolicy.REPLICA, 3, {"PodFailed": "RestartTask"}),
     ],
 )
-async def test_volcano_counts_attempts(plan, retries, policy, action):
+async def test_volcano_counts_attempts(plan, retries, policy, attempts, actions):
     worker = role(num_replicas=2, max_retries=retries, retry_policy=policy)
     spec = workload(await plan(worker, kind="volcano"))["spec"]
-    assert (spec["maxRetry"], spec["minAvailable"], spec["queue"]) == (retries + 1, 2, "default")
+    assert (spec["maxRetry"], spec["minAvailable"], spec["queue"]) == (attempts, 2, "default")
     assert [task["name"] for task in spec["tasks"]] == ["main-0", "main-1"]
-    assert {task["policies"][0]["action"] for task in spec["tasks"]} == {action}
+    for task in spec["tasks"]:
+        assert {rule["event"]: rule["action"] for rule in task["policies"]} == actions
+
+
+@pytest.mark.parametrize("ports", [{}, {"board": 6006}])
+async def test_volcano_leaves_mapped_ports_open(plan, ports):
+    flags = workload(await plan(role(port_map=ports), kind="volcano"))["spec"]["plugins"]["svc"]
+    assert ("--disable-network-policy" in flags) == bool(ports)
 
 
 async def test_a_jobset_restarts_whole_or_by_replica(plan):
@@ -251,9 +259,9 @@ async def test_a_jobset_restarts_whole_or_by_replica(plan):
 @pytest.mark.parametrize("retries", [0, 2])
 async def test_appwrappers_retry_only_as_asked(plan, retries):
     old = workload(await plan(role(max_retries=retries), kind="v1beta1"))["spec"]
-    assert old.get("schedulingSpec") == (
-        {"minAvailable": 1, "requeuing": {"maxNumRequeuings": 2}} if retries else None
-    )
+    [item] = old["resources"]["GenericItems"]
+    assert "schedulingSpec" not in old  # with which MCAD would requeue for ever
+    assert item["generictemplate"]["spec"]["backoffLimit"] == retries
     new = workload(await plan(role(max_retries=retries), kind="v1beta2"))["metadata"]
     assert new["annotations"]["workload.codeflare.dev.appwrapper/retryLimit"] == str(retries)
 
@@ -287,6 +295,8 @@ async def test_kueue_gets_a_label_and_a_suspended_object(plan, kind):
         ("jobset", [role("a", max_retries=1), role("b", max_retries=4)], "share 1"),
         ("volcano", [role(num_replicas=3, min_replicas=2)], "its first 2"),
         ("v1beta1", [role("a"), role("b")], "does not act on a failed role"),
+        ("v1beta1", [role(num_replicas=2, max_retries=1)], "is not retried"),
+        ("volcano", [role(num_replicas=2, max_retries=1)], "an eviction as a retry"),
         ("v1beta2", [role(max_retries=1)], "ASYNCJOBX_ATTEMPT stays 0"),
     ],
 )

@@ -45,6 +45,7 @@ class App:
         if root.kind is not schema.JOB:
             jobs = [w for w in workloads if w.kind is schema.JOB and w.owner in ("", root.uid)]
             jobs = [job for job in jobs if job.run == root.run or job.owner]
+            roots = [_decided_by_jobs(root, jobs)]
         owners = {workload.uid for workload in (*roots, *jobs)}
         pods = sorted((pod for pod in pods if pod.owner in owners), key=_age)
         return cls(roots, sorted(jobs, key=_age), pods)
@@ -234,8 +235,19 @@ class App:
             alone = sum(read_summary(self.roots[0].summary).roles.values()) == 1
             replica.state = app.state if alone else _state_without_pod(app.state, self.owner)
         if (owner := self.owner) and owner.kind.name == "AppWrapper":
-            replica.attempt = owner.restarts
+            replica.attempt += owner.restarts
         return replica
+
+
+def _decided_by_jobs(owner: Workload, jobs: list[Workload]) -> Workload:
+    """MCAD says Completed once the Jobs have ended, and only they tell how."""
+    if owner.state is not AppState.SUCCEEDED or owner.stopped or not owner.deciding_jobs:
+        return owner
+    if not all(job.finished for job in jobs):  # our copy of them is behind
+        return replace(owner, state=AppState.RUNNING)
+    if sum(job.state is AppState.SUCCEEDED for job in jobs) < owner.deciding_jobs:
+        return replace(owner, state=AppState.FAILED, why="its Jobs are gone, with their outcome")
+    return owner
 
 
 def _of_newest_run(roots: list[Workload]) -> list[Workload]:

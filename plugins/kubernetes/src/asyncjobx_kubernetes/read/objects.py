@@ -119,6 +119,8 @@ class Workload(Record):
     deadline: int = 0
     # For v1beta1 AppWrappers.
     ignores_failures: bool = False
+    deciding_jobs: int = 0
+    """How many of its Jobs MCAD counts as completed even if they fail."""
 
     @property
     def finished(self) -> bool:
@@ -266,6 +268,8 @@ def _read_custom(owner: Workload, spec: Json, status: Json) -> None:
         phase, owner.restarts = text_at(status, "state"), count_at(status, "numberOfRequeueings")
         owner.running = count_at(status, "running")
         owner.ignores_failures = not count_at(spec, "schedulingSpec", "minAvailable")
+        items = list_at(spec, "resources", "GenericItems")
+        owner.deciding_jobs = sum("Failed" in text_at(item, "completionstatus") for item in items)
     else:
         phase, owner.restarts = text_at(status, "phase"), count_at(status, "resettingCount")
         latest = condition(status, "Unhealthy") or latest

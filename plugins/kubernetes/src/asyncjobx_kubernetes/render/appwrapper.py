@@ -23,22 +23,15 @@ _POD_GROUPS = {
 
 
 def appwrapper(draft: Draft, options: McadOptions) -> Json:
-    budget = draft.restart_budget("an AppWrapper")
-    if budget:
-        draft.submission.warn(
-            "an AppWrapper does not tell pods their attempt: ASYNCJOBX_ATTEMPT stays 0"
-        )
-    if budget and len(draft.retried) < len(draft.roles):
-        draft.submission.warn("an AppWrapper restarts after a failure in any of its roles")
     jobs = [_job(draft, role, options) for role in draft.roles]
     groups = [_pod_group(job, options) for job in jobs] if options.coscheduler_name else []
     build = _v1beta1 if options.api_version == "v1beta1" else _v1beta2
-    return build(draft, options, groups, jobs, budget)
+    return build(draft, options, groups, jobs)
 
 
-def _v1beta1(
-    draft: Draft, options: McadOptions, groups: list[Json], jobs: list[Json], budget: int
-) -> Json:
+def _v1beta1(draft: Draft, options: McadOptions, groups: list[Json], jobs: list[Json]) -> Json:
+    """It has no `schedulingSpec`, with which MCAD would requeue a failing app for ever: MCAD counts
+    requeuings in the status, but compares `maxNumRequeuings` with a field of the spec."""
     if options.kueue_queue:
         message = "option kueue_queue needs api_version=v1beta2: MCAD has its own queue"
         raise InvalidOptionError("kueue_queue", message)
@@ -46,32 +39,38 @@ def _v1beta1(
     for job in jobs:
         resources = job["spec"]["template"]["spec"]["containers"][0].get("resources") or {}
         demand = {"replicas": job["spec"]["completions"], "requests": {}, **resources}
-        item = {"replicas": 1, "completionstatus": "Complete", "custompodresources": [demand]}
-        items.append({**item, "generictemplate": job})
+        # MCAD holds the app's capacity until every Job has one of these conditions.
+        item = {"completionstatus": "Complete,Failed", "custompodresources": [demand]}
+        items.append({"replicas": 1, **item, "generictemplate": job})
     spec: Json = {"resources": {"GenericItems": items}}
     if options.priority is not None:
         spec["priority"] = options.priority
-    if budget:  # MCAD reads a limit of 0 as unlimited, so without retries it must not requeue
-        spec["schedulingSpec"] = {
-            "minAvailable": sum(role.num_replicas for role in draft.roles),
-            "requeuing": {"maxNumRequeuings": budget},
-        }
-    elif len(jobs) > 1:
+    if draft.retried and not _job_retries(draft, options):
         draft.submission.warn(
-            "without retries MCAD does not act on a failed role: the others run on until "
+            "MCAD cannot limit its requeuings, so an app of several replicas is not retried; "
+            "api_version=v1beta2 retries it"
+        )
+    if len(jobs) > 1:
+        draft.submission.warn(
+            "MCAD does not act on a failed role: the others run on until "
             "asyncjobx next reads the app's status"
         )
     return schema.APPWRAPPER_1.new(draft.root_metadata(_name(draft)), spec=spec)
 
 
-def _v1beta2(
-    draft: Draft, options: McadOptions, groups: list[Json], jobs: list[Json], budget: int
-) -> Json:
+def _v1beta2(draft: Draft, options: McadOptions, groups: list[Json], jobs: list[Json]) -> Json:
     if options.priority is not None:
         message = "option priority needs api_version=v1beta1; Kueue goes by priority_class"
         raise InvalidOptionError("priority", message)
     if len(jobs) > _MAX_POD_SETS:
         raise UnsupportedError(f"a v1beta2 AppWrapper holds at most {_MAX_POD_SETS} roles")
+    budget = draft.restart_budget("an AppWrapper")
+    if budget:
+        draft.submission.warn(
+            "an AppWrapper does not tell pods their attempt: ASYNCJOBX_ATTEMPT stays 0"
+        )
+    if budget and len(draft.retried) < len(draft.roles):
+        draft.submission.warn("an AppWrapper restarts after a failure in any of its roles")
     components: list[Json] = [{"template": group} for group in groups]
     for job in jobs:
         pod_set = {"path": "template.spec.template", "replicas": job["spec"]["completions"]}
@@ -95,9 +94,18 @@ def _job(draft: Draft, role: Role, options: McadOptions) -> Json:
         own["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] = options.network
     variable = f"TORCHX_MCAD_{re.sub('[^A-Z0-9]', '', role.name.upper())}_0_HOSTS"
     role = replace(role, env={variable: host, **role.env})
-    spec = job_spec(draft, role, PodIdentity(annotation(schema.JOB_INDEX), "0", host), defaults=own)
+    retries = _job_retries(draft, options)
+    attempt = annotation(schema.JOB_ATTEMPT) if retries else "0"
+    identity = PodIdentity(annotation(schema.JOB_INDEX), attempt, host)
+    spec = job_spec(draft, role, identity, retries=retries, defaults=own)
     metadata = draft.metadata({schema.ROLE: role.name})
     return schema.JOB.new({"name": name, "namespace": draft.namespace, **metadata}, spec=spec)
+
+
+def _job_retries(draft: Draft, options: McadOptions) -> int:
+    """Under MCAD only the Job can retry. It restarts single pods, which suits a lone replica."""
+    alone = sum(role.num_replicas for role in draft.roles) == 1
+    return draft.roles[0].max_retries if alone and options.api_version == "v1beta1" else 0
 
 
 def _pod_group(job: Json, options: McadOptions) -> Json:
