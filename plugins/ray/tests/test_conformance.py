@@ -1,12 +1,26 @@
+import contextlib
 import math
+import os
+import signal
 
 import pytest
 from asyncjobx_ray import release
 
+from asyncjobx.gang import processes
 from asyncjobx.testing import SchedulerConformance, Subject
 from asyncjobx.testing.subject import Bench
 
 pytestmark = pytest.mark.service("ray")
+
+
+async def shut_down(status):
+    """What a machine's shutdown does to this run. test_jobs.py kills and drains real nodes."""
+    table = processes.table()
+    ours = [pid for pid in table if processes.variable(pid, "ASYNCJOBX_UID") == status.uid]
+    [program] = [pid for pid in ours if table[pid].parent not in ours]
+    for pid in (table[program].parent, program):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
 
 
 class TestRay(SchedulerConformance):
@@ -16,7 +30,13 @@ class TestRay(SchedulerConformance):
         cfg |= dict.fromkeys(["output_root", "output_url"], str(tmp_path / "outputs"))
         # A handle that was only planned gets the token if the configuration names its address.
         return Subject(
-            "ray", cfg, config=config, outage=proxy.outage, cut_streams=proxy.cut, timeout=240
+            "ray",
+            cfg,
+            config=config,
+            outage=proxy.outage,
+            cut_streams=proxy.cut,
+            interrupt=shut_down,
+            timeout=240,
         )
 
     @pytest.fixture

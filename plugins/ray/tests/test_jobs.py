@@ -13,7 +13,17 @@ from asyncjobx_ray import logs
 from asyncjobx_ray.client import Client
 from asyncjobx_ray.options import RayOptions
 
-from asyncjobx import AppDef, AppState, LogLine, Notice, Resource, Role, set_overlay
+from asyncjobx import (
+    AppDef,
+    AppState,
+    Checkpoint,
+    LogLine,
+    Notice,
+    Reason,
+    Resource,
+    Role,
+    set_overlay,
+)
 
 pytestmark = pytest.mark.service("ray")
 
@@ -127,7 +137,7 @@ async def test_a_gang_that_cannot_fit_says_why(runner, until):
     assert (await runner.wait(waiting)).state is AppState.CANCELLED
 
     status = await runner.wait(hasty)
-    assert status.state is AppState.FAILED
+    assert (status.state, status.reason) == (AppState.FAILED, Reason.START_FAILED)
     assert status.msg.startswith("not placed within 0.5 s (placement_timeout): ")
     assert await read(runner, hasty) == []
 
@@ -144,7 +154,7 @@ async def test_a_restart_while_an_actor_starts_runs_no_attempt_twice(runner, tmp
     env = {"TORCHELASTIC_ERROR_FILE": "own.json"}
     app = AppDef("race", [role("cpu", fails, max_retries=1, env=env), role("gpu", stays, gpu=1)])
     status = await runner.wait(await runner.submit(app))
-    assert status.msg == "cpu[0] was killed by SIGKILL"
+    assert status.msg == "cpu[0] was killed by SIGKILL: no data"
     assert json.loads(status.structured_error_msg) == {"message": "no data"}
     assert (status.num_restarts, states(status)) == (1, ["FAILED", "CANCELLED"])
     assert status.roles[1].replicas[0].exit_code == -signal.SIGTERM
@@ -177,6 +187,7 @@ async def test_replicas_end_with_a_killed_driver(runner, proxy, ask_ray, monkeyp
     status = await runner.wait(handle)
     assert (status.state, states(status)) == (AppState.FAILED, ["CANCELLED"] * 3)
     assert "driver was killed by signal 9" in status.msg
+    assert status.reason is Reason.LOST
     while any(is_alive(texts[0]) for texts in seen.values()):
         await asyncio.sleep(0.05)
     ending = await read(runner, handle, replica=0, streams="stdout", last=1)
@@ -213,6 +224,9 @@ def second_node(ask_ray):
         ):
             assert node.poll() is None
             time.sleep(0.2)
+        node.drain = ["ray", "drain-node", "--address=127.0.0.1:6379", f"--node-id={node_id}"]
+        node.drain += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
+        node.env = env
         yield node
     finally:
         os.killpg(node.pid, signal.SIGKILL)
@@ -221,14 +235,16 @@ def second_node(ask_ray):
             time.sleep(0.2)
 
 
-async def test_a_gang_spans_nodes_and_a_lost_node_costs_one_retry(
+async def test_a_gang_spans_nodes_and_a_lost_node_costs_no_retry(
     runner, second_node, tmp_path, tmp_path_factory
 ):
     (tmp_path / "data").write_text("v1")
     script = "touch $ASYNCJOBX_REPLICA_ID.$ASYNCJOBX_ATTEMPT"
     script += "; echo $(cat data) $ASYNCJOBX_RANK0_HOST $RAY_ADDRESS"
-    script += "; [ $ASYNCJOBX_ATTEMPT = 1 ] || sleep 900"
-    app = AppDef("spread", [role("main", script, num_replicas=2, max_retries=1)])
+    # The lost replica exits with 0, and its peer fails at once, as it would in a collective.
+    script = f"trap 'touch {tmp_path}/gone; exit 0' TERM; {script}; [ $ASYNCJOBX_ATTEMPT = 1 ]"
+    script += f" && exit; until [ -e {tmp_path}/gone ]; do sleep 0.02; done; exit 3"
+    app = AppDef("spread", [role("main", script, num_replicas=2)])
     cfg = {"output_root": str(tmp_path_factory.mktemp("outputs"))}
     handle = await runner.submit(app, "ray", cfg, workspace=tmp_path)
     async with runner.logs(handle, follow=True) as lines:
@@ -246,20 +262,33 @@ async def test_a_gang_spans_nodes_and_a_lost_node_costs_one_retry(
     assert (await read(runner, handle)).count("v1 127.0.0.1 127.0.0.1:6379") >= 2
 
 
-async def test_a_retry_does_not_wait_for_a_dropped_replica_without_a_node(
-    runner, second_node, until, ask_ray, tmp_path
+async def test_a_restart_does_not_wait_for_a_spare_replica_without_a_node(
+    runner, second_node, until
 ):
     """The required replicas fill the head, so the spare one is on the second node."""
-    script = f"[ $ASYNCJOBX_ATTEMPT = 1 ] && exit; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
-    chief = role("chief", f"{script}; exit 3", cpu=15, max_retries=1)
-    app = AppDef("spare", [chief, role("elastic", script, num_replicas=2, min_replicas=1)])
+    script = "[ $ASYNCJOBX_ATTEMPT = 1 ] || sleep 900"
+    elastic = role("elastic", script, num_replicas=2, min_replicas=1)
+    app = AppDef("spare", [role("chief", script, cpu=15), elastic])
     handle = await runner.submit(app, "ray", {"placement_strategy": "STRICT_PACK"})
     await until(handle, lambda status: states(status) == ["RUNNING"] * 3)
     os.killpg(second_node.pid, signal.SIGKILL)
-    await until(handle, lambda status: states(status)[2] == "FAILED")
-    while has_second_node(ask_ray):
-        await asyncio.sleep(0.2)
-    (tmp_path / "go").touch()
     status = await runner.wait(handle, timeout=120)
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
     assert states(status) == ["SUCCEEDED", "SUCCEEDED", "CANCELLED"]
+
+
+async def test_a_gang_saves_and_leaves_a_draining_node(runner, second_node):
+    script = """[ $ASYNCJOBX_ATTEMPT = 1 ] && exit; sleep 900 & child=$!
+        trap 'echo signal' USR1; echo ready; wait; sleep 1; kill $child && echo saved"""
+    app = AppDef("drained", [role("main", script, num_replicas=2)], time_limit=900)
+    app.checkpoint = Checkpoint("USR1", before=600)
+    handle = await runner.submit(app)
+    async with runner.logs(handle, follow=True) as lines:
+        assert [(await anext(lines)).text for _ in range(2)] == ["ready"] * 2
+    await asyncio.to_thread(subprocess.check_call, second_node.drain, env=second_node.env)
+    status = await runner.wait(handle, timeout=120)
+    assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
+    assert [replica.hostname for replica in status.roles[0].replicas] == ["127.0.0.1"] * 2
+    for replica in range(2):
+        said = await read(runner, handle, replica=replica)
+        assert [text for text in said if isinstance(text, str)] == ["ready", "signal", "saved"]

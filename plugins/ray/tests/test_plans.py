@@ -174,6 +174,8 @@ async def test_a_handle_leads_back_to_its_dashboard(given, url):
     [
         ({}, "127.0.0.1:8265"),
         ({"RAY_ADDRESS": "auto"}, "127.0.0.1:8265"),
+        ({"RAY_ADDRESS": "127.0.0.1:6379"}, "127.0.0.1:8265"),
+        ({"RAY_ADDRESS": "ray://a:10001", "RAY_API_SERVER_ADDRESS": "http://b:2"}, "b:2"),
         ({"RAY_ADDRESS": "http://a:1"}, "a:1"),
         ({"RAY_ADDRESS": "http://a:1", "RAY_API_SERVER_ADDRESS": "http://b:2"}, "b:2"),
     ],
@@ -183,6 +185,20 @@ def test_rays_variables_give_the_default_address(monkeypatch, env, location):
         monkeypatch.setenv(name, value)
     assert endpoint.locate(RayOptions()) == location
     assert endpoint.locate(RayOptions(dashboard_address="c:3")) == "c:3"
+
+
+@pytest.mark.parametrize("address", ["ray://head:10001", "head:6379", "ray://head?token=s3cret"])
+async def test_another_cluster_in_ray_address_is_not_taken_for_the_local_one(monkeypatch, address):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(InvalidOptionError, match=r"RAY_ADDRESS.* http://head:8265$") as error:
+        await plan(app(), {})
+    assert "s3cret" not in str(error.value)
+    assert (await plan(app())).handle.startswith("ray://127.0.0.1:1/")
+
+
+async def test_torchxs_working_dir_is_accepted_with_a_warning():
+    [said] = (await plan(app(), {**NOWHERE, "working_dir": "src"})).warnings
+    assert "--workspace" in said
 
 
 @pytest.mark.parametrize(

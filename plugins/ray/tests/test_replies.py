@@ -25,13 +25,14 @@ anything = st.recursive(
 
 # Format 1, as it lies in clusters: later releases have to read these.
 APP = {"format": 1, "name": "train", "metadata": {"team": "vision"}}
+ERROR = '{"message": "no data"}'
 REPORT = {
     "format": 1,
     "started": 1800000001.5,
     "msg": "",
     "ended": True,
     "restarts": 1,
-    "failure": {"role": "w", "replica": 1, "code": 3, "error": "{}"},
+    "failure": {"role": "w", "replica": 1, "code": 3, "error": ERROR},
     "roles": {"w": [["RUNNING", 1, None, "10.0.0.1"], ["FAILED", 1, 3, "10.0.0.2"]]},
 }
 LOG = (
@@ -77,7 +78,7 @@ def pieces(data, whole):
 
 def test_a_failed_job():
     status = read(job())
-    assert (status.msg, status.structured_error_msg) == ("w[1] exited with code 3", "{}")
+    assert (status.msg, status.structured_error_msg) == ("w[1] exited with code 3: no data", ERROR)
     assert (status.name, status.metadata, status.num_restarts) == ("train", APP["metadata"], 1)
     assert (status.end_time - status.start_time).total_seconds() == 7.5
     assert [(r.state.name, r.hostname, r.exit_code) for r in status.roles[0].replicas] == [
@@ -110,6 +111,31 @@ def test_a_failed_job():
 )
 def test_states(reply, state, msg):
     assert (read(reply).state, read(reply).msg) == (AppState[state], msg)
+
+
+def ended(msg="", **failure):
+    """As the drivers of release 0.1 report it: with no reason."""
+    report = {key: value for key, value in REPORT.items() if key != "failure"} | {"msg": msg}
+    return job(report=report | ({"failure": REPORT["failure"] | failure} if failure else {}))
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (job(), "ERROR"),
+        (job("STOPPED"), "CANCELLED"),
+        (job(report={}, driver_exit_code=None, message=NO_PIP), "START_FAILED"),
+        (ended(error="MemoryError"), "OUT_OF_MEMORY"),
+        (ended(cause="cannot start it: no such file"), "START_FAILED"),
+        (ended(cause="it had no node within 9 s (placement_timeout)"), "START_FAILED"),
+        (ended(cause="its Ray worker or node was lost: it died"), "INTERRUPTED"),
+        (ended("not placed within 9 s (placement_timeout): no room"), "START_FAILED"),
+        (ended("it reached its time limit of 9 s"), "TIME_LIMIT"),
+        (ended(), "LOST"),
+    ],
+)
+def test_a_job_without_a_stored_reason_gets_one(reply, reason):
+    assert read(reply).reason.name == reason
 
 
 @pytest.mark.parametrize("part", ["app", "report"])

@@ -1,5 +1,7 @@
 """Which addresses get the token, as seen by servers of our own."""
 
+import json
+
 import pytest
 from aiohttp import test_utils, web
 from asyncjobx_ray import endpoint
@@ -26,6 +28,7 @@ class Head:
 @pytest.fixture
 async def head(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    monkeypatch.setenv("RAY_JOB_HEADERS", json.dumps({"X-Gateway": f"{TOKEN} too"}))
     monkeypatch.delenv("RAY_API_SERVER_ADDRESS", raising=False)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     head = Head()
@@ -70,6 +73,28 @@ async def test_a_named_address_gets_the_token(head, monkeypatch, where):
         with pytest.raises(BackendRefusedError, match="does not accept the token"):
             await ask
     assert [headers["Authorization"] for headers in head.seen] == [f"Bearer {TOKEN}"]
+    assert head.seen[0]["X-Gateway"] == f"{TOKEN} too"
+
+
+async def test_an_authorization_in_rays_headers_replaces_the_token(head, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_HEADERS", '{"authorization": "Basic bWU="}')
+    async with configured(address=head.address) as runner:
+        with pytest.raises(BackendRefusedError, match="RAY_JOB_HEADERS"):
+            await runner.status(head.handle)
+    assert "Basic bWU=" in head.seen[0].values()
+    assert TOKEN not in str(head.seen)
+
+
+@pytest.mark.parametrize(
+    "text", ["A: s3cret", '["s3cret"]', '{"A": "s3cret\\n"}', '{"A s3cret": ""}', '{"A": 1}']
+)
+async def test_bad_headers_are_named_and_not_shown(head, monkeypatch, text):
+    monkeypatch.setenv("RAY_JOB_HEADERS", text)
+    async with configured(address=head.address) as runner:
+        with pytest.raises(BackendRefusedError, match="RAY_JOB_HEADERS must be JSON") as error:
+            await runner.status(head.handle)
+    assert "s3cret" not in str(error.value)
+    assert not head.seen
 
 
 def test_only_the_exact_location_is_named(head, tmp_path):

@@ -24,7 +24,7 @@ class Client:
         self._location = location
         self._options = options
         self._session = SharedConnection(self._connect)
-        self._token: str | None = None
+        self._credentials: dict[str, str] | None = None
         self._is_configured = False
         self._calls = asyncio.Semaphore(16)
         self.url = ""
@@ -115,23 +115,26 @@ class Client:
                     return
                 text = (await response.read()).decode(errors="replace")
                 if response.status != 404 or "does not exist" not in text:
-                    raise self._error(response, text, bool(headers))
+                    raise self._error(response, text, headers)
                 yield None
 
-    def _error(self, response: aiohttp.ClientResponse, text: str, has_token: bool) -> Exception:
+    def _error(
+        self, response: aiohttp.ClientResponse, text: str, sent: dict[str, str]
+    ) -> Exception:
         status = response.status
         if status in (401, 403):
-            self._token = None  # the token or the address may be configured by the next call
+            self._credentials = None  # they or the address may be configured by the next call
             if not self._is_configured:
                 advice = endpoint.how_to_configure(self._location, self.url)
                 return BackendRefusedError(
                     f"Ray at {self.url} needs a token, which is sent only to an address that your "
                     f"configuration names. If you trust it, {advice}"
                 )
+            has_token = "authorization" in map(str.lower, sent)
             problem = "does not accept the token" if has_token else "needs a token"
             return BackendRefusedError(
                 f"Ray at {self.url} {problem}: set the option `token`, $RAY_AUTH_TOKEN or "
-                "$RAY_AUTH_TOKEN_PATH"
+                "$RAY_AUTH_TOKEN_PATH, or for a gateway $RAY_JOB_HEADERS"
             )
         if status == 413 or "HTTPRequestEntityTooLarge" in text:
             return BackendRefusedError(
@@ -146,13 +149,13 @@ class Client:
         return http_error(message, status, response.headers)
 
     async def _headers(self) -> dict[str, str]:
-        if self._token is None:
-            self._token = await asyncio.to_thread(self._find_token)
-        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        if self._credentials is None:
+            self._credentials = await asyncio.to_thread(self._find_credentials)
+        return self._credentials
 
-    def _find_token(self) -> str:
+    def _find_credentials(self) -> dict[str, str]:
         self._is_configured = endpoint.is_configured(self._location, self._options)
-        return endpoint.find_token(self._options) if self._is_configured else ""
+        return endpoint.find_headers(self._options) if self._is_configured else {}
 
     async def _connect(self) -> aiohttp.ClientSession:
         self.url = await endpoint.base_url(self._location, self._options)

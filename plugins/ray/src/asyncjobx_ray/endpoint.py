@@ -1,8 +1,9 @@
-"""Where the dashboard is, and the token for it. The plain functions may read files."""
+"""Where the dashboard is, and the credentials for it. The plain functions may read files."""
 
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from asyncjobx import BackendRefusedError, InvalidOptionError
+from asyncjobx.plugins import parse_json
 from asyncjobx_ray.options import RayOptions
 
 _PORT = 8265
@@ -27,11 +29,11 @@ def locate(options: RayOptions) -> str:
         return _LAUNCHED + (options.cluster_name or _name_in(options.cluster_config_file))
     if options.cluster_name:
         raise InvalidOptionError("cluster_name", "option cluster_name needs cluster_config_file")
-    return _normalize(options.dashboard_address or _ambient_address() or f"127.0.0.1:{_PORT}")
+    return _normalize(options.dashboard_address or _ambient_address() or _local_address())
 
 
 def is_configured(location: str, options: RayOptions) -> bool:
-    """Whether the user's options or variables name the location. Only then is the token sent."""
+    """Whether the user's options or variables name the location. Only it gets credentials."""
     named = []
     # A setting that cannot be read names nothing, and must not hide the other one.
     with contextlib.suppress(InvalidOptionError):
@@ -55,6 +57,24 @@ async def base_url(location: str, options: RayOptions) -> str:
     return location if "://" in location else f"http://{location}"
 
 
+def find_headers(options: RayOptions) -> dict[str, str]:
+    """$RAY_JOB_HEADERS and the token. As in Ray, an Authorization among them takes its place."""
+    text = os.environ.get("RAY_JOB_HEADERS", "").strip()
+    headers = parse_json(text) if text else {}
+    if not isinstance(headers, dict) or not all(
+        re.fullmatch(r"[!#-'*+.^-`|~A-Za-z0-9-]+", name)
+        and isinstance(value, str)
+        and value.isprintable()
+        for name, value in headers.items()
+    ):
+        raise BackendRefusedError(  # without the text, which holds credentials
+            '$RAY_JOB_HEADERS must be JSON like {"NAME": "VALUE"}, with each value one line of text'
+        )
+    if "authorization" not in map(str.lower, headers) and (token := find_token(options)):
+        headers["Authorization"] = f"Bearer {token}"
+    return headers
+
+
 def find_token(options: RayOptions) -> str:
     token = options.token or os.environ.get("RAY_AUTH_TOKEN")
     if not token:
@@ -76,6 +96,25 @@ def _ambient_address() -> str:
     other = os.environ.get("RAY_ADDRESS", "")
     is_url = other.startswith(("http://", "https://"))
     return os.environ.get("RAY_API_SERVER_ADDRESS") or (other if is_url else "")
+
+
+def _local_address() -> str:
+    """The default, unless $RAY_ADDRESS says that the cluster is on another machine.
+
+    Only Ray's own protocols tell where its dashboard is, and a guess would get the token.
+    """
+    other = os.environ.get("RAY_ADDRESS", "").strip()
+    host = re.sub(r"^\w+://(.*@)?|(:\d+)?([/?].*)?$", "", other)
+    is_local = other in ("", "auto", "local") or host.lower() == "localhost"
+    with contextlib.suppress(ValueError):
+        is_local = ipaddress.ip_address(host.strip("[]")).is_loopback
+    if not is_local:
+        raise InvalidOptionError(
+            "dashboard_address",
+            f"$RAY_ADDRESS names a cluster at {host}, but not its dashboard: set the option "
+            f"dashboard_address or $RAY_API_SERVER_ADDRESS, usually to http://{host}:{_PORT}",
+        )
+    return f"127.0.0.1:{_PORT}"
 
 
 def _normalize(address: str) -> str:

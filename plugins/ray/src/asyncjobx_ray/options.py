@@ -13,7 +13,8 @@ class RayOptions:
     dashboard_address: str | None = option(
         None,
         help="The Ray dashboard, as HOST:PORT or a URL. Default: $RAY_API_SERVER_ADDRESS, then "
-        "$RAY_ADDRESS if it is an http or https URL, then 127.0.0.1:8265.",
+        "$RAY_ADDRESS if it is an http or https URL, then 127.0.0.1:8265. It is required if "
+        "$RAY_ADDRESS names another machine in any other way.",
         aliases=("address",),
         connection=True,
     )
@@ -37,6 +38,9 @@ class RayOptions:
         None,
         help="A pip requirements file that Ray installs for the job. Default: requirements.txt of "
         "the first workspace that has one; `none` installs nothing.",
+    )
+    working_dir: str | None = option(
+        None, help="Accepted for TorchX's sake, with a warning. The workspace is what is sent."
     )
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = option(
         "SPREAD", help="How the placement group lays the replicas over the nodes."

@@ -16,12 +16,13 @@ from asyncjobx import (
     AsyncJobXError,
     BackendRefusedError,
     BackendUnavailableError,
+    Reason,
     ReplicaStatus,
 )
 from asyncjobx.plugins import (
     JobRecord,
-    describe_exit,
     dict_at,
+    explain_failure,
     int_at,
     list_at,
     parse_json,
@@ -42,6 +43,16 @@ _STATES = {
     "SUCCEEDED": AppState.SUCCEEDED,
     "FAILED": AppState.FAILED,
     "STOPPED": AppState.CANCELLED,
+}
+# The drivers of release 0.1 store no reason, so it is read from how their cause begins.
+_REASONS = {
+    "cannot start it": Reason.START_FAILED,
+    "it had no node": Reason.START_FAILED,
+    "not placed": Reason.START_FAILED,
+    "its Ray worker or node was lost": Reason.INTERRUPTED,
+    "its driver was told to stop": Reason.INTERRUPTED,
+    "its driver failed": Reason.LOST,
+    "it reached its time limit": Reason.TIME_LIMIT,
 }
 FINAL_STATES = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 
@@ -161,9 +172,14 @@ def _status(job: Job, base_url: str) -> AppStatus:
     elif state is AppState.RUNNING and app and not status.start_time:
         status.state, status.msg = AppState.PENDING, msg or "its driver is starting"
     elif state is AppState.FAILED and "failure" in report:
-        _blame(status, report["failure"])
+        _blame(status, report)
+    elif state is AppState.FAILED and report.get("ended") and msg:
+        status.msg, status.reason = msg, _reason(report, msg)
     elif state is AppState.FAILED:
-        status.msg = msg if report.get("ended") and msg else _driver_failure(job)
+        status.msg = _driver_failure(job)
+        status.reason = Reason.LOST if status.start_time or not app else Reason.START_FAILED
+    elif state is AppState.CANCELLED:
+        status.reason = Reason.CANCELLED
     return status
 
 
@@ -179,12 +195,18 @@ def _replica(role: str, number: int, row: Any, app_state: AppState) -> ReplicaSt
     )
 
 
-def _blame(status: AppStatus, failure: dict[str, Any]) -> None:
-    role, number = failure["role"], failure["replica"]
+def _blame(status: AppStatus, report: dict[str, Any]) -> None:
+    failure = report["failure"]
+    role, number, cause = failure["role"], failure["replica"], text_at(failure, "cause")
     [replica] = [r for s in status.roles for r in s.replicas if (r.role, r.id) == (role, number)]
-    status.msg = describe_exit(role, number, replica.exit_code, text_at(failure, "cause"))
     if error := text_at(failure, "error"):
-        status.structured_error_msg = replica.structured_error_msg = error
+        replica.structured_error_msg = error
+    explain_failure(status, replica, _reason(report, cause), cause)
+
+
+def _reason(report: dict[str, Any], cause: str) -> Reason:
+    implied = (reason for start, reason in _REASONS.items() if cause.startswith(start))
+    return Reason.__members__.get(text_at(report, "reason")) or next(implied, Reason.ERROR)
 
 
 def _driver_failure(job: Job) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import json
 import math
 import zlib
@@ -38,6 +39,11 @@ def render(submission: Submission[RayOptions]) -> dict[str, Any]:
     for key in ("placement_timeout", "grace_period"):
         if getattr(options, key) < 0:
             raise InvalidOptionError(key, f"option {key} cannot be negative")
+    if options.working_dir:
+        submission.warn(
+            "option working_dir has no effect, as in TorchX 0.7: the workspace is what is sent, "
+            "so give the folder as --workspace"
+        )
     gang = {
         "roles": [_role(role, submission) for role in app.roles],
         "macros": {"app_id": submission.app_id, "rank0_env": RANK0_ENV},
@@ -48,6 +54,8 @@ def render(submission: Submission[RayOptions]) -> dict[str, Any]:
         "placement_timeout": options.placement_timeout,
         "grace_period": options.grace_period,
         "time_limit": app.time_limit or None,
+        "max_interruptions": app.max_interruptions,
+        "checkpoint": app.checkpoint and dataclasses.asdict(app.checkpoint),
         "output_dir": submission.output_dir,
     }
     stop_wait = math.ceil(options.grace_period) + _SHUTDOWN_TIME
@@ -107,6 +115,7 @@ def _role(role: Role, submission: Submission[RayOptions]) -> dict[str, Any]:
         "min_replicas": role.min_replicas or role.num_replicas,
         "max_retries": role.max_retries,
         "retry_policy": str(role.retry_policy),
+        "sidecar": role.sidecar,
         "archive": archive,
         "directory": directory,
     }

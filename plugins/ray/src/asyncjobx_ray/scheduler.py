@@ -46,6 +46,11 @@ class RayScheduler(Scheduler[RayOptions]):
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,
+        sidecars=True,
+        interruptions=True,
+        checkpoints=True,
+        reasons=True,
+        stderr_tail=True,
         workspace="dir",
         overlays="ray",
         uids=True,
@@ -121,7 +126,7 @@ class RayScheduler(Scheduler[RayOptions]):
         await self._releases.wait(job)
         status = replies.read_status(job, self._client.url)
         if isinstance(status, AppStatus) and status.is_terminal():
-            await traces.store(self._client, uid, status.state)
+            await traces.store(self._client, uid, status)
         await self._client.call_on_run("DELETE", app_id, uid)
 
     async def final_status(self, app_id: str, uid: str) -> AppStatus | None:

@@ -2,6 +2,7 @@
 
 Standard input is a socket: the attempt's spec arrives on it, and the outcome is sent back. When it
 closes, the attempt is stopped. So a replica ends with its launcher, however the launcher dies.
+Each byte on a second socket is the number of a signal for the program.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from typing import Any
 
 from . import outputs
@@ -31,6 +33,8 @@ def main() -> None:
     os.setsid()
     processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray blocks SIGINT
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)  # a node that `nohup` or `&` started ignores some
     control = socket.socket(fileno=0)
     spec = json.loads(control.makefile("rb").readline())
     scratch = tempfile.mkdtemp(prefix="asyncjobx-")
@@ -44,8 +48,9 @@ def _attempt(spec: dict[str, Any], scratch: str, control: socket.socket) -> dict
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    terminated = threading.Event()
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     output_dir, kept = spec["output_dir"], spec["kept"]
     try:
         folder = _folder(spec, scratch)
@@ -56,14 +61,13 @@ def _attempt(spec: dict[str, Any], scratch: str, control: socket.socket) -> dict
         tree, error_file = _start(spec, folder, scratch)
     except Exception as error:
         shutil.rmtree(scratch, ignore_errors=True)
-        return {"cause": f"cannot start it: {error}"}
-    while tree.reap() and tree.code is None:
-        ready = select.select([control.fileno(), signals], [], [])[0]
-        if control.fileno() in ready or signal.SIGTERM in os.read(signals, 4096):
-            break
+        return {"reason": "START_FAILED", "cause": f"cannot start it: {error}"}
+    _wait(tree, control.fileno(), spec["signals"], signals, terminated)
     tree.stop(spec["grace_period"])
     error_text = read_error_file(error_file)[0] if tree.code else ""
     outcome = {"code": tree.code, "error": error_text, "kept": kept}
+    if terminated.is_set():  # as when the machine shuts down, so the exit code means nothing
+        outcome |= {"reason": "INTERRUPTED", "cause": "its node sent it SIGTERM"}
     try:
         if before is not None:
             outputs.keep_changes(folder, before, output_dir, kept)
@@ -75,6 +79,21 @@ def _attempt(spec: dict[str, Any], scratch: str, control: socket.socket) -> dict
     else:
         shutil.rmtree(scratch, ignore_errors=True)
     return outcome
+
+
+def _wait(
+    tree: processes.ProcessTree, control: int, relayed: int, own: int, terminated: threading.Event
+) -> None:
+    """Pass signals on to the program, until it ends or is to be stopped."""
+    while tree.reap() and tree.code is None and not terminated.is_set():
+        ready = select.select([control, relayed, own], [], [])[0]
+        if own in ready:
+            os.read(own, 4096)
+        if control in ready:
+            return
+        if relayed in ready:
+            for number in os.read(relayed, 64):
+                os.kill(tree.pid, number)  # it is not reaped yet, so the pid is still its own
 
 
 def _start(spec: dict[str, Any], folder: str, scratch: str) -> tuple[processes.ProcessTree, str]:

@@ -16,6 +16,15 @@ from .launcher import Launcher
 Bundle = dict[str, float]
 Lost = ray.exceptions.RayError
 """What a call raises once its actor or node is gone."""
+OutOfMemory = ray.exceptions.OutOfMemoryError
+
+
+def draining_nodes() -> set[str]:
+    """The ids of the nodes that have been given notice, as before a preemption."""
+    try:
+        return set(ray._private.state.state.get_draining_nodes())
+    except Exception:  # This is no public interface. Without it, such a node is just lost later.
+        return set()
 
 
 class JobEntry:
@@ -55,9 +64,19 @@ class Group:
         self._strategy = strategy
         self._group = ray.util.placement_group(bundles, strategy)
 
-    async def placed(self) -> None:
+    def renew(self) -> None:
+        """Release the bundles, which ends their actors, and ask for them again."""
+        ray.util.remove_placement_group(self._group)
+        self._group = ray.util.placement_group(self._bundles, self._strategy)
+
+    async def placed(self, index: int = 0) -> str:
+        """Wait until all bundles have nodes, and this one's is not draining. Returns that node."""
         pause = 0.02
-        while self._table()["state"] != "CREATED":
+        while True:
+            table = self._table()
+            node = table["bundles_to_node_id"].get(index)
+            if table["state"] == "CREATED" and node not in draining_nodes():
+                return str(node)
             await asyncio.sleep(pause)
             pause = min(1.0, pause * 1.3)
 
@@ -68,11 +87,11 @@ class Group:
             return f"the cluster's present nodes cannot hold {wanted} ({self._strategy})"
         return f"waiting for {wanted} to be free at once"
 
-    def launcher(self, index: int) -> Any:
-        bundle, node_id = dict(self._bundles[index]), self._table()["bundles_to_node_id"].get(index)
+    def launcher(self, index: int, node: str) -> Any:
+        bundle = dict(self._bundles[index])
         cpus, memory = bundle.pop("CPU", 0), bundle.pop("memory", None)
         # An actor costs a process, so use one only to reach another node or to get devices.
-        if not bundle and node_id == ray.get_runtime_context().get_node_id():
+        if not bundle and node == ray.get_runtime_context().get_node_id():
             return Launcher()
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, index)
         actor = ray.remote(Launcher).options(

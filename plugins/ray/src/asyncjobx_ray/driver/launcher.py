@@ -6,12 +6,15 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 from typing import IO, Any
 
 import ray  # type: ignore[import-not-found]
+
+from .gang import STDERR_TAIL_BYTES, error_from_stderr
 
 Piece = tuple[str, Any]
 """`("out", bytes)`, `("err", bytes)`, and last of all `("end", outcome)`."""
@@ -33,9 +36,12 @@ class Launcher:
     async def start(self, spec: dict[str, Any]) -> None:
         spec = {**spec, "archive": spec["archive"] and _find(spec["archive"])}
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue(16)
+        self._stderr_tail = b""
         ours, theirs = socket.socketpair()
-        with theirs:
-            process = _spawn_attempt(theirs)
+        self._signals, their_signals = socket.socketpair()
+        with theirs, their_signals:
+            spec["signals"] = their_signals.fileno()
+            process = _spawn_attempt(theirs, their_signals)
         replies, self._control = await asyncio.open_connection(sock=ours)
         self._control.write(json.dumps(spec).encode() + b"\n")
         self._collecting = asyncio.create_task(self._collect(process, replies))
@@ -43,6 +49,11 @@ class Launcher:
     async def read(self) -> list[Piece]:
         pieces = [await self._pieces.get()]
         return pieces + [self._pieces.get_nowait() for _ in range(self._pieces.qsize())]
+
+    async def signal(self, name: str) -> None:
+        # Not on the control socket, where a write after the attempt's end would lose its outcome.
+        with contextlib.suppress(OSError):
+            self._signals.send(bytes([signal.Signals[f"SIG{name}"]]))
 
     async def stop(self) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # it has ended already
@@ -61,6 +72,9 @@ class Launcher:
             pump.cancel()
         process.poll()
         self._control.close()
+        self._signals.close()
+        if outcome.get("code") and not outcome["error"]:
+            outcome["error"] = error_from_stderr(self._stderr_tail)
         await self._pieces.put(("end", outcome))
 
     async def _pump(self, stream: str, pipe: IO[bytes] | None) -> None:
@@ -70,14 +84,17 @@ class Launcher:
         )
         with contextlib.closing(transport):
             while data := await reader.read(64 * 1024):
+                if stream == "err":
+                    self._stderr_tail = (self._stderr_tail + data)[-STDERR_TAIL_BYTES:]
                 await self._pieces.put((stream, data))
 
 
-def _spawn_attempt(control: socket.socket) -> subprocess.Popen[bytes]:
+def _spawn_attempt(control: socket.socket, signals: socket.socket) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-E", "-S", "-m", f"{__package__}.attempt"],
         cwd=_ROOT,
         stdin=control.fileno(),
+        pass_fds=[signals.fileno()],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env={name: value for name, value in os.environ.items() if name not in _PRIVATE},

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from . import formats
-from .cluster import Group, Lost
+from .cluster import Group, Lost, OutOfMemory
 
 Change = tuple["Replica", asyncio.Task[None] | None]
 """A replica has started running, or else the attempt with that task has ended."""
@@ -21,7 +21,7 @@ class Replica:
         spec: dict[str, Any],
         role: dict[str, Any],
         number: int,
-        changes: asyncio.Queue[Change],
+        changes: asyncio.Queue[Change | None],
     ) -> None:
         self.role = role
         self.number = number
@@ -30,6 +30,8 @@ class Replica:
         self.state = "PENDING"
         self.attempt = 0
         self.host = ""
+        self.node = ""
+        self.counted = False  # the gang knows how this attempt ended, or need not know
         self.outcome: dict[str, Any] = {}
         self.task: asyncio.Task[None] | None = None
         self.group: Group
@@ -39,19 +41,49 @@ class Replica:
         self._launcher: Any = None
         self._kept: dict[str, str] = {}  # where its attempts' files went in the output folder
         self._stopping = False
+        self._signal = ""
         self._has_host = asyncio.Event()  # also set if this attempt will never find one
         self._launched = False
+
+    @property
+    def is_active(self) -> bool:
+        return self.task is not None and not self.task.done()
+
+    @property
+    def has_news(self) -> bool:
+        """Its attempt came to an end by itself, and the gang does not know yet."""
+        return not self.is_active and not self.counted
+
+    @property
+    def interrupted(self) -> bool:
+        return self.outcome.get("reason") == "INTERRUPTED"
 
     def start(self, rank0: Replica) -> None:
         if self.task:
             self.attempt += 1
-        self.state, self.outcome = "PENDING", {}
-        self._stopping = self._launched = False
+        self.state, self.outcome, self._signal = "PENDING", {}, ""
+        self.counted = self._stopping = self._launched = False
         self._has_host.clear()
         self.task = asyncio.create_task(self._run(rank0))
         self.task.add_done_callback(lambda task: self._changes.put_nowait((self, task)))
 
+    async def signal(self, name: str) -> None:
+        """Send the checkpoint's signal to the program: now, or as soon as it has started."""
+        self._signal = name
+        if self.state == "RUNNING":
+            with contextlib.suppress(Lost):
+                await self._launcher.signal(name)
+
+    async def wait_if_lost(self) -> None:
+        """Ask its node for a sign of life. If Ray finds it dead, wait for the attempt's end."""
+        if self.task and self.state == "RUNNING":
+            try:
+                await self._launcher.address()
+            except Lost:
+                await asyncio.wait([self.task], timeout=5)
+
     async def stop(self) -> None:
+        self.counted = True
         if not self.task or self.task.done():
             return
         self._stopping = True
@@ -62,6 +94,9 @@ class Replica:
             with contextlib.suppress(Lost):
                 await self._launcher.stop()
         await asyncio.wait([self.task])
+
+    def forget_node(self) -> None:
+        self._launcher, self.node = None, ""
 
     def unplace_if_lost(self) -> None:
         """The app must not wait for a spare replica whose node is gone: there may be no other."""
@@ -78,30 +113,32 @@ class Replica:
                 await self._launch(rank0.host)
                 await self._copy_output(name)
         except Lost as error:
-            self._launcher = None
-            self.outcome = {"cause": f"its Ray worker or node was lost: {_last_line(error)}"}
+            self.forget_node()
+            self.outcome = _loss(error, self._launched)
         finally:
             write_log(formats.ending(name))
             succeeded = self.outcome.get("code") == 0 and "cause" not in self.outcome
-            self.state = "CANCELLED" if self._stopping else "SUCCEEDED" if succeeded else "FAILED"
+            self.state = "SUCCEEDED" if succeeded else "FAILED"
+            if self._stopping or self._signal:
+                self.state = "CANCELLED"
 
     async def _wait_for_host(self) -> bool:
-        if not self.placed:  # the app does not wait for it, so this needs no timeout
-            await self.group.placed()
-            self.placed = True
-        limit = self._spec["placement_timeout"]
+        # The app does not wait for a replica that is not placed, so that one needs no timeout.
+        limit = self._spec["placement_timeout"] if self.placed else 0
         try:
             await asyncio.wait_for(self._find_host(), limit or None)
         except asyncio.TimeoutError:  # noqa: UP041 (another class in Python 3.10)
-            self.outcome = {"cause": f"it had no node within {limit:g} s (placement_timeout)"}
+            cause = f"it had no node within {limit:g} s (placement_timeout)"
+            self.outcome = {"reason": "START_FAILED", "cause": cause}
             return False
         finally:
             self._has_host.set()
+        self.placed = True
         return True
 
     async def _find_host(self, tries: int = 3) -> None:
-        await self.group.placed()  # after a node is lost, Ray looks for another
-        self._launcher = self._launcher or self.group.launcher(self.index)
+        self.node = await self.group.placed(self.index)  # Ray replaces a lost node
+        self._launcher = self._launcher or self.group.launcher(self.index, self.node)
         try:
             self.host = await self._launcher.address()
         except Lost:
@@ -118,6 +155,8 @@ class Replica:
         self._changes.put_nowait((self, None))
         if self._stopping:
             await self._launcher.stop()
+        elif self._signal:
+            await self._launcher.signal(self._signal)
 
     def _attempt_spec(self, rank0_host: str) -> dict[str, Any]:
         role, spec = self.role, self._spec
@@ -151,5 +190,10 @@ def write_log(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _last_line(error: BaseException) -> str:
-    return " ".join(str(error).strip().splitlines()[-1:])[:500]
+def _loss(error: BaseException, launched: bool) -> dict[str, Any]:
+    """The outcome of an attempt whose launcher is gone."""
+    if isinstance(error, OutOfMemory):
+        return {"reason": "OUT_OF_MEMORY", "cause": "Ray killed it, as its node was low on memory"}
+    last_line = " ".join(str(error).strip().splitlines()[-1:])[:500]
+    cause = f"its Ray worker or node was lost: {last_line}"
+    return {"reason": "INTERRUPTED" if launched else "START_FAILED", "cause": cause}
