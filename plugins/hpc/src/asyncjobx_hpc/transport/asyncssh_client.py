@@ -1,64 +1,129 @@
-"""The transport over asyncssh: one connection, opened again when it is lost."""
+"""The transport over asyncssh: one connection, opened again when it is lost.
+
+The system's `ssh`, if there is one, resolves the config, and makes the logins that asyncssh cannot.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shlex
+import shutil
+import socket
+import subprocess
 from collections.abc import Iterator
 from typing import Any
 
 import anyio
 import asyncssh
+from anyio.abc import Process
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
 from asyncjobx.plugins import SharedConnection
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport
+from asyncjobx_hpc.transport.processes import SystemSsh, kill
+from asyncjobx_hpc.transport.shells import BASH, CHUNK, Pipe, Transport
+from asyncjobx_hpc.transport.ssh_config import NeedsOpenSshError, login_arguments, proxy_command
+
+_ALWAYS: dict[str, Any] = {
+    "connect_timeout": 30,
+    "keepalive_interval": 15,
+    "agent_forwarding": False,
+    "x11_forwarding": False,
+}
+_NO_CREDENTIALS: dict[str, Any] = {"gss_delegate_creds": False, "env": {}, "send_env": []}
+_LASTING_FAULTS = (
+    *(asyncssh.KeyExchangeFailed, asyncssh.ProtocolError, asyncssh.ProtocolNotSupported),
+    *(ValueError, FileNotFoundError, IsADirectoryError),  # bad configs and keys
+)
 
 
 class AsyncSsh(Transport):
     def __init__(self, location: Location, config: str | None, *, is_named: bool) -> None:
         self._host = location.host
-        self._is_named = is_named
-        self._arguments: dict[str, Any] = {
+        self._system = None
+        if shutil.which("ssh"):
+            self._system = SystemSsh(location, config, is_named=is_named, strict=True)
+        self._was_refused = False
+        self._proxy: Process | None = None
+        self._own_arguments: dict[str, Any] = {
             "port": location.port or (),
             "username": location.user or (),
             "config": [os.path.expanduser(config)] if config else (),
-            "connect_timeout": 30,
-            "keepalive_interval": 15,
-            "agent_forwarding": False,
-            "x11_forwarding": False,
+            **({} if is_named else _NO_CREDENTIALS),
         }
         self._connection = SharedConnection(self._connect, lambda ssh: not ssh.is_closed())
 
     async def spawn(self) -> Pipe:
+        if self._system is None:
+            return await self._open_channel()
+        if not self._was_refused:
+            try:
+                return await self._open_channel()
+            except BackendRefusedError:
+                self._was_refused = True  # Sites lock an account after a few failed logins.
+            except NeedsOpenSshError:
+                pass
+        return await self._system.spawn()
+
+    async def close(self) -> None:
+        if connection := await self._connection.release():
+            connection.abort()
+            await connection.wait_closed()
+        await self._stop_proxy()
+
+    async def _open_channel(self) -> Pipe:
         connection = await self._connection.get()
         with _translating(self._host):
             try:
                 process = await connection.create_process(
                     shlex.join(BASH), encoding=None, stderr=asyncssh.STDOUT, request_pty=False
                 )
-            except asyncssh.ChannelOpenError:
+            except asyncssh.ChannelOpenError as error:
+                if self._system:  # A low MaxSessions needs more connections.
+                    raise NeedsOpenSshError from error
                 connection.abort()  # the server may be holding channels whose commands hang
                 raise
         return _Channel(self._host, process)
 
-    async def close(self) -> None:
-        if connection := await self._connection.release():
-            connection.abort()
-            await connection.wait_closed()
-
     async def _connect(self) -> asyncssh.SSHClientConnection:
+        if self._system is None:
+            with _translating(self._host):
+                await anyio.to_thread.run_sync(self._check_config)
+                return await asyncssh.connect(self._host, **self._own_arguments, **_ALWAYS)
+        settings = await self._system.settings()
+        proxy = proxy_command(settings, self._system.command)
+        await self._stop_proxy()
         with _translating(self._host):
-            await anyio.to_thread.run_sync(self._check_config)
-            return await asyncssh.connect(self._host, **self._arguments)
+            async with login_arguments(settings) as arguments:
+                if proxy is None:
+                    return await asyncssh.connect(**arguments, **_ALWAYS)
+                try:
+                    link = await self._start_proxy(proxy)
+                    return await asyncssh.connect(sock=link, **arguments, **_ALWAYS)
+                except (asyncssh.ConnectionLost, ConnectionError) as error:
+                    raise NeedsOpenSshError from error  # ssh tells why the proxy ended
+
+    async def _start_proxy(self, command: list[str]) -> socket.socket:
+        """asyncssh's own way would take what the proxy writes to stderr for the server's words."""
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            end, quiet = theirs.fileno(), subprocess.DEVNULL
+            self._proxy = await anyio.open_process(
+                command, stdin=end, stdout=end, stderr=quiet, start_new_session=True
+            )
+            on_failure.pop_all()
+        return ours
+
+    async def _stop_proxy(self) -> None:
+        proxy, self._proxy = self._proxy, None
+        if proxy:
+            await kill(proxy)
 
     def _check_config(self) -> None:
         try:
-            if not self._is_named:
-                self._withhold_what_any_host_gets()
-            options = asyncssh.SSHClientConnectionOptions(host=self._host, **self._arguments)
+            options = asyncssh.SSHClientConnectionOptions(host=self._host, **self._own_arguments)
         except OSError as error:
             raise BackendRefusedError(
                 f"cannot use the SSH config of {self._host}: {error}"
@@ -66,27 +131,14 @@ class AsyncSsh(Transport):
         if options.known_hosts is None:
             raise BackendRefusedError(
                 f"the SSH config has `UserKnownHostsFile none` for {self._host}, with which "
-                "asyncssh would accept any host key; name a file, or set transport=ssh"
+                "asyncssh would accept any host key; name a file, or install ssh"
             )
-
-    def _withhold_what_any_host_gets(self) -> None:
-        config = self._arguments["config"]
-        general = asyncssh.SSHClientConnectionOptions(
-            host=ANY_HOST, config=config, client_keys=None
-        )
-        if general.gss_delegate_creds:
-            self._arguments["gss_delegate_creds"] = False
-        if general.env:
-            self._arguments["env"] = {}
-        if general.send_env:
-            self._arguments["send_env"] = []
 
 
 class _Channel(Pipe):
     def __init__(self, host: str, process: asyncssh.SSHClientProcess[bytes]) -> None:
         self._host = host
         self._process = process
-        self._last = b""
 
     async def write(self, data: bytes) -> None:
         with _translating(self._host):
@@ -96,11 +148,9 @@ class _Channel(Pipe):
     async def read(self) -> bytes:
         with _translating(self._host):
             data = await self._process.stdout.read(CHUNK)
-        if data:
-            self._last = data[-200:]
-            return data
-        said = self._last.decode(errors="replace").strip() if self._process.exit_status else ""
-        raise BackendUnavailableError(f"the shell on {self._host} ended {said}".strip())
+        if not data:
+            raise BackendUnavailableError(f"the shell on {self._host} ended")
+        return data
 
     def is_open(self) -> bool:
         return not self._process.is_closing()
@@ -117,9 +167,9 @@ def _translating(host: str) -> Iterator[None]:
         hint = f"check it and add it to known_hosts, as by running `ssh {host}` once"
         raise BackendRefusedError(f"the host key of {host} is not trusted: {hint}") from error
     except asyncssh.PermissionDenied as error:
-        hint = "load a key into ssh-agent, or set transport=ssh to reuse a ControlMaster login"
+        hint = "load a key into ssh-agent, or install ssh to reuse a ControlMaster login"
         raise BackendRefusedError(f"{host}: {error.reason}; {hint}") from error
-    except (asyncssh.KeyExchangeFailed, ValueError) as error:  # bad configs and keys, too
+    except _LASTING_FAULTS as error:
         raise BackendRefusedError(f"cannot connect to {host}: {error}") from error
     except (asyncssh.Error, OSError) as error:
         cause = str(error) or type(error).__name__

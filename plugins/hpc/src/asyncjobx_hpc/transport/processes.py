@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import re
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
@@ -14,14 +13,12 @@ from fnmatch import fnmatchcase
 import anyio
 from anyio.abc import Process
 
-from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError
+from asyncjobx import BackendRefusedError, BackendUnavailableError
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport
+from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport, in_time
 
-_REFUSED = re.compile(
-    "Permission denied|Host key verification failed|Too many authentication failures"
-    "|[Bb]ad configuration option|Can't open user config|Bad owner or permissions"
-)
+Settings = dict[str, list[str]]
+"""The values of each SSH setting, by its name in lower case."""
 _NEEDED_BY_SSH = ("HOME", "PATH", "SSH_AUTH_SOCK")
 
 
@@ -31,43 +28,79 @@ class Local(Transport):
 
 
 class SystemSsh(Transport):
-    def __init__(self, location: Location, config: str | None, *, is_named: bool) -> None:
-        self._location = location
-        self._ssh = ["ssh", *(("-F", os.path.expanduser(config)) if config else ())]
-        self._is_named = is_named
+    """With `strict`, an unknown host key is refused whatever the SSH config says."""
 
-    async def spawn(self) -> Pipe:
-        location = self._location
-        flags, env = ([], None) if self._is_named else await self._limits_for_any_host()
-        words = [
-            *(*self._ssh, *flags, "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30"),
-            *("-o", "ServerAliveInterval=15", "-o", "ClearAllForwardings=yes"),
-            *("-o", "RemoteCommand=none"),
+    def __init__(
+        self, location: Location, config: str | None, *, is_named: bool, strict: bool = False
+    ) -> None:
+        self._is_named = is_named
+        self.command = [
+            *("ssh", *(("-F", os.path.expanduser(config)) if config else ())),
+            *("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30"),
+            *("-o", "ServerAliveInterval=15", "-o", "RemoteCommand=none"),
+            *(("-o", "StrictHostKeyChecking=yes", "-a", "-x") if strict else ()),
+        ]
+        self._login = [
             *(("-l", location.user) if location.user else ()),
             *(("-p", str(location.port)) if location.port else ()),
-            *("--", location.host, shlex.join(BASH)),
+            *("--", location.host),
         ]
-        return await _run(words, env)
 
-    async def _limits_for_any_host(self) -> tuple[list[str], dict[str, str]]:
-        """Flags and an environment that withhold what the SSH config would hand to any host."""
-        command = [*self._ssh, "-G", "-T", "-o", "CanonicalizeHostname=no", ANY_HOST]
-        async with await _run(command) as ssh:
-            settings = b"".join([data async for data in ssh.stdout])
-            if await ssh.process.wait():
-                raise await ssh.failure()
-        lines, flags = settings.decode(errors="replace").splitlines(), ["-a", "-x"]
-        if "gssapidelegatecredentials yes" in lines:
-            flags.append("-k")
-        if any(line.startswith("setenv ") for line in lines):
-            flags += ["-o", "SetEnv=ASYNCJOBX_SSH=1"]  # only the first SetEnv counts
+    async def spawn(self) -> Pipe:
+        flags, sent = await self._limits()
         # No flag turns SendEnv off, so ssh does not get those variables.
-        sent = [line.split(" ", 1)[1] for line in lines if line.startswith("sendenv ")]
-        return flags, {
+        env = {
             name: value
             for name, value in os.environ.items()
             if name in _NEEDED_BY_SSH or not any(fnmatchcase(name, pattern) for pattern in sent)
         }
+        flags += ["-o", "ClearAllForwardings=yes"]
+        return await _run([*self.command, *flags, *self._login, shlex.join(BASH)], env)
+
+    async def settings(self) -> Settings:
+        """What `spawn` would log in with, from the user's config and the system's."""
+        flags, withheld = await self._limits()
+        settings = await self._resolve(*flags, *self._login)
+        settings["sendenv"] = [name for name in settings.get("sendenv", []) if name not in withheld]
+        return settings
+
+    async def _limits(self) -> tuple[list[str], list[str]]:
+        """Flags that withhold what the config hands to any host, and the variables it sends."""
+        if self._is_named:
+            return [], []
+        general = await self._resolve("-o", "CanonicalizeHostname=no", ANY_HOST)
+        flags = ["-a", "-x"]
+        if general.get("gssapidelegatecredentials") == ["yes"]:
+            flags.append("-k")
+        if "setenv" in general:
+            flags += ["-o", "SetEnv=ASYNCJOBX_SSH=1"]  # only the first SetEnv counts
+        return flags, general.get("sendenv", [])
+
+    async def _resolve(self, *arguments: str) -> Settings:
+        # It has a time limit, because `Match exec` runs the user's commands.
+        async with await _run([*self.command, "-G", *arguments]) as ssh:
+            text = await in_time(_read_all(ssh))
+            if await ssh.process.wait():
+                said = await ssh.complaint()
+                raise BackendRefusedError(f"cannot use the SSH config: {said}")
+        settings: Settings = {}
+        for line in os.fsdecode(text).splitlines():
+            key, _, value = line.partition(" ")
+            settings.setdefault(key, []).append(value)
+        return settings
+
+
+async def _read_all(program: _Program) -> bytes:
+    return b"".join([data async for data in program.stdout])
+
+
+async def kill(process: Process) -> None:
+    # `process.kill` would reap a process that has just ended, and asyncio would log a warning.
+    with contextlib.suppress(ProcessLookupError):
+        if process.returncode is None:
+            os.kill(process.pid, signal.SIGKILL)
+    with anyio.CancelScope(shield=True):
+        await process.aclose()
 
 
 async def _run(command: Sequence[str], env: Mapping[str, str] | None = None) -> _Program:
@@ -99,13 +132,12 @@ class _Program(Pipe):
         try:
             return await self.stdout.receive(CHUNK)
         except anyio.EndOfStream:
-            raise await self.failure() from None
+            said = await self.complaint()
+            raise BackendUnavailableError(f"{self._name} ended: {said}".rstrip(": ")) from None
 
-    async def failure(self) -> BackendError:
+    async def complaint(self) -> str:
         await asyncio.wait([self._draining], timeout=1)  # a ControlMaster may keep stderr open
-        said = " ".join(self._errors.decode(errors="replace").split())
-        kind = BackendRefusedError if _REFUSED.search(said) else BackendUnavailableError
-        return kind(f"{self._name} ended: {said}" if said else f"{self._name} ended")
+        return " ".join(self._errors.decode(errors="replace").split())
 
     def is_open(self) -> bool:
         return self.process.returncode is None
@@ -113,12 +145,7 @@ class _Program(Pipe):
     async def aclose(self) -> None:
         self._draining.cancel()
         # This kills the shell alone. A request that is under way is a subshell, and finishes.
-        # `process.kill` would reap a shell that has just ended, and asyncio would log a warning.
-        with contextlib.suppress(ProcessLookupError):
-            if self.is_open():
-                os.kill(self.process.pid, signal.SIGKILL)
-        with anyio.CancelScope(shield=True):
-            await self.process.aclose()
+        await kill(self.process)
 
     async def _drain_errors(self) -> None:
         assert self.process.stderr

@@ -9,6 +9,7 @@ import abc
 import asyncio
 import contextlib
 import os
+import re
 import sys
 from collections.abc import AsyncIterator, Awaitable
 from typing import NamedTuple, TypeVar
@@ -17,7 +18,7 @@ import anyio
 from anyio.abc import ObjectReceiveStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from asyncjobx import BackendUnavailableError
+from asyncjobx import BackendRefusedError, BackendUnavailableError
 
 T = TypeVar("T")
 ANY_HOST = "any-host.invalid"
@@ -32,6 +33,14 @@ while read -r size && LC_ALL=C IFS= read -r -N "$size" request; do
   eval "$request" </dev/null 2>&1 || exit
 done; exit
 """
+# What ssh, a proxy or the account's shell says of a login that another try would not mend.
+_LASTING_FAULT = re.compile(
+    "Permission denied|Host key verification failed|Too many authentication failures"
+    "|[Bb]ad configuration option|Can't open user config|Bad owner or permissions"
+    "|unknown key %|Unable to negotiate|jumphost loop"
+    r"|administratively prohibited|(exec: \S+|bash): (command )?not found|command not found: "
+    "|account is currently not available|(account|password) has expired"
+)
 
 
 class ReplyLostError(BackendUnavailableError):
@@ -65,10 +74,10 @@ class Pipe(ObjectReceiveStream[bytes]):
     def is_open(self) -> bool: ...
 
     async def send(self, data: bytes) -> None:
-        await _in_time(self.write(data))
+        await in_time(self.write(data))
 
     async def receive(self) -> bytes:
-        return await _in_time(self.read())
+        return await in_time(self.read())
 
 
 class Transport(abc.ABC):
@@ -87,6 +96,11 @@ class Reply(BufferedByteReceiveStream):
         self._mark = os.urandom(12).hex()
         end = f"printf %03d{self._mark} $?\n"
         self.script = os.fsencode(end + "".join(f"(\n{command}\n)\n{end}" for command in commands))
+
+    @property
+    def request(self) -> bytes:
+        """The script as a serving shell reads it."""
+        return b"%d\n%s" % (len(self.script), self.script)
 
     async def result(self) -> Result:
         """The rest of a command's output. The first result is what the start-up files printed."""
@@ -120,8 +134,7 @@ class Shells:
         """Run a command in a shell of its own. It must read all of `stdin` before it writes."""
         async with await self._transport.spawn() as pipe:
             reply = Reply(pipe, command)
-            await pipe.send(b"%s{\n%s}; exit\n" % (self._preamble, reply.script))
-            await reply.result()
+            await _log_in(pipe, b"%s{\n%s}; exit\n" % (self._preamble, reply.script), reply)
             while data := await stdin.read(CHUNK):
                 await pipe.send(data)
             yield reply
@@ -160,22 +173,37 @@ class Shells:
             await pipe.aclose()
         pipe = await self._transport.spawn()
         try:
-            await pipe.send(self._preamble + _SERVE)
-            await _exchange(pipe, ())  # so that a failed login is not taken for a lost reply
+            # An empty request, so that a failed login is not taken for a lost reply.
+            reply = Reply(pipe)
+            await _log_in(pipe, self._preamble + _SERVE + reply.request, reply)
         except BaseException:
             await pipe.aclose()
             raise
         return pipe
 
 
-async def _in_time(step: Awaitable[T]) -> T:
+async def in_time(step: Awaitable[T]) -> T:
     with anyio.move_on_after(_TIMEOUT):
         return await step
     raise BackendUnavailableError(f"the login node said nothing for {_TIMEOUT} s")
 
 
+async def _log_in(pipe: Pipe, script: bytes, reply: Reply) -> None:
+    """Waits for a shell's first result. Once that has come, any end of the shell is an outage."""
+    try:
+        await pipe.send(script)
+        await reply.result()
+    except BackendUnavailableError as error:
+        printed = reply.buffer[-300:].decode(errors="replace")
+        said = " ".join(f"{error} {printed}".split())
+        if "Host key verification failed" in said:
+            said += " Check the key, and add it to known_hosts, as by running `ssh` once."
+        kind = BackendRefusedError if _LASTING_FAULT.search(said) else BackendUnavailableError
+        raise kind(said) from error
+
+
 async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:
     reply = Reply(pipe, *commands)
-    await pipe.send(b"%d\n%s" % (len(reply.script), reply.script))
+    await pipe.send(reply.request)
     await reply.result()
     return [await reply.result() for _ in commands]
