@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import uuid
@@ -8,6 +9,7 @@ import uuid
 import pytest
 from aiohttp import BytesPayload
 from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.supervision.spawning import lock_path, take_lock
 
 from asyncjobx import AppDef, LogLine, Role, Runner
 
@@ -30,6 +32,13 @@ def busybox():
 @pytest.fixture
 def podman():
     return lambda *arguments: subprocess.check_output(["podman", *arguments], text=True)
+
+
+@pytest.fixture
+def dockerd(monkeypatch):
+    """Makes Docker's own daemon the default one, in place of Podman. Returns its command."""
+    monkeypatch.setenv("DOCKER_HOST", os.environ["ASYNCJOBX_TEST_DOCKERD"])
+    return lambda *arguments: subprocess.check_output(["docker", *arguments], text=True)
 
 
 @pytest.fixture
@@ -101,6 +110,21 @@ class Lab:
             while not (result := await asyncio.to_thread(condition)):
                 await asyncio.sleep(0.1)
         return result
+
+    async def until_line(self, handle, text):
+        async with asyncio.timeout(PATIENCE), self.runner.logs(handle, follow=True) as lines:
+            assert await anext((x async for x in lines if getattr(x, "text", "") == text), None)
+
+    async def kill_the_supervisor(self):
+        def lock_is_free():
+            if (descriptor := take_lock(host)) is not None:
+                os.close(descriptor)
+            return descriptor is not None
+
+        log = lock_path(host := os.environ["DOCKER_HOST"])
+        found = await self.until(lambda: re.search(r"supervisor (\d+) serves", log.read_text()))
+        os.kill(int(found[1]), signal.SIGKILL)
+        await self.until(lock_is_free)
 
     def containers(self):
         """Names and states, asked past the plugin."""

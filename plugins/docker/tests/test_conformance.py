@@ -9,40 +9,75 @@ from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx.testing import SchedulerConformance, Subject, WorkspaceConformance
 
 
-@pytest.mark.service("podman")
-class TestDocker(SchedulerConformance):
-    @pytest.fixture
-    def subject(self, busybox, control):
+@pytest.fixture
+def subject_on(busybox, control):
+    def subject(service, command, cut_streams):
         @contextlib.asynccontextmanager
         async def outage():
-            await asyncio.to_thread(control, "stop", "podman")
+            await asyncio.to_thread(control, "stop", service)
             try:
                 yield
             finally:
-                await asyncio.to_thread(control, "start", "podman")
-
-        async def dump():
-            """Only the inspection of a container, which is left out, shows its environment."""
-            daemon, replies = Daemon(os.environ["DOCKER_HOST"]), []
-            try:
-                for path in "volumes", "networks", "containers/json":
-                    async with daemon.request("GET", path, all=True) as response:
-                        replies.append(await response.json())
-                return json.dumps(replies)
-            finally:
-                await daemon.close()
+                await asyncio.to_thread(control, "start", service)
 
         return Subject(
             "docker",
             image=busybox,
             dump=dump,
             outage=outage,
-            cut_streams=lambda: asyncio.to_thread(control, "restart", "podman"),
+            cut_streams=cut_streams,
+            interrupt=lambda status: asyncio.to_thread(command, "stop", status.native_id),
         )
+
+    return subject
+
+
+async def dump():
+    """Only the inspection of a container, which is left out, shows its environment."""
+    daemon, replies = Daemon(os.environ["DOCKER_HOST"]), []
+    try:
+        for path in "volumes", "networks", "containers/json":
+            async with daemon.request("GET", path, all=True) as response:
+                replies.append(await response.json())
+        return json.dumps(replies)
+    finally:
+        await daemon.close()
+
+
+@pytest.mark.service("dockerd")
+class TestDockerd(SchedulerConformance):
+    @pytest.fixture
+    def subject(self, subject_on, dockerd, intercept):
+        replies = []
+
+        async def remember(daemon, line, send):
+            replies.append(reply := await send())
+            return reply
+
+        async def cut_streams():
+            """Not by a restart: dockerd itself loses the last lines of a job that ends in one."""
+            for reply in replies:
+                if reply.connection and reply.connection.transport:
+                    reply.connection.transport.abort()
+
+        intercept(remember)
+        return subject_on("dockerd", dockerd, cut_streams)
 
 
 @pytest.mark.service("podman")
-class TestBuilder(WorkspaceConformance):
+class TestPodman(SchedulerConformance):
+    # These are slow, and no daemon has a say in them.
+    test_failures_follow_the_gang_rules = test_a_retry_restarts_what_its_policy_says = None
+
     @pytest.fixture
-    def subject(self, busybox):
+    def subject(self, subject_on, podman, control):
+        return subject_on("podman", podman, lambda: asyncio.to_thread(control, "restart", "podman"))
+
+
+@pytest.mark.service("dockerd")
+class TestBuilder(WorkspaceConformance):
+    """`test_builder.py` builds on Podman."""
+
+    @pytest.fixture
+    def subject(self, dockerd, busybox):
         return Subject("docker", image=busybox)

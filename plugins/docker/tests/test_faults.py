@@ -11,7 +11,6 @@ import pytest
 from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.apps import lock
 from asyncjobx_docker.supervision import supervisor
-from asyncjobx_docker.supervision.spawning import lock_path, take_lock
 
 from asyncjobx import (
     AppState,
@@ -64,19 +63,6 @@ async def submit_elsewhere(lab, app, die_after=None):
     output, _ = await process.communicate(pickle.dumps((app, lab.id, die_after)))
     assert process.returncode == (-signal.SIGKILL if die_after else 0)
     return output.decode().strip()
-
-
-def lock_is_free():
-    if (descriptor := take_lock(os.environ["DOCKER_HOST"])) is not None:
-        os.close(descriptor)
-    return descriptor is not None
-
-
-async def kill_the_supervisor(lab):
-    log = lock_path(os.environ["DOCKER_HOST"])
-    pid = (await lab.until(lambda: re.search(r"supervisor (\d+) serves", log.read_text())))[1]
-    os.kill(int(pid), signal.SIGKILL)
-    await lab.until(lock_is_free)
 
 
 @pytest.mark.parametrize("write", WRITES[1:])
@@ -172,7 +158,7 @@ async def test_retries_gang_failure_and_time_limit_need_no_reader(lab):
 async def test_a_reader_brings_a_killed_supervisor_back(lab):
     script = "until [ -e /out/go ]; do sleep 0.1; done; [ $ASYNCJOBX_ATTEMPT = 1 ]"
     handle = await submit_elsewhere(lab, counting(lab, script, max_retries=1))
-    await kill_the_supervisor(lab)
+    await lab.kill_the_supervisor()
     (lab.folder / "go").touch()
     await lab.until(lambda: list(lab.containers().values()) == ["exited"])
     async with Runner(home=False) as reader:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from asyncjobx_docker.api.daemon import Daemon
 
-from asyncjobx import AppDef, AppState, Role
+from asyncjobx import AppDef, AppState, Reason, Role
 
 pytestmark = pytest.mark.service("podman")
 
@@ -48,6 +48,7 @@ async def test_it_is_read_retried_cancelled_and_deleted_with_its_files_kept(lab)
     await runner.cancel(handle)
     ended = await lab.wait(handle)
     assert (ended.state, ended.uid, ended.num_restarts) == (AppState.CANCELLED, status.uid, 1)
+    assert ended.reason is Reason.CANCELLED
     assert await runner.delete(handle)
     assert await lab.pull(handle) == {"result": "1\n", "result~2": "0\n"}
     await runner.delete(handle, outputs=True)

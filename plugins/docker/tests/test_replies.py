@@ -8,10 +8,11 @@ import pytest
 from asyncjobx_docker.api import formats
 from asyncjobx_docker.api.images import ProgressReader, no_progress
 from asyncjobx_docker.apps import policy, state
+from asyncjobx_docker.apps.containers import read_containers, was_started, with_details
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from asyncjobx import AppState, AsyncJobXError, BackendUnavailableError, RetryPolicy
+from asyncjobx import AppState, AsyncJobXError, BackendUnavailableError, Reason, RetryPolicy
 
 fuzz = settings(
     deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -73,17 +74,35 @@ def damaged(data, value):
 def test_the_earliest_failure_is_named_with_its_cause():
     reply = [listed(0, "exited", "Exited (1) now"), listed(1, "exited", "Exited (137) now")]
     details = [inspected(1, 2), inspected(137, 1, OOMKilled=True)]
-    containers = list(map(state.with_details, state.read_containers(reply), details))
+    containers = list(map(with_details, read_containers(reply), details))
     app = state.App("a", RULES, LAUNCH, containers)
     assert policy.status(app).state is AppState.RUNNING, "not final until the verdict is stored"
     step = policy.next_step(app, 200)
     assert (step.verdict, step.msg) == (AppState.FAILED, "w[1] exited with code 137: out of memory")
+    assert step.reason is Reason.OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("msg", "reason"),
+    [
+        ("time limit[0] exited with code 3", Reason.ERROR),
+        ("w[0] exited with code 137: out of memory", Reason.OUT_OF_MEMORY),
+        ("w[0] failed: its container was removed, and its outcome is lost", Reason.LOST),
+        ("w[0] failed: cannot start: no such device", Reason.START_FAILED),
+        ("the time limit of 5 s is up", Reason.TIME_LIMIT),
+    ],
+)
+def test_the_first_releases_message_tells_the_reason(msg, reason):
+    entry = json.loads(state.step_text(RULES, LAUNCH, with_rules=True))
+    entry["step"] = {"number": 1, "time": 101.0, "attempts": [0, 0], "spent": {}, "exits": {}}
+    entry["step"] |= {"verdict": AppState.FAILED.value, "msg": msg, "error": ""}
+    assert policy.status(state.read_record("a", [json.dumps(entry)])).reason is reason
 
 
 @pytest.mark.parametrize("how", ["created", "running", "paused", "restarting", "stopping", "new"])
 def test_only_an_ended_container_decides_anything(how):
     reply = [listed(0, "exited", "Exited (0) now"), listed(1, how, ""), {"Labels": None}]
-    app = state.App("a", RULES, LAUNCH, state.read_containers(reply))
+    app = state.App("a", RULES, LAUNCH, read_containers(reply))
     assert policy.next_step(app, 200) is None
 
 
@@ -104,7 +123,7 @@ def test_format_1_is_read_and_a_newer_one_spoils_only_its_app():
 
 def test_times_keep_their_nanoseconds():
     assert formats.parse_time("1970-01-01T01:00:01.25+01:00") == 1_250_000_000
-    assert not state.was_started({"State": {"StartedAt": "0001-01-01T00:00:00Z"}})
+    assert not was_started({"State": {"StartedAt": "0001-01-01T00:00:00Z"}})
 
 
 def test_a_cut_frame_is_no_end():
@@ -153,8 +172,8 @@ def test_damaged_replies_raise_only_our_errors(data, target):
         found = state.read_records(reply("volumes", [labels])).get("a")
         entries = reply("list", [listed(0, "exited", "Exited (1) now"), listed(1, "running", "Up")])
         containers = [
-            state.with_details(c, reply("inspection", inspected(1, 1))) if c.ended else c
-            for c in state.read_containers(entries)
+            with_details(c, reply("inspection", inspected(1, 1))) if c.ended else c
+            for c in read_containers(entries)
         ]
         if isinstance(found, state.App):
             app = state.App("a", found.rules, found.step, containers)

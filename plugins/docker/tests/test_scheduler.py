@@ -21,6 +21,7 @@ from asyncjobx import (
     BindMount,
     DeviceMount,
     Notice,
+    Reason,
     Resource,
     Runner,
     StatusChange,
@@ -140,15 +141,15 @@ async def test_an_outcome_outlasts_its_container_and_a_lost_one_is_no_success(la
     assert ended.structured_error_msg == "a traceback"
     lab.podman("rm", *lab.containers())
     lab.id += "b"
-    unseen = await lab.submit(lab.app("true"))
-    lab.podman("wait", *lab.containers())
-    lab.podman("rm", *lab.containers())
+    unseen = await lab.submit(lab.app("sleep 900"))
+    await lab.kill_the_supervisor()
+    lab.podman("rm", "-f", "-t", "0", *lab.containers())
     async with Runner(home=False) as stranger:
         assert await stranger.status(ended.handle) == ended
         async with stranger.logs(ended.handle) as lines:
             assert {line.kind async for line in lines if isinstance(line, Notice)} == {"gap"}
         lost = await stranger.status(unseen)
-    assert (lost.state, "outcome is lost" in lost.msg) == (AppState.FAILED, True)
+    assert (lost.reason, "outcome is lost" in lost.msg) == (Reason.LOST, True)
 
 
 async def test_a_long_error_file_loses_only_its_middle(lab):

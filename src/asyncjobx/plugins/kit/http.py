@@ -16,7 +16,7 @@ import importlib
 import ipaddress
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -62,13 +62,14 @@ async def http_session(
     connector: aiohttp.BaseConnector | None = None,
     read_timeout: float | None = None,
     proxy: str | bool = True,
+    middlewares: Sequence[aiohttp.ClientMiddlewareType] = (),
 ) -> aiohttp.ClientSession:
     """A session for the server at `url`. The caller closes it, and its connector with it.
 
     It follows no redirect, keeps no cookies and never reads `.netrc`. `proxy` is a URL, True for
     `proxy_for(url)`, or False for none. A Unix socket's connector never gets a proxy. The default
     connector has no limit on connections. `read_timeout` is the seconds of silence after which
-    a connection counts as dead.
+    a connection counts as dead. `middlewares` see every request, also another library's.
     """
     await anyio.to_thread.run_sync(importlib.import_module, "aiohttp")  # The import is slow.
     import aiohttp
@@ -81,7 +82,7 @@ async def http_session(
         cookie_jar=aiohttp.DummyCookieJar(),
         # aiohttp's `trust_env` would also send the `default` login of .netrc to any host.
         proxy=proxy_for(url) if proxy is True else proxy or None,
-        middlewares=[_refuse_redirects],
+        middlewares=[*middlewares, _refuse_redirects],
     )
 
 

@@ -6,6 +6,7 @@ on the aiohttp session that we hand to aiodocker, since aiodocker has no call th
 - Logs: it decodes them to text, and drops the daemon's error frames.
 - Archives: it reads a download into memory whole, and has no HEAD, export, changes or import.
 - Events: it hides a subscription's errors in a task of its own.
+- A new container: it drops the reply's warnings.
 - Builds, pulls and pushes: it reads a build's files on the event loop and sends it no logins, and
   takes the first part of a name such as `team/image` for the registry of a login.
 """
@@ -28,8 +29,8 @@ from asyncjobx.plugins import (
     SharedConnection,
     http_error,
     http_errors,
+    http_session,
     parse_json,
-    proxy_for,
     text_at,
 )
 from asyncjobx_docker.api.endpoint import tls_context
@@ -43,8 +44,8 @@ T = TypeVar("T")
 
 _CALLS_AT_ONCE = 16
 _CALL_TIMEOUT = 90
-_CONNECT_TIMEOUT = 20
 _CLOCK_TOLERANCE = 5  # seconds: the Date header is rounded, and takes time to arrive
+_JSON = {"Content-Type": "application/json"}
 _LISTED_FIELDS = ("Id", "ImageID", "Labels", "State", "Status", "Ports")
 
 
@@ -59,6 +60,8 @@ class Daemon:
         self.host = host
         self.trusted = trusted
         self.importing = anyio.Lock()
+        self.is_podman = False
+        """Known after the first call."""
         self._connection = SharedConnection(self._connect)
         self._calls = anyio.Semaphore(_CALLS_AT_ONCE)
         self._clock_offset = 0.0
@@ -75,8 +78,16 @@ class Daemon:
     async def inspect(self, container: str) -> Any:
         return await self.call(lambda api: api.containers.container(container).show())
 
-    async def create_container(self, body: dict[str, Any], name: str | None = None) -> str:
-        return str((await self.call(lambda api: api.containers.create(body, name=name))).id)
+    async def create_container(self, body: dict[str, Any], **params: str) -> tuple[str, list[str]]:
+        """Its id, and the daemon's warnings, as of a limit that it cannot enforce."""
+
+        async def create(_: Docker) -> tuple[str, list[str]]:
+            sent = {"data": json.dumps(body).encode(), "headers": _JSON, **params}
+            async with self.request("POST", "containers/create", **sent) as response:
+                reply = json.loads(await response.read())
+            return str(reply["Id"]), [str(text) for text in reply.get("Warnings") or ()]
+
+        return await self.call(create)
 
     async def remove_container(self, container: str) -> None:
         await self.remove(lambda api: api.containers.container(container), force=True, v=True)
@@ -152,6 +163,10 @@ class Daemon:
                 if line.strip():
                     yield {**json.loads(line.decode(errors="replace"))}
 
+    async def check_listening(self) -> None:
+        """Raise if the daemon is shutting down. It then serves only the connections that it has."""
+        await (await self._connect()).session.close()
+
     async def close(self) -> None:
         if api := await self._connection.release():
             await api.session.close()
@@ -164,19 +179,17 @@ class Daemon:
         scheme, _, address = self.host.partition("://")
         connector: aiohttp.BaseConnector
         if scheme == "unix":
-            url, proxy, connector = "http://docker", None, aiohttp.UnixConnector(address, limit=0)
+            url, connector = "http://docker", aiohttp.UnixConnector(address, limit=0)
         else:
             tls = await anyio.to_thread.run_sync(tls_context, self.host, self.trusted)
             url = f"{'https' if tls else 'http'}://{address}"
-            proxy, connector = proxy_for(url), aiohttp.TCPConnector(ssl=tls or True, limit=0)
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT)
-        session = aiohttp.ClientSession(
-            connector=connector, timeout=timeout, proxy=proxy, middlewares=[self._send]
-        )
+            connector = aiohttp.TCPConnector(ssl=tls or True, limit=0)
+        session = await http_session(url, connector=connector, middlewares=[self._send])
         try:
             with self._errors():
-                api = aiodocker.Docker(url, connector=connector, session=session, timeout=timeout)
-                await api.version()  # also sets `api_version`
+                api = aiodocker.Docker(url, connector, session, timeout=session.timeout)
+                version = await api.version()  # also sets `api_version`
+                self.is_podman = "Podman" in str(version.get("Components"))
         except BaseException:
             await session.close()
             raise
@@ -192,8 +205,6 @@ class Daemon:
         if (status := response.status) < 300 or status == 304:
             return response
         async with response:
-            if status < 400:  # it would take the certificate, logins and secrets elsewhere
-                raise BackendRefusedError(f"{self.host} sent a redirect, which is not followed")
             text = await response.text(errors="replace")
         message = (text_at(parse_json(text), "message") or text).strip()
         if status == 404:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
 from asyncjobx.plugins import LogChunk, parse_time_ns
@@ -29,6 +30,12 @@ def parse_time(text: str) -> int:
     if (time := parse_time_ns(text)) is None:
         raise BackendUnavailableError(f"cannot read a time from Docker: {text!r:.200}")
     return time
+
+
+def checked_time(seconds: Any) -> float:
+    if not 0 <= float(seconds) < 2**37:
+        raise ValueError(f"{seconds} is no time")
+    return float(seconds)
 
 
 class LogFrames:

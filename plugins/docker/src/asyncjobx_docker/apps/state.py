@@ -1,4 +1,4 @@
-"""An app's record, and the parsing of the daemon's replies about it. Does no I/O.
+"""An app's record, and how it is stored. Does no I/O.
 
 A container's labels never change, so what happens to an app is a chain of steps, each in the
 labels of an empty volume. The daemon keeps the first volume of a name, so when several processes
@@ -8,26 +8,25 @@ write the next step, one wins. Step 0 also holds the rules; the app exists once 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-from asyncjobx import AppState, AsyncJobXError, BackendRefusedError, RetryPolicy
-from asyncjobx.plugins import short_name, text_at
-from asyncjobx_docker.api.formats import parse_time, reading
+from asyncjobx import AppState, AsyncJobXError, BackendRefusedError, Checkpoint, Reason, RetryPolicy
+from asyncjobx_docker.api.formats import checked_time, reading
+from asyncjobx_docker.apps.containers import APP_LABEL, Container
 
-APP_LABEL = "asyncjobx.app"
-ROLE_LABEL = "asyncjobx.role"
-REPLICA_LABEL = "asyncjobx.replica"
-ATTEMPT_LABEL = "asyncjobx.attempt"
-UID_LABEL = "asyncjobx.uid"
+T = TypeVar("T")
 _STEP_LABEL = "asyncjobx.step"
 FORMAT = 2
-"""The newest that can be read. Format 1 lacks secrets, and is written for apps that have none."""
-_EXITED = re.compile(r"Exited \((\d+)\)")
-_NOT_STARTED = ("created", "configured", "initialized")
-_ENDED = ("exited", "stopped", "dead", "removing")
+"""The newest that can be read. It is written for apps with secrets, sidecars or a checkpoint."""
+_OLD_REASONS = {  # the first release stored only the message
+    "out of memory": Reason.OUT_OF_MEMORY,
+    "outcome": Reason.LOST,
+    "cannot start": Reason.START_FAILED,
+    "cannot restart": Reason.START_FAILED,
+    "time limit": Reason.TIME_LIMIT,
+}
 
 
 class Replica(NamedTuple):
@@ -57,16 +56,22 @@ class Rules:
     replicas: list[Replica]
     output_dir: str | None = None
     has_secrets: bool = False
+    sidecars: list[str] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None
+    max_interruptions: int = 10
+    watched: bool = False
+    """A supervisor was to record its end at once. The first release left that to any reader."""
 
     @property
     def needs_supervisor(self) -> bool:
+        """Without one it would run wrongly even if nothing interrupts it."""
         retries = any(role.max_retries for role in self.roles.values())
         return len(self.replicas) > 1 or retries or bool(self.time_limit)
 
 
 @dataclass(frozen=True)
 class Step:
-    """The launch, a restart, or the verdict. Its lists follow `Rules.replicas`."""
+    """The launch, a restart, a checkpoint signal or the verdict. Lists follow `Rules.replicas`."""
 
     number: int
     time: float
@@ -78,34 +83,16 @@ class Step:
     exits: dict[int, int | None] = field(default_factory=dict)
     """With a verdict: the replicas that had ended by themselves, and their exit codes."""
     error: str = ""
-    """The error file of the replica that failed the app."""
-
-
-@dataclass(frozen=True)
-class Container:
-    id: str
-    app_id: str
-    role: str
-    replica: int
-    attempt: int
-    image_id: str = ""
-    waiting: bool = False
-    ended: bool = False
-    exit_code: int | None = None
-    ports: tuple[str, ...] = ()
-    uid: str | None = None
-    """None if the first release made it."""
-    # Only an inspection tells these.
-    end_time: float = 0.0
-    cause: str = ""
-    error: str = ""
-
-    @property
-    def running(self) -> bool:
-        return not self.waiting and not self.ended
-
-    def belongs_to(self, uid: str | None) -> bool:
-        return self.uid in (None, uid)
+    """The error file, or the end of stderr, of the replica that failed the app."""
+    failed: int | None = None
+    """Which replica that was."""
+    reason: Reason | None = None
+    interruptions: int = 0
+    continuations: int = 0
+    continued: float | None = None
+    """When the time limit began anew."""
+    signalled: float | None = None
+    """How many seconds into the time limit the checkpoint's signal was sent."""
 
 
 @dataclass(frozen=True)
@@ -137,19 +124,15 @@ class App:
     def has_ended(self) -> bool:
         return self.step.verdict is not None and not self.running() and not self.waiting()
 
-    @property
-    def needs_supervisor(self) -> bool:
-        unfinished_work = self.step.verdict is not None or self.waiting()
-        return not self.has_ended and bool(self.rules.needs_supervisor or unfinished_work)
-
 
 def step_labels(app_id: str, rules: Rules, step: Step) -> dict[str, str]:
     return {APP_LABEL: app_id, _STEP_LABEL: step_text(rules, step, with_rules=step.number == 0)}
 
 
 def step_text(rules: Rules, step: Step, *, with_rules: bool) -> str:
-    # A supervisor that knows only format 1 would restart an app without its secrets.
-    content = {"format": 2 if rules.has_secrets else 1, "life": rules.uid, "step": asdict(step)}
+    # A supervisor that knows only format 1 would ignore these, and so run the app wrongly.
+    version = 2 if rules.has_secrets or rules.sidecars or rules.checkpoint else 1
+    content = {"format": version, "life": rules.uid, "step": asdict(step)}
     if with_rules:
         fields = asdict(rules)
         content["rules"] = {"life": fields.pop("uid"), **fields}  # the uid's name in the format
@@ -192,12 +175,13 @@ def read_record(app_id: str, texts: list[str]) -> App | None:
 
 
 def _rules(data: dict[str, Any]) -> Rules:
+    checkpoint = data.get("checkpoint")
     return Rules(
         uid=str(data["life"]),
         fingerprint=str(data["fingerprint"]),
         name=str(data["name"]),
         metadata=dict(data["metadata"]),
-        time=_time(data["time"]),
+        time=checked_time(data["time"]),
         time_limit=float(data["time_limit"]) if data["time_limit"] else None,
         grace_period=int(data["grace_period"]),
         roles={
@@ -207,96 +191,42 @@ def _rules(data: dict[str, Any]) -> Rules:
         replicas=[Replica(str(role), int(id), str(host)) for role, id, host in data["replicas"]],
         output_dir=str(data.get("output_dir") or "") or None,
         has_secrets=bool(data.get("has_secrets")),
+        sidecars=[str(name) for name in data.get("sidecars", ())],
+        checkpoint=_checkpoint(**checkpoint) if checkpoint else None,
+        max_interruptions=int(data.get("max_interruptions", Rules.max_interruptions)),
+        watched=bool(data.get("watched")),
     )
+
+
+def _checkpoint(signal: Any, before: Any, max_continuations: Any, **_: Any) -> Checkpoint:
+    return Checkpoint(str(signal), float(before), int(max_continuations))
 
 
 def _step(data: dict[str, Any]) -> Step:
+    def optional(key: str, convert: Callable[[Any], T]) -> T | None:
+        return None if data.get(key) is None else convert(data[key])
+
+    verdict, msg = optional("verdict", AppState), str(data["msg"])
     return Step(
         number=int(data["number"]),
-        time=_time(data["time"]),
+        time=checked_time(data["time"]),
         attempts=[int(attempt) for attempt in data["attempts"]],
         spent={role: int(count) for role, count in data["spent"].items()},
-        verdict=None if data["verdict"] is None else AppState(data["verdict"]),
-        msg=str(data["msg"]),
+        verdict=verdict,
+        msg=msg,
         error=str(data["error"]),
         exits={int(i): None if code is None else int(code) for i, code in data["exits"].items()},
+        failed=optional("failed", int),
+        reason=Reason.__members__.get(data.get("reason", "")) or _implied_reason(verdict, msg),
+        interruptions=int(data.get("interruptions", 0)),
+        continuations=int(data.get("continuations", 0)),
+        continued=optional("continued", checked_time),
+        signalled=optional("signalled", float),
     )
 
 
-def _time(value: Any) -> float:
-    if not 0 <= float(value) < 2**37:
-        raise ValueError(f"{value} is no time")
-    return float(value)
-
-
-def read_containers(reply: Any) -> list[Container]:
-    """The containers that we made. Others can have some of our labels, as from their image."""
-    with reading("the list of containers"):
-        return [_container(entry) for entry in reply if _is_ours(entry["Labels"] or {})]
-
-
-def _is_ours(labels: dict[str, str]) -> bool:
-    numbered = all(labels.get(key, "").isdecimal() for key in (REPLICA_LABEL, ATTEMPT_LABEL))
-    return numbered and APP_LABEL in labels and ROLE_LABEL in labels
-
-
-def _container(entry: dict[str, Any]) -> Container:
-    labels, exited = entry["Labels"], _EXITED.match(entry.get("Status") or "")
-    ports = {
-        f"{port['PrivatePort']} at {port.get('IP') or '0.0.0.0'}:{port['PublicPort']}"
-        for port in entry.get("Ports") or ()
-        if port.get("PublicPort") and port.get("IP") != "::"
-    }
-    return Container(
-        id=str(entry["Id"]),
-        app_id=str(labels[APP_LABEL]),
-        role=str(labels[ROLE_LABEL]),
-        replica=int(labels[REPLICA_LABEL]),
-        attempt=int(labels[ATTEMPT_LABEL]),
-        image_id=str(entry.get("ImageID") or ""),
-        waiting=entry["State"] in _NOT_STARTED,
-        ended=entry["State"] in _ENDED,
-        exit_code=int(exited[1]) if exited else None,
-        ports=tuple(sorted(ports)),
-        uid=str(labels.get(UID_LABEL) or "") or None,
-    )
-
-
-def with_details(container: Container, inspection: Any) -> Container:
-    """An ended container, with what its inspection adds."""
-    with reading("a container"):
-        state = inspection["State"]
-        code = int(state["ExitCode"])  # Podman's -1 means that it does not know
-        if code == 0 and state["Status"] in ("dead", "removing") and not was_started(inspection):
-            code = -1
-        return replace(
-            container,
-            exit_code=code if code >= 0 else None,
-            end_time=_time(max(0, parse_time(state["FinishedAt"])) / 1e9),
-            cause="out of memory" if state.get("OOMKilled") else str(state.get("Error") or ""),
-        )
-
-
-def environment(inspection: Any) -> dict[str, str]:
-    with reading("a container"):
-        return dict(entry.partition("=")[::2] for entry in inspection["Config"]["Env"])
-
-
-def container_name(hostname: str, attempt: int) -> str:
-    return f"{hostname}.{attempt}"
-
-
-def network_name(app_id: str) -> str:
-    return short_name(f"asyncjobx/{app_id}")
-
-
-def was_started(inspection: Any) -> bool:
-    return parse_time(text_at(inspection, "State", "StartedAt")) > 0
-
-
-def is_waiting(inspection: Any) -> bool:
-    return text_at(inspection, "State", "Status") in _NOT_STARTED
-
-
-def has_ended(inspection: Any) -> bool:
-    return text_at(inspection, "State", "Status") in _ENDED
+def _implied_reason(verdict: AppState | None, msg: str) -> Reason | None:
+    if verdict is not AppState.FAILED:
+        return Reason.CANCELLED if verdict is AppState.CANCELLED else None
+    cause = msg.split("]", 1)[-1]  # a role may have any name
+    return next((reason for words, reason in _OLD_REASONS.items() if words in cause), Reason.ERROR)

@@ -8,15 +8,21 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from asyncjobx import AsyncJobXError, BackendError, BackendRefusedError, BackendUnavailableError
-from asyncjobx.gang import ERROR_FILE_ENV, MAX_ERROR_BYTES, shorten_error
+from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
 from asyncjobx.plugins import text_at
-from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.api.tasks import all_of
 from asyncjobx_docker.apps import state
-from asyncjobx_docker.apps.state import APP_LABEL, UID_LABEL, App, Container, Rules, Step
+from asyncjobx_docker.apps.containers import (
+    APP_LABEL,
+    UID_LABEL,
+    Container,
+    network_name,
+    read_containers,
+)
+from asyncjobx_docker.apps.exits import Exits
+from asyncjobx_docker.apps.state import App, Rules, Step
 
 _SUBMISSION_LABEL = "asyncjobx.submission"
 _OWNER_LABEL = "asyncjobx.submission-of"
@@ -26,7 +32,6 @@ _TOMBSTONE_LIFETIME = 3600  # seconds
 _TOMBSTONES_KEPT = 300  # Podman has 2,048 locks for all its volumes and containers
 _EXPIRY_INTERVAL = 10  # seconds, so that a burst of deletes lists the tombstones only once
 _LISTED_APART = 3  # up to this many apps are asked for by name; for more, all are listed
-_INSPECTIONS_KEPT = 10_000
 _REPLAY = 2  # seconds of past events, to cover the time that subscribing takes
 _CHANGES = ("start", "die", "died", "cleanup", "destroy", "remove")  # with Podman's names
 
@@ -34,7 +39,7 @@ _CHANGES = ("start", "die", "died", "cleanup", "destroy", "remove")  # with Podm
 class Store:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self._inspected: dict[str, Container] = {}
+        self._exits = Exits(daemon)
         self._next_expiry = 0.0
 
     async def read(self, app_ids: Collection[str] | None) -> dict[str, App | AsyncJobXError]:
@@ -57,7 +62,7 @@ class Store:
         return found.rules.uid if isinstance(found, App) else None
 
     async def containers(self, app_id: str | None) -> list[Container]:
-        return state.read_containers(await self.daemon.containers(_filter(app_id)))
+        return read_containers(await self.daemon.containers(_filter(app_id)))
 
     async def changes(self) -> AsyncGenerator[set[str], None]:
         """The ids of apps, as their containers start and end."""
@@ -66,6 +71,8 @@ class Store:
         async with contextlib.aclosing(events):
             async for event in events:
                 app_id = text_at(event, "Actor", "Attributes", APP_LABEL)
+                if app_id:
+                    self._exits.hear(event)
                 if app_id and event.get("Action") in _CHANGES:
                     yield {app_id}
 
@@ -110,7 +117,7 @@ class Store:
 
     async def remove_network(self, app_id: str, uid: str | None = None) -> None:
         """With `uid`, only that run's. It is removed by id, as the next run reuses the name."""
-        network = await self.daemon.find(lambda api: api.networks.get(state.network_name(app_id)))
+        network = await self.daemon.find(lambda api: api.networks.get(network_name(app_id)))
         found = network and await self.daemon.find(lambda _: network.show())
         if found and (uid is None or text_at(found, "Labels", UID_LABEL) in ("", uid)):
             await self.daemon.remove(lambda _: network)
@@ -152,33 +159,13 @@ class Store:
         return apps
 
     async def _with_details(self, app: App) -> App:
-        """A list tells neither when a container ended nor why, so each is inspected once."""
         ended = [container for container in app.current() if container and container.ended]
         if not ended:
             return app
-        details = dict(zip(ended, await all_of(map(self._inspect, ended)), strict=True))
+        examined = await all_of(self._exits.examine(container, app.rules) for container in ended)
+        details = dict(zip(ended, examined, strict=True))
         containers = [details.get(container, container) for container in app.containers]
         return replace(app, containers=[container for container in containers if container])
-
-    async def _inspect(self, container: Container) -> Container | None:
-        if known := self._inspected.get(container.id):
-            return known
-        try:
-            inspection = await self.daemon.inspect(container.id)
-        except NotFoundError:
-            return None
-        if not state.has_ended(inspection):  # someone started it again by hand
-            return replace(container, ended=False, exit_code=None)
-        container = state.with_details(container, inspection)
-        if container.exit_code != 0:
-            with contextlib.suppress(BackendError, KeyError):  # a status never waits for this file
-                path = state.environment(inspection)[ERROR_FILE_ENV]
-                error = await archive.read(self.daemon, container.id, path, MAX_ERROR_BYTES)
-                container = replace(container, error=shorten_error(error))
-        if len(self._inspected) >= _INSPECTIONS_KEPT:
-            del self._inspected[next(iter(self._inspected))]
-        self._inspected[container.id] = container
-        return container
 
     async def _create(self, name: str, labels: dict[str, str]) -> dict[str, Any]:
         """Returns these labels as the first volume of that name has them."""

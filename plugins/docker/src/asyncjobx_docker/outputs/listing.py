@@ -16,7 +16,7 @@ from asyncjobx import BackendUnavailableError
 from asyncjobx.plugins import OutputFile
 from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.daemon import Daemon
-from asyncjobx_docker.apps.state import Container
+from asyncjobx_docker.apps.containers import Container
 from asyncjobx_docker.outputs.changes import UNADDRESSABLE, as_reported
 from asyncjobx_docker.outputs.volumes import END_MARK, Volume, find_files
 

@@ -17,7 +17,7 @@ from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.daemon import NotFoundError
 from asyncjobx_docker.api.formats import parse_time, reading
 from asyncjobx_docker.api.tasks import all_of
-from asyncjobx_docker.apps.state import Container
+from asyncjobx_docker.apps.containers import Container
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.outputs import volumes
 from asyncjobx_docker.outputs.changes import UNADDRESSABLE, changed_trees, is_bytecode, volume_trees

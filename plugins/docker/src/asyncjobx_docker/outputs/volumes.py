@@ -82,10 +82,10 @@ async def mounted(daemon: Daemon, *volumes: Volume, **settings: Any) -> AsyncIte
         **settings,
     }
     try:
-        container = await daemon.create_container(body)
+        container, _ = await daemon.create_container(body)
     except NotFoundError:
         await images.import_empty(daemon, _EMPTY_IMAGE)
-        container = await daemon.create_container(body)
+        container, _ = await daemon.create_container(body)
     try:
         yield container
     finally:

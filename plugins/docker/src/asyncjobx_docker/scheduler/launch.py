@@ -13,8 +13,8 @@ from asyncjobx import AppExistsError, BackendError, BackendRefusedError, Workspa
 from asyncjobx.plugins import Submission
 from asyncjobx_docker.api import images
 from asyncjobx_docker.api.tasks import all_of
-from asyncjobx_docker.apps import state
-from asyncjobx_docker.apps.state import REPLICA_LABEL, ROLE_LABEL, App, Replica, RoleRules, Rules
+from asyncjobx_docker.apps.containers import REPLICA_LABEL, ROLE_LABEL, container_name
+from asyncjobx_docker.apps.state import App, Replica, RoleRules, Rules
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.options import DockerOptions
 from asyncjobx_docker.outputs import volumes
@@ -33,6 +33,7 @@ class Launch:
         self._daemon = store.daemon
         self._submission = submission
         self._network, self._bodies = request["network"], request["containers"]
+        self.warnings: set[str] = set()
 
     async def existing(self) -> App | None:
         """The app that an earlier, equal submit made."""
@@ -93,6 +94,10 @@ class Launch:
             replicas=replicas,
             output_dir=volumes.OUTPUT_DIR,
             has_secrets=bool(submission.secrets),
+            sidecars=[role.name for role in app.roles if role.sidecar],
+            checkpoint=app.checkpoint,
+            max_interruptions=app.max_interruptions,
+            watched=True,
         )
 
     async def _create(self) -> None:
@@ -109,8 +114,8 @@ class Launch:
                 roles.setdefault(role, []).append((body, 0, secrets.get(role, {})))
             for first, *others in roles.values():
                 # The first makes the role's volumes, and Podman fails two that do so at once.
-                await control.create([first])
-                await control.create(others)
+                self.warnings |= await control.create([first])
+                self.warnings |= await control.create(others)
             run = submission.app_id, submission.uid
             if container := self._mounting(volumes.output_volume(*run)):
                 await volumes.make_output_folder(self._daemon, container)
@@ -123,7 +128,7 @@ class Launch:
         """A container that mounts it, unless the caller has edited that out of the request."""
         for body in self._bodies:
             if volume.mount in body.get("HostConfig", {}).get("Mounts", ()):
-                return state.container_name(body["Hostname"], 0)
+                return container_name(body["Hostname"], 0)
         return None
 
     @contextlib.asynccontextmanager

@@ -10,8 +10,8 @@ from typing import Any
 from asyncjobx import UnknownAppError
 from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest
 from asyncjobx_docker.api.daemon import NotFoundError
-from asyncjobx_docker.api.formats import LogFrames
-from asyncjobx_docker.apps.state import has_ended
+from asyncjobx_docker.api.logs import records, time_of_last
+from asyncjobx_docker.apps.containers import has_ended
 from asyncjobx_docker.apps.store import Store
 
 _MOST_FOLLOWED = 256  # connections; further logs are polled
@@ -56,42 +56,20 @@ class Logs:
         return LogGap("the container was removed")
 
     async def _tail(self, request: LogRequest, wanted: int) -> list[LogChunk]:
-        """The last records. The daemon's `tail` only serves to find a time to read from.
-
-        It counts both streams together, and Podman's rejoins split lines wrongly.
-        """
-        records: deque[LogChunk] = deque(maxlen=wanted)
+        last: deque[LogChunk] = deque(maxlen=wanted)
         for factor in (*_TAIL_WIDENINGS, None):
-            start = factor and await self._time_of_last(request, wanted * factor)
+            start = factor and await time_of_last(self._daemon, request.source.ref, wanted * factor)
             since = max(start or 0, request.since_ns or 0)
-            records.clear()
+            last.clear()
             async with self._records(request, since) as batches:
                 async for batch in batches:
-                    records.extend(batch)
-            if len(records) == wanted or since == (request.since_ns or 0):
+                    last.extend(batch)
+            if len(last) == wanted or since == (request.since_ns or 0):
                 break
-        return list(records)
-
-    async def _time_of_last(self, request: LogRequest, count: int) -> int | None:
-        async with self._records(request, None, stdout=True, stderr=True, tail=count) as batches:
-            async for batch in batches:
-                return batch[0].time_ns
-        return None
+        return list(last)
 
     def _records(
         self, request: LogRequest, since_ns: int | None, **params: Any
     ) -> contextlib.aclosing[AsyncGenerator[list[LogChunk], None]]:
-        if since_ns and since_ns > 10**9:
-            # A little early: Podman's `since` is exclusive, and passes through a float.
-            params["since"] = "{}.{:09}".format(*divmod(since_ns - 10**6, 10**9))
-        params = {str(request.source.stream): True, "timestamps": True, **params}
-
-        async def read() -> AsyncGenerator[list[LogChunk], None]:
-            frames, path = LogFrames(), f"containers/{request.source.ref}/logs"
-            async with self._daemon.request("GET", path, **params) as response:
-                async for chunk in response.content.iter_any():
-                    if records := frames.feed(chunk):
-                        yield records
-            frames.end()
-
-        return contextlib.aclosing(read())
+        stream = {str(request.source.stream): True}
+        return records(self._daemon, request.source.ref, since_ns, **stream, **params)

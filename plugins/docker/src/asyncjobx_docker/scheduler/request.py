@@ -11,8 +11,13 @@ from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, Vol
 from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
 from asyncjobx_docker.api.images import REFERENCE
-from asyncjobx_docker.apps import state
-from asyncjobx_docker.apps.state import APP_LABEL, REPLICA_LABEL, ROLE_LABEL, UID_LABEL
+from asyncjobx_docker.apps.containers import (
+    APP_LABEL,
+    REPLICA_LABEL,
+    ROLE_LABEL,
+    UID_LABEL,
+    network_name,
+)
 from asyncjobx_docker.options import DockerOptions
 from asyncjobx_docker.outputs import volumes
 
@@ -30,7 +35,7 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
     roles, network = submission.app.roles, submission.options.network
     own_network = None
     if sum(role.num_replicas for role in roles) > 1 and not network:
-        network = state.network_name(submission.app_id)
+        network = network_name(submission.app_id)
         own_network = {
             "Name": network,
             "CheckDuplicate": True,
@@ -58,7 +63,7 @@ def _hostname(app_id: str, role: Role, replica: int) -> str:
 def _container(
     submission: Submission[DockerOptions], role: Role, replica: int, network: str | None
 ) -> Body:
-    app_id, options = submission.app_id, submission.options
+    app_id, options, checkpoint = submission.app_id, submission.options, submission.app.checkpoint
     folder = volumes.workspace_folder(role.workspace)
     fill = macros.Values(folder or "", app_id, str(replica), RANK0_ENV).substitute
     hostname = _hostname(app_id, role, replica)
@@ -96,6 +101,8 @@ def _container(
         "Env": [f"{name}={value}" for name, value in env.items() if name not in secrets],
         "User": options.user,
         "WorkingDir": folder,
+        # What a stop from outside sends, and so the notice of an interruption.
+        "StopSignal": f"SIG{checkpoint.signal if checkpoint else 'TERM'}",
         "Labels": {
             APP_LABEL: app_id,
             UID_LABEL: submission.uid,
@@ -106,7 +113,7 @@ def _container(
         "HostConfig": _without_empty(host_config),
         "NetworkingConfig": named and {"EndpointsConfig": {network: {"Aliases": [hostname]}}},
     }
-    return _without_empty(body)
+    return _without_empty(body) | {"StopTimeout": options.grace_period}
 
 
 def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:

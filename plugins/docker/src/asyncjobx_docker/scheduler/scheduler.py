@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from asyncjobx import (
     BackendUnavailableError,
     BindMount,
     DeviceMount,
+    PlanWarning,
+    Reason,
     RetryPolicy,
     Stream,
     SubmitUnknownError,
@@ -63,6 +66,11 @@ class DockerScheduler(Scheduler[DockerOptions]):
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,
+        sidecars=True,
+        interruptions=True,
+        checkpoints=True,
+        reasons=True,
+        stderr_tail=True,
         workspace="docker",
         remote=False,
         max_poll_interval=10,
@@ -94,8 +102,8 @@ class DockerScheduler(Scheduler[DockerOptions]):
         elif not app.waiting():
             await self._ensure_supervised([app])
             return app.rules.uid
-        supervised, may_exist = launch.rules().needs_supervisor, False
-        if supervised:
+        may_exist = False
+        if launch.rules().needs_supervisor:
             await spawn_supervisor(self._daemon)  # if that fails, nothing is started
         try:
             async with app_lock(self._daemon, submission.app_id):
@@ -104,15 +112,14 @@ class DockerScheduler(Scheduler[DockerOptions]):
                 may_exist = True
                 if not earlier:
                     await launch.record()
-                if supervised:
-                    await self._try_to_spawn_supervisor()  # an idle one may have left since
+                await self._try_to_spawn_supervisor()  # an idle one may have left since
                 app = await self._control.start(submission.app_id)
         except BackendUnavailableError as error:
             if may_exist:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
             raise
-        if app and app.step.verdict is not None:
-            await self._ensure_supervised([app])
+        for warning in sorted(launch.warnings):
+            warnings.warn(f"Docker: {warning}", PlanWarning, stacklevel=1)
         return earlier.rules.uid if earlier else submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
@@ -126,13 +133,13 @@ class DockerScheduler(Scheduler[DockerOptions]):
         }
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
-        app = await self._control.end(app_id, uid, AppState.CANCELLED, "")
+        app = await self._control.end(app_id, uid, Reason.CANCELLED)
         if app and app.step.verdict is AppState.CANCELLED:
             # Read again: a container may have started before the verdict was stored.
             app = await self._store.read_one(app_id, app.rules.uid)
             if app := app and await self._control.drop_waiting(app):
                 with anyio.move_on_after(_STOP_WAIT):
-                    await self._control.stop(app.running(), app.rules.grace_period)
+                    await self._control.stop(app.running(), app.rules)
                     return
         await self._ensure_supervised([app])
 
@@ -191,7 +198,9 @@ class DockerScheduler(Scheduler[DockerOptions]):
             """An app whose containers have all ended needs no supervisor for its verdict."""
             step = policy.next_step(app, self._daemon.now())
             try:
-                if step and step.verdict is not None:
+                # The supervisor may have heard a stop that the daemon has since forgotten.
+                unseen = any(container.reason is Reason.LOST for container in app.containers)
+                if step and step.verdict is not None and not unseen:
                     apps[app.id] = await self._store.write(app, step)
             except AsyncJobXError as error:
                 apps[app.id] = error
@@ -206,7 +215,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
         }
 
     async def _ensure_supervised(self, apps: Collection[object]) -> None:
-        if any(isinstance(app, App) and app.needs_supervisor for app in apps):
+        if any(isinstance(app, App) and not app.has_ended for app in apps):
             await self._try_to_spawn_supervisor()
 
     async def _try_to_spawn_supervisor(self) -> None:

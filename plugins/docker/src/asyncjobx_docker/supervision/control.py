@@ -8,19 +8,31 @@ from typing import Any
 
 import anyio
 
-from asyncjobx import AppState, BackendRefusedError, OutputError
+from asyncjobx import AppState, BackendRefusedError, OutputError, Reason
 from asyncjobx.plugins import describe_exit
 from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.api.tasks import all_of
-from asyncjobx_docker.apps import policy, state
+from asyncjobx_docker.apps import policy
+from asyncjobx_docker.apps.containers import (
+    ATTEMPT_LABEL,
+    Container,
+    container_name,
+    environment,
+    is_waiting,
+    was_started,
+)
 from asyncjobx_docker.apps.lock import app_lock
-from asyncjobx_docker.apps.state import App, Container, Step
+from asyncjobx_docker.apps.state import App, Rules, Step
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.outputs.run import RunOutputs
 
 _AT_ONCE = 8  # containers of one app that are made or started together
 Attempt = tuple[dict[str, Any], int, Mapping[str, str]]
 """A container to make: its stored body, its attempt and its secrets."""
+
+
+class _OutcomeLostError(BackendRefusedError):
+    pass
 
 
 class Control:
@@ -31,8 +43,9 @@ class Control:
         self._daemon = store.daemon
         self._deletes = anyio.Semaphore(_AT_ONCE)
 
-    async def create(self, attempts: list[Attempt]) -> None:
-        await all_of((self._create(*attempt) for attempt in attempts), _AT_ONCE)
+    async def create(self, attempts: list[Attempt]) -> set[str]:
+        """Returns the daemon's warnings."""
+        return set().union(*await all_of((self._create(*each) for each in attempts), _AT_ONCE))
 
     async def start(self, app_id: str) -> App | None:
         """Start the waiting containers, rank 0 first. One that cannot start fails the app."""
@@ -44,32 +57,41 @@ class Control:
             for group in waiting[:1], waiting[1:]:
                 await all_of(map(self._start, group), _AT_ONCE)
         except BackendRefusedError as error:
-            return await self.end(app_id, app.rules.uid, AppState.FAILED, str(error))
+            reason = Reason.LOST if isinstance(error, _OutcomeLostError) else Reason.START_FAILED
+            return await self.end(app_id, app.rules.uid, reason, str(error))
         return app
 
     async def restart(self, app_id: str) -> None:
         """Make the containers of the restart that is due, and record it."""
+        await self._daemon.check_listening()  # else its shutdown would stop the new ones too
         async with app_lock(self._daemon, app_id):
             app = await self._store.read_one(app_id)
             step = app and policy.next_step(app, self._daemon.now())
-            if not app or not step or step.verdict is not None:
+            if not app or not step or step.attempts == app.step.attempts:
                 return
             try:
                 await self.create(await self._next_attempts(app, step))
             except BackendRefusedError as error:
                 failure = step.msg.removeprefix(policy.RESTARTED)
                 msg = f"{failure}; cannot restart: {error}"
-                await self.end(app_id, app.rules.uid, AppState.FAILED, msg)
+                await self.end(app_id, app.rules.uid, Reason.START_FAILED, msg)
             else:
                 await self._store.write(app, step)
 
-    async def end(self, app_id: str, uid: str | None, verdict: AppState, msg: str) -> App | None:
-        """Store this verdict, unless the run has one or its containers call for another."""
+    async def signal(self, app: App, step: Step) -> None:
+        """Record a checkpoint's signal. Only the process that wins that write sends it."""
+        stored = await self._store.write(app, step)
+        if stored and stored.step == step and app.rules.checkpoint:
+            await all_of(self._kill(each, app.rules.checkpoint.signal) for each in app.running())
+
+    async def end(self, app_id: str, uid: str | None, reason: Reason, msg: str = "") -> App | None:
+        """Cancel or fail the run, unless it has a verdict or its containers call for one."""
+        verdict = AppState.CANCELLED if reason is Reason.CANCELLED else AppState.FAILED
         app = await self._store.read_one(app_id, uid)
         while app and app.step.verdict is None:
             step = policy.next_step(app, self._daemon.now())
             if not step or step.verdict is None:
-                step = policy.verdict(app, verdict, msg, self._daemon.now())
+                step = policy.verdict(app, verdict, self._daemon.now(), msg, reason)
             app = await self._store.write(app, step)
         return app
 
@@ -88,7 +110,7 @@ class Control:
         async with self._deletes, app_lock(self._daemon, app_id):
             app = await self._store.read_one(app_id)
             if not app or app.rules.uid == uid:
-                if app := app and await self.end(app_id, uid, AppState.CANCELLED, ""):
+                if app := app and await self.end(app_id, uid, Reason.CANCELLED):
                     await self._store.write_tombstone(app)
                 await self.clear(app_id, uid)
         return await RunOutputs(self._store, app_id, uid).place() if uid else None
@@ -96,7 +118,7 @@ class Control:
     async def clear(self, app_id: str, uid: str | None = None) -> None:
         """Remove all that has this id, having first saved the outputs in its containers."""
         containers = await self._store.containers(app_id)
-        await self.stop([container for container in containers if container.running], 0)
+        await all_of(self._stop(container, 0) for container in containers if container.running)
         runs: dict[str, list[Container]] = {uid: []} if uid else {}
         for container in containers:
             runs.setdefault(container.uid or uid or containers[0].id[:12], []).append(container)
@@ -110,15 +132,35 @@ class Control:
         for each, has_files in kept.items():
             await each.remove_volumes(keep_outputs=has_files)
 
-    async def stop(self, containers: Iterable[Container], grace_period: int) -> None:
-        """SIGTERM, then SIGKILL. Once asked, the daemon goes through with it on its own."""
+    async def stop(self, containers: Iterable[Container], rules: Rules) -> None:
+        """SIGTERM, then SIGKILL. Once asked, the daemon goes through with it on its own.
 
-        async def stop_one(container: Container) -> None:
-            with contextlib.suppress(BackendRefusedError):  # it was not running any more
+        With a checkpoint we do both ourselves, as the daemon's stop would send that signal.
+        """
+
+        async def terminate(container: Container) -> None:
+            await self._kill(container, "TERM")
+            with anyio.move_on_after(rules.grace_period), contextlib.suppress(BackendRefusedError):
                 async with self._daemon.client() as api:
-                    await api.containers.container(container.id).stop(t=grace_period)
+                    await api.containers.container(container.id).wait()
+            await self._kill(container, "KILL")
 
-        await all_of(map(stop_one, containers))
+        await all_of(
+            terminate(container) if rules.checkpoint else self._stop(container, rules.grace_period)
+            for container in containers
+        )
+
+    async def _stop(self, container: Container, grace_period: int) -> None:
+        with contextlib.suppress(BackendRefusedError):  # it was not running any more
+            async with self._daemon.client() as api:
+                await api.containers.container(container.id).stop(t=grace_period)
+
+    async def _kill(self, container: Container, name: str) -> None:
+        """The init process passes the signal on to the program alone."""
+        with contextlib.suppress(BackendRefusedError):  # it was not running any more
+            await self._daemon.call(
+                lambda api: api.containers.container(container.id).kill(signal=f"SIG{name}")
+            )
 
     async def _next_attempts(self, app: App, step: Step) -> list[Attempt]:
         submission = await self._store.submission(app)
@@ -129,34 +171,40 @@ class Control:
                 if last and attempt != last.attempt:
                     # Secrets are stored nowhere but in the environment of the attempt before.
                     names = submission.get("secrets", {}).get(last.role, ())
-                    env = state.environment(await self._daemon.inspect(last.id)) if names else {}
+                    env = environment(await self._daemon.inspect(last.id)) if names else {}
                     secrets = {name: env[name] for name in names if name in env}
                     # By id, since the image's tag may have moved.
                     image = last.image_id or body["Image"]
                     attempts.append(({**body, "Image": image}, attempt, secrets))
         return attempts
 
-    async def _create(self, body: dict[str, Any], attempt: int, secrets: Mapping[str, str]) -> None:
-        name = state.container_name(body["Hostname"], attempt)
+    async def _create(
+        self, body: dict[str, Any], attempt: int, secrets: Mapping[str, str]
+    ) -> list[str]:
+        name = container_name(body["Hostname"], attempt)
         added = {**secrets, "ASYNCJOBX_ATTEMPT": str(attempt)}
         env = [entry for entry in body["Env"] if entry.partition("=")[0] not in added]
         env += [f"{variable}={value}" for variable, value in added.items()]
-        labels = {**body["Labels"], state.ATTEMPT_LABEL: str(attempt)}
+        labels = {**body["Labels"], ATTEMPT_LABEL: str(attempt)}
+        body = {**body, "Env": env, "Labels": labels}
         try:
-            await self._daemon.create_container({**body, "Env": env, "Labels": labels}, name)
+            return (await self._daemon.create_container(body, name=name))[1]
         except BackendRefusedError:
             # It may be there from a restart that was cut short.
             if not (attempt and await self._daemon.find(lambda api: api.containers.get(name))):
                 raise
+            return []
 
     async def _start(self, container: Container) -> None:
+        def failure(cause: str) -> str:
+            return describe_exit(container.role, container.replica, None, cause)
+
         try:
-            # After its machine's reboot, Podman lists what was running as never started.
             inspection = await self._daemon.inspect(container.id)
-            if not state.was_started(inspection):
+            if not was_started(inspection):
                 await self._daemon.call(lambda api: api.containers.container(container.id).start())
-            elif state.is_waiting(inspection):
-                raise BackendRefusedError("it has run before, and the daemon lost the outcome")
         except BackendRefusedError as error:
-            msg = describe_exit(container.role, container.replica, None, f"cannot start: {error}")
-            raise BackendRefusedError(msg) from error
+            raise BackendRefusedError(failure(f"cannot start: {error}")) from error
+        # After its machine's reboot, Podman lists what was running as never started.
+        if was_started(inspection) and is_waiting(inspection):
+            raise _OutcomeLostError(failure("it has run before, and the daemon lost the outcome"))

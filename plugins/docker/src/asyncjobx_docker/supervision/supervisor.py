@@ -1,4 +1,4 @@
-"""The detached process that restarts, stops and times the apps of one daemon.
+"""The detached process that restarts, signals, stops and times the apps of one daemon.
 
 It keeps no state outside the daemon. So a new one goes on where another was killed, and those of
 several users or machines can serve one daemon together.
@@ -9,10 +9,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import sys
 import time
+from dataclasses import replace
 
 import anyio
 
@@ -62,7 +62,7 @@ class Supervisor:
 
     async def unfinished_apps(self) -> list[App]:
         apps = (await self._store.read(None)).values()
-        return [app for app in apps if isinstance(app, App) and app.needs_supervisor]
+        return [app for app in apps if isinstance(app, App) and not app.has_ended]
 
     async def _sweep(self) -> None:
         apps = {app.id: app for app in await self.unfinished_apps()}
@@ -122,7 +122,7 @@ class Supervisor:
             # Docker has addresses for few networks. Podman refuses while the containers exist.
             with contextlib.suppress(BackendRefusedError):
                 await self._store.remove_network(app_id, app.rules.uid)
-        if not app or not app.needs_supervisor:
+        if not app or app.has_ended:
             return None
         rules, step = app.rules, policy.next_step(app, now)
         if app.step.verdict is not None:
@@ -130,21 +130,26 @@ class Supervisor:
             wait = app.step.time + rules.grace_period + _CANCELLER_FIRST - now
             if app.step.verdict is AppState.CANCELLED and wait > 0:
                 return wait
+            if app.step.verdict is AppState.CANCELLED and rules.checkpoint:
+                rules = replace(rules, grace_period=0)  # the canceller left only the SIGKILL to us
             if left := await self._control.drop_waiting(app):
-                await self._control.stop(left.running(), rules.grace_period)
+                await self._control.stop(left.running(), rules)
         elif step and step.verdict is not None:
             await self._store.write(app, step)
             return 0
         elif superseded := app.superseded():
-            await self._control.stop(superseded, rules.grace_period)
+            await self._control.stop(superseded, rules)
         elif app.waiting():
             async with app_lock(self._daemon, app_id):
                 await self._control.start(app_id)
+        elif step and step.attempts == app.step.attempts:
+            await self._control.signal(app, step)
+            return 0
         elif step:
             await self._control.restart(app_id)
             return 0
         else:
-            return rules.time + rules.time_limit - now if rules.time_limit else math.inf
+            return policy.deadline(app) - now
         return 1  # usually the container's event wakes us sooner
 
 

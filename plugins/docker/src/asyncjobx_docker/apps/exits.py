@@ -1,0 +1,142 @@
+"""Finds out when and why a container ended, which a list of containers does not tell.
+
+Only the daemon's events tell a stop from outside from an exit, as the program may trap the signal
+and exit 0. dockerd forgets them when it shuts down, so those that were heard live are kept too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from asyncjobx import BackendError, BackendRefusedError, Reason
+from asyncjobx.gang import (
+    ERROR_FILE_ENV,
+    MAX_ERROR_BYTES,
+    STDERR_TAIL_BYTES,
+    error_from_stderr,
+    shorten_error,
+)
+from asyncjobx.plugins import text_at
+from asyncjobx_docker.api import archive, logs
+from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.formats import parse_time, reading
+from asyncjobx_docker.apps.containers import Container, environment, has_ended, with_details
+from asyncjobx_docker.apps.state import Rules
+
+_CONTAINERS_KEPT = 10_000
+_SETTLING = 0.25  # seconds: the daemon logs a stop just after the end that it caused
+_KILL_DELAY = 5  # seconds, past the grace period, that a stop's signal may precede the end
+_RECORDS_SEARCHED = 1000  # for the end of stderr
+_LINUX_SIGNALS = {"HUP": 1, "INT": 2, "USR1": 10, "USR2": 12, "TERM": 15}  # macOS's differ
+_ENDED_BY_DAEMON = (137, 255)  # after the grace period, and after a crash
+# The whole of stderr, when Docker's or Podman's init process cannot run the program.
+_NO_PROGRAM = re.compile(rb"(?:\[FATAL tini \(\d+\)\]|ERROR \(catatonit:\d+\):) (.*exec .*)\n")
+
+
+class Exits:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._examined: dict[str, Container] = {}
+        self._heard: dict[str, list[Any]] = {}
+
+    def hear(self, event: Any) -> None:
+        if event.get("Action") in ("kill", "stop", "die"):
+            container = text_at(event, "Actor", "ID")
+            _keep(self._heard, container, [*self._heard.get(container, [])[-8:], event])
+
+    async def examine(self, container: Container, rules: Rules) -> Container | None:
+        """The ended container with its details, or None if it is gone."""
+        if known := self._examined.get(container.id):
+            return known
+        try:
+            inspection = await self._daemon.inspect(container.id)
+        except NotFoundError:
+            return None
+        if not has_ended(inspection):  # someone started it again by hand
+            return replace(container, ended=False, exit_code=None)
+        container = await self._with_interruption(with_details(container, inspection), rules)
+        if container.exit_code:
+            with contextlib.suppress(BackendError):  # a status never waits for these
+                container = await self._with_error(container, inspection)
+        _keep(self._examined, container.id, container)
+        self._heard.pop(container.id, None)
+        return container
+
+    async def _with_interruption(self, container: Container, rules: Rules) -> Container:
+        def without_code(reason: Reason, cause: str) -> Container:
+            return replace(container, exit_code=None, reason=reason, cause=cause)
+
+        since = max(0, container.end_time - rules.grace_period - _KILL_DELAY)
+        events = await self._past_events(container, since)
+        events += self._heard.get(container.id, ())
+        stop_signal = _LINUX_SIGNALS[rules.checkpoint.signal if rules.checkpoint else "TERM"]
+        with reading("an event"):
+            if any(_is_stop(event, stop_signal) for event in events if event["time"] >= since):
+                return without_code(Reason.INTERRUPTED, "its container was stopped from outside")
+        if events or not await self._daemon_restarted_after(container.end_time):
+            return container
+        if container.exit_code in (*_ENDED_BY_DAEMON, 128 + stop_signal) and not container.reason:
+            return without_code(Reason.INTERRUPTED, "the daemon was shut down")
+        if container.exit_code == 0 and rules.watched:
+            lost = "it exited with code 0 unseen, perhaps because the daemon was shut down"
+            return without_code(Reason.LOST, lost)
+        return container
+
+    async def _past_events(self, container: Container, since: float) -> list[Any]:
+        until = container.end_time + _SETTLING
+        await anyio.sleep(min(max(0, until - self._daemon.now()), _SETTLING))
+        params: dict[str, Any] = {"since": f"{since:.9f}", "filters": {"container": [container.id]}}
+        # Podman answers with nothing if `until` has passed.
+        params |= {"stream": False} if self._daemon.is_podman else {"until": f"{until:.9f}"}
+
+        async def read(_: object) -> list[Any]:
+            return [event async for event in self._daemon.objects("GET", "events", **params)]
+
+        with contextlib.suppress(BackendRefusedError):  # a proxy may forbid events
+            return await self._daemon.call(read)
+        return []
+
+    async def _daemon_restarted_after(self, time: float) -> bool:
+        """Podman's service, and a dockerd with live-restore, leave containers running."""
+        daemon = self._daemon
+        if daemon.is_podman:
+            return False
+        # dockerd makes this network anew whenever it starts.
+        bridge = await daemon.find(lambda api: api.networks.get("bridge"))
+        details = bridge and await daemon.find(lambda _: bridge.show())
+        if not details or parse_time(text_at(details, "Created")) / 1e9 < time:
+            return False
+        return not (await daemon.call(lambda api: api.system.info())).get("LiveRestoreEnabled")
+
+    async def _with_error(self, container: Container, inspection: Any) -> Container:
+        daemon, stderr = self._daemon, b""
+        if path := environment(inspection).get(ERROR_FILE_ENV):
+            with contextlib.suppress(BackendError):
+                text = await archive.read(daemon, container.id, path, MAX_ERROR_BYTES)
+                if error := shorten_error(text):
+                    return replace(container, error=error)
+        since = await logs.time_of_last(daemon, container.id, _RECORDS_SEARCHED)
+        async with logs.records(daemon, container.id, since, stderr=True) as batches:
+            async for batch in batches:
+                stderr = (stderr + b"".join(record.data for record in batch))[-STDERR_TAIL_BYTES:]
+        if found := _NO_PROGRAM.fullmatch(stderr):
+            cause = f"cannot start: {found[1].decode(errors='replace')}"
+            return replace(container, reason=Reason.START_FAILED, cause=cause)
+        return replace(container, error=error_from_stderr(stderr))
+
+
+def _is_stop(event: Any, stop_signal: int) -> bool:
+    """Other signals are messages for the program. Podman does not tell which one a kill sent."""
+    sent = text_at(event, "Actor", "Attributes", "signal")
+    return event["Action"] == "stop" or sent in (str(stop_signal), "9")
+
+
+def _keep(cache: dict[str, Any], key: str, value: Any) -> None:
+    if len(cache) >= _CONTAINERS_KEPT:
+        del cache[next(iter(cache))]
+    cache[key] = value
