@@ -103,7 +103,7 @@ class OnlySaysCancelled(Sound):
     async def poll(self, app_ids):
         statuses = await super().poll(app_ids)
         for app_id in self.cancelled & set(statuses):
-            statuses[app_id].state = AppState.CANCELLED
+            statuses[app_id].state, statuses[app_id].reason = AppState.CANCELLED, Reason.CANCELLED
         return statuses
 
     async def log_sources(self, app_id, status):
