@@ -57,7 +57,8 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort=16817
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket=$DIR/munge.sock
+# A requeued job waits until its credential has expired, which by default takes 120 s.
+AuthInfo=socket=$DIR/munge.sock,cred_expire=8
 StateSaveLocation=$DIR/state
 SlurmdSpoolDir=$DIR/spool/%n
 SlurmctldPidFile=$DIR/slurmctld.pid

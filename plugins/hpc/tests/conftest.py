@@ -119,7 +119,7 @@ def shims(tmp_path, monkeypatch):
 def lsf(tmp_path, monkeypatch):
     folder, program = tmp_path / "lsf", Path(__file__).with_name("stand_in_lsf.py")
     (folder / "bin").mkdir(parents=True)
-    for name in ("bsub", "bjobs", "bhist", "bkill", "blaunch"):
+    for name in ("bsub", "bjobs", "bhist", "bkill", "brequeue", "blaunch"):
         command = shlex.join([sys.executable, "-IS", str(program), str(folder), name])
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (folder / "bin" / name).chmod(0o755)

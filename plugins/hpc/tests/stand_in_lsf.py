@@ -90,7 +90,8 @@ def bsub():
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        run(number, record, flags)
+        while run(number, record, flags) == "requeued":
+            os.unlink(path(number, "kill"))
 
 
 def run(number, record, flags):
@@ -124,6 +125,9 @@ def run(number, record, flags):
     with contextlib.suppress(OSError), open(flags["-o"], "a") as output:
         print(report, read(number, "spool"), sep="\n", file=output)
     become("EXIT" if code or reason else "DONE", code, reason)
+    if "REQUEUE" in reason:
+        time.sleep(0.3)
+        return "requeued"
 
 
 def blaunch():
@@ -192,6 +196,12 @@ def bkill():
     print(f"Job <{number}> is being terminated")
 
 
+def brequeue():
+    [number] = ARGS
+    write("TERM_REQUEUE_OWNER: job killed and requeued by owner", number, "kill")
+    print(f"Job <{number}> is being requeued")
+
+
 if COMMAND != "blaunch" and read("down") is not None:
     fail("batch system daemon not responding ... still trying")
-{"bsub": bsub, "bjobs": bjobs, "bhist": bhist, "bkill": bkill, "blaunch": blaunch}[COMMAND]()
+{command.__name__: command for command in (bsub, bjobs, bhist, bkill, brequeue, blaunch)}[COMMAND]()

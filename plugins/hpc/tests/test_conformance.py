@@ -37,13 +37,17 @@ class TestSlurm(SchedulerConformance):
             local_cfg,
             timeout=180,
             outage=lambda: lab.without("slurmctld"),
+            interrupt=lambda status: lab.run("scontrol", "requeue", status.native_id),
             dump=dump(slurm_state()),
         )
 
 
 @pytest.mark.service("slurm", "sshd")
 class TestSlurmOverSsh(SchedulerConformance):
-    test_failures_follow_the_gang_rules = None  # The transport plays no part in the rules.
+    # The transport plays no part in the rules.
+    test_failures_follow_the_gang_rules = None
+    test_a_checkpoint_is_continued_whatever_its_exit_code = None
+    test_a_last_checkpoint_is_no_success = None
 
     @pytest.fixture
     def subject(self, ssh_cfg, lab, dump):
@@ -60,5 +64,12 @@ class TestSlurmOverSsh(SchedulerConformance):
 
 class TestLsf(SchedulerConformance):
     @pytest.fixture
-    def subject(self, local_cfg, lsf, dump):
-        return Subject("lsf", local_cfg, timeout=180, outage=lsf.outage, dump=dump(lsf.folder))
+    def subject(self, local_cfg, lsf, lab, dump):
+        return Subject(
+            "lsf",
+            local_cfg,
+            timeout=180,
+            outage=lsf.outage,
+            interrupt=lambda status: lab.run("brequeue", status.native_id),
+            dump=dump(lsf.folder),
+        )

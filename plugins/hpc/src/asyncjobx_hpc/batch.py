@@ -66,6 +66,10 @@ class BatchScheduler(BatchSystem[OptionsT]):
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,
+        sidecars=True,
+        interruptions=True,
+        reasons=True,
+        stderr_tail=True,
         workspace="dir",
         max_concurrent_submits=3,  # leaves a shell for polls and logs
     )

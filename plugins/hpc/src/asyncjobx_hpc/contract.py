@@ -67,15 +67,23 @@ class Launch:
       of a role, in the background, and calls `track $!` after each process that it starts.
       REPLICA is a number, or the name of a variable that will hold it.
 
-    Such a process must fail when a replica of it does, and stop them on SIGTERM. If SIGTERM would
-    kill them outright, define `warn_replicas` to pass it to all of them. Define `job_is_ending`
-    to succeed while the batch system is stopping the job, if it can be asked, and `job_is_over`
-    to succeed if it is then sure not to run the job again.
+    Such a process must fail when a replica of it does, and stop them on SIGTERM. For the capability
+    `checkpoints`, define `requeue`, which has the job stopped and run again. These are optional,
+    and fail where the answer is no or unknown:
+
+    - `job_is_ending`: is the batch system stopping the job?
+    - `job_is_running`: is it sure not to be? Then a signal is meant for the programs.
+    - `job_is_over`: is it stopping the job, and sure not to run it again?
+    - `interruption` prints why it is stopping the job, if that is a preemption, a lost node or
+      a requeue. `drop_job` then keeps the job from running again.
+    - `job_end` prints when it will end the job for its time, in seconds since 1970.
     """
 
     command: Sequence[str]
     job: str
     functions: str
+    directives: Sequence[str] = ()
+    """Lines for the top of the batch script, where the batch system reads more flags."""
     containers: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By role, shell words that run a command in its container; empty if `launch` does that.
 

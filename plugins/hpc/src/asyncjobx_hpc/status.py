@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus
+from asyncjobx import AppState, AppStatus, Reason, ReplicaStatus
+from asyncjobx.plugins import explain_failure
 from asyncjobx_hpc.contract import Job
 from asyncjobx_hpc.storage.records import ENDED, Record
 
 _SUBMIT_TIMEOUT = timedelta(minutes=10)  # the same as in `lock_is_stale` in login.sh
+# Format 1 stores an outcome as a state and a message, so the reason is read from the message.
+_REASONS = {
+    Reason.LOST: r"job \S+ (has left the queue|ended without recording)",
+    Reason.TIME_LIMIT: "the app (ran past|reached) its time limit"
+    "|.*(Slurm: (TIMEOUT|DEADLINE)|LSF: .*(TERM_RUNLIMIT|TERM_DEADLINE|run time limit|deadline))",
+    Reason.OUT_OF_MEMORY: ".*(Slurm: OUT_OF_MEMORY|LSF: .*(TERM_MEMLIMIT|memory usage limit))",
+    Reason.INTERRUPTED: "interrupted: |.*(Slurm: (PREEMPTED|NODE_FAIL)"
+    "|LSF: .*(TERM_PREEMPT|TERM_ZOMBIE|TERM_HOST|preempt))",
+}
 
 
 def status_of(record: Record, job: Job | None) -> AppStatus | None:
@@ -17,7 +28,10 @@ def status_of(record: Record, job: Job | None) -> AppStatus | None:
     if record.end:
         return build_status(record, *record.end, record.last_seen)
     if job and job.state not in ENDED:
-        return build_status(record, job.state, job.cause)
+        msg = job.cause
+        if job.state is AppState.PENDING and record.requeued_because:
+            msg = f"{record.requeued_because}; waiting to run again" + (msg and f" ({msg})")
+        return build_status(record, job.state, msg)
     if record.verdict:
         return build_status(record, *record.verdict)
     if record.sending and not record.job and datetime.now(UTC) - record.sending < _SUBMIT_TIMEOUT:
@@ -40,6 +54,8 @@ def infer_outcome(
             if uid and not (other and other.uid == uid):
                 other = others.get(f"{app_id}-{uid}")
             if other and not other.error and (other.end or [None])[0] is not AppState.SUCCEEDED:
+                return AppState.CANCELLED, never_started(app_id)
+            if job and not other:  # deleted, and it left no trace
                 return AppState.CANCELLED, never_started(app_id)
     if job is None:
         return None
@@ -69,7 +85,7 @@ def build_status(
         state,
         [_replica(record, role, number, state) for role, number in record.app.replicas()],
         num_restarts=record.restarts,
-        msg=with_full_disk(msg, record) if record.disk_was_full else msg,
+        msg=msg,
         submit_time=record.submitted,
         start_time=record.began,
         end_time=end_time,
@@ -77,9 +93,30 @@ def build_status(
         native_id=record.job,
         output_dir=record.output_dir,
     )
-    if record.culprit and (culprit := record.replicas.get(record.culprit)):
-        status.structured_error_msg = culprit.structured_error_msg
+    if state is AppState.CANCELLED:
+        status.reason = Reason.DEPENDENCY if msg.startswith("it never") else Reason.CANCELLED
+    elif state is AppState.FAILED:
+        _explain(status, record)
+    if record.disk_was_full:
+        status.msg = with_full_disk(status.msg, record)
     return status
+
+
+def _explain(status: AppStatus, record: Record) -> None:
+    msg = status.msg
+    if record.culprit and (culprit := record.replicas.get(record.culprit)):
+        reason = Reason.ERROR
+        if record.cause and culprit.exit_code in (126, 127):
+            reason = Reason.START_FAILED
+        explain_failure(status, culprit, reason, record.cause)
+        if culprit.exit_code is None:  # a full disk had no room for its own record
+            status.msg = msg
+        return
+    otherwise = Reason.ERROR if record.replicas else Reason.START_FAILED
+    status.reason = next((r for r, text in _REASONS.items() if re.match(text, msg)), otherwise)
+    if status.reason is Reason.INTERRUPTED:  # the whole job is, so name its first replica
+        first = status.roles[0].replicas[0]
+        explain_failure(status, first, status.reason, msg.removeprefix("interrupted: "))
 
 
 def _replica(record: Record, role: str, number: int, app_state: AppState) -> ReplicaStatus:

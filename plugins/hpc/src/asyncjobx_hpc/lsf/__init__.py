@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from asyncjobx_hpc.batch import BatchScheduler
 from asyncjobx_hpc.lsf import replies, request
@@ -36,6 +37,7 @@ cancel_job() {
 
 class Lsf(BatchScheduler[LsfOptions]):
     Options = LsfOptions
+    capabilities = replace(BatchScheduler.capabilities, checkpoints=True)
 
     name = "lsf"
     program = "bsub"

@@ -63,6 +63,8 @@ def _job(record: object) -> Job:
 
 
 def _exited(name: str, code: str, reason: str) -> Job:
+    if "requeue" in reason.lower():  # it is EXIT for a moment, on its way back to the queue
+        return Job(name, AppState.PENDING)
     if _CANCELS.search(reason):
         return Job(name, AppState.CANCELLED)
     details = ["EXIT", *([f"code {code}"] if code else []), *([reason] if reason else [])]

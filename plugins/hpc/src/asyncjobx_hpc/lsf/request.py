@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from asyncjobx import InvalidOptionError, Role
 from asyncjobx.plugins import Submission
@@ -32,6 +33,9 @@ launch() {
     track $!
   done
 }
+
+requeue() { brequeue "$job"; }
+job_end() { ((run_limit == 0)) || echo $((started + run_limit)); }
 """
 
 
@@ -59,10 +63,15 @@ def launch(submission: Submission[LsfOptions]) -> Launch:
         "first_slots": [sum(totals[:index]) for index in range(len(totals))],
     }
     arrays = "".join(f"{name}=({' '.join(map(str, row))})\n" for name, row in layout.items())
+    command = ["bsub", *ours, *rerun, *options.bsub_flags]
+    limit = re.search(r" -W (?:(\d+):)?(\d+)", " ".join(command))
+    seconds = int(limit[1] or 0) * 3600 + int(limit[2]) * 60 if limit else 0
+    if app.checkpoint and not limit:
+        submission.warn("LSF's own run limit sends no checkpoint signal: set `time_limit`, or -W")
     return Launch(
-        command=["bsub", *ours, *rerun, *options.bsub_flags],
+        command=command,
         job="$LSB_JOBID",
-        functions=f"{arrays}slots_needed={sum(totals)}\n{_FUNCTIONS}",
+        functions=f"{arrays}slots_needed={sum(totals)} run_limit={seconds}\n{_FUNCTIONS}",
         containers={
             role.name: _container(role, options)
             for role in app.roles

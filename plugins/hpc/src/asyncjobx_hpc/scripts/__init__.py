@@ -2,13 +2,17 @@
 
 from importlib.resources import files
 
-from asyncjobx.gang import MAX_ERROR_BYTES
+from asyncjobx.gang import MAX_ERROR_BYTES, STDERR_TAIL_BYTES
 
 
 def _read(*names: str) -> str:
     return "\n".join((files(__name__) / f"{name}.sh").read_text() for name in names)
 
 
-BATCH = _read("shared", "journal", "batch")
+BATCH = _read("shared", "journal", "steps", "requeues", "batch")
 LOGIN = _read("shared", "login", "uploads", "outputs")
-REPLICA = _read("journal", "replica").replace("@MAX_ERROR_BYTES@", str(MAX_ERROR_BYTES))
+REPLICA = (
+    _read("journal", "task", "signals", "replica")
+    .replace("@MAX_ERROR_BYTES@", str(MAX_ERROR_BYTES))
+    .replace("@STDERR_TAIL_BYTES@", str(STDERR_TAIL_BYTES))
+)

@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from asyncjobx import BindMount, Role, UnsupportedError
-from asyncjobx.gang import ERROR_FILE_ENV, Gang
+from asyncjobx import AppDef, BindMount, Role, UnsupportedError
+from asyncjobx.gang import ERROR_FILE_ENV, End, Gang
 from asyncjobx.plugins import (
     OUTPUT_ENV,
     RANK0_ENV,
@@ -29,8 +29,11 @@ _NOT_EXPORTABLE = re.compile(
 )
 # replica.sh reads the file $5, so link that to the role's own.
 _OWN_ERROR_FILE = (
-    f'(file=${ERROR_FILE_ENV}; [ -z "${{file##/*}}" ] || file=$PWD/$file; ln -s "$file" "$5")'
+    f'(file=${ERROR_FILE_ENV}; [ -z "${{file##/*}}" ] || file=$PWD/$file; '
+    'command -p ln -s "$file" "$5")'
 )
+# Undoes `keep_tools` in batch.sh.
+_OWN_PATH = 'PATH=${PATH%":$ASYNCJOBX_TOOLS_PATH"}; unset ASYNCJOBX_TOOLS_PATH'
 # Files in a container that lacks the output folder would be lost with it. To outputs.sh, `work-0`
 # is a workspace in which every file is new, so they are pulled and kept under the same names.
 _OUTPUTS_NOT_MOUNTED = (
@@ -95,7 +98,8 @@ def job_files(
             folders = f"dir=$1\noutputs={_output_folder(submission, 'dir')}"
             script = f'{folders}\nexec {" ".join(container)} {inner} "$@"\n'
         files[f"role-{role.name}.sh"] = script
-    return {**files, "replica.sh": scripts.REPLICA}
+    signal = submission.app.checkpoint.signal if submission.app.checkpoint else ""
+    return {**files, "replica.sh": f"_checkpoint={signal}\n{scripts.REPLICA}"}
 
 
 def _output_folder(submission: Submission[Any], variable: str) -> str:
@@ -126,10 +130,11 @@ def _image_folder(role: Role) -> str | None:
 def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outage: str) -> str:
     app, options = submission.app, submission.options
     spares = [r.num_replicas - (r.min_replicas or r.num_replicas) for r in app.roles]
-    overdue = Gang([], app.time_limit).time_passed(math.inf)
+    checkpoint = app.checkpoint
     return "\n".join(
         [
             "#!/bin/bash",
+            *launch.directives,
             f"dir={folder}",
             f"job={launch.job}",
             f"uid={submission.uid}",
@@ -138,9 +143,14 @@ def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outa
             _array("retries", (role.max_retries for role in app.roles)),
             _array("policies", (role.retry_policy.name for role in app.roles)),
             _array("spares", spares),
+            _array("sidecars", (int(role.sidecar) for role in app.roles)),
             _array("setup", options.setup),
             f"time_limit={math.ceil(app.time_limit or 0)}",
-            f"overdue_message={shlex.quote(overdue.cause if overdue else '')}",
+            f"overdue_message={shlex.quote(_overdue_message(app))}",
+            f"checkpoint={checkpoint.signal if checkpoint else ''}",
+            f"before={math.ceil(checkpoint.before) if checkpoint else 0}",
+            f"max_continuations={checkpoint.max_continuations if checkpoint else 0}",
+            f"max_interruptions={app.max_interruptions}",
             f"grace_period={options.grace_period}",
             f"outage={shlex.quote(outage)}",
             "",
@@ -151,13 +161,24 @@ def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outa
     )
 
 
+def _overdue_message(app: AppDef) -> str:
+    if app.checkpoint:
+        limit = f" of {app.time_limit:g} s" if app.time_limit else ""
+        return f"the app reached its time limit{limit} with no continuation left"
+    overdue = Gang([], app.time_limit).time_passed(math.inf)
+    return overdue.cause if isinstance(overdue, End) else ""
+
+
 def _array(name: str, values: Iterable[object]) -> str:
     return f"{name}=({shlex.join(map(str, values))})"
 
 
 def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> str:
     """With `cwd` None, a role that has no workspace starts where its container does."""
-    lines = ["# Arguments: the job's folder, replica, attempt, rank 0's host, error file."]
+    lines = [
+        "# Arguments: the job's folder, replica, attempt, rank 0's host, error file.",
+        _OWN_PATH,
+    ]
     digest, root = snapshot_digest(role), _image_folder(role) if cwd else None
     if place := f'"$1"/work-{digest}' if digest else cwd:
         lines.append(f"cd {place} || exit 126")

@@ -1,18 +1,9 @@
-# Runs one replica, records its attempts, and takes the decisions that concern it alone. POSIX sh,
-# since it may run in a container. Its variables have odd names to keep out of the job's way.
-# usage: replica.sh ROLE ROUND RETRIES POLICY SPARE_REPLICAS RANK0_HOST DEADLINE REPLICA
+# The supervisor: runs one replica, records its attempts, and takes the decisions that concern it
+# alone. It gives its exit code to the task, and then ends all that is left in its process group.
 
-_role=$1 _round=$2 _retries=$3 _policy=$4 _spares=$5 _rank0=$6 _deadline=$7 _replica=$8
-case $_replica in [!0-9]*) eval "_replica=\$$_replica" ;; esac
-# Relative paths keep pointing at this run's folder, even if it is deleted and its id is reused.
-_start=$PWD
-cd "$(dirname "$0")" || exit
-_dir=$PWD
-_journal=state/replica.$_role.$_replica
-
-# The batch system signals the program too. This shell only waits to record its exit.
-_stopping=
-trap _stopping=1 TERM INT HUP
+trap 'echo $?; kill -s KILL 0' EXIT
+_signalled=
+trap _signalled=1 TERM INT HUP
 trap : USR1 USR2
 
 record() { append "$_journal" "$(date +%s) $_attempt $*"; }
@@ -54,6 +45,7 @@ run_program() { # prints shell code that sets _code and _relays
 exec_program() {
   trap - TERM INT HUP USR1 USR2
   exec </dev/null >&3 2>&5 3>&- 4>&- 5>&-
+  read -r _pid _ </proc/self/stat && record pid "$_pid" 2>/dev/null
   cd "$_start" || exit 126
   exec /bin/sh "$_dir/role-$_role.sh" "$_dir" "$_replica" "$_attempt" "$_rank0" "$_dir/$_log.json"
 }
@@ -72,10 +64,10 @@ await_relays() {
 }
 
 stop_leftovers() { # the processes that the program left in this process group
-  [ -z "$_stopping" ] || return # they have had their signal, and may be saving a checkpoint
+  [ -z "$_signalled" ] || return # they have had their signal, and may be saving a checkpoint
   trap '' TERM
-  kill -s TERM -- -$$ 2>/dev/null
-  trap _stopping=1 TERM
+  kill -s TERM 0
+  trap _signalled=1 TERM
 }
 
 has_writer() { # PID: succeeds if another process has that one's input pipe open
@@ -87,11 +79,16 @@ is_running() { # PID: an orphan that has ended may stay a zombie for long
 } 2>/dev/null
 
 record_error() { # It never uses the reserve, which is for the exit code.
-  [ -f "$_log.json" ] && [ -s "$_log.json" ] || return
   # A link leads to the role's own file, which an earlier attempt or job may have left.
-  [ -L "$_log.json" ] && [ "$_journal" -nt "$_log.json" ] && return
-  _error=$(head -c @MAX_ERROR_BYTES@ "$_log.json" | tr '\n' '\r')
-  printf '%s %s error %s\n' "$(date +%s)" "$_attempt" "$_error" >>"$_journal"
+  if [ -f "$_log.json" ] && [ -s "$_log.json" ] &&
+    ! { [ -L "$_log.json" ] && [ "$_journal" -nt "$_log.json" ]; }; then
+    _error="error $(head -c @MAX_ERROR_BYTES@ "$_log.json" | tr '\n' '\r')"
+  elif [ -s "$_log.err" ] && [ ! -e tokens/full ]; then
+    _error="stderr $(tail -c @STDERR_TAIL_BYTES@ "$_log.err" | tr '\n\0' '\036?')"
+  else
+    return
+  fi
+  printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$_error" >>"$_journal"
 }
 
 fail() { # [TOKEN]: tells the batch script of this failure, and why it must not be retried
@@ -108,17 +105,20 @@ if [ -f "$_journal" ]; then
   done <"$_journal"
 fi
 
-while [ -z "$_stopping" ]; do
+until is_ordered_to_stop; do
   _log=logs/$_role.$_replica.$_attempt
   record start "$(uname -n)" && true >>"$_log.out" && true >>"$_log.err" || exit
   _code=137 _relays=
+  watch_signals >/dev/null 2>&1 &
   eval "$(run_program)"
+  { kill -s KILL $!; wait $!; } 2>/dev/null
   await_relays
 
-  if [ -n "$_stopping" ]; then
+  if is_ordered_to_stop || { [ -n "$_signalled" ] && signal_means_stop 600; }; then
     record stop $_code
     break
   fi
+  _signalled=
   [ $_code = 0 ] || record_error
   record exit $_code
   [ $_code = 0 ] && exit
@@ -129,6 +129,7 @@ while [ -z "$_stopping" ]; do
   case $_cause in
     "$_dir/role-$_role.sh:"* | "$_dir/container-$_role.sh:"*) fail "fatal.$_role.$_round" ;;
   esac
+  _cause=
 
   if [ "$_policy" = REPLICA ] && take_token "tokens/retry.$_role" "$_retries"; then
     [ "$_deadline" = 0 ] || [ "$(date +%s)" -le "$_deadline" ] || fail "overdue.$_deadline"
@@ -142,4 +143,5 @@ while [ -z "$_stopping" ]; do
   fi
   fail
 done
-exit 143
+# Slurm kills a step once one of its tasks fails, and the other replicas may still be saving.
+is_ordered_to_stop

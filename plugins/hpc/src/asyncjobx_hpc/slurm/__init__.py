@@ -37,7 +37,7 @@ cancel_job() {
 
 class Slurm(BatchScheduler[SlurmOptions]):
     Options = SlurmOptions
-    capabilities = replace(BatchScheduler.capabilities, overlays="slurm")
+    capabilities = replace(BatchScheduler.capabilities, overlays="slurm", checkpoints=True)
 
     name = "slurm"
     program = "sbatch"

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from importlib.resources import files
 
-from asyncjobx import AppDef, InvalidAppError, InvalidOptionError, Role, get_overlay
+from asyncjobx import (
+    AppDef,
+    InvalidAppError,
+    InvalidOptionError,
+    Role,
+    UnsupportedError,
+    get_overlay,
+)
 from asyncjobx.plugins import Submission
 from asyncjobx_hpc.contract import Launch
 from asyncjobx_hpc.scripts import containers
@@ -27,79 +36,106 @@ _CONFLICTS = [
     {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"},
     {"cpus-per-task", "cpus-per-gpu"},
     {"requeue", "no-requeue"},
+    {"overlap", "exclusive"},
 ]
-_FUNCTIONS = """
-find_hosts() {
-  local node
-  node=$(scontrol show hostnames "${SLURM_JOB_NODELIST_HET_GROUP_0:-$SLURM_JOB_NODELIST}") || return
-  rank0=${node%%$'\\n'*}
-  # A node's name need not resolve.
-  until node=$(scontrol show node "$rank0" 2>&1) || [[ $ending || ! $node =~ $outage ]]; do
-    sleep 2
-  done
-  [[ $node =~ NodeAddr=([^[:space:]]+) ]] && rank0=${BASH_REMATCH[1]}
-  return 0
+# A component of a heterogeneous job inherits these, and no value unsets them. On the command line
+# they reach every component that lacks them, and in the script only those that follow.
+_INHERITED = {
+    *("account", "acctg-freq", "begin", "deadline", "delay-boot", "distribution", "exclude"),
+    *("export", "export-file", "mcs-label", "mem", "nice", "no-kill", "priority", "profile"),
+    *("propagate", "qos", "reboot", "reservation", "signal", "time", "time-min", "wckey"),
 }
-
-job_is_ending() {
-  local said
-  # The signal that ends the job would end scontrol too.
-  said=$(trap '' TERM; scontrol show job "$job" 2>/dev/null) || return
-  [[ $said =~ PreemptTime=[0-9] || ! $said =~ JobState=(RUNNING|SUSPENDED|RESIZING|SIGNALING) ]]
-}
-
-job_is_over() { # Slurm counts a requeue before it stops the job
-  local said
-  said=$(trap '' TERM; scontrol show job "$job" 2>/dev/null) || return
-  [[ $said =~ JobState=COMPLETING && $said == *" Restarts=${SLURM_RESTART_COUNT:-0} "* ]] &&
-    [[ ! $said =~ PreemptTime=[0-9] ]]
-}
-
-warn_replicas() { scancel --signal=TERM "$job"; } # to srun, SIGTERM would mean SIGKILL
+_FUNCTIONS = (files(__package__) / "functions.sh").read_text()
+# Slurm's own binding hides the other replicas' devices, which NCCL needs to reach them.
+_SHARE_GPUS = """
+for name in CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK; do
+  eval "all=\\$$name"
+  [ -n "$all" ] || continue
+  first=$((SLURM_LOCALID * $0 + 1))
+  export "$name=$(echo "$all," | cut -d , -f "$first-$((first + $0 - 1))" | sed "s/,$//")"
+  break
+done
+exec "$@"
 """
 
 
 def launch(submission: Submission[SlurmOptions]) -> Launch:
     app, options = submission.app, submission.options
-    command, cases, in_containers = ["sbatch", "--parsable"], [], {}
-    for index, role in enumerate(app.roles):
-        size = _size(role, options)
-        allocation = _merged(
-            {**_placement(submission, first=not index), **size},
-            _given("sbatch_flags", options.sbatch_flags),
-            *(_overlay(owner, "sbatch") for owner in (app, role)),
-        )
-        command += [*([":"] if index else []), *_words(allocation)]
+    order, uneven = _component_order(submission)
+    command, directives, cases, in_containers = ["sbatch", "--parsable"], [], [], {}
+    for group, index in enumerate(order):
+        role = app.roles[index]
+        allocation = _allocation(submission, role, first=not group)
+        if app.checkpoint and allocation.get("no-requeue"):
+            raise UnsupportedError("a checkpoint is continued by a requeue: remove --no-requeue")
+        common = {name: value for name, value in allocation.items() if name not in uneven}
+        command += [*([":"] if group else []), *_words(common)]
+        if uneven:
+            directives += ["#SBATCH hetjob"] if group else []
+            directives += map(_directive, _words({name: allocation.get(name) for name in uneven}))
         step = _merged(
             {
-                "het-group": index if len(app.roles) > 1 else None,
+                "het-group": group if len(app.roles) > 1 else None,
                 "job-name": role.name,
-                **{name: size[name] for name in ("nodes", "ntasks", "ntasks-per-node")},
+                **{name: allocation[name] for name in ("nodes", "ntasks", "ntasks-per-node")},
                 # Since 22.05 a step no longer inherits it.
                 "cpus-per-task": allocation.get("cpus-per-task"),
-                "gpus-per-task": _step_gpus(role, options, allocation),
+                "gpus-per-task": allocation.get("gpus-per-task"),
                 "export": "ALL",
                 "kill-on-bad-exit": 1,
                 "wait": 0,
+                "overlap": True,  # or a program's own srun would wait for this step to end
             },
             _given("srun_flags", options.srun_flags),
             *(_overlay(owner, "srun") for owner in (app, role)),
         )
-        srun = ["srun", *map(shlex.quote, _words(step))]
+        # With setsid, a signal for the whole job does not reach srun, which would kill the step.
+        srun = ["setsid", "srun", *map(shlex.quote, _words(step))]
         runtime = options.container or ("pyxis" if workspace_is_in_image(role) else None)
         if role.image and runtime == "pyxis":
             srun += containers.pyxis(role, options.container_flags)
             in_containers[role.name] = list[str]()
         elif role.image and runtime == "apptainer":
             in_containers[role.name] = containers.apptainer(role, options.container_flags)
+        if gpus := _unbound_gpus(role, allocation | step):
+            srun.append(shlex.join(["/bin/sh", "-c", _SHARE_GPUS, str(gpus)]))
         srun.append('/bin/sh "$dir/replica.sh" "${@:2}" SLURM_PROCID')
         cases.append(f"    {index}) {' '.join(srun)} & ;;")
     function = "\n".join(["launch() {", "  case $1 in", *cases, "  esac", "  track $!", "}"])
     return Launch(
         command=command,
         job="$SLURM_JOB_ID",
-        functions=f"{function}\n{_FUNCTIONS}",
+        functions=f"rank0_group={order.index(0)}\n\n{function}\n\n{_FUNCTIONS}",
+        directives=directives,
         containers=in_containers,
+    )
+
+
+def _component_order(submission: Submission[SlurmOptions]) -> tuple[list[int], list[str]]:
+    """The roles' indexes, so that none inherits a flag, and the flags that only some have."""
+    roles = submission.app.roles
+    flags = [_INHERITED & _present(_allocation(submission, role)).keys() for role in roles]
+    order = sorted(range(len(roles)), key=lambda index: len(flags[index]))
+    for earlier, later in itertools.pairwise(order):
+        if leaked := flags[earlier] - flags[later]:
+            raise UnsupportedError(
+                f"Slurm would give role {roles[later].name} the --{min(leaked)} of role "
+                f"{roles[earlier].name}: give it its own"
+            )
+    return order, sorted(flags[order[-1]] - flags[order[0]])
+
+
+def _directive(word: str) -> str:
+    if re.search(r'["\\\r\n]', word):
+        raise UnsupportedError(f"{word!r} cannot be written in a batch script")
+    return f'#SBATCH "{word}"'
+
+
+def _allocation(submission: Submission[SlurmOptions], role: Role, first: bool = False) -> Flags:
+    return _merged(
+        {**_placement(submission, first=first), **_size(role, submission.options)},
+        _given("sbatch_flags", submission.options.sbatch_flags),
+        *(_overlay(owner, "sbatch") for owner in (submission.app, role)),
     )
 
 
@@ -134,15 +170,20 @@ def _size(role: Role, options: SlurmOptions) -> Flags:
         if resource.memMB > 0 and not options.nomem:
             flags["mem"] = f"{resource.memMB * per_node}M"
         if resource.gpu > 0:
-            count = resource.gpu * (1 if options.gpu_flag == "gpus-per-task" else per_node)
-            flags[options.gpu_flag] = f"gpu:{count}" if options.gpu_flag == "gres" else count
+            count = resource.gpu * per_node
+            if options.gpu_flag == "gres":
+                flags["gres"] = f"gpu:{count}"
+            else:  # --gpus-per-task would bind them
+                flags[options.gpu_flag if per_node == 1 else "gpus-per-node"] = count
     return flags
 
 
-def _step_gpus(role: Role, options: SlurmOptions, allocation: Flags) -> object:
-    """Replicas that share a node must not share its GPUs."""
-    gpus = role.resource.gpu if role.resource and options.replicas_per_node > 1 else 0
-    return allocation.get("gpus-per-task") or (gpus if gpus > 0 else None)
+def _unbound_gpus(role: Role, flags: Flags) -> int:
+    """How many of its node's GPUs each replica must pick, unless the user has Slurm bind them."""
+    is_bound = any(map(flags.get, ("gpus-per-task", "gpu-bind", "tres-per-task", "tres-bind")))
+    if is_bound or flags["ntasks-per-node"] == 1 or not role.resource:
+        return 0
+    return max(0, role.resource.gpu)
 
 
 def _given(key: str, items: Iterable[str]) -> Flags:
@@ -185,6 +226,9 @@ def _merged(flags: Flags, *layers: Mapping[str, object]) -> Flags:
     return flags
 
 
+def _present(flags: Flags) -> Flags:
+    return {name: v for name, v in flags.items() if v is not None and v is not False}
+
+
 def _words(flags: Flags) -> list[str]:
-    present = {name: v for name, v in flags.items() if v is not None and v is not False}
-    return [f"--{name}" if v is True else f"--{name}={v}" for name, v in present.items()]
+    return [f"--{name}" if v is True else f"--{name}={v}" for name, v in _present(flags).items()]

@@ -4,11 +4,13 @@ app            JSON: format, uid, name, metadata, roles, after, after_uids, secr
 sending        HOST PID TIME, while a submit is under way
 job            the job's number
 cancel         TIME
-batch          TIME begin | start ROLE | restart | stopped | full | end OUTCOME [DETAIL]
-replica.R.K    TIME ATTEMPT start HOST | restart | error TEXT | exit CODE | stop CODE
+batch          TIME begin | start ROLE | restart | checkpoint | interrupted CAUSE | stopped | full
+               | end OUTCOME [DETAIL]
+replica.R.K    TIME ATTEMPT start HOST | pid PID | restart | error TEXT | stderr TEXT | exit CODE
+               | stop CODE
 verdict        JSON: what the batch system said of a job that could not record its own end
 
-An error file's line feeds are stored as carriage returns.
+An error file's line feeds are stored as carriage returns, and those of stderr as the byte 0x1e.
 The first release wrote no `uid`, `after_uids` or `secrets`. Its uid is a hash of the `app` line.
 """
 
@@ -28,7 +30,7 @@ from asyncjobx import (
     BackendUnavailableError,
     ReplicaStatus,
 )
-from asyncjobx.gang import shorten_error
+from asyncjobx.gang import error_from_stderr, shorten_error
 from asyncjobx.plugins import JobRecord, Submission, describe_exit
 
 FORMAT = 1
@@ -58,8 +60,11 @@ class Record:
     stopped: bool = False
     disk_was_full: bool = False
     restarts: int = 0
+    requeued_because: str = ""
     end: tuple[AppState, str] | None = None
     culprit: tuple[str, int] | None = None
+    cause: str = ""
+    """What the scripts know of the culprit's failure: it could not start, or ran out of memory."""
     verdict: tuple[AppState, str, datetime] | None = None
     replicas: dict[tuple[str, int], ReplicaStatus] = field(default_factory=dict)
     error: AsyncJobXError | None = None
@@ -153,6 +158,11 @@ def _read_batch(record: Record, content: str) -> None:
     record.stopped = event == "stopped"
     if event == "begin":
         record.began = record.began or record.last_seen
+        record.requeued_because = ""
+    elif event == "checkpoint":
+        record.requeued_because = "the app reached its time limit"
+    elif event == "interrupted":
+        record.requeued_because = rest[0]
     elif event == "restart":
         record.restarts += 1
     elif event == "full":
@@ -162,7 +172,8 @@ def _read_batch(record: Record, content: str) -> None:
         if outcome == "replica":
             record.end = AppState.FAILED, detail
             role, replica, code, *cause = detail.split(" ", 3)
-            msg = describe_exit(role, int(replica), int(code), "".join(cause).strip())
+            record.cause = "".join(cause).strip()
+            msg = describe_exit(role, int(replica), int(code), record.cause)
             record.end, record.culprit = (AppState.FAILED, msg), (role, int(replica))
         else:
             record.end = _ENDS[outcome], detail.strip()
@@ -182,6 +193,9 @@ def _read_replica(record: Record, role: str, number: int, content: str) -> None:
         record.restarts += 1
     elif event == "error":
         replica.structured_error_msg = shorten_error(rest[0].replace("\r", "\n").encode())
+    elif event == "stderr":
+        error = error_from_stderr(rest[0].replace("\x1e", "\n").encode())
+        replica.structured_error_msg = error or replica.structured_error_msg
     elif event in ("exit", "stop"):
         replica.exit_code = int(rest[0])
         ended = AppState.FAILED if replica.exit_code else AppState.SUCCEEDED

@@ -1,0 +1,248 @@
+"""Signals, requeues and checkpoints, beyond the conformance suite."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+
+import pytest
+from asyncjobx_hpc import Job
+from asyncjobx_hpc.scripts import REPLICA
+from asyncjobx_hpc.status import build_status, infer_outcome, status_of
+from asyncjobx_hpc.storage.records import read_records
+
+from asyncjobx import AppState, Checkpoint, Reason, Resource, UnsupportedError
+from asyncjobx.components.dist import ddp
+
+slurm = pytest.mark.service("slurm")
+# Says which signals it gets, and leaves with 0 a while after the first.
+LISTENER = """
+import os, signal, subprocess, sys, time
+if os.environ.get("ASYNCJOBX_ATTEMPT", "0") != "0":
+    sys.exit()
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+got = []
+for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT:
+    signal.signal(number, lambda number, _: got.append(signal.Signals(number).name))
+child = subprocess.Popen(["sleep", "900"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print("started", flush=True)
+while not got:
+    time.sleep(0.05)
+time.sleep(2)
+print("got", *got, "child", "alive" if child.poll() is None else "dead")
+"""
+APP = (
+    'a/state/app:{"format":1,"name":"a","metadata":{},"roles":{"main":1},"after":["b"],"time":1}\n'
+)
+
+
+def listener(bench):
+    return bench.app('exec "$1" -c "$2"', sys.executable, LISTENER)
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT", "SIGTERM"])
+async def test_a_signal_for_the_task_alone_reaches_the_program(tmp_path, eventually, name):
+    """That is how Slurm signals a step where it tracks processes with cgroups."""
+    for folder in ("state", "logs", "tokens"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "replica.sh").write_text(REPLICA)
+    (tmp_path / "listener.py").write_text(LISTENER)
+    (tmp_path / "role-main.sh").write_text(f"exec {sys.executable} {tmp_path}/listener.py")
+    out, ask = tmp_path / "logs/main.0.0.out", tmp_path / "tokens/main@0@0@ask"
+    task = await asyncio.create_subprocess_exec(
+        *("sh", tmp_path / "replica.sh", "main", "0", "0", "ROLE", "0", "host", "0", "0"),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    await eventually(lambda: out.exists() and out.read_text())
+    task.send_signal(signal.Signals[name])
+    if name != "SIGUSR1":
+        await eventually(ask.exists)
+        ask.unlink()  # the batch script's answer that the job runs on
+    assert await task.wait() == 0
+    assert out.read_text() == f"started\ngot {name} child alive\n"
+
+
+@slurm
+async def test_a_signal_reaches_the_program_once_and_decides_nothing(bench_for, local_cfg, lab):
+    bench = await bench_for("slurm", local_cfg)
+
+    async def check(name, *flags):
+        handle = await bench.submit(listener(bench))
+        await bench.until_line(handle, "started")
+        job = (await bench.runner.status(handle)).native_id
+        await lab.run("scancel", f"--signal={name}", *flags, job)
+        outcome = await bench.outcome(handle)
+        assert (outcome.status.state, outcome.status.num_restarts) == (AppState.SUCCEEDED, 0)
+        assert outcome.said("got")[0].startswith(f"SIG{name} child"), flags
+
+    # `--signal=B:USR1@90` is delivered as `scancel --batch` is, but up to 30 seconds later.
+    cases = ["USR1 --batch", "USR2 --batch", "TERM --batch", "TERM", "USR1", "USR1 --full"]
+    await asyncio.gather(*(check(*case.split()) for case in cases))
+
+
+@slurm
+async def test_a_preemption_sends_the_checkpoint_signal_and_says_so(bench_for, local_cfg):
+    spare = await bench_for("slurm", local_cfg, partition="spare", sbatch_flags=["--nodelist=n2"])
+    main = await bench_for("slurm", local_cfg, sbatch_flags=["--nodelist=n2"])
+    saver, last = listener(spare), listener(spare)
+    saver.checkpoint, last.max_interruptions = Checkpoint("USR1"), 0
+    handles = [await spare.submit(app) for app in (saver, last)]
+    for handle in handles:
+        await spare.until_line(handle, "started")
+    await main.submit(main.app("true", resource=Resource(32, 0, 64)))
+    waiting = await spare.until(handles[0], lambda status: status.state is AppState.PENDING)
+    assert waiting.msg.startswith("the job was preempted; waiting to run again")
+    saved, failed = [await spare.outcome(handle) for handle in handles]
+    assert (saved.status.state, saved.status.num_restarts) == (AppState.SUCCEEDED, 1)
+    assert saved.said("got") == ["SIGUSR1 child alive"]
+    assert (failed.status.reason, failed.status.num_restarts) == (Reason.INTERRUPTED, 0)
+    assert failed.status.msg == "main[0] was interrupted: the job was preempted"
+
+
+@slurm
+async def test_a_lost_node_is_an_interruption(bench_for, local_cfg, lab):
+    bench = await bench_for("slurm", local_cfg, sbatch_flags=["--nodelist=n3,n4"])
+    app = bench.app("trap 'exit 0' TERM; echo started; sleep 900 & wait", num_replicas=2)
+    app.max_interruptions = 0
+    handle = await bench.submit(app)
+    await bench.until_line(handle, "started")
+    await lab.run("scontrol", "update", "node=n4", "state=down", "reason=test")
+    await lab.run("scontrol", "update", "node=n4", "state=resume")
+    status = await bench.wait(handle)
+    assert (status.reason, status.num_restarts) == (Reason.INTERRUPTED, 0), status.msg
+    assert status.msg == "main[0] was interrupted: a node failed"
+
+
+@slurm
+async def test_a_job_that_requeues_itself_is_requeued_once(bench_for, local_cfg, lab, shims):
+    shims.add("scontrol", '[ "$1" != requeue ] || echo requeue >>"$here/calls"; exec "$real" "$@"')
+    bench = await bench_for("slurm", local_cfg, time="1")
+    app = bench.app(
+        "[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 0; "
+        "trap 'scontrol requeue $SLURM_JOB_ID; exit 0' USR1; sleep 900 & wait"
+    )
+    app.checkpoint, app.max_interruptions = Checkpoint("USR1", before=54), 0
+    status = await bench.wait(await bench.submit(app))
+    assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
+    assert shims.calls() == ["requeue"]
+
+
+@slurm
+async def test_a_checkpoint_that_cannot_work_is_refused(bench_for, local_cfg, sh):
+    app = sh()
+    app.checkpoint = Checkpoint(before=120)
+    bench = await bench_for("slurm", local_cfg, time="2")
+    with pytest.raises(UnsupportedError, match="--no-requeue"):
+        await bench.runner.dryrun(app, "slurm", {"sbatch_flags": ["--no-requeue"]})
+    status = await bench.wait(await bench.submit(app))
+    assert (status.reason, "no time to run" in status.msg) == (Reason.START_FAILED, True)
+
+
+async def test_only_its_own_attempts_lack_of_memory_labels_a_failure(
+    bench_for, local_cfg, lsf, job_dir
+):
+    bench = await bench_for("lsf", local_cfg)
+    script = (
+        '[ $ASYNCJOBX_ATTEMPT != $1 ] || echo "Detected 1 oom-kill event(s)" '
+        '>>"${TORCHELASTIC_ERROR_FILE%/logs/*}/batch.log"; exit 1'
+    )
+    earlier, own = await asyncio.gather(
+        *(bench.run(bench.app(script, attempt, max_retries=1)) for attempt in "01")
+    )
+    assert (earlier.status.reason, own.status.reason) == (Reason.ERROR, Reason.OUT_OF_MEMORY)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "reason"),
+    [
+        ("batch", "2 end failed the app ran past its time limit of 5 s", "TIME_LIMIT"),
+        ("batch", "2 end failed set-up line failed with code 1: false", "START_FAILED"),
+        ("batch", "2 end cancelled it never started, as b had not succeeded", "DEPENDENCY"),
+        ("verdict", '["FAILED","the time limit was reached (Slurm: TIMEOUT)",2]', "TIME_LIMIT"),
+        ("verdict", '["FAILED","a node failed (Slurm: NODE_FAIL)",2]', "INTERRUPTED"),
+        ("verdict", '["FAILED","out of memory (Slurm: OUT_OF_MEMORY)",2]', "OUT_OF_MEMORY"),
+        ("verdict", '["FAILED","the job was ended (LSF: EXIT, TERM_RUNLIMIT: x)",2]', "TIME_LIMIT"),
+        ("verdict", '["FAILED","job 7 ended without recording its outcome",2]', "LOST"),
+        ("verdict", '["CANCELLED","",2]', "CANCELLED"),
+    ],
+)
+def test_the_first_releases_records_have_reasons(file, text, reason):
+    record = read_records(f"{APP}a/state/{file}:{text}\n")["a"]
+    assert status_of(record, None).reason is Reason[reason]
+
+
+def test_a_dependency_that_left_no_trace_is_named():
+    record = read_records(f"{APP}a/state/job:7\n")["a"]
+    status = build_status(record, *infer_outcome(record, Job("a", AppState.CANCELLED), {}))
+    assert (status.reason, " b " in status.msg) == (Reason.DEPENDENCY, True)
+
+
+TRAIN = """
+import os, signal, sys, time
+import torch, torch.distributed as dist
+
+due = []
+signal.signal(signal.SIGUSR1, lambda *_: due.append(True))
+dist.init_process_group("gloo")
+path = os.path.join(os.environ["ASYNCJOBX_OUTPUT_DIR"], "last.pt")
+attempt = int(os.environ["ASYNCJOBX_ATTEMPT"])
+model = torch.nn.Linear(1, 1, bias=False)
+step = 0
+if os.path.exists(path):
+    step, weights = torch.load(path)
+    model.load_state_dict(weights)
+print("resumed", attempt, step)
+trained = torch.nn.parallel.DistributedDataParallel(model)
+# Each attempt trains for 20 steps, and the first two then wait for their signal.
+while step < 60:
+    if step < 20 * (attempt + 1):
+        model.zero_grad()
+        ((trained(torch.ones(1)) - 3) ** 2).sum().backward()
+        model.weight.data -= 0.1 * model.weight.grad
+        if (step := step + 1) % 20 == 0:
+            print("reached", step)
+        continue
+    dist.all_reduce(votes := torch.tensor(len(due)))
+    if votes == dist.get_world_size():
+        if dist.get_rank() == 0:
+            torch.save((step, model.state_dict()), path)
+        sys.exit()
+    time.sleep(0.05)
+print("weight", round(model.weight.item(), 2))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.service("slurm", "torch")
+async def test_training_outlasts_a_preemption_and_its_time_limit(
+    bench_for, local_cfg, lab, tmp_path
+):
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").write_text(TRAIN)
+    bench = await bench_for("slurm", local_cfg, partition="spare", time="1:00:00")
+    app = ddp(script="train.py", j="1x2")
+    app.checkpoint = Checkpoint("USR1", before=120)
+    plan = await bench.runner.dryrun(app, "slurm", workspace=project)
+    files = plan.request.files
+    files["batch.sh"] = files["batch.sh"].replace("replan_interval=60", "replan_interval=1")
+    handle = await bench.runner.schedule(plan)
+
+    async def reach(step):
+        async with bench.deadline(), bench.runner.logs(handle, follow=True) as lines:
+            async for line in lines:
+                if line.text.endswith(f"reached {step}"):
+                    return await bench.runner.status(handle)
+
+    job = (await reach(20)).native_id
+    node = (await lab.run("squeue", "-h", "-j", job, "-o", "%N")).strip()
+    await lab.run("sbatch", "-p", "main", "-w", node, "-c", "32", "-o", os.devnull, "--wrap=true")
+    await reach(40)
+    # Bring the limit forward, since a short one would depend on how quickly PyTorch loads.
+    await lab.run("scontrol", "update", f"job={job}", "TimeLimit=2")
+    await bench.until(handle, lambda status: "time limit" in status.msg)
+    await lab.run("scontrol", "update", f"job={job}", "TimeLimit=60")
+    outcome = await bench.outcome(handle)
+    assert (outcome.status.state, outcome.status.num_restarts) == (AppState.SUCCEEDED, 2)
+    said = set(re.findall(r"resumed \d+ \d+|weight \S+", "\n".join(outcome.texts)))
+    assert said == {"resumed 0 0", "resumed 1 20", "resumed 2 40", "weight 3.0"}
