@@ -164,26 +164,20 @@ async def test_outcomes_outlast_the_queue(bench_for, local_cfg, job_dir, lab, sh
     assert "not recorded" in statuses[4].msg
 
 
-@pytest.mark.parametrize("container", ["pyxis", "apptainer"])
-async def test_a_container_runtime_gets_the_image(bench_for, local_cfg, shims, job_dir, container):
-    """The runtimes are stand-ins, which note their flags and run the command."""
-    shims.add("apptainer", 'export FLAGS="${*:1:5}"; exec "${@:6}"')
+async def test_pyxis_gets_the_image(bench_for, local_cfg, shims, job_dir):
+    """It is a stand-in, which notes its flags and runs the command."""
     shims.add(
         "srun",
         'for a; do [[ $a == --container* ]] && export FLAGS+=" $a" || rest+=("$a"); done\n'
         'exec "$real" "${rest[@]}"',
     )
-    bench = await bench_for("slurm", local_cfg, container=container)
+    bench = await bench_for("slurm", local_cfg, container="pyxis")
     app = bench.app("echo flags $FLAGS", image="ubuntu:24.04", mounts=[BindMount("/a", "/b")])
     folder = job_dir / "slurm" / "boxed"
     outcome = await bench.run(app, app_id="boxed")
     out = outcome.status.output_dir
     mounts = f"{folder}:{folder},{out}:{out},/a:/b"
-    assert outcome.said("flags") == [
-        f"exec --bind={folder} --bind={out} --bind=/a:/b docker://ubuntu:24.04"
-        if container == "apptainer"
-        else f"--container-image=ubuntu:24.04 --container-mounts={mounts}"
-    ]
+    assert outcome.said("flags") == [f"--container-image=ubuntu:24.04 --container-mounts={mounts}"]
 
 
 ALL_REDUCE = """

@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Sequence
 
 from asyncjobx import BindMount, DeviceMount, Role, UnsupportedError
+from asyncjobx_hpc.scripts.rendering import snapshot_digest, workspace_is_in_image
 
 # A container is no child of `docker run`, and would outlive one that is killed.
 _DOCKER_RUN = r"""
@@ -18,25 +19,56 @@ setsid sh -c "trap \"\" INT TERM HUP; tail --pid=$$ -s 0.2 -f /dev/null && docke
   </dev/null >/dev/null 2>&1 &
 exec docker run --rm --init --name="$name" "$@"
 """
+# Apptainer ignores an image's WORKDIR, but keeps it among the JSON objects of the .sif file.
+# Arguments: the folder to use if it is unset or /, the image, and a command that runs the image.
+_WORKDIR = r"""
+default=$1 sif=$2; shift 2
+[ -e "$sif" ] || sif=$("$@" /bin/sh -c "printf %s \"\$APPTAINER_CONTAINER\"")
+found=$(apptainer sif list "$sif" | while read -r id rest; do
+  case $rest in *JSON*) apptainer sif dump "$id" "$sif"; echo ;; esac
+done | sed -n "s/.*[{,]\"WorkingDir\":\"\(\/[^\"][^\"]*\)\".*/\1/p")
+printf %s "${found:-$default}"
+"""
+_ARCHIVES = ("docker-archive:", "oci-archive:", "oci:")
+_REGISTRY = re.compile(r"(docker://)?([\w-]+\.[\w.-]+(?::\d+)?|[\w.-]+:\d+)/([^/].*)")
+_DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
 
 
 def apptainer(role: Role, flags: Sequence[str]) -> list[str]:
-    image = _image(role)
-    if image.endswith(".sif") and "://" not in image and not image.startswith("/"):
-        raise UnsupportedError(f"role {role.name}: give {image} by its full path on the cluster")
-    if "://" not in image and not image.startswith("/"):
-        image = f"docker://{image}"
+    image = _apptainer_image(role)
     words = ["--nv"] if role.resource and role.resource.gpu > 0 else []
     words += [f"--bind={bind}" for bind in _binds(role, "Apptainer")]
     words += [*flags, image, "/bin/sh"]
-    return ["apptainer", "exec", '--bind="$dir"', '--bind="$outputs"', *map(shlex.quote, words)]
+    ours = ['--bind="$dir"', '--bind="$outputs"']
+    if not snapshot_digest(role) and not any(re.match("--[pc]wd", flag) for flag in flags):
+        default = "/" if workspace_is_in_image(role) else '"$dir"'
+        script, command = shlex.quote(_WORKDIR), [image, "apptainer", "exec", *flags, image]
+        ours.append(
+            f'--pwd="$(/bin/sh -c {script} sh {default} {shlex.join(command)} 2>/dev/null)"'
+        )
+    return ["apptainer", "exec", *ours, *map(shlex.quote, words)]
+
+
+def _apptainer_image(role: Role) -> str:
+    image = _image(role)
+    if "://" in image or image.startswith(("/", "docker-daemon:")):
+        return image
+    if not (image.endswith(".sif") or image.startswith(_ARCHIVES)):
+        return f"docker://{image}"
+    if not image.partition(":")[2].startswith("/"):
+        raise UnsupportedError(f"role {role.name}: give {image} by its full path on the cluster")
+    return image
 
 
 def pyxis(role: Role, flags: Sequence[str]) -> list[str]:
     """Flags for `srun`."""
     image = _image(role)
-    # Enroot spells a registry REGISTRY#IMAGE.
-    image = re.sub(r"^([\w-]+(?:\.[\w.-]+)(?::\d+)?|[\w.-]+:\d+)/(?!/)", r"\1#", image)
+    # Enroot spells a registry REGISTRY#IMAGE, and sends its requests to exactly that host.
+    if parts := _REGISTRY.fullmatch(image):
+        scheme, registry, name = parts.groups("")
+        if registry in _DOCKER_HUB:
+            registry, name = "registry-1.docker.io", name if "/" in name else f"library/{name}"
+        image = f"{scheme}{registry}#{name}"
     mounts = "".join(f",{bind}" for bind in _binds(role, "pyxis"))
     return [
         shlex.quote(f"--container-image={image}"),
