@@ -22,6 +22,7 @@ from asyncjobx.plugins.contracts.tracker import Tracker, TrackerArtifact, Tracke
 from asyncjobx.plugins.tracking.runs import FIRST, Run, RunReader, RunWriter
 from asyncjobx.plugins.tracking.writers import (
     DEFAULT_TRACKER,
+    IN_OUTPUTS,
     JOB_VARIABLE,
     SUBMITS_VARIABLE,
     TrackerSetup,
@@ -169,6 +170,8 @@ def app_run_from_env() -> AppRun:
     if JOB_VARIABLE in os.environ or "ASYNCJOBX_HANDLE" in os.environ:
         trackers = json.loads(os.environ.get(JOB_VARIABLE) or "{}")
         has_submits = SUBMITS_VARIABLE in os.environ
+        if not trackers and (outputs := os.environ.get("ASYNCJOBX_OUTPUT_DIR")):
+            trackers = {DEFAULT_TRACKER: {"root": os.path.join(outputs, IN_OUTPUTS)}}
         for name, options in trackers.items():
             # The job may have been given its own, with the credentials that the launcher left out.
             if "config" in options:

@@ -85,7 +85,6 @@ def test_every_command_has_help(cli):
         ("sweep --over a=1 --over a=2 -- echo {a}", "twice"),
         ("sweep --over a=1 --id x/y -- echo {a}", "x/y"),
         ("sweep --over a=1 --rerun-failed -- echo {a}", "needs the --id"),
-        ("sweep --over a=1 -d --limit 1 -- echo {a}", "rules out -d"),
     ],
 )
 def test_a_mistake_is_one_message(cli, line, message):

@@ -11,8 +11,11 @@ from asyncjobx import (
     InvalidAppError,
     InvalidHandleError,
     PlanWarning,
+    Role,
+    Runner,
     UsageError,
 )
+from asyncjobx.testing import FakeScheduler
 
 
 async def results(runner, apps, **arguments):
@@ -131,3 +134,23 @@ async def test_it_resumes_after_the_workspace_has_changed(runner, fake, app, tmp
         outcomes = await results(runner, [app, app, other, app], **sweep)
     assert outcomes == {**dict.fromkeys(range(4), AppState.SUCCEEDED), 2: AppExistsError}
     assert sorted(fake.jobs) == ["p-0", "p-1", "p-1-rerun1", "p-2", "p-3"]
+
+
+async def test_others_wait_for_trials_that_are_yet_to_be_submitted(tmp_path):
+    fake = FakeScheduler(poll_interval=0.01, max_poll_interval=0.01)
+    apps = {key: AppDef("trial", [Role("main", entrypoint=key)]) for key in "abc"}
+    launcher, other = (Runner(home=tmp_path / "home", plugins=[fake]) for _ in range(2))
+    async with launcher, other, launcher.map(apps, "fake", limit=1, id_prefix="w") as results:
+        first, second, third = await other.trials("w")
+        assert (await other.status(third)).state is AppState.UNSUBMITTED
+        waiting = asyncio.create_task(other.wait(third))
+        await other.cancel(second)
+        fake.on_submit = lambda job: (job.write("hello\n"), job.finish())
+        async with other.logs(third, follow=True) as lines:
+            if "w-a" in fake.jobs:
+                fake[first].finish()
+            assert [line.text async for line in lines] == ["hello"]
+        ended = {key: status.state.name async for key, status in results}
+        assert (await waiting).state is AppState.SUCCEEDED
+    assert ended == {"a": "SUCCEEDED", "b": "CANCELLED", "c": "SUCCEEDED"}
+    assert list(fake.jobs) == ["w-a", "w-c"]

@@ -57,6 +57,12 @@ def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
     add("--parent_run_id", "--parent-run-id", metavar="ID", help="group it under this in trackers")
     add("--name", help="the app's name")
     add("--image", help="every role's image")
+    add("--gpus", metavar="N", help="GPUs for each replica")
+    add("--cpus", metavar="N", help="CPUs for each replica")
+    add("--mem", metavar="SIZE", help="memory for each replica, such as 16G; a bare number is MB")
+    add("--resource", metavar="NAME", help="a named resource; see `asyncjobx resources`")
+    add("--replicas", metavar="N", help="how many copies of a COMMAND run together")
+    add("--retries", metavar="N", help="how often to start again after a failure")
     add("--env", action="append", default=[], metavar="K=V", help="a variable for every role")
     add(
         "--secret",

@@ -1,4 +1,4 @@
-"""From handles, bare ids and globs to apps, and one call for each of them."""
+"""From handles, ids, sweeps and globs to apps, and one call for each of them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from asyncjobx.model.errors import AsyncJobXError, UsageError, suggestion
 from asyncjobx.model.handles import parse_handle
 
 if TYPE_CHECKING:
+    from asyncjobx.home.sweeps import Sweep
     from asyncjobx.runner.runner import Runner
 
 T = TypeVar("T")
@@ -23,7 +24,9 @@ _AT_ONCE = 1000
 
 
 def add_apps(parser: argparse.ArgumentParser, nargs: str = "+", default: str = "") -> None:
-    about = "a handle, an app id or a glob of ids" + (default and f" (default: {default})")
+    about = "a handle, an app id, a sweep's id or a glob of ids" + (
+        default and f" (default: {default})"
+    )
     parser.add_argument("apps", nargs=nargs, metavar="APP", help=about)
 
 
@@ -44,20 +47,35 @@ def matcher(words: Sequence[str]) -> Callable[[str], object]:
 class Selection:
     """A command's apps. One app's trouble is reported and sets `exit_code`; the others go on."""
 
-    def __init__(self, runner: Runner, deleted: Sequence[str] = ()) -> None:
-        """`deleted` are more handles that ids and globs may mean."""
+    def __init__(
+        self, runner: Runner, deleted: Sequence[str] = (), *, every_run: bool = False
+    ) -> None:
+        """`deleted` are more handles that ids and globs may mean.
+
+        A sweep or a glob means only the latest run of each trial, unless `every_run`.
+        """
         self.handles: list[str] = []
         self.exit_code = 0
+        self.values: dict[str, dict[str, str]] = {}
+        """Of each run of a trial in the home, by handle. It is filled by the first id or glob."""
         self._runner = runner
         self._deleted = deleted
+        self._every_run = every_run
         self._home: dict[str, list[str]] | None = None
+        self._sweeps: dict[str, list[list[str]]] = {}
+        self._replaced_by: dict[str, str] = {}
         self._reported: set[str] = set()
 
     @classmethod
     async def of(
-        cls, runner: Runner, words: Iterable[str], deleted: Sequence[str] = ()
+        cls,
+        runner: Runner,
+        words: Iterable[str],
+        deleted: Sequence[str] = (),
+        *,
+        every_run: bool = False,
     ) -> Selection:
-        selection = cls(runner, deleted)
+        selection = cls(runner, deleted, every_run=every_run)
         handles = [handle for word in words for handle in await selection.try_resolve(word)]
         selection.handles = list(dict.fromkeys(handles))
         return selection
@@ -66,7 +84,7 @@ class Selection:
         if "://" in word and not is_glob(word) and not looks_like_old_handle(word):
             parse_handle(word)
             return [word]
-        home = await self._handles_by_id()
+        home = await self.read_home()
         if "://" in word and looks_like_old_handle(word):
             prefix = word.rpartition("/")[0] + "/"
             if not any(handle.startswith(prefix) for handle in chain(*home.values())):
@@ -75,14 +93,27 @@ class Selection:
                 return [word]
         if is_glob(word):
             if found := list(filter(matcher([word]), chain(*home.values()))):
-                return found
+                return self._latest(found)
             raise UsageError(f"no app matches {word!r}")
+        if self.is_sweep(word):
+            places = self._sweeps[word]
+            if len(places) > 1:
+                globs = (f"{runs[0].rpartition('/')[0]}/{word}-*" for runs in places)
+                raise UsageError(f"{word} is the id of several sweeps: {', '.join(globs)}")
+            return self._latest([run for run in places[0] if run in home.get(app_id(run), ())])
         if word not in home:
-            hint = suggestion(word, home) or "; one submitted from elsewhere needs its full handle"
+            hint = (
+                suggestion(word, [*home, *self._sweeps])
+                or "; one submitted from elsewhere needs its full handle"
+            )
             raise UsageError(f"unknown app: {word}{hint}")
         if len(home[word]) > 1:
             raise UsageError(f"{word} is the id of several apps: {', '.join(home[word])}")
         return home[word]
+
+    def is_sweep(self, word: str) -> bool:
+        """Ask after `read_home`. An app with that id comes first."""
+        return word in self._sweeps and word not in (self._home or ())
 
     async def try_resolve(self, word: str) -> list[str]:
         try:
@@ -114,9 +145,31 @@ class Selection:
             self._reported.add(str(error))
             report(error)
 
-    async def _handles_by_id(self) -> dict[str, list[str]]:
+    async def read_home(self) -> dict[str, list[str]]:
+        """The handles by id."""
+        from asyncjobx.runner.runner import engine_of
+        from asyncjobx.runner.statuses.listing import home_sweeps
+
         if self._home is None:
-            self._home = {}
+            self._home, engine = {}, await engine_of(self._runner)
             for handle in dict.fromkeys([*await self._runner.handles(), *self._deleted]):
                 self._home.setdefault(app_id(handle), []).append(handle)
+            home = engine.home
+            sweeps = await asyncio.to_thread(home_sweeps, home, engine.router) if home else []
+            for prefix, sweep in sweeps:
+                self._add_sweep(prefix, sweep)
         return self._home
+
+    def _add_sweep(self, prefix: str, sweep: Sweep) -> None:
+        runs = []
+        for trial in sweep.trials.values():
+            latest = prefix + trial.app_id
+            earlier = [prefix + run for run in sweep.earlier_runs(trial)]
+            self._replaced_by |= dict.fromkeys(earlier, latest)
+            self.values |= dict.fromkeys([*earlier, latest], trial.values)
+            runs += [*earlier, latest]
+        self._sweeps.setdefault(sweep.id, []).append(runs)
+
+    def _latest(self, handles: list[str]) -> list[str]:
+        chosen = set() if self._every_run else set(handles)
+        return [handle for handle in handles if self._replaced_by.get(handle) not in chosen]

@@ -71,8 +71,8 @@ class UnknownPluginError(UsageError):
 class UnknownAppError(AsyncJobXError, LookupError):
     """The backend answered, and has no such app."""
 
-    def __init__(self, handle: str) -> None:
-        super().__init__(f"unknown app: {handle}")
+    def __init__(self, handle: str, message: str = "") -> None:
+        super().__init__(message or f"unknown app: {handle}")
         self.handle = handle
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import IntEnum, StrEnum
 from typing import Any
 
 from asyncjobx.model.app import NONE
-from asyncjobx.model.errors import AsyncJobXError
+from asyncjobx.model.errors import AsyncJobXError, UsageError
 
 
 class AppState(IntEnum):
@@ -54,6 +54,15 @@ _RUN_FIELDS = ("uid", "native_id", "output_dir")
 
 def is_terminal(state: AppState) -> bool:
     return state in _TERMINAL
+
+
+def parse_states(states: AppState | str | Iterable[AppState | str]) -> set[AppState]:
+    try:
+        names = [states] if isinstance(states, AppState | str) else states
+        return {AppState[str(name).upper()] for name in names}
+    except (KeyError, TypeError):
+        known = ", ".join(AppState.__members__)
+        raise UsageError(f"state: expected some of {known}, not {states!r}") from None
 
 
 def other_run(uid: str | None, other: str | None) -> bool:

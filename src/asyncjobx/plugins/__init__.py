@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.outputs import Outputs as Outputs
     from asyncjobx.plugins.contracts.outputs import place_outputs as place_outputs
     from asyncjobx.plugins.contracts.scheduler import Capabilities as Capabilities
+    from asyncjobx.plugins.contracts.scheduler import Group as Group
     from asyncjobx.plugins.contracts.scheduler import Scheduler as Scheduler
     from asyncjobx.plugins.contracts.scheduler import SchedulerContext as SchedulerContext
     from asyncjobx.plugins.contracts.scheduler import Submission as Submission
@@ -99,7 +100,7 @@ else:
             ),
             "asyncjobx.plugins.kit.role_command": "RoleCommand",
             "asyncjobx.plugins.contracts.scheduler": (
-                "Capabilities Scheduler SchedulerContext Submission"
+                "Capabilities Group Scheduler SchedulerContext Submission"
             ),
             "asyncjobx.plugins.kit.shared_logs": "SharedLogs",
             "asyncjobx.plugins.kit.snapshots": "Snapshots",

@@ -127,8 +127,13 @@ class Backend:
         """Of the run `uid`, or else of whichever has the id."""
         return (await self.sight(app_id, uid))[0]
 
-    async def sight(self, app_id: str, uid: str | None = None) -> tuple[AppStatus, Sighting]:
-        """The status, and the sighting that it came from."""
+    async def sight(
+        self, app_id: str, uid: str | None = None, *, unsubmitted: bool = False
+    ) -> tuple[AppStatus, Sighting]:
+        """The status, and the sighting that it came from.
+
+        A sweep's trial that is not submitted counts as unknown, unless `unsubmitted`.
+        """
 
         async def ask() -> tuple[AppStatus, Sighting]:
             sighting = (await self.observer.query([app_id]))[app_id]
@@ -136,6 +141,9 @@ class Backend:
                 sighting = await self._follow(app_id, uid, until=lambda _: True)
             if sighting.status is None or sighting.is_failure():
                 raise sighting.error or UnknownAppError(self.prefix + app_id)
+            if sighting.unsubmitted and not unsubmitted:
+                handle = self.prefix + app_id
+                raise UnknownAppError(handle, f"{handle} is not submitted: {sighting.status.msg}")
             return sighting.status, sighting
 
         return await retrying(ask)
@@ -156,7 +164,8 @@ class Backend:
                 return status
             if not isinstance(error, BackendUnavailableError):
                 raise error or UnknownAppError(self.prefix + app_id)
-            uid = (await self.status(app_id, uid)).uid  # raises unless a retry finds the app
+            # This raises unless a retry finds the app.
+            uid = (await self.sight(app_id, uid, unsubmitted=True))[0].uid
 
     async def _follow(
         self, app_id: str, uid: str | None, until: Callable[[Sighting], bool]
@@ -175,6 +184,11 @@ class Backend:
 
     async def cancel(self, app_id: str, status: AppStatus) -> None:
         """Cancel the run that `status` is of, unless it has ended."""
+        if status.state is AppState.UNSUBMITTED and await self.records.mark_trial(
+            app_id, "cancelled"
+        ):
+            # Its launcher may have sent it in the meantime.
+            status, _ = await self.sight(app_id, unsubmitted=True)
         if not status.is_terminal():
             await self.call_for_run(self.scheduler.cancel, app_id, status.uid)
             self.observer.refresh([app_id])

@@ -31,7 +31,8 @@ async def delete(
         if uid is None:  # a submit that was cut short may have left a claim and a record
             await backend.call_for_run(backend.scheduler.delete, app_id, None)
             await records.remove(app_id, None, journals, is_latest=True)
-        if found or (journals and uid is None):
+        was_trial = uid is None and await records.mark_trial(app_id, "deleted")
+        if found or was_trial or (journals and uid is None):
             return None, None
         raise
     if not status.is_terminal():
@@ -46,6 +47,8 @@ async def delete(
         await run.remove()
     if status.uid:  # before the run goes, so that every waiter can learn its outcome
         await records.add_outcome(app_id, status)
+    if not sighting.deleted:  # likewise, so that no reader takes it for an unsubmitted trial
+        await records.mark_trial(app_id, "deleted")
     location = await backend.call_for_run(backend.scheduler.delete, app_id, status.uid)
     if outputs:
         if location:

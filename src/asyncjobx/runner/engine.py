@@ -45,9 +45,9 @@ class Engine:
         self.registry = Registry(self.config.plugins, plugins)
         self.listeners = self.registry.hooks("asyncjobx_event")
         self._faulty_listeners: set[str] = set()
-        self._tracking = Tracking(self.config, self.registry, self.home)
+        self.tracking = Tracking(self.config, self.registry, self.home)
         self.router = Router(self.config, self.registry, self.home, self._state_changed)
-        self.planner = Planner(self.registry, self.router, self._tracking, self.home, progress)
+        self.planner = Planner(self.registry, self.router, self.tracking, self.home, progress)
         self.streams: set[AbstractAsyncContextManager[object]] = set()
         self.closed = False
 
@@ -68,9 +68,9 @@ class Engine:
             await self.planner.close()
         finally:
             await self.router.close()
-            await self._tracking.close()
+            await self.tracking.close()
 
     def _state_changed(self, status: AppStatus) -> None:
-        self._tracking.changed(status)
+        self.tracking.changed(status)
         if self.listeners:
             self.emit(StatusChange(status.handle, status))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from asyncjobx.home.deleted import DeletedRuns, KeptOutputs
 from asyncjobx.home.index import Begun, Index, Record
+from asyncjobx.home.sweeps import Sweep, Sweeps, Trial
 from asyncjobx.model.errors import HomeError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.kit.pacing import calls_in_a_thread
@@ -21,13 +22,16 @@ Run = tuple[str, str]
 class Records:
     """Calls take effect in the order in which they were made.
 
-    There is no `index` where the scheduler keeps its own records, and no `deleted` without a
-    home. Then writes do nothing, and reads find nothing.
+    There is no `index` where the scheduler keeps its own records, and no `deleted` or `sweeps`
+    without a home. Then writes do nothing, and reads find nothing.
     """
 
-    def __init__(self, index: Index | None, deleted: DeletedRuns | None) -> None:
+    def __init__(
+        self, index: Index | None, deleted: DeletedRuns | None, sweeps: Sweeps | None
+    ) -> None:
         self._index = index
         self._deleted = deleted
+        self.sweeps = sweeps
         self._calls = calls_in_a_thread(size=200)
 
     @property
@@ -85,6 +89,19 @@ class Records:
     async def forget_outputs(self, app_id: str, uid: str | None) -> None:
         if self._deleted:
             await self._call(partial(self._deleted.forget_outputs, app_id, uid))
+
+    async def trials(self, app_ids: Collection[str]) -> dict[str, tuple[Sweep, Trial]]:
+        if not (app_ids and self.sweeps):
+            return {}
+        return await self._call(partial(self.sweeps.find, app_ids))
+
+    async def mark_trial(self, app_id: str, event: Literal["cancelled", "deleted"]) -> bool:
+        """Returns whether the app is a trial."""
+        if not (sweeps := self.sweeps) or not await self.trials([app_id]):
+            return False
+        mark = partial(sweeps.mark, app_id, event)
+        await (self._call(mark) if event == "cancelled" else self._if_possible(mark))
+        return True
 
     async def flush(self) -> None:
         if self._index:

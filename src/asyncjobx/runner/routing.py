@@ -13,6 +13,7 @@ from asyncjobx.config.settings import Config
 from asyncjobx.home.deleted import DeletedRuns
 from asyncjobx.home.index import Index
 from asyncjobx.home.layout import Home, Place
+from asyncjobx.home.sweeps import Sweeps
 from asyncjobx.model.errors import InvalidOptionError, RunnerClosedError, UsageError
 from asyncjobx.model.handles import Handle, is_app_id, parse_handle
 from asyncjobx.model.options import Cfg, option_set, read_cfg
@@ -204,7 +205,8 @@ class Router:
                 raise UsageError(f"scheduler {place.scheduler} needs a home, and home is False")
             context = SchedulerContext(location=place.location, options=options, directory=folder)
             index = Index(folder) if folder and not own_records else None
-            records = Records(index, DeletedRuns(self._home, place) if self._home else None)
+            deleted = DeletedRuns(self._home, place) if self._home else None
+            records = Records(index, deleted, Sweeps(self._home, place) if self._home else None)
             backend = Backend(cls(context), self.prefix(place), records, self._on_change)
             self._backends.setdefault(key, backend)
         return self._backends[key]

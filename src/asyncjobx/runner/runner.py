@@ -16,17 +16,17 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError
 from asyncjobx.model.events import CallEvent
 from asyncjobx.model.options import Cfg
-from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
+from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError, parse_states
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery
-from asyncjobx.runner.statuses.listing import home_handles, home_statuses
+from asyncjobx.runner.statuses.listing import home_handles, home_statuses, home_sweeps
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.event_stream import EventStream
 from asyncjobx.runner.streams.log_stream import LogStream
@@ -150,7 +150,8 @@ class Runner:
         """The status now; in an outage the last one known, marked `stale`. A refusal raises."""
         async with _Call(self, "status", handle) as engine:
             backend, app_id = await engine.router.route(handle)
-            return addressed(await backend.status(app_id, uid), handle)
+            status, _ = await backend.sight(app_id, uid, unsubmitted=True)
+            return addressed(status, handle)
 
     async def wait(
         self, handle: str, timeout: float | None = None, *, uid: str | None = None
@@ -164,7 +165,7 @@ class Runner:
                 raise UsageError(f"timeout: expected a number of seconds, not {timeout!r}")
             seen: deque[AppStatus] = deque(maxlen=1)
             if timeout <= 0:  # it asks whether the app has ended, which takes one answer
-                seen.append(await backend.status(app_id, uid))
+                seen.append((await backend.sight(app_id, uid, unsubmitted=True))[0])
                 if seen[0].is_terminal():
                     return addressed(seen[0], handle)
             with contextlib.suppress(TimeoutError):
@@ -176,7 +177,8 @@ class Runner:
         """Returns once the backend has accepted it. The record and the logs stay."""
         async with _Call(self, "cancel", handle) as engine:
             backend, app_id = await engine.router.route(handle)
-            await backend.cancel(app_id, await backend.status(app_id, uid))
+            status, _ = await backend.sight(app_id, uid, unsubmitted=True)
+            await backend.cancel(app_id, status)
 
     async def delete(
         self, handle: str, *, outputs: bool = False, uid: str | None = None
@@ -217,6 +219,13 @@ class Runner:
             globs = [include] if isinstance(include, str) else [*include]
             return await pull(run, Path(to).expanduser(), globs, self._progress)  # noqa: ASYNC240
 
+    async def metrics(self, handle: str) -> dict[str, Any]:
+        """What the job gave to `add_metadata`, and the keys of `metrics.json` in its outputs."""
+        from asyncjobx.runner.outputs.metrics import read_metrics
+
+        async with _Call(self, "metrics", handle) as engine:
+            return await read_metrics(engine, handle)
+
     async def describe(self, handle: str) -> AppDef:
         """The app as it was submitted."""
         async with _Call(self, "describe", handle) as engine:
@@ -230,13 +239,15 @@ class Runner:
         *,
         state: AppState | str | Iterable[AppState | str] | None = None,
         name: str | None = None,
+        since: datetime | None = None,
     ) -> builtins.list[AppStatus]:
         """This home's apps on all schedulers, or the named scheduler's own; oldest first.
 
-        `name` is an app's name, or a glob of names.
+        `name` is an app's name, or a glob of names. `since` leaves out the apps that are known to
+        have been submitted before that time.
         """
         async with _Call(self, "list", scheduler=scheduler) as engine:
-            states = _states(state)
+            states = None if state is None else parse_states(state)
             if scheduler or cfg:
                 target = await engine.router.target(scheduler, cfg, partial=True)
                 engine.router.use(target)
@@ -249,15 +260,32 @@ class Runner:
                 for status in statuses
                 if (states is None or status.state in states)
                 and (name in (None, status.name) or fnmatchcase(status.name, str(name)))
+                and not (since and status.submit_time and status.submit_time < since.astimezone())
             ]
             never = datetime.fromtimestamp(0, UTC)
-            return sorted(chosen, key=lambda status: (status.submit_time or never, status.handle))
+            chosen.sort(key=lambda status: (status.submit_time or never, status.handle))
+            return sorted(chosen, key=lambda status: status.state is AppState.UNSUBMITTED)
 
     async def handles(self) -> builtins.list[str]:
         """The handles of this home's apps. Unlike `list`, it asks no backend."""
         async with _Call(self, "handles") as engine:
             home, router = engine.home, engine.router
             return await asyncio.to_thread(home_handles, home, router) if home else []
+
+    async def trials(self, sweep: str) -> dict[str, dict[str, str]]:
+        """The handle of each trial's latest run, submitted or not, with the trial's values.
+
+        `sweep` is the `id_prefix` of a `map` from this home. An unknown one has no trials.
+        """
+        async with _Call(self, "trials") as engine:
+            home = engine.home
+            sweeps = await asyncio.to_thread(home_sweeps, home, engine.router) if home else []
+            return {
+                prefix + trial.app_id: dict(trial.values)
+                for prefix, found in sweeps
+                if found.id == sweep
+                for trial in found.trials.values()
+            }
 
     def watch(
         self,
@@ -328,6 +356,9 @@ class Runner:
         stopped. `rerun_failed` runs those that had failed or were cancelled once more, as
         `PREFIX-KEY-rerun1` and so on. Without `wait`, each result is the status just after the
         submit. A workspace is read once for all apps.
+
+        A mapping or a sequence with an `id_prefix` is recorded as a sweep before its first app
+        starts; see `trials`. If the scheduler enforces `limit`, all are submitted at once.
         """
         from asyncjobx.runner.streams.result_stream import ResultStream
 
@@ -409,14 +440,3 @@ async def _schedule(call: _Call, plan: Plan) -> str:
         warnings.warn(warning, PlanWarning, stacklevel=3)
     await call.engine.planner.schedule(plan)
     return plan.handle
-
-
-def _states(state: AppState | str | Iterable[AppState | str] | None) -> set[AppState] | None:
-    if state is None:
-        return None
-    try:
-        names = [state] if isinstance(state, AppState | str) else state
-        return {AppState[str(name).upper()] for name in names}
-    except (KeyError, TypeError):
-        known = ", ".join(AppState.__members__)
-        raise UsageError(f"state: expected some of {known}, not {state!r}") from None

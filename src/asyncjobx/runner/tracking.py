@@ -12,7 +12,9 @@ import functools
 import hashlib
 import json
 import os
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from asyncjobx.home.layout import Home, write_atomically
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.scheduler import Capabilities, Submission
-from asyncjobx.plugins.contracts.tracker import TrackerSource
+from asyncjobx.plugins.contracts.tracker import Tracker, TrackerSource
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.plugins.tracking.runs import FINGERPRINT, FIRST, Run, RunReader, RunWriter, now
 from asyncjobx.plugins.tracking.urls import without_credentials
@@ -41,13 +43,15 @@ _LOOKUP_TIMEOUT = 1.0
 
 
 class Tracking:
-    """Made in a thread. Its other methods run on the event loop, and never block or raise."""
+    """Made in a thread. But for `metadata`, its methods run on the event loop, and never block."""
 
     def __init__(self, config: Config, registry: Registry, home: Home | None) -> None:
         self.warnings: list[str] = []
         self._configured = bool(config.trackers)
         self._writers: dict[str, Writer[RunWriter]] = {}
         self._env: dict[str, str] = {}
+        self._first: Callable[[], Tracker[Any]] | None = None
+        self._reading = threading.Lock()
         path = home.path if home else None
         self._pending = Writer("the home", functools.partial(_Pending, path))
         available = registry.offers("trackers").keys() - config.disabled_trackers
@@ -63,6 +67,7 @@ class Tracking:
                 cause = without_credentials(str(error))
                 self.warnings.append(f"nothing is recorded in tracker {name}: {cause}")
             else:
+                self._first = self._first or functools.cache(setup.make)
                 self._writers[name] = Writer(
                     f"tracker {name}", functools.partial(self._open, setup)
                 )
@@ -129,6 +134,11 @@ class Tracking:
         """Called when this Runner first sees an app in a state."""
         if self._configured and self._writers and status.is_terminal():
             self._pending.put(functools.partial(self._record_outcome, status=status))
+
+    def metadata(self, handle: str, uid: str | None) -> dict[str, Any]:
+        """A run's metadata in the first tracker. It blocks."""
+        with self._reading:  # a tracker need not be safe for several threads at once
+            return RunReader(self._first()).run_metadata(handle, uid) if self._first else {}
 
     async def close(self) -> None:
         writers: list[Writer[Any]] = [self._pending, *self._writers.values()]

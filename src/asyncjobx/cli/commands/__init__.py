@@ -11,6 +11,7 @@ GROUPS = {
         "log": "Print the logs of apps",
         "wait": "Wait for apps to end",
         "list": "List apps",
+        "results": "Rank the trials of a sweep by their metrics",
         "describe": "Print an app as it was submitted",
         "pull": "Copy the outputs of apps to this machine",
         "tracker": "Query what apps have recorded",

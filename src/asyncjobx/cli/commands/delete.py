@@ -39,7 +39,7 @@ async def run(args: argparse.Namespace) -> int:
         runner = session.runner
         with_kept = args.outputs and not only_ended
         kept = await session.deleted_with_outputs() if with_kept else []
-        selection = await Selection.of(runner, args.apps, kept)
+        selection = await Selection.of(runner, args.apps, kept, every_run=True)
         uids: dict[str, str | None] = {}
 
         async def choose(handle: str) -> AppStatus | None:

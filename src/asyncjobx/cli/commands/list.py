@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import re
+from collections import Counter
 
 from asyncjobx.cli import values
 from asyncjobx.cli.flags import add_scheduler_flags, merged_cfg
-from asyncjobx.cli.output import add_json_flag, print_json, print_table
+from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, say
 from asyncjobx.cli.selection import add_apps, matcher
 from asyncjobx.cli.session import open_session
+from asyncjobx.model.status import AppState, AppStatus
 
 _HEADERS = ("APP HANDLE", "APP NAME", "APP STATUS", "SUBMITTED", "RUN TIME", "MESSAGE")
 
@@ -20,15 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--state", type=values.names, action="extend", help="such as failed,running"
     )
     parser.add_argument("--name", help="an app's name, or a glob of names")
+    parser.add_argument(
+        "--since", type=values.moment, metavar="WHEN", help="submitted since: 12h, or an ISO time"
+    )
     add_json_flag(parser, "print one line an app, as `status --json` does")
 
 
 async def run(args: argparse.Namespace) -> None:
     async with open_session(args) as (runner, engine):
         scheduler = args.scheduler or engine.config.list_scheduler
-        found = await runner.list(scheduler, merged_cfg(args), state=args.state, name=args.name)
+        filters = {key: getattr(args, key) for key in ("state", "name", "since")}
+        found = await runner.list(scheduler, merged_cfg(args), **filters)
+        trials = {handle for word in args.apps for handle in await runner.trials(word)}
     wanted = matcher(args.apps)
-    statuses = [status for status in found if wanted(status.handle)]
+    statuses = [status for status in found if wanted(status.handle) or status.handle in trials]
     if args.json:
         for status in statuses:
             print_json(status.to_json())
@@ -45,3 +53,18 @@ async def run(args: argparse.Namespace) -> None:
         for status in statuses
     )
     print_table(_HEADERS, rows)
+    if args.state and (
+        causes := Counter(_cause(s) for s in statuses if s.state is AppState.FAILED)
+    ):
+        # On stderr, so that what is piped has one line an app.
+        say("\nFailures by cause:")
+        for cause, count in causes.most_common():
+            say(f"{count:>7,}  {cause}")
+
+
+def _cause(status: AppStatus) -> str:
+    """What like failures share: not the replica, nor the numbers and paths in their errors."""
+    text = re.sub(r"^\S+\[\d+\] ", "", one_line(status.msg))
+    head, colon, error = text.partition(": ")
+    error = re.sub(r"""(?<!\w)(['"]).*?\1|\S*/\S+|\b\d[\d.]*""", "...", error)
+    return f"{status.reason or status.state}  {head}{colon}{error}"[:160].rstrip()

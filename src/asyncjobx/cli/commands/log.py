@@ -18,6 +18,7 @@ from asyncjobx.cli.session import open_session
 from asyncjobx.cli.views import text_view
 from asyncjobx.cli.views.piped import JsonView, RawView
 from asyncjobx.model.errors import AsyncJobXError, UsageError
+from asyncjobx.model.status import parse_states
 from asyncjobx.runner.streams.base import failure_of
 
 _PATH = re.compile(r"((?:[^/]*://[^/]*/)?[^/]+)(?:/([^/]+)(?:/([0-9]{1,9}(?:,[0-9]{1,9})*))?)?/?")
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-f", "--follow", "-t", "--tail", action="store_true", help="go on until the apps end")
     add("--role", help="only this role")
     add("--replica", type=_replicas, metavar="0,1", help="only these replicas")
+    add("--state", type=values.names, action="extend", help="only apps in these states now")
     add("--streams", choices=("stdout", "stderr", "combined"), help="default: combined")
     add("--regex", help="only the lines in which this is found")
     add("--last", type=values.count, metavar="N", help="only each log's last N lines")
@@ -44,7 +46,11 @@ async def run(args: argparse.Namespace) -> int:
         selection, streams, handles = Selection(runner), [], set()
         filters = {key: getattr(args, key) for key in ("regex", "last", "since", "until")}
         for word, role, replicas in map(_split, dict.fromkeys(args.apps)):
-            for handle in await selection.try_resolve(word):
+            found = await selection.try_resolve(word)
+            if args.state:
+                selection.handles, states = found, parse_states(args.state)
+                found = [h async for h, s in selection.each(runner.status) if s.state in states]
+            for handle in found:
                 handles.add(handle)
                 stream = runner.logs(
                     handle,
@@ -56,7 +62,7 @@ async def run(args: argparse.Namespace) -> int:
                 )
                 streams.append(stream)
         make_view = JsonView if args.json else RawView if args.raw else text_view
-        view = make_view(stdout(), ids=len(handles) > 1)
+        view = make_view(stdout(), ids=len(handles) > 1 or bool(args.state))
         errors: list[AsyncJobXError] = []
         with on_interrupt("Stopped reading. The jobs keep running."), while_read(), view:
             async with contextlib.AsyncExitStack() as stack:

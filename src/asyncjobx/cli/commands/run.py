@@ -53,7 +53,7 @@ async def run(args: argparse.Namespace) -> int:
                 app = await make_component(*read_request(args), engine)
             else:
                 app = await make_app(args.words, engine)
-            app = apply_flags(app, args)
+            app = apply_flags(app, args, engine.registry)
             launch = await prepare(args, session, [app])
             plan = await runner.dryrun(app, app_id=args.id, **launch.arguments)
         if args.dryrun:

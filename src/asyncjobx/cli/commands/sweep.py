@@ -18,6 +18,7 @@ from asyncjobx.cli.launching import grid
 from asyncjobx.cli.launching.app_source import apply_flags, is_app_file, make_app
 from asyncjobx.cli.launching.arguments import Launch, prepare
 from asyncjobx.cli.launching.plans import WorkspaceLines, plan_json, print_plan
+from asyncjobx.cli.launching.sizes import SIZE_FLAGS
 from asyncjobx.cli.launching.trial_logs import TrialLogs
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
 from asyncjobx.cli.progress import BuildProgress
@@ -45,8 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(args: argparse.Namespace) -> int:
     if args.rerun_failed and not args.id:
         raise UsageError("--rerun-failed needs the --id of the earlier sweep")
-    if args.limit and args.detach:
-        raise UsageError("--limit needs the sweep to stay and submit the rest, so it rules out -d")
     trials, prefix = grid.trials(args.over), args.id or generate_app_id("sweep", 16)
     fixed = {"-cfg": args.cfg, "-s": args.scheduler, "--workspace": args.workspace}
     for flag, given in fixed.items():
@@ -57,6 +56,11 @@ async def run(args: argparse.Namespace) -> int:
         runner = session.runner
         apps = await _make_apps(trials, args, session.engine)
         launch = await prepare(args, session, apps.values())
+        if args.limit and args.detach and not launch.capabilities.limits:
+            raise UsageError(
+                f"{launch.scheduler} cannot enforce --limit itself, so the sweep must stay to "
+                "submit the rest; leave out -d"
+            )
         check_app_id(f"{prefix}-{max(trials, key=len)}", launch.scheduler, launch.capabilities)
         if args.dryrun:
             await _dry_run(runner, launch, prefix, trials, apps, as_json=args.json)
@@ -69,7 +73,8 @@ async def run(args: argparse.Namespace) -> int:
             wait=not args.detach,
             **launch.arguments,
         )
-        results.on_plan = WorkspaceLines()
+        results.on_plan, results.values = WorkspaceLines(), trials
+        results.how_to_resume = f"run the same sweep again with --id {prefix}"
         say(f"Sweep {prefix}: {values.plural(len(apps), 'trial')}. Ctrl-C leaves them running.")
         rows: dict[str, dict[str, Any]] = {}
         code = 0
@@ -77,11 +82,14 @@ async def run(args: argparse.Namespace) -> int:
         with on_interrupt(stopped), progress:
             async with logs.shown(runner), results:
                 async for key, result in results:
-                    rows[key] = row = _row(trials[key], result)
+                    row = {**_row(trials[key], result), "reused": results.was_reused(key)}
+                    rows[key] = row
                     code = max(code, _exit_code(result))
                     if not args.detach:
                         spelt = " ".join(f"{name}={value}" for name, value in trials[key].items())
-                        say(f"[{len(rows)}/{len(apps)}] {spelt} {row['state']}")
+                        say(f"[{len(rows)}/{len(apps)}] {spelt} {_state(row)}")
+    if reused := sum(row["reused"] for row in rows.values()):
+        say(f"Reused {values.plural(reused, 'trial')} that an earlier call submitted.")
     _print_rows([rows[key] for key in trials], as_json=args.json)
     return code
 
@@ -93,7 +101,9 @@ async def _make_apps(
     apps, used = {}, set[str]()
     loaded: dict[str, dict[str, Any]] = {}
     for key, trial in trials.items():
-        flags = {name: getattr(args, name) for name in ("words", "name", "image", "env")}
+        flags = {
+            name: getattr(args, name) for name in ("words", "name", "image", "env", *SIZE_FLAGS)
+        }
         filled = argparse.Namespace(**{**vars(args), **grid.fill(flags, trial, used)})
         if len(filled.words) == 1 and is_app_file(path := filled.words[0]):
             if path not in loaded:
@@ -103,7 +113,7 @@ async def _make_apps(
             app = await make_app(filled.words, engine)
         if unused := [name for name in trial if name not in used]:
             raise UsageError(f"--over {unused[0]} changes nothing: WHAT has no {{{unused[0]}}}")
-        apps[key] = apply_flags(app, filled)
+        apps[key] = apply_flags(app, filled, engine.registry)
     return apps
 
 
@@ -144,6 +154,10 @@ def _row(trial: grid.Values, result: AppStatus | AsyncJobXError) -> dict[str, An
     }
 
 
+def _state(row: dict[str, Any]) -> str:
+    return f"{row['state']}{' (reused)' if row['reused'] else ''}"
+
+
 def _exit_code(result: AppStatus | AsyncJobXError) -> int:
     if isinstance(result, AsyncJobXError):
         return exit_code(result)
@@ -156,5 +170,6 @@ def _print_rows(rows: list[dict[str, Any]], *, as_json: bool) -> None:
             print_json(row)
         return
     columns = {"STATE": "state", "EXIT": "exit_code", "HANDLE": "handle", "CAUSE": "msg"}
+    rows = [{**row, "state": _state(row)} for row in rows]
     cells = ([*row["values"].values(), *(row[key] for key in columns.values())] for row in rows)
     print_table([*rows[0]["values"], *columns], cells)

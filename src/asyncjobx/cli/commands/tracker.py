@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from asyncjobx.cli import output
-from asyncjobx.cli.selection import is_glob, matcher
+from asyncjobx.cli.selection import Selection, is_glob, matcher
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, UsageError, suggestion
 from asyncjobx.plugins.loading.discovery import describe_failure
@@ -63,7 +63,11 @@ async def _prepare(args: argparse.Namespace) -> tuple[str, TrackerSetup, list[st
         name = args.tracker or next(iter(trackers), DEFAULT_TRACKER)
         home = engine.home.path if engine.home else None
         setup = TrackerSetup(engine.registry, name, trackers.get(name, {}), home)
-        return name, setup, await runner.handles() if args.runs else []
+        selection = Selection(runner)
+        known = await selection.read_home() if args.runs else {}
+        if args.runs and args.query is not _jobs:  # a parent's name may be anything
+            args.runs = [f"{word}-*" if selection.is_sweep(word) else word for word in args.runs]
+        return name, setup, [handle for handles in known.values() for handle in handles]
 
 
 def run(args: argparse.Namespace) -> int:

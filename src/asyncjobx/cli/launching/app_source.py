@@ -10,6 +10,7 @@ import shutil
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from asyncjobx.cli.launching.sizes import apply_sizes
 from asyncjobx.cli.output import show
 from asyncjobx.model.app import AppDef, Role
 from asyncjobx.model.errors import UnknownPluginError, UsageError
@@ -17,6 +18,7 @@ from asyncjobx.model.secrets import Secret
 from asyncjobx.model.validation import checked_copy
 
 if TYPE_CHECKING:
+    from asyncjobx.plugins.loading.registry import Registry
     from asyncjobx.runner.engine import Engine
 
 _FORMS = "a component, an app file, or `-- COMMAND ARG...`"
@@ -62,12 +64,13 @@ def is_app_file(word: str) -> bool:
     return word.lower().endswith(_APP_FILES) or word.startswith(("/dev/stdin", "/dev/fd/"))
 
 
-def apply_flags(app: AppDef, args: argparse.Namespace) -> AppDef:
+def apply_flags(app: AppDef, args: argparse.Namespace, registry: Registry) -> AppDef:
     """A checked copy, with what the flags say of any app."""
     for role in app.roles:
         role.image = args.image or role.image
     app = checked_copy(app)
     app.name = args.name or app.name
+    apply_sizes(app, args, registry)
     if args.time_limit is not None:
         app.time_limit = args.time_limit
     if args.checkpoint:

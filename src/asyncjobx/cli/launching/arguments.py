@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import contextlib
 import os
 from collections.abc import Collection
@@ -10,10 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asyncjobx._torchx import notes
+from asyncjobx.cli import values
 from asyncjobx.cli.flags import merged_cfg
+from asyncjobx.cli.output import say
 from asyncjobx.cli.selection import Selection
 from asyncjobx.model.errors import UsageError
-from asyncjobx.model.handles import is_app_id
+from asyncjobx.model.events import Notice, StatusChange
+from asyncjobx.model.status import AppState
 
 if TYPE_CHECKING:
     from asyncjobx.cli.session import Session
@@ -58,15 +62,33 @@ async def prepare(args: argparse.Namespace, session: Session, apps: Collection[A
         "scheduler": args.scheduler,
         "cfg": cfg,
         "workspace": workspace or None,
-        "after": [handle for word in args.after for handle in await selection.resolve(word)],
+        "after": await _dependencies(session, selection, args.after),
         "parent_run_id": args.parent_run_id and await _parent(selection, args.parent_run_id),
     }
     return Launch(arguments, target.name, capabilities, target.backend.scheduler.context.directory)
 
 
+async def _dependencies(session: Session, selection: Selection, words: list[str]) -> list[str]:
+    """A backend can wait only for what it has, so this waits until all trials are submitted."""
+    handles = [handle for word in words for handle in await selection.resolve(word)]
+    trials = [handle for handle in handles if handle in selection.values]
+    statuses = await asyncio.gather(*map(session.runner.status, trials))
+    if waiting := {s.handle for s in statuses if s.state is AppState.UNSUBMITTED}:
+        say(f"Waiting for {values.plural(len(waiting), 'trial')} in --after to be submitted.")
+        async with session.runner.watch(waiting) as events:
+            async for event in events:
+                if isinstance(event, Notice) and event.kind in ("unknown", "error"):
+                    raise UsageError(f"--after: {event.message}")
+                if isinstance(event, StatusChange) and event.status.state != AppState.UNSUBMITTED:
+                    waiting.discard(event.handle)
+                if not waiting:
+                    break
+    return handles
+
+
 async def _parent(selection: Selection, word: str) -> str:
     """Trackers know an app by its handle. Any other word is a group's name, and stays."""
     with contextlib.suppress(UsageError):
-        if is_app_id(word):
+        if word in await selection.read_home():
             return (await selection.resolve(word))[0]
     return word

@@ -49,6 +49,8 @@ class Capabilities:
     mounts: Collection[type[Mount]] = ()
     after: bool = False
     needs_image: bool = False
+    limits: bool = False
+    """It enforces the limit of `Submission.group`. Without that, the launcher stays to do so."""
     sidecars: bool = False
     secrets: bool = False
     """It gives `Submission.secret_values` to the job by a route that stores and shows none."""
@@ -121,6 +123,15 @@ class SchedulerContext(Generic[OptionsT]):
     """This scheduler and location's folder in the home. It may not exist; None without a home."""
 
 
+@dataclass(frozen=True)
+class Group:
+    """The trials of one sweep. An app starts only while fewer than `limit` of its group run."""
+
+    name: str
+    """Valid as an app id. A sweep that is resumed has the same name, and maybe another limit."""
+    limit: int | None = None
+
+
 @dataclass(kw_only=True)
 class Submission(Generic[OptionsT]):
     """One app on its way to the backend."""
@@ -155,6 +166,8 @@ class Submission(Generic[OptionsT]):
 
     They take no macros, and never go into the request, a label, an argument or a message.
     """
+    group: Group | None = None
+    """Set for the apps of a `map`. It has a limit only where the scheduler declares `limits`."""
 
     def warn(self, message: str) -> None:
         """Tell the caller of something that will not be honoured."""

@@ -103,6 +103,11 @@ class RunReader:
         records = map(self._metadata, self._records(self._run(name)))
         return {k: v for data in records for k, v in data.items() if not k.startswith(_HIDDEN)}
 
+    def run_metadata(self, handle: str, uid: str | None) -> dict[str, Any]:
+        """Of the run with a scheduler's uid, which a job of the first release did not record."""
+        by_handle = uid is None or self.uids(handle) == [FIRST]
+        return self.metadata(handle if by_handle else f"{handle}#{uid}")
+
     def artifacts(self, name: str) -> dict[str, TrackerArtifact]:
         records = map(self._tracker.artifacts, self._records(self._run(name)))
         return {key: artifact for data in records for key, artifact in data.items()}

@@ -22,6 +22,8 @@ from asyncjobx.plugins.tracking.urls import for_job, without_credentials
 
 T = TypeVar("T")
 DEFAULT_TRACKER = "fsspec"
+IN_OUTPUTS = ".tracker"
+"""Where in its output folder a job that was given no tracker keeps the default one."""
 JOB_VARIABLE = "ASYNCJOBX_TRACKERS"
 """JSON: each tracker's options, by its name."""
 SUBMITS_VARIABLE = "ASYNCJOBX_TRACKERS_HAVE_SUBMITS"

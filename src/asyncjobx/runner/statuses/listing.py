@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from asyncjobx.home.index import Index, Record
 from asyncjobx.home.layout import Home, Place
+from asyncjobx.home.sweeps import Sweep, Sweeps
 from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UnknownAppError
 from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.runner.routing import Router
@@ -16,14 +17,21 @@ from asyncjobx.runner.statuses.sightings import Sighting, addressed
 def home_handles(home: Home, router: Router, tree: str = "apps") -> list[str]:
     """Asks no backend, and opens no app's folder. Blocks."""
     handles = []
-    for place in home.places(tree):
+    for place in _places(home) if tree == "apps" else home.places(tree):
+        app_ids = _app_ids(home, place) if tree == "apps" else home.app_ids(place, tree)
         prefix = router.prefix(place)
-        handles += [prefix + app_id for app_id in sorted(home.app_ids(place, tree))]
+        handles += [prefix + app_id for app_id in sorted(app_ids)]
     return handles
 
 
+def home_sweeps(home: Home, router: Router) -> list[tuple[str, Sweep]]:
+    """Each with the start of its trials' handles. Blocks."""
+    places = home.places("sweeps")
+    return [(router.prefix(place), sweep) for place in places for sweep in _sweeps(home, place)]
+
+
 async def home_statuses(home: Home, router: Router) -> list[AppStatus]:
-    places = await asyncio.to_thread(home.places)
+    places = await asyncio.to_thread(_places, home)
     groups = await asyncio.gather(*(_statuses_at(home, router, place) for place in places))
     return [status for group in groups for status in group]
 
@@ -52,7 +60,7 @@ async def _statuses_at(home: Home, router: Router, place: Place) -> list[AppStat
     statuses = []
     for count, (app_id, record) in enumerate(records.items(), 1):
         status, problem = sightings[app_id][:2]
-        if isinstance(problem, UnknownAppError):
+        if status is None and isinstance(problem, UnknownAppError):
             continue  # a submit that never arrived, or an app deleted meanwhile
         if status is None:
             known = (record and record.status) or AppStatus(AppState.UNKNOWN)
@@ -67,6 +75,21 @@ async def _statuses_at(home: Home, router: Router, place: Place) -> list[AppStat
 
 
 def _read_records(home: Home, router: Router, place: Place) -> tuple[str, dict[str, Record | None]]:
-    index, app_ids = Index(home.folder(place)), home.app_ids(place)
+    index, app_ids = Index(home.folder(place)), _app_ids(home, place)
     records = {i: index.read(i) for i in app_ids} if index.exists() else dict.fromkeys(app_ids)
     return router.prefix(place), records
+
+
+def _places(home: Home) -> list[Place]:
+    return sorted({*home.places(), *home.places("sweeps")})
+
+
+def _app_ids(home: Home, place: Place) -> list[str]:
+    """With the trials that are not submitted yet."""
+    trials = (trial.app_id for sweep in _sweeps(home, place) for trial in sweep.trials.values())
+    return list(dict.fromkeys([*home.app_ids(place), *trials]))
+
+
+def _sweeps(home: Home, place: Place) -> list[Sweep]:
+    sweeps = Sweeps(home, place)
+    return [sweep for sweep in map(sweeps.read, sweeps.ids()) if sweep and sweep.trials]

@@ -25,7 +25,7 @@ from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.records import Records, Run
-from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted
+from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted, of_trial
 from asyncjobx.runner.tasks import Tasks, log, plugin_errors, translated
 
 _REMEMBERED = 1000  # statuses kept of apps that nobody watches, to answer with in an outage
@@ -50,6 +50,10 @@ class _Watched:
     @property
     def status(self) -> AppStatus | None:
         return self.last.status if self.last else None
+
+    @property
+    def unsubmitted(self) -> bool:
+        return bool(self.last and self.last.unsubmitted)
 
     def softened(self, sighting: Sighting) -> Sighting:
         """Treat a refusal that comes soon after a good answer as an outage."""
@@ -274,8 +278,12 @@ class Observer:
         self, app_ids: list[str], replies: Mapping[str, object], began: float
     ) -> dict[str, Evidence]:
         records: dict[str, Record] = {}
+        trials = {}
         try:
             records = await self._records.read(app_ids)
+            trials = await self._records.trials(
+                [i for i in app_ids if not self._checked(replies.get(i))]
+            )
         except HomeError as error:
             replies = {**dict.fromkeys(app_ids, error), **replies}
         capabilities = self._scheduler.capabilities
@@ -287,13 +295,15 @@ class Observer:
             has_home = self._records.has_index or capabilities.keeps_records
             if reply is None and has_home and not recorded:
                 recent = None  # neither the backend nor the home has it, so it was deleted
-            seen = watched.status if watched else None
+            seen = watched.status if watched and not watched.unsubmitted else None
             just_submitted = recent and seen and other_run(recent.uid, seen.uid)
             order = (recent, seen, recorded) if just_submitted else (seen, recent, recorded)
             known = [status for status in order if status]
             evidence[app_id] = Evidence(
                 self._prefix + app_id, reply, known, began - capabilities.listing_lag
             )
+            if app_id in trials and not known:
+                evidence[app_id].trial = of_trial(self._prefix + app_id, *trials[app_id], began)
             if not isinstance(reply, AsyncJobXError):
                 uids = {*self._followed_runs(app_id), *(s.uid for s in known)}
                 uids -= {s.uid for s in known if s.is_terminal()} | {reply and reply.uid}
@@ -352,7 +362,7 @@ class Observer:
             return False
         same = last and last.status == status and type(last.error) is type(sighting.error)
         news = not same or sighting.is_last()
-        if news and status and not status.stale:
+        if news and status and not (status.stale or sighting.unsubmitted):
             before = (last and last.status) or self._recent.get(app_id)
             self._remember(app_id, status)
             if before is None or before.state is not status.state or before.uid != status.uid:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from asyncjobx.home.sweeps import Sweep, Trial
 from asyncjobx.model.errors import (
     AsyncJobXError,
     BackendRefusedError,
@@ -26,9 +27,12 @@ class Sighting(NamedTuple):
     """The status is how a run ended that has been deleted, with its logs."""
     unlisted: bool = False
     """The status is a recorded end of a run that the backend's poll no longer gives."""
+    unsubmitted: bool = False
+    """The status is of a sweep's trial that the backend has never had. With an error, the sweep
+    was interrupted, and nobody is going to submit it."""
 
     def is_last(self) -> bool:
-        if self.status:
+        if self.status and not (self.unsubmitted and self.error):
             return self.status.is_terminal()
         return isinstance(self.error, UnknownAppError | RunnerClosedError)
 
@@ -51,9 +55,13 @@ class Evidence:
     """A Unix time. The reply may still miss an app that was submitted after it."""
     outcomes: dict[str, AppStatus] = field(default_factory=dict)
     """How deleted runs ended, by uid."""
+    trial: Sighting | None = None
+    """What a sweep's record says of the id, if nothing else knows it."""
 
     def present(self) -> Sighting:
         """The sighting of whichever run has the id."""
+        if self.trial and self.reply is None:
+            return self.trial
         latest = self.known[0] if self.known else None
         if isinstance(self.reply, AppStatus):
             # A backend that lags may still show the run that had the id before our submit.
@@ -86,6 +94,20 @@ class Evidence:
     def _is_too_new(self, status: AppStatus) -> bool:
         accepted = status.submit_time.timestamp() if status.submit_time else 0
         return status.state is AppState.SUBMITTED and accepted > self.listed_if_before
+
+
+def of_trial(handle: str, sweep: Sweep, trial: Trial, polled_at: float) -> Sighting:
+    """Of a trial that the backend did not have at the Unix time `polled_at`."""
+    status, error = AppStatus(AppState.UNSUBMITTED, name=trial.name), None
+    if trial.cancelled:
+        msg = "it was cancelled before it was submitted"
+        status = _ended(status, AppState.CANCELLED, Reason.CANCELLED, msg)
+    elif sweep.last_attended >= polled_at:
+        status.msg = f"waiting for its turn in the sweep {sweep.id}"
+    else:
+        status.msg = f"the sweep {sweep.id} has stopped submitting; {sweep.resume}"
+        error = UnknownAppError(handle, f"{handle} is not submitted: {status.msg}")
+    return Sighting(status, error, unsubmitted=True)
 
 
 def as_deleted(status: AppStatus) -> AppStatus:

@@ -120,7 +120,13 @@ class _Watch:
             stream._outbox.put(Notice(self.handle, kind, str(error)))
             stream._drop(self.handle)
             return
-        if sighting.status and sighting.deleted:
+        if sighting.status and sighting.unsubmitted:
+            status = addressed(sighting.status, self.handle)
+            (self._end if status.is_terminal() else self._report)(status)
+            if error:
+                stream._outbox.put(Notice(self.handle, "unknown", str(error)))
+                stream._drop(self.handle)
+        elif sighting.status and sighting.deleted:
             if stream._with_logs:
                 stream._outbox.put(Notice(self.handle, "gap", DELETED_LOGS))
             self._end(addressed(sighting.status, self.handle))

@@ -10,6 +10,7 @@ from asyncjobx.model.errors import UnknownAppError, UsageError, suggestion
 from asyncjobx.model.events import LogLine, Notice
 from asyncjobx.model.handles import parse_handle
 from asyncjobx.model.status import AppStatus
+from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
 from asyncjobx.runner.logs.cursors import Cursor, decode_cursor, encode_cursor, run_mark
@@ -31,6 +32,7 @@ class LogStream(LineStream[Notice]):
         self._positions, self._run = decode_cursor(self._app_id, cursor) if cursor else Cursor({})
         self._current: tuple[Lines, Iterator[str]] | None = None
         self._logs: AppLogs | None = None
+        self._stopped = True  # until it has started
         self._unsubscribe: Callable[[], None] = lambda: None
 
     @property
@@ -52,30 +54,38 @@ class LogStream(LineStream[Notice]):
 
     async def _start(self, engine: Engine) -> None:
         backend, app_id = await engine.router.route(self._handle)
-        status = addressed(await backend.status(app_id), self._handle)
-        _check_selection(status, self._query)
-        self._check_cursor(status)
-        reading = self._reading(backend, app_id, self._handle, status.uid)
-        logs = AppLogs(reading, self._stop, follow=self._follow, positions=self._positions)
+        status, first = await backend.sight(app_id, unsubmitted=self._follow)
+        _check_selection(addressed(status, self._handle), self._query)
 
         def subscriber(sighting: Sighting) -> None:
             if sighting.deleted:
                 self._outbox.put(Notice(self._handle, "gap", DELETED_LOGS))
                 self._stop()
-            elif sighting.status:
-                self._run = self._run or run_mark(sighting.status)
-                logs.update(addressed(sighting.status, self._handle))
+            elif sighting.status and not sighting.unsubmitted:
+                self._update(backend, addressed(sighting.status, self._handle))
             elif isinstance(sighting.error, UnknownAppError):
                 self._outbox.put(Notice(self._handle, "unknown", str(sighting.error)))
+                self._stop()
+            elif sighting.unsubmitted and sighting.is_last():
                 self._stop()
 
         if self._closed:  # the Runner was closed while this stream was starting
             return
-        self._logs = logs
-        logs.update(status)
-        if self._follow and not status.is_terminal():
+        self._stopped = False
+        subscriber(first)
+        if self._follow and not first.is_last():
             self._unsubscribe = functools.partial(backend.observer.unsubscribe, app_id, subscriber)
             backend.observer.subscribe(app_id, subscriber, status.uid)
+
+    def _update(self, backend: Backend, status: AppStatus) -> None:
+        if self._logs is None:
+            self._check_cursor(status)
+            reading = self._reading(backend, self._app_id, self._handle, status.uid)
+            self._logs = AppLogs(
+                reading, self._stop, follow=self._follow, positions=self._positions
+            )
+        self._run = self._run or run_mark(status)
+        self._logs.update(status)
 
     def _check_cursor(self, status: AppStatus) -> None:
         if Cursor(self._positions, self._run).is_of_another_run(status):
@@ -85,9 +95,10 @@ class LogStream(LineStream[Notice]):
         self._run = run_mark(status) or self._run
 
     def _is_complete(self) -> bool:
-        return self._logs is None or self._logs.ended
+        return self._stopped
 
     def _stop(self) -> None:
+        self._stopped = True
         self._unsubscribe()
         if self._logs:
             self._logs.close()

@@ -6,7 +6,7 @@ import asyncio
 import sys
 import warnings
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -15,25 +15,24 @@ from asyncjobx.model.errors import (
     AppExistsError,
     AsyncJobXError,
     PlanWarning,
-    UnknownAppError,
     UsageError,
 )
 from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.options import Cfg
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.plugins.contracts.scheduler import Group, new_uid
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.base import Opener, Stream
-from asyncjobx.runner.submitting.capabilities import check_app_id
 from asyncjobx.runner.submitting.planner import Launch, WorkspaceLike
+from asyncjobx.runner.submitting.trials import Trials
 from asyncjobx.runner.submitting.workspaces import Shared
 
 K = TypeVar("K")
 Result = tuple[K, AppStatus | AsyncJobXError]
 _STARTING_AT_ONCE = 256  # so that an endless iterable is drawn only as fast as it is submitted
-_RERUN = (AppState.FAILED, AppState.CANCELLED)
 
 
 class ResultStream(Stream[Result[K]]):
@@ -58,20 +57,22 @@ class ResultStream(Stream[Result[K]]):
         super().__init__(opener)
         if limit is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"limit: expected a whole number above 0, not {limit!r}")
-        if limit and not wait:
-            raise UsageError("a limit needs a caller that waits, to submit the rest")
         if rerun_failed and id_prefix is None:
             raise UsageError("rerun_failed needs an id_prefix to find the earlier runs by")
         if isinstance(apps, AppDef | str) or not isinstance(apps, Iterable):
             raise UsageError(f"map takes a mapping or an iterable of apps, not {apps!r:.80}")
         self._schedule = schedule
-        self._apps: Iterable[tuple[Any, AppDef]]
+        self._apps: Mapping[Any, AppDef] | Iterator[tuple[Any, AppDef]]
         if isinstance(apps, Mapping):
-            self._apps = apps.items()
+            self._apps = apps
             if id_prefix is not None and len({f"{key}" for key in apps}) < len(apps):
                 raise UsageError("two keys are spelt alike, so their apps would share one id")
+        elif isinstance(apps, Sequence):
+            self._apps = dict(enumerate(apps))
         else:  # a generator may yield one object again and again, changing it in between
-            self._apps = enumerate(apps if isinstance(apps, Sequence) else map(deepcopy, apps))
+            self._apps = enumerate(map(deepcopy, apps))
+        self._limit = limit
+        self._trials: Trials | None = None
         self._destination = scheduler, cfg
         self._prefix = id_prefix
         self._warned = False
@@ -80,6 +81,10 @@ class ResultStream(Stream[Result[K]]):
         self._shared = Shared()
         self.on_plan: Callable[[Plan], object] = lambda plan: None
         """Called with each plan before it is submitted."""
+        self.values: Mapping[Any, Mapping[str, str]] = {}
+        """What `results` shows for each key. Set it before entering; by default it is the key."""
+        self.how_to_resume = "call map again with the same id_prefix"
+        """The advice that the status of an unsubmitted trial gives, once this has stopped."""
         self._plan_arguments: dict[str, Any] = {
             "workspace": workspace,
             "after": [after] if isinstance(after, str) else list(after or ()),
@@ -88,12 +93,17 @@ class ResultStream(Stream[Result[K]]):
         }
         self._dependencies: dict[str, tuple[str | None, bool]] = {}
         """By id: the uid of each run in `after`, and whether it has succeeded."""
-        self._unfinished = asyncio.Semaphore(limit or sys.maxsize)
+        self._unfinished = asyncio.Semaphore(sys.maxsize)
         self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
         self._results: deque[Result[K]] = deque()
         self._pending = 1  # the apps under way, and the iterable itself
+        self._unsent = 1  # those of them that have yet to be submitted
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
+
+    def was_reused(self, key: K) -> bool:
+        """Whether the key's result is of a run that an earlier call submitted."""
+        return bool(self._trials and f"{key}" in self._trials.reused)
 
     async def __anext__(self) -> Result[K]:
         while not self._results:
@@ -107,14 +117,36 @@ class ResultStream(Stream[Result[K]]):
 
     async def _start(self, engine: Engine) -> None:
         target = await engine.router.target(*self._destination)
+        is_finite = isinstance(self._apps, Mapping)
+        # An iterator may be endless, so a caller that waits draws from it only as apps end.
+        by_backend = target.capabilities.limits and (is_finite or not self._wait)
+        if self._limit and not by_backend:
+            if not self._wait:
+                raise UsageError(
+                    f"on {target.name}, a limit needs a caller that waits, to submit the rest"
+                )
+            self._unfinished = asyncio.Semaphore(self._limit)
+        name = self._prefix if self._prefix and is_app_id(self._prefix) else new_uid()
+        self._plan_arguments["group"] = Group(name, self._limit if by_backend else None)
+        if self._prefix is not None:
+            self._trials = Trials(target, self._prefix, rerun_failed=self._rerun_failed)
+            if isinstance(self._apps, Mapping) and name == self._prefix:
+                await self._trials.record(self._apps, self.values, self.how_to_resume)
         self._tasks.spawn(self._launch_all(engine, target))
 
     def _stop(self) -> None:
         self._shared.holds.close()
+        if self._trials:
+            self._trials.close()
         self._changed.set()
 
+    def _sent_one(self) -> None:
+        self._unsent -= 1
+        if self._trials and not self._unsent:
+            self._trials.close()
+
     async def _launch_all(self, engine: Engine, target: Target) -> None:
-        apps = iter(self._apps)
+        apps = iter(self._apps.items()) if isinstance(self._apps, Mapping) else self._apps
         try:
             while True:
                 await self._unfinished.acquire()
@@ -122,12 +154,14 @@ class ResultStream(Stream[Result[K]]):
                 if (entry := next(apps, None)) is None:
                     return
                 self._pending += 1
+                self._unsent += 1
                 self._tasks.spawn(self._run(engine, target, *entry))
                 if self._pending % 32 == 0:
                     await asyncio.sleep(0)
         except Exception as error:  # the caller's iterable: raised after the results so far
             self._failure = error
         finally:
+            self._sent_one()
             self._pending -= 1
             self._changed.set()
 
@@ -135,20 +169,16 @@ class ResultStream(Stream[Result[K]]):
         backend = target.backend
         try:
             try:
-                app_id = None if self._prefix is None else await self._choose_id(target, key)
-                succeeded = await self._succeeded_dependencies(target)
-                plan = await engine.planner.plan(
-                    app, target, app_id=app_id, succeeded=succeeded, **self._plan_arguments
-                )
-                self.on_plan(plan)
-                handle = await self._submit(plan)
+                app_id, uid = await self._launch(engine, target, key, app)
             finally:
                 self._starting.release()
-            uid = plan._launch.uid
-            del plan, app  # waiting for many apps should not keep all their requests
-            app_id = handle.removeprefix(backend.prefix)
-            status = await (backend.wait if self._wait else backend.status)(app_id, uid)
-            self._results.append((key, addressed(status, handle)))
+                self._sent_one()
+            del app  # waiting for many apps should not keep all their definitions
+            if self._wait:
+                status = await backend.wait(app_id, uid)
+            else:
+                status, _ = await backend.sight(app_id, uid, unsubmitted=True)
+            self._results.append((key, addressed(status, backend.prefix + app_id)))
         except AsyncJobXError as error:
             self._results.append((key, error))
         except Exception as error:  # the caller's `pre_proc`, or a warning made an error
@@ -157,6 +187,24 @@ class ResultStream(Stream[Result[K]]):
             self._unfinished.release()
             self._pending -= 1
             self._changed.set()
+
+    async def _launch(
+        self, engine: Engine, target: Target, key: K, app: AppDef
+    ) -> tuple[str, str | None]:
+        """Submit one app, and return its id and uid."""
+        backend, trials = target.backend, self._trials
+        app_id = await trials.app_id(key) if trials else None
+        if trials and app_id and await trials.is_withdrawn(app_id):
+            return app_id, None
+        succeeded = await self._succeeded_dependencies(target)
+        plan = await engine.planner.plan(
+            app, target, app_id=app_id, succeeded=succeeded, **self._plan_arguments
+        )
+        self.on_plan(plan)
+        app_id = (await self._submit(plan)).removeprefix(backend.prefix)
+        if trials and await trials.is_withdrawn(app_id):  # during the submit
+            await backend.cancel(app_id, await backend.status(app_id, plan._launch.uid))
+        return app_id, plan._launch.uid
 
     async def _succeeded_dependencies(self, target: Target) -> list[str]:
         """Later apps wait for the same runs as the first, which may have been deleted by then."""
@@ -191,21 +239,6 @@ class ResultStream(Stream[Result[K]]):
                 )
                 warnings.warn(message, PlanWarning, stacklevel=1)
             return error.handle
-
-    async def _choose_id(self, target: Target, key: object) -> str:
-        """The id of the key's latest run, or of its next one if that failed and is to be rerun."""
-        latest = first = f"{self._prefix}-{key}"
-        check_app_id(first, target.name, target.capabilities)
-        candidate, reruns = first, 0
-        while True:
-            try:
-                status = await target.backend.status(candidate)
-            except UnknownAppError:
-                return candidate if self._rerun_failed else latest
-            if status.state not in _RERUN:
-                return candidate
-            reruns += 1
-            latest, candidate = candidate, f"{first}-rerun{reruns}"
 
 
 def _without_workspaces(definition: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from asyncjobx.model.serial import app_to_dict, fingerprint
 from asyncjobx.model.validation import checked_copy, checked_workspace
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV
-from asyncjobx.plugins.contracts.scheduler import Capabilities, Submission
+from asyncjobx.plugins.contracts.scheduler import Capabilities, Group, Submission
 from asyncjobx.plugins.kit.rendering import replica_env
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router, Target
@@ -104,6 +104,7 @@ class Planner:
         parent_run_id: str | None = None,
         shared: Shared | None = None,
         succeeded: Collection[str] = (),
+        group: Group | None = None,
     ) -> Plan:
         """`succeeded` are the ids in `after` that the scheduler need not wait for any more."""
         await self._throttle.wait()
@@ -137,6 +138,7 @@ class Planner:
             id_is_new=app_id is None,
             warnings=warnings,
             secrets=secrets,
+            group=group,
         )
         submission.output_dir = _output_dir(submission, target)
         originals = {}

@@ -1,0 +1,131 @@
+"""Print a row for each trial of a sweep, or for each app: its state, values and metrics.
+
+  asyncjobx results lr --sort loss
+
+Metrics are what a job gave to `add_metadata`, and the keys of metrics.json in its outputs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import csv
+import json
+import math
+from typing import Any
+
+from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, stdout
+from asyncjobx.cli.selection import Selection, add_apps
+from asyncjobx.cli.session import open_session
+from asyncjobx.model.errors import AsyncJobXError, UnknownAppError, UsageError, suggestion
+
+Row = dict[str, Any]
+_AT_ONCE = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_apps(parser)
+    parser.add_argument("--sort", metavar="KEY", help="a metric or a value; lowest first")
+    parser.add_argument("--descending", action="store_true", help="highest first")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--csv", action="store_true", help="print CSV")
+    add_json_flag(form, "print one line a trial")
+
+
+async def run(args: argparse.Namespace) -> int:
+    if args.descending and not args.sort:
+        raise UsageError("--descending needs --sort")
+    async with open_session(args) as (runner, _):
+        selection, slots = await Selection.of(runner, args.apps), asyncio.Semaphore(_AT_ONCE)
+        await selection.read_home()
+
+        async def read(handle: str) -> Row:
+            status, metrics = await runner.status(handle), {}
+            try:
+                async with slots:
+                    with contextlib.suppress(UnknownAppError):  # a trial that was never submitted
+                        metrics = await runner.metrics(handle)
+            except AsyncJobXError as error:  # the trial keeps its row
+                selection.fail(error)
+            values = selection.values.get(handle, {})
+            return {
+                "handle": handle,
+                "state": status.state.name,
+                "values": values,
+                "metrics": metrics,
+            }
+
+        rows = [row async for _, row in selection.each(read)]
+    columns = _columns(rows)
+    if args.sort and rows:
+        rows = _sorted(rows, columns, args.sort, descending=args.descending)
+    headers = [*columns, "STATE", "HANDLE"]
+    table = [
+        [*(row[group].get(key) for group, key in columns.values()), row["state"], row["handle"]]
+        for row in rows
+    ]
+    if args.json:
+        for row in rows:
+            print_json(row)
+    elif args.csv:
+        headers[-2:] = "state", "handle"
+        csv.writer(stdout()).writerows([*map(_csv_cell, line)] for line in [headers, *table])
+    elif rows:
+        print_table([*map(one_line, headers)], ([*map(_cell, line)] for line in table))
+    return selection.exit_code
+
+
+def _columns(rows: list[Row]) -> dict[str, tuple[str, str]]:
+    """Where each title's cells are in a row. A title that is taken gets its group in front."""
+    columns: dict[str, tuple[str, str]] = {}
+    for group in ("values", "metrics"):
+        for key in dict.fromkeys(key for row in rows for key in row[group]):
+            taken = key in columns or key in ("state", "handle")
+            columns[f"{group}.{key}" if taken else key] = group, key
+    return columns
+
+
+def _sorted(
+    rows: list[Row], columns: dict[str, tuple[str, str]], title: str, *, descending: bool
+) -> list[Row]:
+    """Numbers come first, then text. A trial with NaN or with nothing is last in either order."""
+    if title not in columns:
+        hint = suggestion(title, columns) or f"; there are: {', '.join(columns) or 'none'}"
+        raise UsageError(f"--sort: no trial has {title!r}{hint}")
+    group, key = columns[title]
+    numbers, texts, rest = [], [], []
+    for row in rows:
+        value = row[group].get(key)
+        number = _number(value)
+        if value is None or (number is not None and math.isnan(number)):
+            rest.append(row)
+        elif number is None:
+            texts.append((str(value), row))
+        else:
+            numbers.append((number, row))
+    numbers.sort(key=lambda pair: pair[0], reverse=descending)
+    texts.sort(key=lambda pair: pair[0], reverse=descending)
+    return [row for _, row in [*numbers, *texts]] + rest
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (ValueError, TypeError, OverflowError):
+        return None
+
+
+def _text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _cell(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else _text(value)
+
+
+def _csv_cell(value: object) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    text = _text(value)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and _number(text) is None
+    return f"'{text}" if is_formula else text

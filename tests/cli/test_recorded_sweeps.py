@@ -1,0 +1,145 @@
+"""A sweep is whole for every command: before its trials are submitted, and after reruns."""
+
+import csv
+import io
+import sys
+
+import pytest
+
+from asyncjobx.testing import FakeScheduler
+
+SWEEP = ["sweep", "-s", "fake", "--id", "w", "--over", "n=1,2,3", "--workspace", ""]
+WHAT = ["--", "x", "{n}"]
+
+
+def states(cli, *words):
+    return [row["state"] for row in cli("list", "--json", *words).objects]
+
+
+@pytest.fixture
+def interrupted(cli, fake):
+    """One trial has succeeded, and two were never submitted."""
+    fake.on_submit = lambda job: (
+        job.finish(),
+        fake.refuse_submits(2),
+        setattr(fake, "on_submit", None),
+    )
+    assert cli(*SWEEP, "--limit", "1", *WHAT).code == 3
+    fake.on_submit = lambda job: job.finish()
+
+
+@pytest.mark.parametrize("word", ["w", "w-*"])
+def test_part_of_a_sweep_is_not_taken_for_the_whole(cli, fake, interrupted, word):
+    assert states(cli, word) == ["SUCCEEDED", "UNSUBMITTED", "UNSUBMITTED"]
+    after = ["run", "-s", "fake", "--after", word, "--", "y"]
+    for command in (["wait", word], ["watch", word], ["log", "-f", word], after):
+        result = cli(*command)
+        assert result.code == 2, command
+        assert "run the same sweep again with --id w" in result.err + result.out
+    assert len(fake.jobs) == 1
+
+    resumed = cli(*SWEEP, "--json", *WHAT)
+    assert [row["reused"] for row in resumed.objects] == [True, False, False]
+    assert (cli("wait", word).code, cli(*after).code) == (0, 0)
+    assert len(list(fake.jobs.values())[-1].submission.after) == 3
+
+
+def test_cancel_and_delete_reach_unsubmitted_trials(cli, interrupted, tmp_path):
+    assert cli("cancel", "w").code == 0
+    assert sorted(states(cli, "w")) == ["CANCELLED", "CANCELLED", "SUCCEEDED"]
+    assert cli("delete", "w").code == 0
+    assert states(cli) == []
+    assert "unknown app" in cli("wait", "w").err
+
+
+def test_a_smaller_grid_drops_only_what_never_ran(cli, interrupted):
+    assert cli(*SWEEP[:6], "n=3", *SWEEP[7:], *WHAT).code == 0
+    assert [row["values"] for row in cli("results", "--json", "w").objects] == [
+        {"n": "1"},
+        {"n": "3"},
+    ]
+
+
+@pytest.mark.parametrize("word", ["w", "w-*"])
+def test_a_rerun_replaces_its_failure(cli, fake, word):
+    fake.on_submit = lambda job: job.finish(job.submission.app.roles[0].args == ["2"])
+    assert (cli(*SWEEP, *WHAT).code, cli("wait", word).code) == (1, 1)
+    fake.on_submit = lambda job: job.finish()
+    assert (cli(*SWEEP, "--rerun-failed", *WHAT).code, cli("wait", word).code) == (0, 0)
+    cli("run", "-s", "fake", "--id", "next", "--after", word, "--", "y")
+    assert [fake[i].state.name for i in fake["next"].submission.after] == ["SUCCEEDED"] * 3
+    cli("delete", word)
+    assert list(fake.jobs) == ["next"]
+
+
+def test_a_limit_is_the_backends_where_it_can_be(cli, fake, plugins):
+    assert "leave out -d" in cli(*SWEEP, "--limit", "2", "-d", *WHAT).err
+    plugins[:] = [limiting := FakeScheduler(limits=True)]
+    assert cli(*SWEEP, "--limit", "2", "-d", *WHAT).code == 0
+    groups = [job.submission.group for job in limiting.jobs.values()]
+    assert [(group.name, group.limit) for group in groups] == [("w", 2)] * 3
+
+
+JOB = """
+import json, os, sys
+from asyncjobx.tracker import app_run_from_env
+name = sys.argv[1]
+loss = {"a": 0.5, "=b": float("nan"), "c": 1e-3, "-1": 10}.get(name) or sys.exit("no data")
+if name == "c":  # as on a cluster, where a job is given no tracker
+    del os.environ["ASYNCJOBX_TRACKERS"]
+app_run_from_env().add_metadata(loss=loss)
+with open(os.environ["ASYNCJOBX_OUTPUT_DIR"] + "/metrics.json", "w", encoding="utf-8-sig") as file:
+    file.write("[]" if name == "-1" else json.dumps({"name": "@" + name}))
+"""
+
+
+def test_results_rank_the_trials(cli, folder):
+    (folder / "job.py").write_text(JOB)
+    cli(
+        "sweep", "--id", "r", "--over", "name=e,=b,a,c,-1", "--", sys.executable, "job.py", "{name}"
+    )
+    ranked = cli("results", "r", "--sort", "loss", "--json")
+    assert [(row["values"]["name"], row["metrics"].get("loss")) for row in ranked.objects] == [
+        ("c", 0.001),
+        ("a", 0.5),
+        ("e", None),
+        ("=b", "NaN"),
+        ("-1", None),
+    ]
+    assert (ranked.code, "it is not a JSON object" in ranked.err) == (2, True)
+    table = [
+        *csv.reader(io.StringIO(cli("results", "r", "--sort", "loss", "--descending", "--csv").out))
+    ]
+    assert table[0] == ["name", "loss", "metrics.name", "state", "handle"]
+    assert [row[0] for row in table[1:]] == ["a", "c", "e", "'=b", "-1"]
+    assert table[1][1:4] == ["0.5", "'@a", "SUCCEEDED"]
+    assert "did you mean" in cli("results", "r", "--sort", "los").err
+    assert cli("log", "r", "--state", "failed", "--raw").out == "no data\n"
+
+
+def test_list_counts_failures_by_cause(cli):
+    script = (
+        'case {n} in 3) echo "MemoryError";; *) echo "OSError: no /data/{n}.csv";; esac >&2; exit 1'
+    )
+    cli("sweep", "--over", "n=1,2,3", "--", "sh", "-c", script)
+    listed = cli("list", "--state", "failed", "--since", "1h")
+    assert [line.split(None, 2) for line in listed.err.splitlines()[2:]] == [
+        ["2", "ERROR", "exited with code 1: OSError: no ..."],
+        ["1", "OUT_OF_MEMORY", "exited with code 1: MemoryError"],
+    ]
+    assert states(cli, "--since", "2999-01-01") == []
+
+
+def test_resources_for_a_plain_command(cli, fake):
+    flags = ["--gpus", "{n}", "--mem", "1.5GB", "--replicas", "2", "--retries", "4"]
+    assert cli(*SWEEP, "-d", *flags, "--", "x").code == 0
+    roles = [job.submission.app.roles[0] for job in fake.jobs.values()]
+    assert sorted(role.resource.gpu for role in roles) == [1, 2, 3]
+    assert {(r.resource.cpu, r.resource.memMB, r.num_replicas, r.max_retries) for r in roles} == {
+        (-1, 1536, 2, 4)
+    }
+    cli("run", "-s", "fake", "--id", "a", "--resource", "gpu.small", "--cpus", "3", "--", "x")
+    resource = fake["a"].submission.app.roles[0].resource
+    assert (resource.cpu, resource.gpu) == (3, 1)
+    assert "such as 512M" in cli("run", "--mem", "1,5G", "--", "x").err
+    assert "sets its own" in cli("run", "--replicas", "2", "utils.echo").err
