@@ -11,7 +11,7 @@ from asyncjobx.testing import SchedulerConformance, Subject, WorkspaceConformanc
 
 @pytest.fixture
 def subject_on(busybox, control):
-    def subject(service, command, cut_streams):
+    def subject(service, **hooks):
         @contextlib.asynccontextmanager
         async def outage():
             await asyncio.to_thread(control, "stop", service)
@@ -20,14 +20,7 @@ def subject_on(busybox, control):
             finally:
                 await asyncio.to_thread(control, "start", service)
 
-        return Subject(
-            "docker",
-            image=busybox,
-            dump=dump,
-            outage=outage,
-            cut_streams=cut_streams,
-            interrupt=lambda status: asyncio.to_thread(command, "stop", status.native_id),
-        )
+        return Subject("docker", image=busybox, dump=dump, outage=outage, **hooks)
 
     return subject
 
@@ -60,8 +53,11 @@ class TestDockerd(SchedulerConformance):
                 if reply.connection and reply.connection.transport:
                     reply.connection.transport.abort()
 
+        async def interrupt(status):
+            await asyncio.to_thread(dockerd, "stop", status.native_id)
+
         intercept(remember)
-        return subject_on("dockerd", dockerd, cut_streams)
+        return subject_on("dockerd", cut_streams=cut_streams, interrupt=interrupt)
 
 
 @pytest.mark.service("podman")
@@ -70,8 +66,11 @@ class TestPodman(SchedulerConformance):
     test_failures_follow_the_gang_rules = test_a_retry_restarts_what_its_policy_says = None
 
     @pytest.fixture
-    def subject(self, subject_on, podman, control):
-        return subject_on("podman", podman, lambda: asyncio.to_thread(control, "restart", "podman"))
+    def subject(self, subject_on, control):
+        """With no `interrupt`, as Podman 4.3 often logs no event for a stop."""
+        return subject_on(
+            "podman", cut_streams=lambda: asyncio.to_thread(control, "restart", "podman")
+        )
 
 
 @pytest.mark.service("dockerd")

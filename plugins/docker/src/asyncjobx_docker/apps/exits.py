@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -38,16 +38,23 @@ _ENDED_BY_DAEMON = (137, 255)  # after the grace period, and after a crash
 _NO_PROGRAM = re.compile(rb"(?:\[FATAL tini \(\d+\)\]|ERROR \(catatonit:\d+\):) (.*exec .*)\n")
 
 
+class _Event(NamedTuple):
+    time: float
+    action: str
+    signal: str
+    """Of a kill. Podman does not tell it."""
+
+
 class Exits:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._examined: dict[str, Container] = {}
-        self._heard: dict[str, list[Any]] = {}
+        self._heard: dict[str, list[_Event]] = {}
 
     def hear(self, event: Any) -> None:
         if event.get("Action") in ("kill", "stop", "die"):
             container = text_at(event, "Actor", "ID")
-            _keep(self._heard, container, [*self._heard.get(container, [])[-8:], event])
+            _keep(self._heard, container, [*self._heard.get(container, [])[-8:], _event(event)])
 
     async def examine(self, container: Container, rules: Rules) -> Container | None:
         """The ended container with its details, or None if it is gone."""
@@ -64,7 +71,6 @@ class Exits:
             with contextlib.suppress(BackendError):  # a status never waits for these
                 container = await self._with_error(container, inspection)
         _keep(self._examined, container.id, container)
-        self._heard.pop(container.id, None)
         return container
 
     async def _with_interruption(self, container: Container, rules: Rules) -> Container:
@@ -75,9 +81,9 @@ class Exits:
         events = await self._past_events(container, since)
         events += self._heard.get(container.id, ())
         stop_signal = _LINUX_SIGNALS[rules.checkpoint.signal if rules.checkpoint else "TERM"]
-        with reading("an event"):
-            if any(_is_stop(event, stop_signal) for event in events if event["time"] >= since):
-                return without_code(Reason.INTERRUPTED, "its container was stopped from outside")
+        fatal = str(stop_signal), "9"  # other signals are messages for the program
+        if any(e.time >= since and (e.action == "stop" or e.signal in fatal) for e in events):
+            return without_code(Reason.INTERRUPTED, "its container was stopped from outside")
         if events or not await self._daemon_restarted_after(container.end_time):
             return container
         if container.exit_code in (*_ENDED_BY_DAEMON, 128 + stop_signal) and not container.reason:
@@ -87,15 +93,15 @@ class Exits:
             return without_code(Reason.LOST, lost)
         return container
 
-    async def _past_events(self, container: Container, since: float) -> list[Any]:
+    async def _past_events(self, container: Container, since: float) -> list[_Event]:
         until = container.end_time + _SETTLING
         await anyio.sleep(min(max(0, until - self._daemon.now()), _SETTLING))
         params: dict[str, Any] = {"since": f"{since:.9f}", "filters": {"container": [container.id]}}
         # Podman answers with nothing if `until` has passed.
         params |= {"stream": False} if self._daemon.is_podman else {"until": f"{until:.9f}"}
 
-        async def read(_: object) -> list[Any]:
-            return [event async for event in self._daemon.objects("GET", "events", **params)]
+        async def read(_: object) -> list[_Event]:
+            return [_event(e) async for e in self._daemon.objects("GET", "events", **params)]
 
         with contextlib.suppress(BackendRefusedError):  # a proxy may forbid events
             return await self._daemon.call(read)
@@ -130,10 +136,10 @@ class Exits:
         return replace(container, error=error_from_stderr(stderr))
 
 
-def _is_stop(event: Any, stop_signal: int) -> bool:
-    """Other signals are messages for the program. Podman does not tell which one a kill sent."""
-    sent = text_at(event, "Actor", "Attributes", "signal")
-    return event["Action"] == "stop" or sent in (str(stop_signal), "9")
+def _event(event: Any) -> _Event:
+    with reading("an event"):
+        signal = text_at(event, "Actor", "Attributes", "signal")
+        return _Event(float(event["time"]), str(event["Action"]), signal)
 
 
 def _keep(cache: dict[str, Any], key: str, value: Any) -> None:
