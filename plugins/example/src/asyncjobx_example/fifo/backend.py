@@ -26,6 +26,7 @@ from typing import Any
 
 _VERSION = 1
 _TICK = 0.05  # seconds between a supervisor's looks at its job
+_STDERR_TAIL = 4000  # bytes
 COPY_MTIME = 1_000_000_000
 """Of every file in a fresh copy of a workspace. A file with another time is the job's work."""
 Record = dict[str, Any]
@@ -183,7 +184,8 @@ def _run(
         if any(codes):
             record["culprit"] = next(index for index, code in enumerate(codes) if code)
             return "failed"
-        if None not in codes:
+        pairs = zip(codes, request["processes"], strict=True)
+        if all(code == 0 or spec["sidecar"] for code, spec in pairs):
             return "succeeded"
         if (folder / "cancel").exists():
             return "cancelled"
@@ -210,6 +212,15 @@ def _stop(processes: list[Process], relays: list[Process], grace_period: float) 
     return [process.wait() for process in processes]
 
 
+def _tail(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _STDERR_TAIL))
+            return file.read(_STDERR_TAIL).decode(errors="replace")
+    except OSError:
+        return ""
+
+
 def _supervise(folder: Path, job: Record, secrets: Record) -> None:
     record: Record = {**job, "end": None}
     ahead = _claim(folder, record)
@@ -230,6 +241,8 @@ def _supervise(folder: Path, job: Record, secrets: Record) -> None:
         if _wait_for_turn(folder, ahead):
             end = _run(folder, record, secrets, processes, relays)
         codes = _stop(processes, relays, record["request"]["grace_period"])
+        if "culprit" in record:
+            record["stderr"] = _tail(folder / f"{record['culprit']}.stderr")
         _save(folder, {**record, "end": end, "exit_codes": codes, "end_time": time.time()})
     finally:
         os.killpg(0, signal.SIGKILL)  # what the job left behind, and the supervisor with its ticket

@@ -40,6 +40,9 @@ class FifoScheduler(Scheduler[FifoOptions]):
     capabilities = Capabilities(
         secrets=True,
         time_limit=True,
+        sidecars=True,
+        reasons=True,
+        stderr_tail=True,
         workspace="dir",
         in_place=True,
         remote=False,

@@ -9,23 +9,33 @@ from asyncjobx import (
     AppState,
     AppStatus,
     InvalidOptionError,
+    Reason,
     ReplicaStatus,
     Resource,
     RoleStatus,
     UnsupportedError,
     macros,
 )
-from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, describe_exit, option, replica_env
+from asyncjobx.gang import error_from_stderr
+from asyncjobx.plugins import (
+    OUTPUT_ENV,
+    RANK0_ENV,
+    Submission,
+    explain_failure,
+    option,
+    replica_env,
+)
 from asyncjobx_example.fifo.backend import uid_of
 from asyncjobx_example.fifo.outputs import RunOutputs
 
 _ENDS = {
-    "succeeded": (AppState.SUCCEEDED, ""),
-    "failed": (AppState.FAILED, ""),
-    "cancelled": (AppState.CANCELLED, ""),
-    "timed out": (AppState.FAILED, "it reached its time limit"),
+    "succeeded": (AppState.SUCCEEDED, None, ""),
+    "failed": (AppState.FAILED, Reason.ERROR, ""),
+    "cancelled": (AppState.CANCELLED, Reason.CANCELLED, ""),
+    "timed out": (AppState.FAILED, Reason.TIME_LIMIT, "it reached its time limit"),
     "lost": (
         AppState.FAILED,
+        Reason.LOST,
         "its supervisor died, so the outcome is lost; replicas may be left over",
     ),
 }
@@ -66,6 +76,7 @@ def to_request(
                     "env": filled.env | place | {OUTPUT_ENV: str(outputs.folder)},
                     "cwd": folder,
                     "workspace": workspace,
+                    "sidecar": role.sidecar,
                 }
             )
     return {
@@ -77,15 +88,13 @@ def to_request(
 
 def to_status(record: dict[str, Any]) -> AppStatus:
     live = AppState.RUNNING if "start_time" in record else AppState.PENDING
-    state, msg = _ENDS.get(record["end"], (live, ""))
+    state, reason, msg = _ENDS.get(record["end"], (live, None, ""))
     codes = dict(enumerate(record.get("exit_codes", [])))
     roles: dict[str, RoleStatus] = {}
     for index, process in enumerate(record["request"]["processes"]):
         role, replica, code = process["role"], process["replica"], codes.get(index)
         own = AppState.SUCCEEDED if code == 0 else state
-        if index == record.get("culprit"):
-            msg = describe_exit(role, replica, code, record.get("cause", ""))
-        elif "culprit" in record and code != 0:
+        if code != 0 and ("culprit" in record or state is AppState.SUCCEEDED):  # it was stopped
             own = AppState.CANCELLED
         replicas = roles.setdefault(role, RoleStatus(role, [])).replicas
         replicas.append(ReplicaStatus(replica, own, role, "localhost", exit_code=code))
@@ -94,8 +103,9 @@ def to_status(record: dict[str, Any]) -> AppStatus:
         return datetime.fromtimestamp(record[key], UTC) if key in record else None
 
     app = record["definition"]
-    return AppStatus(
+    status = AppStatus(
         state,
+        reason=reason,
         msg=msg,
         roles=list(roles.values()),
         name=app["name"],
@@ -107,3 +117,10 @@ def to_status(record: dict[str, Any]) -> AppStatus:
         native_id=record["ticket"],
         output_dir=record.get("output_dir"),
     )
+    if "culprit" in record:
+        culprit = [replica for role in status.roles for replica in role.replicas][record["culprit"]]
+        if error := error_from_stderr(record.get("stderr", "").encode()):
+            culprit.structured_error_msg = error
+        cause = record.get("cause", "")
+        explain_failure(status, culprit, Reason.START_FAILED if cause else Reason.ERROR, cause)
+    return status
