@@ -16,6 +16,7 @@ from asyncjobx import (
     BackendRefusedError,
     InvalidOptionError,
     UnknownAppError,
+    UnsupportedError,
     set_overlay,
 )
 
@@ -149,11 +150,26 @@ async def test_six_replicas_get_their_ids_and_their_text(bench):
     assert states(outcome.status) == [("SUCCEEDED", 0)] * 6
 
 
-async def test_a_command_too_long_for_overrides_runs_from_the_definition(aws, bench):
-    outcome = await bench.run(bench.app("echo size ${#1}", "x" * 15_000))
-    assert outcome.said("size") == ["15000"]
-    async with bench.stranger() as stranger:
-        assert (await stranger.status(outcome.status.handle)).name == "conformance"
+async def test_a_command_is_refused_or_else_ecs_takes_it(bench):
+    outcome = await bench.run(bench.app("echo size ${#1}", "x" * 6_200))
+    assert outcome.said("size") == ["6200"]
+    with pytest.raises(UnsupportedError, match="ECS"):
+        await bench.submit(bench.app("echo size ${#1}", "x" * 7_500))
+
+
+@pytest.mark.parametrize(("env", "interface"), [({}, "eth0"), ({"NCCL_SOCKET_IFNAME": "x"}, "x")])
+async def test_nccl_avoids_the_interface_of_the_ecs_agent(bench, env, interface):
+    outcome = await bench.run(bench.app("echo $NCCL_SOCKET_IFNAME", num_replicas=2, env=env))
+    assert outcome.texts == [interface] * 2
+
+
+async def test_an_app_that_must_not_run_twice_is_not_retried_after_an_interruption(aws, bench):
+    app = bench.app("echo up; exec sleep 900", max_retries=2)
+    app.max_interruptions = 0
+    await bench.until_line(handle := await bench.submit(app), "up")
+    aws.batch.reclaim((await bench.runner.status(handle)).native_id)
+    status = await bench.wait(handle)
+    assert (status.reason, status.num_restarts) == ("INTERRUPTED", 0)
 
 
 async def test_a_failed_child_fails_an_app_that_batch_calls_a_success(aws, bench, until):

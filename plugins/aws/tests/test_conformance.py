@@ -8,13 +8,19 @@ from asyncjobx.testing import SchedulerConformance
 def outputs(request, tmp_path):
     """Only for the checks of outputs: with a root, no command would start without a shell."""
     root = str(tmp_path / "kept")
-    return {"output_root": root, "output_url": root} if "output" in request.node.name else {}
+    # Without a shell, Batch's replicas are not told their attempt after an interruption either.
+    wanted = "output" in request.node.name or "interruption" in request.node.name
+    return {"output_root": root, "output_url": root} if wanted else {}
 
 
 class TestBatch(SchedulerConformance):
     @pytest.fixture
-    def subject(self, subject_of, outputs):
+    def subject(self, aws, subject_of, outputs):
+        async def interrupt(status):
+            aws.batch.reclaim(status.native_id)
+
         subject = subject_of("aws_batch")
+        subject.interrupt = interrupt
         if root := outputs.get("output_root"):
             subject.cfg |= outputs
             subject.mounts = [BindMount(root, root)]

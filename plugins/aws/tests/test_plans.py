@@ -1,5 +1,7 @@
 """What dry runs show, warn of and refuse."""
 
+import json
+
 import pytest
 from asyncjobx_aws.resources import EFA, INSTANCE_TYPE, NEURON, providers
 from aws_standin.protocol import check_shape, service_model
@@ -15,6 +17,7 @@ from asyncjobx import (
     VolumeMount,
     set_overlay,
 )
+from asyncjobx.components import dist
 from asyncjobx.specs import resource
 
 
@@ -29,6 +32,24 @@ def test_named_resources():
         192, 8, 2048 * 983, {INSTANCE_TYPE: "p5.48xlarge"}, {EFA: 32}
     )
     assert resource(h="aws_trn1.32xlarge").devices == {EFA: 8, NEURON: 16}
+
+
+async def test_sagemaker_refuses_the_named_resources_that_it_does_not_train_on(dryrun):
+    offered = service_model("sagemaker").shape_for("TrainingInstanceType").enum
+    refused = []
+    for name in (names := [provider.name for provider in providers()]):
+        try:
+            await dryrun("aws_sagemaker", cfg={"instance_type": None}, resource=resource(h=name))
+        except UnsupportedError:
+            refused.append(name)
+    assert refused == [name for name in names if name.replace("aws_", "ml.") not in offered]
+
+
+async def test_dist_ddp_leaves_room_in_the_overrides_of_ecs(dryrun):
+    app = dist.ddp("--lr", "0.1", script="train.py", j="2x2", image="train:1")
+    job = (await dryrun("aws_batch", app)).request["SubmitJob"]
+    [nodes] = job["nodeOverrides"]["nodePropertyOverrides"]
+    assert len(json.dumps(nodes["containerOverrides"])) < 6_500  # with its variables
 
 
 async def test_one_replica_is_a_plain_container_job(dryrun):
@@ -231,6 +252,7 @@ async def test_warnings(dryrun, scheduler, arguments, warning):
     assert warning in said
 
 
+LONG_VARIABLE = {"environment": [{"name": "A", "value": "x" * 8_000}]}
 TWO_TYPES = [
     Role(t, "i", entrypoint="x", resource=Resource(1, 0, 1, {INSTANCE_TYPE: t})) for t in "ab"
 ]
@@ -244,7 +266,10 @@ TWO_TYPES = [
         ("aws_batch", {"cfg": {"queue": "a b"}}, "not the name or ARN"),
         ("aws_batch", {"cfg": {"quotas": "GetLogEvent:5"}}, "any of SubmitJob"),
         ("aws_batch", {"env": {"AWS_BATCH_X": "1"}}, "keeps the name AWS_BATCH_X"),
-        ("aws_batch", {"args": ["x" * 30_000]}, "room for 24,320"),
+        ("aws_batch", {"args": ["x" * 4_000], "env": {"A": "x" * 4_000}}, "room for 7,168"),
+        ("aws_batch", {"args": ['"' * 4_000], "num_replicas": 2}, "room for 7,168"),
+        ("aws_batch", {"metadata": {"aws_batch": LONG_VARIABLE}}, "room for 7,168"),
+        ("aws_batch", {"metadata": {"aws_batch": {"user": "x" * 30_000}}}, "room for 24,320"),
         ("aws_batch", {"app": AppDef("a", TWO_TYPES)}, "one instance type"),
         ("aws_batch", {"after": [f"aws_batch://us-east-1:gpu/a{n}" for n in range(21)]}, "20"),
         ("aws_sagemaker", {"args": ["x" * 30_000]}, "takes 100 arguments of 256"),

@@ -81,6 +81,41 @@ def test_batch_states(fields, state, msg):
     )
 
 
+RECLAIMED = {"statusReason": "Host EC2 (instance i-1) terminated.", "container": {"exitCode": 0}}
+NO_IMAGE = {"reason": "CannotPullContainerError: not found"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"container": OUT_OF_MEMORY}, "OUT_OF_MEMORY"),
+        ({"container": NO_IMAGE, "attempts": []}, "START_FAILED"),
+        ({"container": {"reason": "DockerTimeoutError"}, "attempts": []}, "LOST"),
+        ({"status": "SUCCEEDED", "attempts": [RECLAIMED], **RECLAIMED}, "INTERRUPTED"),
+        ({"status": "SUCCEEDED", "attempts": [RECLAIMED, {"statusReason": "exited"}]}, None),
+        ({"statusReason": "Job attempt duration exceeded timeout"}, "TIME_LIMIT"),
+        ({"statusReason": "Dependent Job failed"}, "DEPENDENCY"),
+    ],
+)
+def test_batch_reasons(fields, reason):
+    status = batch.read_job(batch_job(**fields), {}, "r").status
+    assert (status.reason, status.state is AppState.SUCCEEDED) == (reason, reason is None)
+
+
+@pytest.mark.parametrize(
+    ("step", "said", "reason"),
+    [
+        ("Starting", "CapacityError: none", "START_FAILED"),
+        ("Training", "AlgorithmError: CUDA out of memory, exit code: 1", "OUT_OF_MEMORY"),
+        ("Training", "ClientError: Please use an instance type with more memory", "OUT_OF_MEMORY"),
+        ("Training", "InternalServerError: try again", "ERROR"),
+    ],
+)
+def test_sagemaker_reasons(step, said, reason):
+    job = training_job(FailureReason=said, SecondaryStatusTransitions=[{"Status": step}])
+    assert sagemaker.read_job(job, "r").reason == reason
+
+
 def test_a_batch_app_ends_once_its_children_have_or_should_have():
     for age, state in (0, AppState.RUNNING), (3600, AppState.SUCCEEDED):
         job = batch_job(2, status="SUCCEEDED", stoppedAt=int(time.time() - age) * 1000)

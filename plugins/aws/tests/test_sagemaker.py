@@ -120,3 +120,9 @@ async def test_a_refused_delete_keeps_the_logs(aws, bench):
     with pytest.raises(BackendRefusedError, match="warm pool"):
         await bench.runner.delete(handle)
     assert (await bench.outcome(handle)).texts == ["kept"]
+
+
+@pytest.mark.parametrize(("env", "interface"), [({}, "eth1"), ({"NCCL_SOCKET_IFNAME": "x"}, "x")])
+async def test_nccl_uses_the_interface_that_sagemaker_names(bench, env, interface):
+    outcome = await bench.run(bench.app("echo $NCCL_SOCKET_IFNAME", num_replicas=2, env=env))
+    assert outcome.texts == [interface] * 2

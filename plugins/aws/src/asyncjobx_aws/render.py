@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Any
 
+from asyncjobx import AppDef, Role
 from asyncjobx.plugins import JobRecord, Submission
 from asyncjobx_aws.options import LOGIN
 
@@ -14,6 +15,7 @@ _MAX_TAGS = 50
 _NOT_IN_TAGS = re.compile(r"[^\w .:/=+@-]")
 FINGERPRINT_TAG = "asyncjobx/fingerprint"
 NAME_TAG = "asyncjobx/app-name"
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 def job_tags(submission: Submission[Any], given: dict[str, str] | None = None) -> dict[str, str]:
@@ -31,6 +33,11 @@ def job_tags(submission: Submission[Any], given: dict[str, str] | None = None) -
         if valid and not reserved and len(tags) < _MAX_TAGS - 1:
             tags.setdefault(key, value)
     return tags
+
+
+def names_nccl_interface(app: AppDef, role: Role) -> bool:
+    """Whether the user has chosen NCCL's interface, in `env` or in an overlay."""
+    return NCCL_INTERFACE in role.env or NCCL_INTERFACE in f"{role.metadata}{app.metadata}"
 
 
 def outputs_are_lost(submission: Submission[Any], lasting: Collection[str]) -> bool:

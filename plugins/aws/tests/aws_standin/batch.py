@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import fnmatch
 import json
 import re
+import time
 import uuid
 
 from aws_standin.containers import Container
@@ -30,6 +32,7 @@ class Batch:
         self._logs = logs
         self._tasks = []
         self._stops = {}
+        self._reclaimed = set()
 
     def RegisterJobDefinition(self, **request):
         require(_NAME.fullmatch(name := request["jobDefinitionName"]), "bad definition name")
@@ -132,6 +135,10 @@ class Batch:
         require(len(job["tags"]) <= 50, "too many tags")
         return {}
 
+    def reclaim(self, job_id):
+        """Take back the Spot instance of a running job. ECS sends SIGTERM first."""
+        self._reclaimed.add(job_id)
+
     def _check_queue(self, queue):
         if queue != QUEUE:
             raise AwsError("ClientException", f"JobQueue [{_ARN}:job-queue/{queue}] not found.")
@@ -149,20 +156,26 @@ class Batch:
                 if job.get("isTerminated"):
                     break
                 succeeded, reason = await self._attempt(job, containers)
-                if succeeded or "timeout" in reason:
+                if succeeded or "timeout" in reason or not _is_retried(job, reason):
                     break
         job.setdefault("statusReason", reason)
         job.update(status="SUCCEEDED" if succeeded else "FAILED", stoppedAt=now_ms())
 
     async def _attempt(self, job, containers):
         job.update(status="RUNNING", startedAt=now_ms())
+        if any(_ecs_overrides_length(job, container) > 8192 for container in containers):
+            return False, "Container Overrides length must be at most 8192"
         runs = [self._start(job, index, container) for index, container in enumerate(containers)]
         (main, first), ends = runs[0], [container.ended for _, container in runs]
         stop = self._stops[job["jobId"]]
         seconds = job.get("timeout", {}).get("attemptDurationSeconds", 10**6) * self.minute / 60
-        in_time, _ = await asyncio.wait(
-            [first.ended, stop], timeout=seconds, return_when="FIRST_COMPLETED"
-        )
+        deadline, in_time, lost = time.monotonic() + seconds, False, False
+        while not (in_time or lost) and time.monotonic() < deadline:
+            in_time, _ = await asyncio.wait(
+                [first.ended, stop], timeout=0.05, return_when="FIRST_COMPLETED"
+            )
+            lost = job["jobId"] in self._reclaimed
+        self._reclaimed.discard(job["jobId"])
         if first.ended.done() and first.exit_code == 0:
             await asyncio.wait(ends, timeout=self.stop_delay)
         for _, container in runs:
@@ -173,6 +186,8 @@ class Batch:
             if in_time
             else "Job attempt duration exceeded timeout"
         )
+        if lost:
+            reason = "Host EC2 (instance i-0123456789abcdef0) terminated."
         told = {
             k: v
             for k, v in main["container"].items()
@@ -180,7 +195,7 @@ class Batch:
         }
         times = {"startedAt": job["startedAt"], "stoppedAt": now_ms()}
         job["attempts"].append({"container": told, "statusReason": reason, **times})
-        return first.exit_code == 0 and not stop.done(), reason
+        return first.exit_code == 0 and not (stop.done() or lost), reason
 
     def _start(self, job, index, container):
         """A child job shows its latest run only."""
@@ -219,6 +234,22 @@ class Batch:
 
         running.ended.add_done_callback(ended)
         return node, running
+
+
+def _is_retried(job, status_reason):
+    """The first rule that matches decides, and with none the job is retried."""
+    for rule in job["retryStrategy"].get("evaluateOnExit", ()):
+        if fnmatch.fnmatchcase(status_reason, rule.get("onStatusReason", "*")):
+            return rule["action"].upper() == "RETRY"
+    return True
+
+
+def _ecs_overrides_length(job, container):
+    """Batch passes these to ECS as overrides, also if they come from the job definition."""
+    own = {"AWS_BATCH_JOB_ID": job["jobId"], "AWS_BATCH_JQ_NAME": QUEUE, "AWS_BATCH_CE_NAME": "ce"}
+    variables = [*container["environment"], *({"name": k, "value": v} for k, v in own.items())]
+    override = {"name": "default", "command": container["command"], "environment": variables}
+    return len(json.dumps({"containerOverrides": [override]}, separators=(",", ":")))
 
 
 def _nodes(part):

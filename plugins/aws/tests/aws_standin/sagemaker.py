@@ -138,6 +138,7 @@ class SageMaker:
         folder.mkdir()
         group = {"hosts": hosts, "instance_group_name": "homogeneousCluster"}
         config = {"instance_groups": [group], "current_host": host, "hosts": hosts}
+        config["network_interface_name"] = "eth1"
         (folder / "resourceconfig.json").write_text(json.dumps(config, indent=1))
         env = {
             **job["Environment"],

@@ -8,6 +8,7 @@ from typing import Any
 from asyncjobx import BindMount, DeviceMount, Resource, Role, UnsupportedError
 from asyncjobx.plugins import RoleCommand, ShellExpression, Submission
 from asyncjobx_aws.batch.options import BatchOptions
+from asyncjobx_aws.render import NCCL_INTERFACE, names_nccl_interface
 from asyncjobx_aws.resources import EFA, INSTANCE_TYPE, NEURON
 
 _DEFAULT_MEMORY_MB = 1024
@@ -57,7 +58,7 @@ def container_properties(submission: Submission[BatchOptions], role: Role) -> di
 
 
 def container_command(
-    submission: Submission[BatchOptions], index: int, first_node: int | None, retried: bool
+    submission: Submission[BatchOptions], index: int, first_node: int | None, tell_attempt: bool
 ) -> dict[str, Any]:
     """The command and environment. `first_node` is the role's first in a multi-node job."""
     role = submission.app.roles[index]
@@ -65,12 +66,14 @@ def container_command(
         if name.startswith("AWS_BATCH"):
             raise UnsupportedError(f"role {role.name}: AWS Batch keeps the name {name} for itself")
     node_id = ShellExpression(f"$((AWS_BATCH_JOB_NODE_INDEX - {first_node}))")
-    torchx_env = {"TORCHX_ROLE_IDX": str(index), "TORCHX_ROLE_NAME": role.name}
+    defaults = {"TORCHX_ROLE_IDX": str(index), "TORCHX_ROLE_NAME": role.name}
+    if first_node is not None and not names_nccl_interface(submission.app, role):
+        defaults[NCCL_INTERFACE] = "eth0"  # NCCL would pick ecs-eth0, which leads only to the agent
     start = RoleCommand.render(
-        dataclasses.replace(role, env=torchx_env | role.env),
+        dataclasses.replace(role, env=defaults | role.env),
         submission.app_id,
         replica_id="0" if role.num_replicas == 1 else node_id,
-        attempt=_ATTEMPT if retried else "0",
+        attempt=_ATTEMPT if tell_attempt else "0",
         rank0_host="localhost" if first_node is None else _MAIN_NODE,
         make_output_dir=submission.output_dir is not None,
     )

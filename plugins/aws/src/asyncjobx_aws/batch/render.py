@@ -7,17 +7,26 @@ import math
 from typing import Any
 
 from asyncjobx import AppDef, UnsupportedError, apply_overlay, get_overlay
-from asyncjobx.plugins import JobRecord, RoleCommand, Submission, list_at, text_at, value_at
+from asyncjobx.plugins import (
+    JobRecord,
+    RoleCommand,
+    Submission,
+    dict_at,
+    list_at,
+    text_at,
+    value_at,
+)
 from asyncjobx_aws.batch.containers import container_command, container_properties
 from asyncjobx_aws.batch.options import BatchOptions
+from asyncjobx_aws.batch.retries import retry_strategy
 from asyncjobx_aws.render import FINGERPRINT_TAG, job_tags, outputs_are_lost
 from asyncjobx_aws.resources import INSTANCE_TYPE
 
 DEFINITION, JOB = "RegisterJobDefinition", "SubmitJob"
 RECORD_PARAMETER = "asyncjobx"  # unlike tags, parameters take any text
+AFTER_PARAMETER = "asyncjobx_after"  # the ids in `after`, which Batch knows only as job ids
 
 _NAMESPACE = "aws_batch"
-_MAX_ATTEMPTS = 10
 _MAX_DEPENDENCIES = 20
 _MIN_TIMEOUT = 60
 # Each leaves room for what is added later: the definition's name, job ids, Batch's own variables.
@@ -33,8 +42,12 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
         raise UnsupportedError(f"an AWS Batch job can wait for at most {_MAX_DEPENDENCIES} others")
     overlays = _app_overlays(app)
     job = _job(submission)
-    retried = any("retryStrategy" in str(part) for part in (list(job), *overlays.values()))
     multi_node = sum(role.num_replicas for role in app.roles) > 1
+    own_strategy = any("retryStrategy" in str(overlay) for overlay in overlays.values())
+    if (strategy := retry_strategy(submission, multi_node)) and not own_strategy:
+        job["retryStrategy"] = strategy
+    # Telling the attempt takes a shell, which a plain command is spared: its image may have none.
+    tell_attempt = bool(own_strategy or app.roles[0].max_retries or submission.output_dir)
     instance_type = _instance_type(submission, multi_node)
 
     ranges, overrides, first = [], [], 0
@@ -44,11 +57,8 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
         if instance_type:
             container["instanceType"] = instance_type
         first_node = first if multi_node else None
-        command = container_command(submission, index, first_node, retried)
-        if _size(command) > _MAX_OVERRIDES:
-            container |= command
-        else:
-            overrides.append({"targetNodes": nodes, "containerOverrides": command})
+        command = container_command(submission, index, first_node, tell_attempt)
+        overrides.append({"targetNodes": nodes, "containerOverrides": command})
         filled = RoleCommand.fill_macros(role, submission.app_id)
         overlay = get_overlay(filled, _NAMESPACE, "ContainerProperties")
         if "command" in overlay:
@@ -64,12 +74,10 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
         _warn_of_main_node(submission)
         layout = {"numNodes": first, "mainNode": 0, "nodeRangeProperties": ranges}
         definition = {"type": "multinode", "nodeProperties": layout}
-        if overrides:
-            job["nodeOverrides"] = {"nodePropertyOverrides": overrides}
+        job["nodeOverrides"] = {"nodePropertyOverrides": overrides}
     else:
         definition = {"type": "container", "containerProperties": ranges[0]["container"]}
-        if overrides:
-            job["containerOverrides"] = overrides[0]["containerOverrides"]
+        job["containerOverrides"] = overrides[0]["containerOverrides"]
     apply_overlay(definition, overlays[DEFINITION])
     apply_overlay(job, overlays[JOB])
     for role, part in zip(app.roles, ranges, strict=False):  # an overlay may have added ranges
@@ -78,6 +86,7 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
                 f"role {role.name}: output_root is on none of its writable mounts, "
                 "so its outputs are lost with the container"
             )
+    _check_overrides(definition, job)  # first, or the record would be blamed for the lack of room
     room = min(_MAX_RECORD, (_MAX_BYTES[JOB] - _size(job)) // 2)  # quoting may double it
     job.setdefault("parameters", {})[RECORD_PARAMETER] = JobRecord.encode(submission, room)
     request = {DEFINITION: definition, JOB: job, "after": list(submission.after)}
@@ -95,11 +104,32 @@ def check(submission: Submission[BatchOptions], request: dict[str, Any]) -> None
     for path, value in fixed.items():
         if value_at(request, JOB, *path) != value:
             raise UnsupportedError(f"{JOB}'s {'.'.join(path)} must stay: the handle depends on it")
+    _check_overrides(request[DEFINITION], request[JOB])
     for name, limit in _MAX_BYTES.items():
         if (size := _size(request[name])) > limit:
             raise UnsupportedError(
                 f"the {name} request takes {size:,} bytes and AWS Batch has room for {limit:,}; "
                 "move long arguments or variables into a file in the workspace"
+            )
+
+
+def _check_overrides(definition: object, job: object) -> None:
+    """Batch hands ECS the command and all variables as overrides, even the definition's."""
+    ranges = list_at(definition, "nodeProperties", "nodeRangeProperties")
+    overrides = list_at(job, "nodeOverrides", "nodePropertyOverrides")
+    by_nodes = {text_at(o, "targetNodes"): dict_at(o, "containerOverrides") for o in overrides}
+    containers = [
+        (dict_at(definition, "containerProperties"), dict_at(job, "containerOverrides")),
+        *((dict_at(r, "container"), by_nodes.get(text_at(r, "targetNodes"), {})) for r in ranges),
+    ]
+    for defined, given in containers:
+        command = given.get("command") or defined.get("command")
+        variables = [*list_at(defined, "environment"), *list_at(given, "environment")]
+        if (size := _size({"command": command, "environment": variables})) > _MAX_OVERRIDES:
+            raise UnsupportedError(
+                f"a replica's command and variables take {size:,} characters as JSON, and ECS has "
+                f"room for {_MAX_OVERRIDES:,} beside Batch's own; move long arguments or variables "
+                "into a file in the workspace"
             )
 
 
@@ -114,19 +144,12 @@ def _job(submission: Submission[BatchOptions]) -> dict[str, Any]:
         job |= {"shareIdentifier": options.share_id, "schedulingPriorityOverride": options.priority}
     elif options.priority:
         submission.warn("aws_batch: priority has no effect without share_id")
-    attempts = app.roles[0].max_retries + 1
-    if any(role.max_retries != attempts - 1 for role in app.roles):
-        submission.warn(
-            f"aws_batch retries the whole app by role {app.roles[0].name}'s max_retries"
-        )
-    if attempts > _MAX_ATTEMPTS:
-        submission.warn(f"aws_batch makes at most {_MAX_ATTEMPTS} attempts, not {attempts}")
-    if attempts > 1:
-        job["retryStrategy"] = {"attempts": min(attempts, _MAX_ATTEMPTS)}
+    if submission.after:
+        job["parameters"] = {AFTER_PARAMETER: ", ".join(submission.after)}
     if app.time_limit:
         if app.time_limit < _MIN_TIMEOUT:
             submission.warn(f"aws_batch raises time_limit to its least, {_MIN_TIMEOUT} s")
-        if attempts > 1:
+        if app.roles[0].max_retries:
             submission.warn("aws_batch gives each attempt the whole time_limit")
         seconds = min(max(math.ceil(app.time_limit), _MIN_TIMEOUT), 2**31 - 1)
         job["timeout"] = {"attemptDurationSeconds": seconds}

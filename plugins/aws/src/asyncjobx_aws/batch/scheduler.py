@@ -15,6 +15,7 @@ from asyncjobx import (
     AppStatus,
     BindMount,
     DeviceMount,
+    Reason,
     RetryPolicy,
     UnsupportedError,
     VolumeMount,
@@ -57,6 +58,8 @@ class BatchScheduler(Scheduler[BatchOptions]):
         ),
         retry_policies=(RetryPolicy.APPLICATION,),
         time_limit=True,
+        interruptions=True,
+        reasons=True,
         workspace="docker",
         overlays="aws_batch",
         uids=True,
@@ -142,7 +145,9 @@ class BatchScheduler(Scheduler[BatchOptions]):
             return last
         if status.is_app(job):
             return None
-        return dataclasses.replace(last, state=AppState.CANCELLED, msg="it was deleted")
+        return dataclasses.replace(
+            last, state=AppState.CANCELLED, reason=Reason.CANCELLED, msg="it was deleted"
+        )
 
     async def describe(self, app_id: str) -> AppDef | None:
         return status.record_of((await self._jobs.find([app_id])).get(app_id)).app()

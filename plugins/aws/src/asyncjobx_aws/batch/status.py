@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus
-from asyncjobx.plugins import JobRecord, describe_exit, int_at, list_at, text_at, time_at, value_at
-from asyncjobx_aws.batch.render import RECORD_PARAMETER
+from asyncjobx import AppState, AppStatus, Reason, ReplicaStatus
+from asyncjobx.plugins import (
+    JobRecord,
+    describe_exit,
+    explain_failure,
+    int_at,
+    list_at,
+    text_at,
+    time_at,
+    value_at,
+)
+from asyncjobx_aws.batch.render import AFTER_PARAMETER, RECORD_PARAMETER
+from asyncjobx_aws.batch.retries import HOST_LOST
 from asyncjobx_aws.client import console_url
 from asyncjobx_aws.render import FINGERPRINT_TAG, NAME_TAG
 
@@ -30,6 +41,7 @@ _STATES = {
 }
 _ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 _PLAIN_EXIT = "Essential container in task exited"
+_NOT_STARTED = re.compile(r"Cannot(Pull|Create|Start)|ResourceInitialization|failed to start")
 _STOP_CODES = (None, 137, 143)
 _NODES_STOP_WITHIN = 120  # seconds after the main node
 _DEFAULT_LOG_GROUP = "/aws/batch/job"
@@ -50,6 +62,16 @@ class Reading(NamedTuple):
     streams: list[Stream]
     needs_stop: bool
     """A replica has failed for good, and Batch would let the others run on."""
+
+
+class _Failure(NamedTuple):
+    """The least is to blame: an interruption, which makes its peers fail, or else the first."""
+
+    own_fault: bool
+    time_ms: int
+    node: int
+    reason: Reason
+    cause: str
 
 
 def is_run(job: object) -> bool:
@@ -92,7 +114,7 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
     """`nodes` are child jobs by id; those of other jobs are ignored."""
     record, job_id = record_of(job), text_at(job, "jobId")
     multi_node = value_at(job, "nodeProperties") is not None
-    attempt, (state, msg) = _attempt(job), _outcome(job)
+    attempt, (state, reason, msg) = _attempt(job), _outcome(job)
     replicas, streams, failures = [], [], []
     main = nodes.get(f"{job_id}#0") or job
     for index, (role, id) in enumerate(record.replicas() or [(_role_in_env(job), 0)]):
@@ -108,14 +130,17 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
         if replica.state in _ENDED:
             replica.exit_code = _exit_code(node)
         if replica.state is AppState.FAILED:
-            failure = describe_exit(role, id, replica.exit_code, _cause(node))
-            failures.append((int_at(node, "stoppedAt") or 0, index, failure))
+            failures.append(_failure(node, index))
 
     if _reason(job) == REPLICA_FAILED and state is AppState.FAILED and len(failures) > 1:
         replicas[0].state = AppState.CANCELLED
         failures = failures[1:]
-    if failures and state is not AppState.CANCELLED and not _timed_out(job):
-        msg = min(failures)[2]
+    failure = (
+        None if state is AppState.CANCELLED or _timed_out(job) else min(failures, default=None)
+    )
+    if failure:
+        blamed = replicas[failure.node]
+        msg = describe_exit(blamed.role, blamed.id, blamed.exit_code, failure.cause)
         if state is AppState.SUCCEEDED:  # Batch looks only at the main node.
             state = AppState.FAILED
     elif state is AppState.SUCCEEDED:
@@ -133,6 +158,7 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
         replicas,
         num_restarts=attempt,
         msg=msg,
+        reason=reason if state in _ENDED else None,
         ui_url=console_url(region, "batch", f"{page}/{job_id}"),
         name=record.name or text_at(job, "tags", NAME_TAG),
         submit_time=time_at(job, "createdAt"),
@@ -141,29 +167,57 @@ def read_job(job: object, nodes: Mapping[str, object], region: str) -> Reading:
         uid=record.run_uid(job_id),
         native_id=job_id,
     )
+    if failure and state is AppState.FAILED:
+        explain_failure(status, replicas[failure.node], failure.reason, failure.cause)
     running = text_at(job, "status") == "RUNNING" and not _was_stopped(job)
     return Reading(status, streams, running and bool(failures) and attempt == _last_attempt(job))
 
 
-def _outcome(job: object) -> tuple[AppState, str]:
+def _outcome(job: object) -> tuple[AppState, Reason | None, str]:
     native, reason = text_at(job, "status"), _reason(job)
     state = _STATES.get(native, AppState.UNKNOWN)
     if state is AppState.UNKNOWN:
-        return state, f"AWS Batch reports the state {native!r}"
+        return state, None, f"AWS Batch reports the state {native!r}"
     if state is AppState.FAILED and _timed_out(job):
-        return state, f"the time limit ran out: {reason}"
+        return state, Reason.TIME_LIMIT, f"the time limit ran out: {reason}"
     if state is AppState.FAILED and reason.lower().startswith("dependent job failed"):
-        return AppState.CANCELLED, "an app that it waited for did not succeed"
+        after = text_at(job, "parameters", AFTER_PARAMETER)
+        msg = "an app that it waited for did not succeed" + (f" (after: {after})" if after else "")
+        return AppState.CANCELLED, Reason.DEPENDENCY, msg
     # A stopped job stays PENDING until its dependencies have ended, and then never starts.
     if native in ("FAILED", "PENDING") and _was_stopped(job) and reason != REPLICA_FAILED:
-        return AppState.CANCELLED, reason
+        return AppState.CANCELLED, Reason.CANCELLED, reason
     if native == "RUNNABLE":
-        return state, reason or "waiting for instances"
-    return state, reason
+        return state, None, reason or "waiting for instances"
+    if state is AppState.FAILED or (state is AppState.SUCCEEDED and _lost_its_host(job)):
+        return AppState.FAILED, Reason.ERROR, reason  # the failed replica tells more
+    return state, None, reason
+
+
+def _failure(node: object, index: int) -> _Failure:
+    cause = _cause(node)
+    if _lost_its_host(node):
+        reason = Reason.INTERRUPTED
+    elif _exit_code(node) is not None or "OutOfMemory" in cause:
+        reason = Reason.ERROR
+    elif _NOT_STARTED.search(cause) or int_at(node, "startedAt") is None:
+        reason = Reason.START_FAILED
+    else:
+        reason = Reason.LOST
+    own_fault = reason is not Reason.INTERRUPTED
+    return _Failure(own_fault, int_at(node, "stoppedAt") or 0, index, reason, cause)
+
+
+def _lost_its_host(node: object) -> bool:
+    """Whether its last run did. A program may exit 0 on the SIGTERM that comes first."""
+    reason = text_at(_last_run(node), "statusReason") or _reason(node)
+    return has_ended(node) and reason.startswith(HOST_LOST)
 
 
 def _node_state(node: object, main: object, job: object) -> AppState:
     state = _STATES.get(text_at(node, "status"), AppState.UNKNOWN)
+    if _lost_its_host(node):
+        return AppState.FAILED
     stopped, main_stopped = int_at(node, "stoppedAt"), int_at(main, "stoppedAt")
     outlived_main = main_stopped is not None and (stopped or main_stopped) >= main_stopped
     if state is AppState.FAILED and _exit_code(node) in _STOP_CODES:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from asyncjobx import Role, UnsupportedError
 from asyncjobx.plugins import RoleCommand, ShellExpression
+from asyncjobx_aws.render import NCCL_INTERFACE
 
 FAILED_REPLICA = re.compile(r" ?\[asyncjobx replica (\d{1,5})\]")
 
@@ -20,8 +21,14 @@ _JOIN_AND_RUN = ["/bin/sh", "-c", 'eval "$(IFS=; printf %b "$*")"', "sh"]
 
 # Instances are named algo-1 to algo-N, and only this file tells each which it is.
 _FIND_HOST = (
-    '_host=$(cat "${SM_INPUT_CONFIG_DIR:-/opt/ml/input/config}/resourceconfig.json") || exit; '
-    '_host=${_host#*\\"current_host\\"}; _host=${_host#*algo-}; _host=${_host%%\\"*}'
+    '_config=$(cat "${SM_INPUT_CONFIG_DIR:-/opt/ml/input/config}/resourceconfig.json") || exit; '
+    '_host=${_config#*\\"current_host\\"}; _host=${_host#*algo-}; _host=${_host%%\\"*}'
+)
+# Only this interface leads to the other instances, and NCCL may pick another.
+_SET_INTERFACE = (
+    'case $_config in *\\"network_interface_name\\"*) '
+    '_name=${_config#*\\"network_interface_name\\"*\\"}; '
+    f'export {NCCL_INTERFACE}="${{_name%%\\"*}}";; esac'
 )
 # SageMaker does not say which instance failed, but it quotes that instance's failure file.
 _RUN_AND_REPORT = (
@@ -38,7 +45,9 @@ class Command(NamedTuple):
     env: dict[str, str]
 
 
-def container_command(role: Role, app_id: str, *, make_output_dir: bool = False) -> Command:
+def container_command(
+    role: Role, app_id: str, *, make_output_dir: bool, set_interface: bool
+) -> Command:
     """The command as it is where that fits; else a shell joins it from pieces."""
     taken: list[str] = []
 
@@ -63,7 +72,8 @@ def container_command(role: Role, app_id: str, *, make_output_dir: bool = False)
         return Command(start.argv[:1], start.argv[1:], start.env)
     script = start.script
     if several:
-        script = f"{_FIND_HOST}; {_RUN_AND_REPORT.format(script=script)}"
+        setup = f"{_FIND_HOST}; {_SET_INTERFACE}" if set_interface else _FIND_HOST
+        script = f"{setup}; {_RUN_AND_REPORT.format(script=script)}"
     script = _AWKWARD.sub(_octal, script.replace("\\", "\\\\"))
     pieces = [script[at : at + _MAX_WORD] for at in range(0, len(script), _MAX_WORD)]
     if len(pieces) > _MAX_WORDS:

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncjobx import InvalidOptionError, Role, UnsupportedError, apply_overlay, get_overlay
 from asyncjobx.plugins import JobRecord, RoleCommand, Submission, list_at, text_at, value_at
-from asyncjobx_aws.render import job_tags, outputs_are_lost
+from asyncjobx_aws.render import job_tags, names_nccl_interface, outputs_are_lost
 from asyncjobx_aws.resources import INSTANCE_TYPE
 from asyncjobx_aws.sagemaker.command import container_command
 from asyncjobx_aws.sagemaker.options import SageMakerOptions
@@ -22,15 +22,18 @@ _RECORD_PARTS, _PART_LENGTH = 4, 2048
 _ONE_DAY = 24 * 3600
 _ROLE_ARN = re.compile(r"arn:aws[a-z-]*:iam::(\d{12}):role/.+")
 _SDK_ONLY = ("source_dir", "dependencies", "git_config", "code_location")
+_NOT_FOR_TRAINING = re.compile(r"(m5d|inf2)\..*|.*\.metal|m5\.(8|16)xlarge")  # of EC2's types
 
 
 def render(submission: Submission[SageMakerOptions], region: str) -> dict[str, Any]:
     options, role = submission.options, submission.app.roles[0]
     _check_options(submission, role)
+    with_env = dataclasses.replace(role, env={**options.environment, **role.env})
     command = container_command(
-        dataclasses.replace(role, env={**options.environment, **role.env}),
+        with_env,
         submission.app_id,
         make_output_dir=submission.output_dir is not None,
+        set_interface=not names_nccl_interface(submission.app, with_env),
     )
     # SageMaker adds only the job's name, so a later run of the id would overwrite the uploads.
     output_root = options.output_path or f"s3://{default_bucket(options, region)}"
@@ -169,6 +172,11 @@ def _instance_type(submission: Submission[SageMakerOptions], role: Role) -> str:
     if not chosen:
         message = "option instance_type is required, unless the role has an aws_* resource"
         raise InvalidOptionError("instance_type", message)
+    if not submission.options.instance_type and _NOT_FOR_TRAINING.fullmatch(str(named)):
+        raise UnsupportedError(
+            f"role {role.name}: SageMaker does not train on {chosen}; "
+            "choose another resource, or set the option instance_type"
+        )
     if role.resource and chosen != f"ml.{named}":
         submission.warn(f"role {role.name}: each replica gets one {chosen}, whatever its resource")
     return str(chosen)

@@ -72,6 +72,7 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
             "the job fetch it (see docs/schedulers/aws_sagemaker.md)"
         ),
         time_limit=True,
+        reasons=True,
         workspace="docker",
         overlays="aws_sagemaker",
         uids=True,

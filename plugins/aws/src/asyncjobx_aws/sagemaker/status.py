@@ -6,8 +6,8 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus
-from asyncjobx.plugins import JobRecord, LogSource, describe_exit, list_at, text_at, time_at
+from asyncjobx import AppState, AppStatus, Reason, ReplicaStatus
+from asyncjobx.plugins import JobRecord, LogSource, explain_failure, list_at, text_at, time_at
 from asyncjobx_aws.client import console_url
 from asyncjobx_aws.cloudwatch import LogStream
 from asyncjobx_aws.sagemaker.command import FAILED_REPLICA
@@ -72,16 +72,16 @@ def read_job(job: object, region: str) -> AppStatus | None:
         return None
     history = list_at(job, "SecondaryStatusTransitions")
     steps = [*(text_at(step, "Status") for step in history), secondary]
-    state, msg = _STATES.get(native, AppState.UNKNOWN), ""
+    state, reason, msg = _STATES.get(native, AppState.UNKNOWN), None, ""
     replicas = [ReplicaStatus(id, state, role, f"algo-{id + 1}") for role, id in record.replicas()]
     timeout = next((_TIMEOUTS[step] for step in steps if step in _TIMEOUTS), None)
 
     if state is AppState.UNKNOWN:
         msg = f"SageMaker reports the state {native!r}"
-    elif state is AppState.FAILED:
-        msg = _blame(replicas, text_at(job, "FailureReason"))
     elif state is AppState.CANCELLED and timeout:
-        state, msg = AppState.FAILED, timeout
+        state, reason, msg = AppState.FAILED, Reason.TIME_LIMIT, timeout
+    elif state is AppState.CANCELLED:
+        reason = Reason.CANCELLED
     elif state is AppState.SUCCEEDED:
         for replica in replicas:
             replica.exit_code = 0
@@ -97,12 +97,15 @@ def read_job(job: object, region: str) -> AppStatus | None:
         replicas,
         num_restarts=restarts,
         msg=msg,
+        reason=reason,
         ui_url=console_url(region, "sagemaker", f"/jobs/{text_at(job, 'TrainingJobName')}"),
         submit_time=time_at(job, "CreationTime"),
         start_time=time_at(job, "TrainingStartTime"),
         uid=uid_of(job),
         native_id=text_at(job, "TrainingJobArn") or None,
     )
+    if native == "Failed":
+        _explain(status, replicas, text_at(job, "FailureReason"), trained="Training" in steps)
     if status.is_terminal():
         status.end_time = time_at(job, "TrainingEndTime") or time_at(job, "LastModifiedTime")
     return status
@@ -122,15 +125,21 @@ def log_sources(streams: Mapping[str, int], status: AppStatus) -> list[LogSource
     ]
 
 
-def _blame(replicas: list[ReplicaStatus], reason: str) -> str:
-    """Marks the replica that failed, where the reason tells, and returns the app's `msg`."""
-    codes, named = _EXIT_CODE.findall(reason), FAILED_REPLICA.findall(reason)
+def _explain(status: AppStatus, replicas: list[ReplicaStatus], said: str, *, trained: bool) -> None:
+    """Say why the job failed, and mark the replica that did where SageMaker's words tell."""
+    codes, named = _EXIT_CODE.findall(said), FAILED_REPLICA.findall(said)
+    if "instance type with more memory" in said:
+        reason = Reason.OUT_OF_MEMORY
+    elif "CannotStartContainer" in said or not (trained or codes):
+        reason = Reason.START_FAILED
+    else:
+        reason = Reason.ERROR
     index = int(named[-1]) if named else 0
     if not codes or index >= len(replicas) or (len(replicas) > 1 and not named):
-        return reason or "SageMaker gave no reason"
+        status.reason, status.msg = reason, said or "SageMaker gave no reason"
+        return
     for replica in replicas:
         replica.state = AppState.CANCELLED
-    failed = replicas[index]
-    failed.state, failed.exit_code = AppState.FAILED, int(codes[-1])
-    cause = FAILED_REPLICA.sub("", _EXIT_CODE.sub("", reason)).removeprefix("AlgorithmError:")
-    return describe_exit(failed.role, failed.id, failed.exit_code, cause.strip())
+    replicas[index].exit_code = int(codes[-1])
+    cause = FAILED_REPLICA.sub("", _EXIT_CODE.sub("", said)).removeprefix("AlgorithmError:")
+    explain_failure(status, replicas[index], reason, cause.strip())
