@@ -6,7 +6,12 @@ from asyncjobx.testing import SchedulerConformance
 
 class TestBatch(SchedulerConformance):
     @pytest.fixture
-    def subject(self, subject, request, tmp_path):
+    def subject(self, gcp, subject, request, tmp_path):
+        async def interrupt(status):
+            gcp.batch.jobs[status.handle.rpartition("/")[2]].tasks[0].preempted = True
+
+        subject.interrupt = interrupt
+        subject.cfg["spot"] = "interruption" in request.node.name
         # Only for the checks of outputs: with a root, no command would start without a shell.
         if "output" in request.node.name:
             root = str(tmp_path / "kept")

@@ -6,12 +6,14 @@ import pytest
 from asyncjobx_gcp import scheduler
 from gcp_standin.protocol import RpcError
 from gcp_standin.server import LOSE_REPLY, LOSE_REQUEST, THROTTLED
+from gcp_standin.tasks import Task
 
 from asyncjobx import (
     AppExistsError,
     AppState,
     BackendRefusedError,
     BackendUnavailableError,
+    RetryPolicy,
     UnknownAppError,
     set_overlay,
 )
@@ -134,6 +136,29 @@ async def test_only_the_failed_replica_is_retried(bench):
     assert states(outcome.status) == [("SUCCEEDED", 0, 0), ("SUCCEEDED", 0, 1)]
     lines = sorted((line.replica, line.text) for line in outcome.lines)
     assert lines == [(0, "run 0"), (1, "run 0"), (1, "run 1")]
+
+
+async def test_replica_0_is_on_the_main_node_whichever_task_runs_there(bench, monkeypatch):
+    monkeypatch.setattr(Task, "_place", staticmethod(lambda index, count: count - 1 - index))
+    script = "echo run $ASYNCJOBX_REPLICA_ID vm-$BATCH_NODE_INDEX $ASYNCJOBX_RANK0_HOST"
+    outcome = await bench.run(bench.app(script, num_replicas=2))
+    assert sorted(outcome.said("run")) == ["0 vm-0 vm-0", "1 vm-1 vm-0"]
+    assert "asyncjobx: task 0 runs as replica 1" in outcome.texts
+
+
+async def test_a_retry_on_another_node_keeps_its_replica_id(bench, monkeypatch):
+    monkeypatch.setattr(Task, "_place", staticmethod(lambda index, count: 0))
+    script = "echo run $ASYNCJOBX_REPLICA_ID"
+    outcome = await bench.run(bench.app(script, num_replicas=2, max_retries=1))
+    assert sorted(outcome.said("run")) == ["0", "1"]
+
+
+async def test_on_spot_vms_a_failure_of_the_program_is_still_final(bench):
+    bench.subject.cfg["spot"] = True
+    script = "[ $ASYNCJOBX_REPLICA_ID = 0 ] || exit 4; exec sleep 900"
+    app = bench.app(script, num_replicas=2, retry_policy=RetryPolicy.REPLICA)
+    status = await bench.wait(await bench.submit(app))
+    assert (status.reason, states(status)) == ("ERROR", [("CANCELLED", None, 0), ("FAILED", 4, 0)])
 
 
 async def test_every_reader_sees_why_the_others_were_stopped(gcp, bench, caplog):

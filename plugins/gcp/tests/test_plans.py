@@ -18,6 +18,8 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import JobRecord
 
+STREAMING = {"gcp_batch": {"Container": {"enableImageStreaming": True}}}
+
 
 def job_of(plan):
     ParseDict(plan.request, CreateJobRequest.pb()())
@@ -128,6 +130,10 @@ async def test_a_workspace_becomes_an_image_in_the_repository(dryrun, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "warning"),
     [
+        ({"max_retries": 1, "cfg": {"spot": True}}, "a preemption spends a retry"),
+        ({"num_replicas": 2, "cfg": {"spot": True}}, "cannot restart a gang"),
+        ({"num_replicas": 2, "max_retries": 1}, "need not be replica 0's"),
+        ({"metadata": STREAMING, "resource": Resource(1, 0, 900)}, "/dev/shm"),
         ({"max_retries": 11}, "at most 10 times"),
         ({"max_retries": 1, "num_replicas": 2}, "retries by REPLICA, not by APPLICATION"),
         (
@@ -170,6 +176,7 @@ async def test_warnings(dryrun, arguments, warning):
         ({"mounts": [BindMount("/a:b", "/b")]}, "with a colon"),
         ({"args": ["x" * 200_000]}, "Linux has room"),
         ({"args": ["x" * 100_000] * 11}, "Batch has room"),
+        ({"metadata": STREAMING, "num_replicas": 2}, "enableImageStreaming"),
         ({"num_replicas": 1001}, "at most 1000"),
         ({"metadata": {"gcp_batch": {"environment": None}}}, "must stay"),
         ({"metadata": {"gcp_batch": {"Container": {"commands": ["x"]}}}}, "set entrypoint"),

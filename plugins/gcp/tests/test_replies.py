@@ -88,7 +88,12 @@ STOPPED = moved("CANCELLATION_IN_PROGRESS")
         ),
         (job("FAILED", moved("FAILED", BLAME)), [], "FAILED", "w[1] exited with code 137"),
         (job("FAILED"), [failed(0, 1, 6), failed(1, 9)], "FAILED", "w[1] exited with code 9"),
-        (job("FAILED"), [failed(0, 50001)], "FAILED", "w[0] failed: its Spot VM was preempted"),
+        (  # its peer notices before Batch does
+            job("FAILED"),
+            [failed(0, 50001, 6), failed(1, 1)],
+            "FAILED",
+            "w[0] was interrupted: its Spot VM was preempted",
+        ),
         (job("FAILED"), [failed(0, 50099)], "FAILED", "w[0] failed: odd"),
         (job("CANCELLED", STOPPED), [failed(1, 3)], "FAILED", "w[1] exited with code 3"),
         (job("CANCELLED", STOPPED), [failed(1, 143, 11)], "CANCELLED", ""),
@@ -102,6 +107,7 @@ STOPPED = moved("CANCELLATION_IN_PROGRESS")
 def test_states(reply, tasks, state, msg):
     status = reader.read_job(reply, tasks, PLACE).status
     assert (status.state.name, status.msg) == (state, msg)
+    assert bool(status.reason) == (state in ("FAILED", "CANCELLED"))
     page = "batch/jobsDetail/regions/us-east1/jobs/j/details?project=lab"
     assert status.ui_url == f"https://console.cloud.google.com/{page}"
 

@@ -33,7 +33,7 @@ class BatchOptions:
     gpu_type: str | None = option(
         None, help="GPUs to attach to a machine that has none built in, such as nvidia-tesla-t4."
     )
-    spot: bool = option(False, help="Use Spot VMs. A preemption spends one of max_retries.")
+    spot: bool = option(False, help="Use Spot VMs, which can be preempted.")
     service_account: str | None = option(
         None, help="The email of the account that the VMs act as, if not Compute Engine's default."
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import re
 import shlex
 from pathlib import PurePosixPath
@@ -22,19 +21,17 @@ from asyncjobx import (
     macros,
 )
 from asyncjobx.plugins import JobRecord, RoleCommand, ShellExpression, Submission
+from asyncjobx_gcp import retries
 from asyncjobx_gcp.options import BatchOptions, Place
 
 # Labels take few characters, but only they can narrow a listing.
 OURS_LABEL, ID_LABEL = "asyncjobx", "asyncjobx-id"
 RECORD_VARIABLE = "ASYNCJOBX_RECORD"
-TIMED_OUT = 50005  # Batch's exit code
 
 _NAMESPACE = "gcp_batch"
 _MAX_RECORD = 8192  # every poll brings it back
 _MAX_JOB_BYTES = 1_000_000
 _MAX_WORD_BYTES = 128 * 1024 - 1  # Linux's limit
-_MAX_RETRIES = 10
-_MAX_RUN_DAYS = 14
 _MAX_LABELS = 48  # of 64; Batch adds some
 _LABEL_KEY = re.compile(r"(?!goog|asyncjobx)[a-z][a-z0-9_-]{0,62}")
 _LABEL_VALUE = re.compile(r"[a-z0-9_-]{0,63}")
@@ -44,20 +41,27 @@ _GPU_MACHINE = re.compile(r"[ag]\d")
 _GPU_COUNT = re.compile(r"a\d.*-(\d{1,2})g(?:-.*)?")
 # The VM's own firewall drops all that comes in. The VPC's still applies.
 _OPEN_FIREWALL = "/sbin/iptables -A INPUT -j ACCEPT"
+# Statuses and logs can only go by the task's index, so the log tells where that is another number.
+_TELL_REPLICA = (
+    '[ "$BATCH_TASK_INDEX" = "$BATCH_NODE_INDEX" ] || '
+    'echo "asyncjobx: task $BATCH_TASK_INDEX runs as replica $BATCH_NODE_INDEX" >&2'
+)
 
 
 def render(submission: Submission[BatchOptions], place: Place) -> dict[str, Any]:
     app, role = submission.app, submission.app.roles[0]
     resource = role.resource or Resource(-1, -1, -1)
     several = role.num_replicas > 1
-    command = _command(submission, role)
+    limits = retries.limits(submission, role)
+    restarted = "maxRetryCount" in limits or retries.has_own_retries(role)
+    command = _command(submission, role, restarted)
     container = _container(role, resource, command)
     record = {RECORD_VARIABLE: JobRecord.encode(submission, _MAX_RECORD)}
     spec = {
         "runnables": [{"container": container}],
         "computeResource": {"cpuMilli": max(resource.cpu, 1) * 1000},
         "environment": {"variables": command.env | record},
-        **_limits(submission, role),
+        **limits,
     }
     if resource.memMB > 0:
         spec["computeResource"]["memoryMib"] = resource.memMB
@@ -88,6 +92,8 @@ def render(submission: Submission[BatchOptions], place: Place) -> dict[str, Any]
     of_instance = get_overlay(app, _NAMESPACE, "InstancePolicy", flat_fallback=False)
     apply_overlay(allocation["instances"][0]["policy"], of_instance)
     apply_overlay(job, get_overlay(app, _NAMESPACE, "Job", flat_fallback=not of_instance))
+    if container.get("enableImageStreaming") or container.get("enable_image_streaming"):
+        _check_streaming(submission, role, resource)
     request = {"parent": place.parent, "jobId": submission.app_id, "job": job}
     check(submission, place, request)
     if submission.output_dir and not _is_on_volume(submission.output_dir, container, spec):
@@ -122,23 +128,43 @@ def check(submission: Submission[BatchOptions], place: Place, request: Any) -> N
         )
 
 
-def _command(submission: Submission[BatchOptions], role: Role) -> RoleCommand:
+def _check_streaming(submission: Submission[BatchOptions], role: Role, resource: Resource) -> None:
+    ignored = f"role {role.name}: with enableImageStreaming, Batch ignores the container's options"
+    devices = any(isinstance(mount, DeviceMount) for mount in role.mounts)
+    if role.num_replicas > 1 or role.port_map or devices:
+        raise UnsupportedError(f"{ignored}, which several replicas, ports and devices need")
+    if resource.memMB > 0:
+        submission.warn(f"{ignored}, so /dev/shm keeps its default size")
+
+
+def _command(submission: Submission[BatchOptions], role: Role, restarted: bool) -> RoleCommand:
     several = role.num_replicas > 1
+    # The main node is node 0, and need not run task 0. But a restarted task may get the node of one
+    # that has finished, and would then repeat that replica's work in place of its own.
+    index = "${BATCH_TASK_INDEX}" if restarted else "${BATCH_NODE_INDEX}"
+    if several and restarted:
+        submission.warn(
+            "on gcp_batch, if replicas may restart, ASYNCJOBX_RANK0_HOST is Batch's main node, "
+            "which need not be replica 0's"
+        )
     torchx_env = {
         "TORCHX_ROLE_IDX": "0",
         "TORCHX_ROLE_NAME": role.name,
         "TORCHX_REPLICA_IDX": macros.replica_id,
     }
-    return RoleCommand.render(
+    command = RoleCommand.render(
         dataclasses.replace(role, env=torchx_env | role.env),
         submission.app_id,
-        replica_id=ShellExpression("${BATCH_TASK_INDEX}") if several else "0",
-        attempt=ShellExpression("${BATCH_TASK_RETRY_ATTEMPT}") if role.max_retries else "0",
+        replica_id=ShellExpression(index) if several else "0",
+        attempt=ShellExpression("${BATCH_TASK_RETRY_ATTEMPT}") if restarted else "0",
         rank0_host=ShellExpression("${BATCH_MAIN_NODE_HOSTNAME}") if several else "localhost",
         # Batch does not say how variables reach the container, and not every way keeps line ends.
         backend_takes=lambda name, value: "\n" not in value,
         make_output_dir=submission.output_dir is not None,
     )
+    if several and not restarted:
+        return dataclasses.replace(command, script=f"{_TELL_REPLICA}; {command.script}")
+    return command
 
 
 def _container(role: Role, resource: Resource, command: RoleCommand) -> dict[str, Any]:
@@ -205,26 +231,6 @@ def _joined(*parts: str) -> str:
     if odd := next((part for part in parts if ":" in part), None):
         raise UnsupportedError(f"gcp_batch cannot mount a path with a colon: {odd!r}")
     return ":".join(parts)
-
-
-def _limits(submission: Submission[BatchOptions], role: Role) -> dict[str, Any]:
-    limits: dict[str, Any] = {}
-    if role.max_retries:
-        limits["maxRetryCount"] = min(role.max_retries, _MAX_RETRIES)
-        if role.max_retries > _MAX_RETRIES:
-            submission.warn(f"gcp_batch retries at most {_MAX_RETRIES} times")
-        if role.num_replicas > 1:
-            submission.warn("gcp_batch gives each replica all of its role's max_retries")
-    if seconds := submission.app.time_limit:
-        longest = _MAX_RUN_DAYS * 24 * 3600
-        limits["maxRunDuration"] = f"{math.ceil(min(seconds, longest))}s"
-        if seconds > longest:
-            submission.warn(f"gcp_batch fails a job after {_MAX_RUN_DAYS} days")
-        if role.max_retries:
-            submission.warn("gcp_batch gives each attempt the whole time_limit")
-            final = {"action": "FAIL_TASK", "actionCondition": {"exitCodes": [TIMED_OUT]}}
-            limits["lifecyclePolicies"] = [final]
-    return limits
 
 
 def _allocation(

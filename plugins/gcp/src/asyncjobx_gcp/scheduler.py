@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -86,6 +87,7 @@ class BatchScheduler(Scheduler[BatchOptions]):
         ),
         retry_policies=(RetryPolicy.REPLICA,),
         time_limit=True,
+        reasons=True,
         workspace="docker",
         overlays="gcp_batch",
         uids=True,
@@ -111,6 +113,9 @@ class BatchScheduler(Scheduler[BatchOptions]):
     @classmethod
     def locate(cls, options: BatchOptions) -> str:
         return str(Place.of(options))
+
+    def capabilities_for(self, options: BatchOptions) -> Capabilities:
+        return dataclasses.replace(self.capabilities, interruptions=options.spot)
 
     def plan(self, submission: Submission[BatchOptions]) -> dict[str, Any]:
         return render.render(submission, self._place)

@@ -7,11 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asyncjobx import AppState, AppStatus, ReplicaStatus
-from asyncjobx.plugins import JobRecord, describe_exit, time_at
+from asyncjobx import AppState, AppStatus, Reason, ReplicaStatus
+from asyncjobx.plugins import JobRecord, describe_exit, explain_failure, time_at
 from asyncjobx_gcp.client import Message
 from asyncjobx_gcp.options import Place
-from asyncjobx_gcp.render import RECORD_VARIABLE, TIMED_OUT
+from asyncjobx_gcp.render import RECORD_VARIABLE
+from asyncjobx_gcp.retries import INTERRUPTIONS, TIMED_OUT
 
 _JOB_STATES = {
     "QUEUED": AppState.SUBMITTED,
@@ -31,15 +32,6 @@ _TASK_STATES = {
     "UNEXECUTED": AppState.CANCELLED,
 }
 _ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
-# Exit codes from 50000 on are Batch's own, not the program's.
-_CAUSES = {
-    50001: "its Spot VM was preempted",
-    50002: "its VM stopped reporting",
-    50003: "its VM was rebooted",
-    50004: "its VM was unresponsive",
-    TIMED_OUT: "the time limit ran out",
-    50006: "its VM was recreated",
-}
 _TRANSITION = re.compile(r"Job state is set from \w+ to (\w+)(?: for job \S+/jobs/[a-z0-9-]+)?\.?")
 _FAILED_TASK = re.compile(r"task with index (\d{1,5}) failed.*exit code (\d{1,9})", re.DOTALL)
 
@@ -51,9 +43,14 @@ class Reading(NamedTuple):
 
 
 class _Failure(NamedTuple):
+    """The least is to blame: an interruption, which makes its peers fail, or else the first."""
+
+    own_fault: bool
     time_ns: int
     replica: int
-    msg: str
+    code: int
+    reason: Reason
+    cause: str
 
 
 def enum_name(message: Message, field: str = "state") -> str:
@@ -135,12 +132,16 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
     # A task that is about to be retried may show as failed, too.
     for_good = [f for f in failures if _is_out_of_attempts(replicas[f.replica], f, job)]
 
+    failure = reason = None
     if state is AppState.UNKNOWN:
         msg = f"Google Cloud Batch reports the state {native!r}"
     elif state is AppState.FAILED:
-        msg = min(failures).msg if failures else _blame(replicas, notice)
+        failure = min(failures) if failures else _named_failure(replicas, notice)
+        reason = Reason.ERROR if "RUNNING" in times else Reason.START_FAILED
+        msg = notice or "Google Cloud Batch gave no reason"
     elif for_good and state is not AppState.SUCCEEDED:
-        msg = min(for_good).msg
+        blamed = replicas[(failure := min(for_good)).replica]
+        msg = describe_exit(blamed.role, blamed.id, blamed.exit_code, failure.cause)
         if state is AppState.CANCELLED:  # whoever cancelled it, it had failed by then
             state = AppState.FAILED
     elif native == "CANCELLATION_IN_PROGRESS":
@@ -156,6 +157,7 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
         replicas,
         num_restarts=sum(replica.attempt for replica in replicas),
         msg=msg,
+        reason=Reason.CANCELLED if state is AppState.CANCELLED else reason,
         ui_url=f"https://console.cloud.google.com/{page}?project={place.project}",
         submit_time=time_at(nanoseconds(job.create_time) / 1e6),
         start_time=time_at(times.get("RUNNING", 0) / 1e6),
@@ -163,6 +165,8 @@ def read_job(job: Message, tasks: Sequence[Message], place: Place) -> Reading:
         uid=record.run_uid(job.uid),
         native_id=job.uid,
     )
+    if failure and state is AppState.FAILED:
+        explain_failure(status, replicas[failure.replica], failure.reason, failure.cause)
     others_go_on = native == "RUNNING" and any(r.state not in _ENDED for r in replicas)
     return Reading(status, bool(for_good) and others_go_on)
 
@@ -193,27 +197,34 @@ def _read_task(task: Message, replica: ReplicaStatus, retries: int) -> _Failure 
     replica.attempt = min(max(0, runs - 1, earlier), retries)
     if replica.state is not AppState.FAILED:
         return None
-    last = (failed or events or [None])[-1]
-    if last is None:
-        return _Failure(0, replica.id, describe_exit(replica.role, replica.id, None))
-    msg = _fail(replica, last.task_execution.exit_code, last.description)
-    return _Failure(nanoseconds(last.event_time), replica.id, msg)
+    if not (failed or events):
+        return _fail(replica, 0, "")
+    last = (failed or events)[-1]
+    code, time_ns = last.task_execution.exit_code, nanoseconds(last.event_time)
+    return _fail(replica, code, last.description, time_ns)
 
 
 def _is_out_of_attempts(replica: ReplicaStatus, failure: _Failure, job: Message) -> bool:
-    return replica.attempt == max_retries(job) or failure.msg.endswith(_CAUSES[TIMED_OUT])
+    policies = (p for group in job.task_groups for p in group.task_spec.lifecycle_policies)
+    return replica.attempt == max_retries(job) or any(
+        (failure.code in p.action_condition.exit_codes) == (enum_name(p, "action") == "FAIL_TASK")
+        for p in policies
+    )
 
 
-def _blame(replicas: list[ReplicaStatus], notice: str) -> str:
-    """The `msg` of a job whose tasks do not say why it failed."""
+def _named_failure(replicas: list[ReplicaStatus], notice: str) -> _Failure | None:
+    """For a job whose tasks do not say why it failed."""
     if (named := _FAILED_TASK.search(notice)) and int(named[1]) < len(replicas):
         return _fail(replicas[int(named[1])], int(named[2]), notice)
-    return notice or "Google Cloud Batch gave no reason"
+    return None
 
 
-def _fail(replica: ReplicaStatus, code: int, said: str) -> str:
-    replica.state = AppState.FAILED
+def _fail(replica: ReplicaStatus, code: int, said: str, time_ns: int = 0) -> _Failure:
+    replica.state, reason, cause = AppState.FAILED, Reason.ERROR, said[:2000]
     if 0 < code < 50_000:
-        replica.exit_code = code
-        return describe_exit(replica.role, replica.id, code)
-    return describe_exit(replica.role, replica.id, None, _CAUSES.get(code, said[:2000]))
+        replica.exit_code, cause = code, ""
+    elif code == TIMED_OUT:
+        reason, cause = Reason.TIME_LIMIT, "the time limit ran out"
+    elif code in INTERRUPTIONS:
+        reason, cause = Reason.INTERRUPTED, INTERRUPTIONS[code]
+    return _Failure(code not in INTERRUPTIONS, time_ns, replica.id, code, reason, cause)

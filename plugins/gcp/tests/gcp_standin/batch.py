@@ -91,6 +91,7 @@ class Batch:
         require(re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", request.job_id), "a bad job id")
         require(len(job.task_groups) == 1, "only one task group is supported")
         require(0 <= job.task_groups[0].task_spec.max_retry_count <= 10, "too many retries")
+        require(len(job.task_groups[0].task_spec.lifecycle_policies) <= 1, "only one policy")
         require(len(job.labels) <= 64, "too many labels")
         for key, value in job.labels.items():
             require(re.fullmatch(r"[a-z][a-z0-9_-]{0,62}=[a-z0-9_-]{0,63}", f"{key}={value}"), key)

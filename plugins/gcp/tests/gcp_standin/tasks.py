@@ -19,6 +19,7 @@ class Task:
         self._secrets = secrets
         self._process = None
         self._attempt = 0
+        self.preempted = False
         self.state = self.message.status.state = "PENDING"
 
     @property
@@ -38,17 +39,18 @@ class Task:
             # Not reaping it yet keeps its id from going to another process.
             if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 self.end(self.kill())
+            elif self.preempted:
+                self.preempted = False
+                self.end(50001)
             elif limit and time.monotonic() > self._started + limit:
                 self.end(50005)
 
     def end(self, code, *, retry=True):
         self.kill()
-        final = [
-            code
-            for policy in self._spec.lifecycle_policies
-            for code in policy.action_condition.exit_codes
-        ]
-        again = retry and code and code not in final and self._attempt < self._spec.max_retry_count
+        for policy in self._spec.lifecycle_policies:  # other codes get the opposite action
+            listed = code in policy.action_condition.exit_codes
+            retry = retry and listed == (policy.action == types.LifecyclePolicy.Action.RETRY_TASK)
+        again = retry and code and self._attempt < self._spec.max_retry_count
         self.move("PENDING" if again else "FAILED" if code else "SUCCEEDED", code)
         self._attempt += bool(again)
 
@@ -83,8 +85,10 @@ class Task:
             **{k: self._secrets[v] for k, v in self._spec.environment.secret_variables.items()},
             "BATCH_TASK_INDEX": str(self._index),
             "BATCH_TASK_RETRY_ATTEMPT": str(self._attempt),
-            **({"BATCH_MAIN_NODE_HOSTNAME": "vm-0"} if group.require_hosts_file else {}),
         }
+        if group.require_hosts_file:
+            node = self._place(self._index, group.task_count)
+            env |= {"BATCH_MAIN_NODE_HOSTNAME": "vm-0", "BATCH_NODE_INDEX": str(node)}
         self.move("ASSIGNED")
         self.move("RUNNING")
         self._started, self._rest = time.monotonic(), b""
@@ -100,6 +104,11 @@ class Task:
         except OSError:
             return self.end(127)
         os.set_blocking(self._process.stdout.fileno(), False)
+
+    @staticmethod
+    def _place(index, count):
+        """The node of a task. Batch promises no order, so tests replace this."""
+        return index
 
     def _drain(self):
         with contextlib.suppress(BlockingIOError):
