@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
@@ -73,11 +74,17 @@ class SharedCalls(Tasks):
         self, key: Hashable, work: Callable[..., Coroutine[Any, Any, T]], *arguments: object
     ) -> T:
         task = self._by_key.get(key)
-        if task is None:
+        # A finished task stays listed until its callback runs. A caller that repeats the call
+        # would get its old result without ever yielding to the event loop.
+        if task is None or task.done():
             task = self._by_key[key] = self.spawn(work(*arguments))
-            task.add_done_callback(lambda _: self._by_key.pop(key))
+            task.add_done_callback(functools.partial(self._unlist, key))
         result: T = await asyncio.shield(task)
         return result
+
+    def _unlist(self, key: Hashable, task: asyncio.Task[Any]) -> None:
+        if self._by_key.get(key) is task:
+            del self._by_key[key]
 
 
 def shielded() -> contextlib.AbstractContextManager[object]:
