@@ -102,6 +102,15 @@ class Cluster:
         kinds = ("pods", "services", "events", "configmaps")
         return json.dumps([await self.jobs(), *[await self.list(kind) for kind in kinds]])
 
+    async def evict(self, app_id, role="main", replica=0):
+        for pod in await self.list("pods", labelSelector=f"asyncjobx/app-id={app_id}"):
+            name, notes = pod["metadata"]["name"], pod["metadata"]["annotations"]
+            place = notes["asyncjobx/role"], notes["batch.kubernetes.io/job-completion-index"]
+            if place == (role, str(replica)) and pod["status"]["phase"] in ("Pending", "Running"):
+                body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+                return await self.call("POST", self.path("pods", f"{name}/eviction"), body)
+        raise AssertionError(f"{role}[{replica}] has no pod to evict")
+
     async def restore(self, kind, plural="jobs", cut_after=None):
         """Launches the app `old` as commit 0d3ee57 did, and returns its definition."""
         saved = Path(__file__).with_name("released") / f"{kind}.json"
@@ -181,7 +190,8 @@ class Cluster:
     def runner(self, home=False, **cfg):
         """By default with no home, so that all it knows comes from the cluster."""
         options = {**self.cfg, **cfg}
-        schedulers = {"kubernetes": options, "kubernetes_mcad": options}
+        helped = {"helper_image": self.image, **options}
+        schedulers = {"kubernetes": helped, "kubernetes_mcad": options}
         return Runner({"scheduler": "kubernetes", "schedulers": schedulers}, home=home)
 
     async def ended(self, runner, handle):

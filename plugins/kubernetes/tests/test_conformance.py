@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from asyncjobx import BindMount
+from asyncjobx import BindMount, parse_handle
 from asyncjobx.testing import SchedulerConformance, Subject
 
 pytestmark = pytest.mark.service("kubernetes")
@@ -51,9 +51,10 @@ class TestKubernetes(SchedulerConformance):
         server = await asyncio.start_server(wire.serve, "127.0.0.1", 0)
         url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         results = cluster.folder / "results"
+        outputs = {"output_root": "/results", "output_url": str(results)}
         yield Subject(
             "kubernetes",
-            {"grace_period": 0, "output_root": "/results", "output_url": str(results)},
+            {"grace_period": 0, "helper_image": cluster.image} | outputs,
             config={
                 "schedulers": {"kubernetes": {"kubeconfig": cluster.write_kubeconfig(server=url)}}
             },
@@ -63,6 +64,7 @@ class TestKubernetes(SchedulerConformance):
             timeout=240,  # the Job controller's own pauses between retries take 30 s of it
             outage=wire.outage,
             cut_streams=wire.cut,
+            interrupt=lambda status: cluster.evict(parse_handle(status.handle).app_id),
         )
         server.close()
         await wire.cut()

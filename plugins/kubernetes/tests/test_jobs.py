@@ -86,7 +86,7 @@ async def test_options_and_overlays_reach_the_pod(cluster, runner, tmp_path):
     lines, _ = await cluster.log(runner, handle)
     assert lines == ["s3cret all node1 full 1", "mounted", "10.1.2.3\tstore", "read-only"]
     [pod] = await cluster.list("pods")
-    spec, [container] = pod["spec"], pod["spec"]["containers"]
+    spec, [container, _guard] = pod["spec"], pod["spec"]["containers"]
     assert (spec["serviceAccountName"], spec["priority"]) == ("trainer", 7)
     assert {"gpu", "spot"} <= {toleration["key"] for toleration in spec["tolerations"]}
     assert (spec["imagePullSecrets"], container["workingDir"]) == ([{"name": "pull"}], "/tmp")
@@ -168,7 +168,9 @@ async def test_a_cancel_is_neither_retried_nor_tolerated(cluster, runner, leeway
 
 async def test_what_ends_an_app_from_outside_is_never_success(cluster, runner):
     async def after(app_id, deed):
-        handle = await runner.submit(cluster.app(LONG), app_id=app_id)
+        app = cluster.app("trap 'exit 0' TERM; echo started; sleep 900 & wait")
+        app.max_interruptions = 0
+        handle = await runner.submit(app, app_id=app_id)
         await cluster.printed(runner, handle, "started")
         [pod] = await cluster.list("pods", labelSelector=f"asyncjobx/app-id={app_id}")
         await deed(pod["metadata"]["name"])
@@ -176,26 +178,16 @@ async def test_what_ends_an_app_from_outside_is_never_success(cluster, runner):
         assert status.state is AppState.FAILED
         return status.msg
 
-    async def evict(pod):
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-        await cluster.call("POST", cluster.path("pods", f"{pod}/eviction"), eviction)
+    async def delete_pod(pod):
+        await cluster.call("DELETE", cluster.path("pods", pod))
 
     async def delete_job(pod):
         path = cluster.path("jobs", "deleted", "batch/v1")
         await cluster.call("DELETE", path, propagationPolicy="Background")
 
-    async def other_role():
-        app = AppDef("two", [cluster.role(LONG, "a"), cluster.role("exit 3", "b")])
-        status = await cluster.ended(runner, await runner.submit(app, app_id="roles"))
-        assert [r.state for r in replicas(status)] == [AppState.CANCELLED, AppState.FAILED]
-        return status.msg
-
-    evicted, deleted, failed = await asyncio.gather(
-        after("evicted", evict), after("deleted", delete_job), other_role()
-    )
-    assert "main" in evicted
+    cut, deleted = await asyncio.gather(after("cut", delete_pod), after("deleted", delete_job))
+    assert cut == "main[0] was interrupted"
     assert "no longer has this app" in deleted
-    assert failed == "b[0] exited with code 3"
     await cluster.until_none("services", labelSelector="asyncjobx/app-id=deleted")
 
 

@@ -90,7 +90,7 @@ async def test_the_default_is_a_headless_service_and_an_indexed_job(plan):
     assert (service["spec"]["clusterIP"], planned.warnings) == ("None", [])
     assert (job["apiVersion"], job["metadata"]["namespace"]) == ("batch/v1", "default")
     spec = job["spec"]
-    assert (spec["completionMode"], spec["completions"], spec["backoffLimit"]) == ("Indexed", 3, 0)
+    assert (spec["completionMode"], spec["completions"]) == ("Indexed", 3)
     assert service["spec"]["selector"].items() <= spec["template"]["metadata"]["labels"].items()
     assert env(planned)["ASYNCJOBX_RANK0_HOST"] == f"app-0.{service['metadata']['name']}"
 
@@ -199,7 +199,7 @@ async def test_an_overlay_changes_the_pod_but_not_whose_it_is(plan, kind):
         "asyncjobx/scheduler": KINDS[kind][0],
         "asyncjobx/uid": env(planned)["ASYNCJOBX_UID"],
     }
-    assert [c["name"] for c in pod["spec"]["containers"]] == ["main", "sidecar"]
+    assert [c["name"] for c in pod["spec"]["containers"]][:2] == ["main", "sidecar"]
     assert "volumes" not in pod["spec"]
 
 
@@ -289,8 +289,6 @@ async def test_kueue_gets_a_label_and_a_suspended_object(plan, kind):
 @pytest.mark.parametrize(
     ("kind", "roles", "warning"),
     [
-        ("jobs", [role("a"), role("b")], "fail one by one"),
-        ("jobs", [role(num_replicas=2, max_retries=1)], "not by APPLICATION"),
         ("jobset", [role(num_replicas=2, min_replicas=1)], "not elastic"),
         ("jobset", [role("a", max_retries=1), role("b", max_retries=4)], "share 1"),
         ("volcano", [role(num_replicas=3, min_replicas=2)], "its first 2"),
@@ -314,6 +312,7 @@ async def test_what_is_not_honoured_is_said(plan, kind, roles, warning):
         ("jobs", "secret_env", {"A": "secret"}),
         ("jobs", "labels", {"asyncjobx/app-id": "x"}),
         ("jobs", "reserved_memmb", -1),
+        ("jobs", "gang_timeout", 0),
         ("jobs", "cluster_url", "https://["),
         ("volcano", "jobset", True),
         ("volcano", "kueue_queue", "team"),
@@ -325,6 +324,16 @@ async def test_a_bad_option_is_named(plan, kind, key, value):
     with pytest.raises(InvalidOptionError) as refusal:
         await plan(kind=kind, **{key: value})
     assert refusal.value.key == key
+
+
+async def test_a_gang_that_could_hang_is_refused(plan):
+    with pytest.raises(UnsupportedError, match="without helper_image"):
+        await plan(role(num_replicas=2), helper_image="")
+    with pytest.raises(UnsupportedError, match="cannot find each other"):
+        await plan(role(num_replicas=2, metadata={"kubernetes": {"spec": {"subdomain": "mine"}}}))
+    for kind in KINDS.keys() - {"jobs"}:
+        with pytest.raises(UnsupportedError, match="cannot stop a sidecar"):
+            await plan(role("a"), role("b", sidecar=True), kind=kind)
 
 
 async def test_what_cannot_run_is_refused(plan):

@@ -11,7 +11,7 @@ import contextlib
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from asyncjobx import AppState, AppStatus, BackendRefusedError
+from asyncjobx import AppState, AppStatus, BackendRefusedError, Reason
 from asyncjobx.plugins import ignoring, list_at, text_at, together
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client, is_inaccessible
@@ -49,7 +49,8 @@ class Deleter:
         if status := await self._from_event(app_id, uid):
             return status
         app = await self._inventory.last_seen(app_id, uid)
-        status = app.status() if app else None
+        # An answer tells the Runner that someone freed the id, which a TTL does not do.
+        status = app.status() if app and any(root.outcome for root in app.roots) else None
         return status if status and status.is_terminal() else None
 
     async def _list(self, kind: Kind, app_id: str) -> list[Record]:
@@ -112,4 +113,5 @@ def _as_ended(status: AppStatus) -> AppStatus:
     for replica in (replica for role in status.roles for replica in role.replicas):
         if replica.state in (AppState.PENDING, AppState.RUNNING):
             replica.state = AppState.CANCELLED
-    return replace(status, state=AppState.CANCELLED, msg="", end_time=datetime.now(UTC))
+    now = datetime.now(UTC)
+    return replace(status, state=AppState.CANCELLED, reason=Reason.CANCELLED, msg="", end_time=now)

@@ -11,7 +11,7 @@ from asyncjobx import AppState, AppStatus, BackendError
 from asyncjobx.plugins import list_at, text_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
-from asyncjobx_kubernetes.read.apps import App
+from asyncjobx_kubernetes.read.apps import INCOMPLETE, App
 from asyncjobx_kubernetes.read.fields import explanation
 
 _EXPLAIN_AFTER = timedelta(seconds=5)
@@ -33,7 +33,7 @@ class Events:
             (app, status)
             for app, status in apps
             if status.state is AppState.PENDING
-            and not status.msg
+            and (not status.msg or status.msg == INCOMPLETE)
             and (status.submit_time or overdue) < overdue
         ]
         if silent and time.monotonic() - self._read_at > _CACHE_SECONDS:
@@ -41,7 +41,9 @@ class Events:
             with contextlib.suppress(BackendError):  # the status is true without them
                 self._warnings = await self._read()
         for app, status in silent:
-            for record in app.pods or (*app.jobs, *app.roots):
+            pending = [pod for pod in app.pods if pod.state is AppState.PENDING]
+            short = [job for job in app.jobs if len(app.pods_of(job)) < job.completions]
+            for record in (*pending, *short, *(() if app.pods else app.roots)):
                 if warning := self._warnings.get(record.uid):
                     status.msg = f"{record.role or record.name} cannot start: {warning}"
                     break

@@ -12,6 +12,7 @@ from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import Mirror, Table, list_records
 from asyncjobx_kubernetes.read.apps import App
+from asyncjobx_kubernetes.read.objects import Workload
 from asyncjobx_kubernetes.schema import Kind
 
 Found = dict[str, App | AsyncJobXError]
@@ -85,16 +86,38 @@ class Inventory:
 
     async def last_seen(self, app_id: str, uid: str) -> App | None:
         """A deleted run's root workloads, in the state in which a watch saw them deleted."""
-        deadline = time.monotonic() + _WATCH_LAG
-        while (app := self._from_mirrors(app_id)) and app.uid == uid:
-            if not self._is_synced() or time.monotonic() > deadline:
-                return None
-            await asyncio.sleep(0.02)
+        await self._until_gone([app_id], uid)
         seen = [
             root for mirror in self._mirrors for root in mirror.deleted if root.app_id == app_id
         ]
         app = App.of([root for root in seen if root.run == uid] or [t for t in seen if not t.run])
         return app if app and app.uid == uid else None
+
+    async def _until_gone(self, app_ids: Sequence[str], uid: str | None = None) -> None:
+        """Give the watches a moment to see a deletion that a list has shown."""
+        deadline = time.monotonic() + _WATCH_LAG
+        for app_id in app_ids:
+            while (app := self._from_mirrors(app_id)) and uid in (None, app.uid):
+                if not self._is_synced() or time.monotonic() > deadline:
+                    return
+                await asyncio.sleep(0.02)
+
+    async def _collected(self, app_ids: Sequence[str]) -> Found:
+        """Apps that had ended when something else removed them, such as a TTL. Each is given
+        once, so that those who wait on it learn its end."""
+        await self._until_gone(app_ids)
+        seen: dict[str, list[Workload]] = {app_id: [] for app_id in app_ids}
+        for mirror in self._mirrors:
+            for root in [root for root in mirror.deleted if root.app_id in seen]:
+                seen[root.app_id].append(root)
+                if not root.outcome:
+                    mirror.deleted.remove(root)
+        apps = {app_id: App.of(roots) for app_id, roots in seen.items()}
+        return {
+            app_id: app
+            for app_id, app in apps.items()
+            if app and all(root.finished and not root.outcome for root in app.roots)
+        }
 
     async def read(self, app_ids: Sequence[str]) -> Found:
         if len(app_ids) > _NAMED_IDS:  # mirrors that are starting are making the same list
@@ -112,6 +135,8 @@ class Inventory:
         # Only the server can say that an app does not exist.
         if rest := [app_id for app_id in app_ids if app_id not in found]:
             found |= await self.fetch(rest)
+            if gone := [app_id for app_id in rest if app_id not in found]:
+                found |= await self._collected(gone)
         return found
 
     async def fetch(self, app_ids: Collection[str] | None = None) -> Found:
@@ -239,5 +264,5 @@ def _is_consistent(app: App) -> bool:
     if any(pod.live for pod in app.pods) and not all(root.finished for root in app.roots):
         return True
     counted = sum(job.succeeded + job.failed for job in app.jobs)
-    ended = sum(pod.state in (AppState.SUCCEEDED, AppState.FAILED) for pod in app.pods)
+    ended = sum(pod.state not in (AppState.PENDING, AppState.RUNNING) for pod in app.pods)
     return 0 < counted == ended == len(app.pods)

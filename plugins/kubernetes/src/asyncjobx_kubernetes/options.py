@@ -83,9 +83,25 @@ class KubernetesOptions(ClusterOptions):
     jobset: bool = option(
         False, help="Run the app as a JobSet, whose roles fail and restart together."
     )
+    helper_image: str = option(
+        "docker.io/library/busybox:1.37.0-musl",
+        help="An image with a static /bin/busybox, which plain Jobs of several replicas copy in "
+        "to stop and restart together.",
+    )
+    always_use_helper: bool = option(
+        False, help="Use `helper_image` for one replica too, as for an image without /bin/sh."
+    )
+    gang_timeout: int = option(
+        3600,
+        help="Seconds for which the replicas of plain Jobs wait for one that is missing, "
+        "before the app fails.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.gang_timeout < 1:
+            message = f"option gang_timeout: must be 1 or more, not {self.gang_timeout}"
+            raise InvalidOptionError("gang_timeout", message)
         for key in ("jobset", "kueue_queue"):
             if self.queue and getattr(self, key):
                 message = f"option {key} does not go with queue, which makes a Volcano job"

@@ -60,6 +60,8 @@ _COMMON = Capabilities(
     time_limit=True,
     workspace="docker",
     overlays="kubernetes",
+    reasons=True,
+    stderr_tail=True,
     uids=True,
     outputs="root",
     poll_interval=5,
@@ -176,7 +178,14 @@ class _ClusterScheduler(Scheduler[OptionsT]):
 
 class KubernetesScheduler(_ClusterScheduler[KubernetesOptions]):
     Options = KubernetesOptions
-    capabilities = dataclasses.replace(_COMMON, retry_policies=(RetryPolicy.REPLICA,), elastic=True)
+    capabilities = dataclasses.replace(
+        _COMMON,
+        retry_policies=tuple(RetryPolicy),
+        elastic=True,
+        sidecars=True,
+        interruptions=True,
+        checkpoints=True,
+    )
     _name = "kubernetes"
     _custom_kinds = (schema.VOLCANO_JOB, schema.JOBSET)
 
@@ -184,13 +193,12 @@ class KubernetesScheduler(_ClusterScheduler[KubernetesOptions]):
         if not (options.queue or options.jobset):
             return self.capabilities
         policies = (RetryPolicy.APPLICATION, RetryPolicy.REPLICA)
-        elastic = bool(options.queue)
-        return dataclasses.replace(self.capabilities, retry_policies=policies, elastic=elastic)
+        return dataclasses.replace(_COMMON, retry_policies=policies, elastic=bool(options.queue))
 
     def _render(self, draft: Draft, options: KubernetesOptions) -> builtins.list[Json]:
         if options.queue:
             return [volcano_job(draft, options.queue)]
-        return [jobset(draft)] if options.jobset else plain_jobs(draft)
+        return [jobset(draft)] if options.jobset else plain_jobs(draft, options)
 
 
 class McadScheduler(_ClusterScheduler[McadOptions]):

@@ -28,6 +28,8 @@ OUTCOME = "asyncjobx/outcome"  # the final status, written just before a delete
 ROLE = "asyncjobx/role"
 REPLICA = "asyncjobx/replica"  # where the controller gives no index
 CONTAINER = "asyncjobx/container"  # the one that runs the role's command
+RULES = "asyncjobx/rules"  # on a plain Job, as `Rules`; the first release wrote none
+SCRIPT = "asyncjobx/script"  # on a pod: what supervises its program
 STOPPED = "asyncjobx/stopped"  # why: one of the next two
 CANCELLED = "cancelled"
 OTHER_ROLE_FAILED = "other-role-failed"
@@ -35,6 +37,7 @@ OTHER_ROLE_FAILED = "other-role-failed"
 # Annotations that controllers put on pods.
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 JOB_ATTEMPT = "batch.kubernetes.io/job-index-failure-count"
+JOB_IGNORED = "batch.kubernetes.io/job-index-ignored-failure-count"
 JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 VOLCANO_ATTEMPT = "volcano.sh/job-retry-count"
 
@@ -44,8 +47,31 @@ APPWRAPPER_WAITS = tuple(
     for period in ("admissionGrace", "warmupGrace", "retryPause")
 )
 
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+# The container beside a program that has no supervisor. It sorts last, because kubectl shows the
+# first container's end as the pod's.
+GUARD = "zz-asyncjobx-guard"
+
+# How the scripts exit, for the Job's failure policy.
+EXIT_RETRY = 211
+EXIT_RESTART = 212  # without spending a retry
+EXIT_INTERRUPTED = 213
+EXIT_END = 214
+EXIT_NOT_STARTED = 128  # the runtime's code for a command that it cannot start
+
 DNS_LABEL = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?")
 INT32_MAX = 2**31 - 1
+
+
+class Rules(NamedTuple):
+    """What a reader must know of a role's life cycle."""
+
+    supervised: bool
+    policy: str
+    retries: int
+    minimum: int
+    interruptions: int
+    checkpoint: bool
 
 
 class Kind(NamedTuple):

@@ -20,6 +20,9 @@ _RESTART_TIMEOUT = 60  # seconds
 
 async def cancel(client: Client, app: App, *, exact: bool) -> None:
     """With `exact`, raises a 409 if an object has changed since `app` was read."""
+    if app.roots[0].rules and (app.gang_verdict or app.has_failed()):
+        await stop_remaining(client, app)  # it keeps the outcome that it has
+        return
     if (owner := app.owner) and not app.has_failed():
         await _cancel_owner(client, owner, exact)
     for job in app.jobs:
@@ -41,27 +44,29 @@ async def _stop_job(client: Client, app: App, job: Workload, *, exact: bool = Fa
 
     The Job gets a later deadline too, in case this process dies halfway.
     """
-    reason = schema.OTHER_ROLE_FAILED if app.has_failed() else schema.CANCELLED
+    reason = schema.OTHER_ROLE_FAILED if app.gang_verdict or app.has_failed() else schema.CANCELLED
     patch = _mark(job, reason, exact)
     at_once = {"activeDeadlineSeconds": 0}  # it also keeps a suspended Job from ever starting a pod
     pods = [pod for pod in app.pods_of(job) if pod.live]
     whole = len(pods) + job.succeeded == job.completions
     running = pods and all(pod.state is AppState.RUNNING and not pod.deleting for pod in pods)
+    if job.supervised:  # its pods end when they are told to, and are not replaced
+        whole, running = True, any(pod.busy for pod in pods)
     # An owner would take a pod's end for a failure, and restart.
     if app.owner or not (whole and running and job.started):
         await client.patch(job, {**patch, "spec": at_once})
         return
     age = max(0, int((datetime.now(UTC) - job.started).total_seconds()))
     deadline = age + max(pod.grace_period for pod in pods) + _KUBELET_DELAY
-    spec = {
-        "activeDeadlineSeconds": min(deadline, job.deadline or deadline),
+    spec: Json = {"activeDeadlineSeconds": min(deadline, job.deadline or deadline)}
+    end: Json = {"metadata": {"annotations": {schema.STOPPED: reason}}}
+    if not job.supervised:
         # With retries left, the first pod to end has to fail the Job, or it would be replaced.
-        "backoffLimit": job.failed if job.retries else schema.INT32_MAX,
-        "maxFailedIndexes": None,
-    }
+        spec["backoffLimit"] = job.failed if job.retries else schema.INT32_MAX
+        spec["maxFailedIndexes"] = None
+        end = {"spec": {"activeDeadlineSeconds": 1}}
     await client.patch(job, {**patch, "spec": spec})
-    expired = {"spec": {"activeDeadlineSeconds": 1}}
-    calls = (client.patch(pod, expired) for pod in pods)
+    calls = (client.patch(pod, end) for pod in pods)
     if any(isinstance(r, Exception) for r in await asyncio.gather(*calls, return_exceptions=True)):
         await client.patch(job, {"spec": at_once})
 

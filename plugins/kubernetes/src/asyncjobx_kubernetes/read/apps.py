@@ -8,12 +8,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from asyncjobx import AppState, AppStatus, BackendRefusedError, ReplicaStatus, RoleStatus
-from asyncjobx.plugins import JobRecord, describe_exit, int_at, parse_json
+from asyncjobx import AppState, AppStatus, BackendRefusedError, Reason, ReplicaStatus, RoleStatus
+from asyncjobx.plugins import JobRecord, int_at, parse_json
 from asyncjobx_kubernetes import schema
+from asyncjobx_kubernetes.read.failures import (
+    Failure,
+    count_restarts,
+    gang_verdict,
+    job_failure,
+    verdict_failure,
+)
 from asyncjobx_kubernetes.read.objects import TIME_LIMIT, Pod, Record, Workload
 from asyncjobx_kubernetes.read.outcomes import read_outcome
 
+INCOMPLETE = "waiting for the pods of its other replicas"
 _NEVER = datetime.min.replace(tzinfo=UTC)
 _LAUNCH_TIME = timedelta(minutes=5)
 
@@ -62,8 +70,22 @@ class App:
     def cancelled(self) -> bool:
         return any(root.stopped == schema.CANCELLED for root in self.roots)
 
+    @property
+    def gang_verdict(self) -> str:
+        """Pods that Kueue has preempted give one too, although their Job will go on."""
+        preempted = any(job.suspended and not job.stopped for job in self.jobs)
+        return gang_verdict(self.pods) if self.roots[0].supervised and not preempted else ""
+
     def has_failed(self) -> bool:
         return bool(self._failure())
+
+    def lacks_replicas(self) -> bool:
+        """Whether a supervised app's programs have yet to start, as they wait for each other."""
+        started = [pod.role for pod in self.pods if pod.state is not AppState.PENDING]
+        return self.roots[0].supervised and any(
+            job.rules and started.count(job.role) < job.rules.minimum and not job.failed
+            for job in self.jobs
+        )
 
     def pods_of(self, job: Workload) -> list[Pod]:
         return [pod for pod in self.pods if pod.owner == job.uid]
@@ -72,9 +94,19 @@ class App:
         """The Jobs that go on after a failure or a cancel, and that nothing else stops."""
         owner = self.owner
         unattended = owner is None or owner.ignores_failures
-        if not (self.cancelled or (unattended and self._failure())):
+        if not (self.cancelled or self.gang_verdict or (unattended and self._failure())):
             return []
-        return [job for job in self.jobs if not (job.finished or job.failing or job.stopped)]
+        return [job for job in self.jobs if not (job.finished or job.failing or self._ends(job))]
+
+    def _ends(self, job: Workload) -> bool:
+        """Whether the Job of an app that is over will end with no further help."""
+        if not job.supervised:
+            return bool(job.stopped)
+        pods = self.pods_of(job)
+        if any(pod.busy for pod in pods):
+            return bool(job.stopped or self.gang_verdict)
+        told = {pod.replica for pod in pods if pod.verdict}
+        return len(told) == job.completions or bool(job.stopped and not job.deadline)
 
     def job_to_abort(self) -> Workload | None:
         """The Volcano job, if it was cancelled and shows no sign of it."""
@@ -91,10 +123,8 @@ class App:
                 return outcome
         owner, latest = self.owner, self._latest_pods()
         state, msg = self._verdict()
-        restarts = sum(pod.attempt for pod in latest.values())
         status = AppStatus(
             state,
-            num_restarts=(owner and owner.restarts) or restarts,
             msg=msg,
             name=summary.name,
             metadata=dict(summary.metadata),
@@ -117,6 +147,13 @@ class App:
                 for k in range(count)
             ]
             status.roles.append(RoleStatus(role, replicas))
+        status.num_restarts = owner.restarts if owner else 0
+        if not status.num_restarts:
+            status.num_restarts = count_restarts(self.jobs, status)
+        if state is AppState.CANCELLED:
+            status.reason = Reason.CANCELLED
+        elif state is AppState.FAILED and (failure := self._failure()):
+            failure.explain(status)
         return status
 
     def _verdict(self) -> tuple[AppState, str]:
@@ -128,9 +165,11 @@ class App:
             # Stopped Jobs count as done to MCAD, and to an elastic role that has enough.
             stopped = self.cancelled and (owner or any(job.failed for job in self.jobs))
             return (AppState.CANCELLED if stopped else AppState.SUCCEEDED), ""
+        if self._succeeded_unknown_to_jobs():
+            return (AppState.SUCCEEDED if self._has_stopped() else AppState.RUNNING), ""
         if failure := self._failure():
             if self._has_stopped():
-                return AppState.FAILED, failure
+                return AppState.FAILED, str(failure)
             return AppState.RUNNING, f"{failure}; stopping the rest"
         if self.cancelled or (owner and owner.state is AppState.CANCELLED):
             if self._has_stopped():
@@ -138,24 +177,46 @@ class App:
             return self._progress(), "stopping"
         return self._progress(), self._waiting_reason()
 
-    def _failure(self) -> str:
+    def _succeeded_unknown_to_jobs(self) -> bool:
+        """A spare replica never got a pod, or the guard could not run in the image."""
+        if self.roots[0].supervised:
+            return self.gang_verdict.startswith("SUCCEEDED")
+        job, last = self.roots[0], self.pods[-1] if self.pods else None
+        guard_failed = job.failing and f"Container {schema.GUARD} " in job.why and not job.stopped
+        return bool(guard_failed and last and last.state is AppState.SUCCEEDED and not last.live)
+
+    def _failure(self) -> Failure | None:
         """Why the app fails, once that is certain. What we stopped ourselves does not count."""
         owner = self.owner
-        if owner and owner.stopped:
-            return ""
+        if (owner and owner.stopped) or (self.roots[0].rules and self.cancelled):
+            return None
+        if verdict := self.gang_verdict:
+            places = read_summary(self.roots[0].summary).replicas()
+            return verdict_failure(verdict, places, self._latest_pods())
+        for job in self.jobs:
+            if job.rules and (job.failed_indexes or (job.failing and not job.stopped)):
+                return job_failure(job, self._last_failed(job))
         failed = [job for job in self.jobs if job.failing and not job.stopped]
         if owner and owner.state is not AppState.FAILED and not (owner.ignores_failures and failed):
-            return ""
+            return None
         if not owner and not failed:
             lost = self._missing_roles()
             if lost and not (self.cancelled or self._is_launching()):
-                return f"the Job of role {lost[0]} is gone"
-            return ""
+                return Failure(Reason.LOST, f"the Job of role {lost[0]} is gone")
+            return None
         why = (failed[0].why if failed else "") or (owner.why if owner else "")
         if why != TIME_LIMIT and (pod := self._culprit(failed)):
-            return describe_exit(pod.role, pod.replica, pod.exit_code, pod.why)
+            return Failure.of(pod)
         where = f"role {failed[0].role}" if failed else f"its {self.roots[0].kind.name}"
-        return f"{where} failed: {why}" if why else f"{where} failed"
+        reason = Reason.TIME_LIMIT if why == TIME_LIMIT else Reason.ERROR
+        return Failure(reason, f"{where} failed: {why}" if why else f"{where} failed")
+
+    def _last_failed(self, job: Workload) -> Pod | None:
+        pods = [pod for pod in self._latest_pods().values() if pod.owner == job.uid]
+        failed = [pod for pod in pods if pod.state is AppState.FAILED]
+        if job.completions == 1:  # an earlier attempt does not stand in for a deleted one
+            failed = [pod for pod in failed if pod.attempt >= job.failed - 1]
+        return max(failed, key=_end, default=None)
 
     def _culprit(self, jobs: list[Workload]) -> Pod | None:
         """The last pod to fail if there were retries, or else the first that no Job could spare."""
@@ -181,6 +242,8 @@ class App:
 
     def _progress(self) -> AppState:
         owner = self.owner
+        if self.lacks_replicas() and not any(pod.attempt for pod in self.pods):
+            return AppState.PENDING
         if any(pod.state is not AppState.PENDING for pod in self.pods):
             return AppState.RUNNING
         if self.pods or any(root.suspended for root in self.roots):
@@ -198,6 +261,8 @@ class App:
             if root.queue:
                 return f"waiting for Kueue to admit it from the queue {root.queue}"
             return "its launch is not complete" if self._missing_roles() else "suspended"
+        if self.lacks_replicas() and any(pod.state is AppState.RUNNING for pod in self.pods):
+            return INCOMPLETE
         owner = self.owner
         return owner.why if owner and owner.state is AppState.PENDING else ""
 
@@ -215,7 +280,12 @@ class App:
 
     def _latest_pods(self) -> dict[tuple[str, int], Pod]:
         retries = (pod for job in self.jobs for pod in _deleted_retries(job, self.pods_of(job)))
-        return {(pod.role, pod.replica): pod for pod in (*self.pods, *retries)}
+        # A pod that came only to learn of the app's end was no attempt.
+        late = [pod for pod in self.pods if pod.report == "waiting" and pod.verdict]
+        ran = (pod for pod in self.pods if not (pod.report == "waiting" and pod.verdict))
+        earlier = (replace(pod, attempt=max(0, pod.attempt - 1)) for pod in late)
+        pods = sorted((*earlier, *ran), key=lambda pod: pod.attempt) if late else self.pods
+        return {(pod.role, pod.replica): pod for pod in (*pods, *retries)}
 
     def _replica(
         self, role: str, k: int, pod: Pod | None, done: bool, app: AppStatus
@@ -226,14 +296,24 @@ class App:
             replica.exit_code, replica.attempt = pod.exit_code, pod.attempt
             stopped = any(w.stopped for w in (*self.roots, *self.jobs) if w.uid == pod.owner)
             killed = stopped or (pod.deleting and app.state is AppState.FAILED)
-            if pod.state is AppState.FAILED and killed:
+            if pod.state is AppState.FAILED and killed and not pod.report:
                 replica.state = AppState.CANCELLED
+            elif pod.report and not (pod.verdict or app.is_terminal()):
+                replica.state = AppState.PENDING  # its next attempt is on its way
+            elif pod.error:
+                replica.structured_error_msg = pod.error
         elif done:
             replica.state, replica.exit_code = AppState.SUCCEEDED, 0
         elif app.is_terminal():
             # Its pod is gone. If it was the only replica, the app's state is its state.
             alone = sum(read_summary(self.roots[0].summary).roles.values()) == 1
             replica.state = app.state if alone else _state_without_pod(app.state, self.owner)
+        job = self.roots[0]
+        if job.rules and job.failing and job.completions == len(self.jobs) == 1:
+            # The last pod may be gone. A supervisor's Job has not counted the interruptions.
+            ignored = job.supervised and job_failure(job, None).reason is Reason.INTERRUPTED
+            counted = job.failed - 1 + ignored * job.rules.interruptions
+            replica.attempt = max(replica.attempt, counted)
         if (owner := self.owner) and owner.kind.name == "AppWrapper":
             replica.attempt += owner.restarts
         return replica
@@ -266,7 +346,7 @@ def _of_newest_run(roots: list[Workload]) -> list[Workload]:
 def _deleted_retries(job: Workload, pods: list[Pod]) -> list[Pod]:
     """Stand-ins for the retries that a Job deleted when it failed. It still counts them, and they
     had replaced the pods that failed first."""
-    if not (job.failing and job.retries):
+    if job.rules or not (job.failing and job.retries):
         return []
     latest = {pod.replica: pod for pod in pods}.values()
     first_attempts_gone = job.completions - len(latest)

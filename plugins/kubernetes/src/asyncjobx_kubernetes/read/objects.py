@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass
 from datetime import datetime
 
-from asyncjobx import AppState
-from asyncjobx.plugins import dict_at, list_at, text_at, time_at
+from asyncjobx import AppState, Reason
+from asyncjobx.gang import error_from_stderr
+from asyncjobx.plugins import dict_at, list_at, parse_json, text_at, time_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.read.fields import (
     annotated_number,
@@ -18,6 +21,14 @@ from asyncjobx_kubernetes.read.fields import (
 from asyncjobx_kubernetes.schema import Json, Kind
 
 TIME_LIMIT = "the time limit was reached"
+_REPORT = re.compile(r"asyncjobx ([a-z]+) (-|[0-9]{1,3}) (?:-|([A-Z_]+:[0-9]*))\n")
+_REPORTED_STATES = {
+    "succeeded": AppState.SUCCEEDED,
+    "failed": AppState.FAILED,
+    "missing": AppState.FAILED,
+    "interrupted": AppState.FAILED,
+}
+_NO_SHELL = "its image has no /bin/sh, which retries and checkpoints need; set always_use_helper"
 _STARTING = ("ContainerCreating", "PodInitializing")
 _PHASES = {
     schema.VOLCANO_JOB: {
@@ -83,11 +94,24 @@ class Pod(Record):
     container: str = ""
     hostname: str = ""
     exit_code: int | None = None
+    reason: Reason = Reason.ERROR
+    """It counts only if the pod has failed."""
+    error: str = ""
+    """The end of its stderr, for `structured_error_msg`."""
+    report: str = ""
+    """Its supervisor's word for how the program ended."""
+    verdict: str = ""
+    """How the app ended, if its supervisor knew."""
     live: bool = True
     """Whether any of its containers runs, or is yet to start."""
     grace_period: int = 0
     fixed_name: bool = False
     """A restart, or a later run of the same id, may give its name to another pod."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether its program has started, and a Job that fails would still delete it."""
+        return self.live and self.state is not AppState.PENDING
 
 
 @dataclass(slots=True)
@@ -113,6 +137,8 @@ class Workload(Record):
     succeeded: int = 0
     failed: int = 0
     completed_indexes: str = ""
+    failed_indexes: str = ""
+    rules: schema.Rules | None = None
     retries: int = 0
     spare: int = 0
     """How many replicas it may lose."""
@@ -125,6 +151,10 @@ class Workload(Record):
     @property
     def finished(self) -> bool:
         return self.state in (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
+
+    @property
+    def supervised(self) -> bool:
+        return bool(self.rules and self.rules.supervised)
 
     @property
     def admitted(self) -> bool:
@@ -149,7 +179,7 @@ def read_object(kind: Kind, data: object) -> Record:
     )
     if isinstance(record, Pod):
         _read_pod_identity(record, text_at(metadata, "namespace"), notes, spec)
-        _read_pod(record, status)
+        _read_pod(record, status, supervised=schema.SCRIPT in notes)
         record.fixed_name = "generateName" not in metadata
     elif isinstance(record, Workload):
         record.version = text_at(metadata, "resourceVersion")
@@ -159,24 +189,36 @@ def read_object(kind: Kind, data: object) -> Record:
         record.queue = text_at(labels, schema.KUEUE_QUEUE)
         record.output_dir = text_at(notes, schema.OUTPUT_DIR)
         record.outcome = text_at(notes, schema.OUTCOME)
+        record.rules = _read_rules(text_at(notes, schema.RULES))
         if kind is not schema.SERVICE:
             (_read_job if kind is schema.JOB else _read_custom)(record, spec, status)
     return record
+
+
+@functools.lru_cache(maxsize=256)
+def _read_rules(stored: str) -> schema.Rules | None:
+    if not (data := dict_at(parse_json(stored))):
+        return None
+    counts = (count_at(data, key) for key in ("retries", "minimum", "interruptions"))
+    retries, minimum, interruptions = counts
+    supervised, checkpoint = flag_at(data, "supervised"), flag_at(data, "checkpoint")
+    policy = text_at(data, "policy")
+    return schema.Rules(supervised, policy, retries, minimum, interruptions, checkpoint)
 
 
 def _read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None:
     pod.replica = (
         annotated_number(notes, schema.JOB_INDEX) or annotated_number(notes, schema.REPLICA) or 0
     )
-    for key in (schema.JOB_ATTEMPT, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT):
-        pod.attempt += annotated_number(notes, key) or 0
+    keys = schema.JOB_ATTEMPT, schema.JOB_IGNORED, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT
+    pod.attempt = sum(annotated_number(notes, key) or 0 for key in keys)
     pod.container = text_at(notes, schema.CONTAINER)
     pod.grace_period = count_at(spec, "terminationGracePeriodSeconds")
     if (host := text_at(spec, "hostname")) and (subdomain := text_at(spec, "subdomain")):
         pod.hostname = f"{host}.{subdomain}.{namespace}.svc"
 
 
-def _read_pod(pod: Pod, status: Json) -> None:
+def _read_pod(pod: Pod, status: Json, *, supervised: bool) -> None:
     phase, containers = text_at(status, "phase"), list_at(status, "containerStatuses")
     main = next(
         (dict_at(c, "state") for c in containers if text_at(c, "name") == pod.container), {}
@@ -187,8 +229,17 @@ def _read_pod(pod: Pod, status: Json) -> None:
     pod.ended = time_at(exited, "finishedAt")
     if exited and text_at(exited, "reason") != "ContainerStatusUnknown":  # its 137 is made up
         pod.exit_code = count_at(exited, "exitCode")
-    if phase == "Failed" or (exited and pod.exit_code != 0):
-        pod.state, pod.why = AppState.FAILED, _why_failed(status, exited)
+    if supervised and (report := _REPORT.match(text_at(exited, "message"))):
+        _read_report(pod, report)
+    elif (phase == "Failed" and not _only_guard_failed(pod, status)) or (
+        exited and pod.exit_code != 0
+    ):
+        pod.state = AppState.FAILED
+        pod.reason, pod.why = _why_failed(status, exited)
+        if pod.reason is not Reason.START_FAILED:  # kubelet has put the end of the log there
+            pod.error = error_from_stderr(text_at(exited, "message").encode(errors="replace"))
+        elif supervised and '"/bin/sh"' in pod.why:
+            pod.why = _NO_SHELL
     elif phase == "Succeeded" or exited:
         pod.state = AppState.SUCCEEDED
     elif "running" in main:
@@ -197,18 +248,50 @@ def _read_pod(pod: Pod, status: Json) -> None:
         pod.why = _why_waiting(status)
 
 
-def _why_failed(status: Json, exited: Json) -> str:
+def _read_report(pod: Pod, report: re.Match[str]) -> None:
+    """`shell/replica.sh` writes it. The container's own exit code is meant for the controller."""
+    pod.report, code, pod.verdict = report.groups("")
+    pod.state = _REPORTED_STATES.get(pod.report, AppState.CANCELLED)
+    pod.exit_code = None if code == "-" else int(code)
+    pod.error = error_from_stderr(report.string[report.end() :].encode(errors="replace"))
+    reasons = {"missing": Reason.START_FAILED, "interrupted": Reason.INTERRUPTED}
+    pod.reason = reasons.get(pod.report, Reason.ERROR)
+
+
+def _only_guard_failed(pod: Pod, status: Json) -> bool:
+    """In an image without a shell the guard cannot run, and so fails a pod that has succeeded."""
+    codes = _exit_codes(status)
+    stopped = pod.deleting or explanation(status) or condition(status, "DisruptionTarget")
+    return pod.exit_code == 0 and codes == {schema.GUARD: schema.EXIT_NOT_STARTED} and not stopped
+
+
+def _why_failed(status: Json, exited: Json) -> tuple[Reason, str]:
     if text_at(status, "reason") == "DeadlineExceeded":
-        return TIME_LIMIT
-    if why := explanation(status) or explanation(condition(status, "DisruptionTarget")):
-        return why
-    if count_at(exited, "exitCode"):
-        plain = text_at(exited, "reason") == "Error"  # this adds nothing to the code
-        return explanation({**exited, "reason": ""} if plain else exited)
-    for container in _containers(status):
-        if code := count_at(container, "state", "terminated", "exitCode"):
-            return f"the container {text_at(container, 'name')} exited with code {code}"
-    return ""
+        return Reason.TIME_LIMIT, TIME_LIMIT
+    codes, disruption = _exit_codes(status), condition(status, "DisruptionTarget")
+    why = explanation(status) or explanation(disruption)
+    if disruption or codes.pop(schema.GUARD, 0) == schema.EXIT_INTERRUPTED:
+        return Reason.INTERRUPTED, why
+    if why:  # kubelet has refused it, or evicted it for a limit of its own
+        return Reason.ERROR if exited else Reason.START_FAILED, why
+    match text_at(exited, "reason"):
+        case "OOMKilled":
+            return Reason.OUT_OF_MEMORY, "OOMKilled"
+        case "StartError" | "ContainerCannotRun":
+            return Reason.START_FAILED, explanation(exited)
+        case "ContainerStatusUnknown":
+            return Reason.LOST, explanation(exited)
+    if count_at(exited, "exitCode") or not codes:
+        return Reason.ERROR, ""
+    name, code = next(iter(codes.items()))
+    why = f"the container {name} exited with code {code}"
+    return Reason.ERROR if exited else Reason.START_FAILED, why
+
+
+def _exit_codes(status: Json) -> dict[str, int]:
+    """Of the containers that have failed."""
+    ends = ((c, count_at(c, "state", "terminated", "exitCode")) for c in _containers(status))
+    return {text_at(container, "name"): code for container, code in ends if code}
 
 
 def _why_waiting(status: Json) -> str:
@@ -233,6 +316,7 @@ def _read_job(job: Workload, spec: Json, status: Json) -> None:
     job.succeeded, job.failed = count_at(status, "succeeded"), count_at(status, "failed")
     job.running = count_at(status, "ready")
     job.completed_indexes = text_at(status, "completedIndexes")
+    job.failed_indexes = text_at(status, "failedIndexes")
     job.started = time_at(status, "startTime")
     failure, end = condition(status, "Failed", "FailureTarget"), condition(status, "Failed")
     # Kubernetes marks a Job as failed if any index failed, even within `maxFailedIndexes`.

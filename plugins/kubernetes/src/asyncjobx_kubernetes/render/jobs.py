@@ -2,39 +2,46 @@
 
 from __future__ import annotations
 
+import json
 import math
 
 from asyncjobx import Role
 from asyncjobx.plugins import short_name
 from asyncjobx_kubernetes import schema
+from asyncjobx_kubernetes.options import KubernetesOptions
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation, pod_template
+from asyncjobx_kubernetes.render.supervision import add_guard, add_supervisor, needs_supervisor
 from asyncjobx_kubernetes.schema import Json
 
 _MAX_NAME = 63 - len("-9999")  # a pod's hostname is the Job's name and an index
 
 
-def plain_jobs(draft: Draft) -> list[Json]:
-    if len(draft.roles) > 1:
-        draft.submission.warn(
-            "plain Jobs fail one by one: after one role has failed, the others run on until "
-            "asyncjobx next reads the app's status; with jobset or queue the cluster stops them"
-        )
-        if draft.options.kueue_queue:
-            draft.submission.warn("Kueue admits each role's Job on its own; a jobset goes whole")
+def plain_jobs(draft: Draft, options: KubernetesOptions) -> list[Json]:
+    if len(draft.roles) > 1 and options.kueue_queue:
+        draft.submission.warn("Kueue admits each role's Job on its own; a jobset goes whole")
+    app, supervised = draft.submission.app, needs_supervisor(draft, options)
+    host = first_job_host(draft)
+    identity = PodIdentity(annotation(schema.JOB_INDEX), annotation(schema.JOB_ATTEMPT), host)
     jobs = []
     for role in draft.roles:
-        identity = PodIdentity(
-            annotation(schema.JOB_INDEX),
-            annotation(schema.JOB_ATTEMPT) if role.max_retries else "0",
-            first_job_host(draft),
-        )
-        spare = role.num_replicas - (role.min_replicas or role.num_replicas)
-        spec = job_spec(draft, role, identity, retries=role.max_retries, spare=spare)
-        if draft.options.kueue_queue:
+        spec = job_spec(draft, role, identity)
+        if supervised:
+            add_supervisor(spec, draft, role, options, leader=host)
+        else:
+            add_guard(spec, draft, role)
+        if options.kueue_queue:
             spec["suspend"] = True
-        metadata = draft.root_metadata(job_name(draft, role), {schema.ROLE: role.name})
-        jobs.append(schema.JOB.new(metadata, spec=spec))
+        rules = schema.Rules(
+            supervised=supervised,
+            policy=role.retry_policy.name,
+            retries=role.max_retries,
+            minimum=role.min_replicas or role.num_replicas,
+            interruptions=app.max_interruptions,
+            checkpoint=bool(app.checkpoint),
+        )
+        stored = {schema.ROLE: role.name, schema.RULES: json.dumps(rules._asdict())}
+        jobs.append(schema.JOB.new(draft.root_metadata(job_name(draft, role), stored), spec=spec))
     return jobs
 
 
@@ -54,21 +61,18 @@ def job_spec(
     identity: PodIdentity,
     *,
     retries: int = 0,
-    spare: int = 0,
     defaults: Json | None = None,
 ) -> Json:
-    """The Job restarts single replicas `retries` times in all, and may lose `spare` of them."""
+    """The Job restarts single replicas `retries` times in all."""
     spec: Json = {
         "completionMode": "Indexed",
         "completions": role.num_replicas,
         "parallelism": role.num_replicas,
-        "backoffLimit": min(retries + spare, schema.INT32_MAX),
+        "backoffLimit": min(retries, schema.INT32_MAX),
         "backoffLimitPerIndex": retries,  # also makes the controller number each pod's attempt
         "podReplacementPolicy": "Failed",  # never two pods of one replica at once
         "template": pod_template(draft, role, identity, defaults),
     }
-    if spare:
-        spec["maxFailedIndexes"] = spare
     if seconds := time_limit(draft):
         # A pod's deadline keeps its log and exit code, but only a Job's deadline spans retries.
         (spec if draft.retried else spec["template"]["spec"])["activeDeadlineSeconds"] = seconds

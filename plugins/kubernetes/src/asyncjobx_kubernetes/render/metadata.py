@@ -28,6 +28,10 @@ class Draft:
         return self.submission.app.roles
 
     @property
+    def replicas(self) -> int:
+        return sum(role.num_replicas for role in self.roles)
+
+    @property
     def retried(self) -> list[Role]:
         return [role for role in self.roles if role.max_retries]
 
@@ -50,8 +54,7 @@ class Draft:
 
     def rank0_host(self, hostname: str) -> str:
         """A lone pod has its bare name in /etc/hosts, and so need not wait for DNS."""
-        alone = sum(role.num_replicas for role in self.roles) == 1
-        return hostname if alone else f"{hostname}.{self.subdomain}"
+        return hostname if self.replicas == 1 else f"{hostname}.{self.subdomain}"
 
     def restart_budget(self, controller: str) -> int:
         """The restarts of the whole app, for a controller that does not count them by role."""

@@ -66,6 +66,7 @@ def pod_template(
         "resources": _resources(role.resource or Resource(-1, -1, -1), options),
         "ports": _ports(role),
         "volumeMounts": mounts,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     if any(isinstance(mount, DeviceMount) for mount in role.mounts):
         container["securityContext"] = {"privileged": True}  # or the device cannot be opened

@@ -1,0 +1,210 @@
+"""Make a plain Job keep the life cycle's rules with nobody watching.
+
+Where the Job controller can count all that an app needs, the program runs as it is, beside a guard.
+Otherwise a shell script supervises it. The scripts are in `shell/`.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import zlib
+from importlib import resources
+
+from asyncjobx import Role, UnsupportedError
+from asyncjobx.plugins import dict_at, list_at
+from asyncjobx_kubernetes import schema
+from asyncjobx_kubernetes.options import KubernetesOptions
+from asyncjobx_kubernetes.render.metadata import Draft
+from asyncjobx_kubernetes.schema import Json
+
+_WORK, _POD_INFO = "/.asyncjobx", "/.asyncjobx-pod"  # the scripts name these too
+_INSTALL = 'mkdir -p "$0"; cp /bin/busybox "$0"; "$0/busybox" --install -s "$0"'
+_DEFAULT_GRACE = 30
+_SILENCE = 15  # seconds, after which the leader takes a replica's pod for dead
+_REPORTS_PER_SECOND = 25  # each costs the leader two processes
+_NOBODY = 65534
+
+
+def _script(name: str) -> str:
+    """Without comments and indents, as every pod carries a copy."""
+    text = resources.files("asyncjobx_kubernetes").joinpath(f"shell/{name}.sh").read_text()
+    lines = (line.strip() for line in text.splitlines())
+    return "".join(f"{line}\n" for line in lines if line and line != "#" and line[:2] != "# ")
+
+
+_GUARD, _LAUNCH, _LEADER, _REPLICA = map(_script, ("guard", "launch", "leader", "replica"))
+
+
+def needs_supervisor(draft: Draft, options: KubernetesOptions) -> bool:
+    """A Job has one budget of restarts, sends no signal, and restarts no peers."""
+    app = draft.submission.app
+    two_budgets = draft.retried and app.max_interruptions
+    return bool(draft.replicas > 1 or two_budgets or app.checkpoint or options.always_use_helper)
+
+
+def add_guard(spec: Json, draft: Draft, role: Role) -> None:
+    app, pod, main = draft.submission.app, spec["template"]["spec"], _main(spec)
+    if not pod.get("hostPID"):
+        pod["shareProcessNamespace"] = True
+    nothing = {"cpu": "0", "memory": "0"}  # a quota wants these stated
+    guard = _copied(main, "image", "imagePullPolicy", "securityContext") | {
+        "name": schema.GUARD,
+        "command": ["/bin/sh", "-c", _GUARD.replace("$", "$$"), "guard", main["name"]],
+        "resources": {"requests": nothing, "limits": dict(nothing)},
+    }
+    pod["containers"].append(guard)  # kubelet starts containers in order
+    spec["template"]["metadata"]["annotations"].setdefault(schema.DEFAULT_CONTAINER, main["name"])
+    on_interruption = "Count" if app.max_interruptions else "FailJob"
+    rules = [_on_disruption(on_interruption)]
+    if "activeDeadlineSeconds" not in pod:  # which stops the guard just as a deletion does
+        rules.append(_on_exit(on_interruption, schema.GUARD, "In", schema.EXIT_INTERRUPTED))
+    rules.append(_on_exit("Count" if role.max_retries else "FailJob", main["name"], "NotIn", 0))
+    rules.append(_on_exit("FailJob", schema.GUARD if role.max_retries else None, "NotIn", 0))
+    budget = min(role.max_retries or app.max_interruptions, schema.INT32_MAX)
+    spec.update(podFailurePolicy={"rules": rules}, backoffLimit=budget, backoffLimitPerIndex=budget)
+
+
+def add_supervisor(
+    spec: Json, draft: Draft, role: Role, options: KubernetesOptions, leader: str
+) -> None:
+    template, main = spec["template"], _main(spec)
+    pod, shell = template["spec"], "/bin/sh"
+    if draft.replicas > 1:
+        _check_network(pod, draft, role)
+    if draft.replicas > 1 or options.always_use_helper:
+        pod["initContainers"] = [*list_at(pod, "initContainers"), _helper(pod, main, options)]
+        shell = f"{_WORK}/bin/sh"
+    if not main.get("command"):
+        raise UnsupportedError(f"role {role.name}: its overlay leaves no command to supervise")
+    grace = pod.get("terminationGracePeriodSeconds", _DEFAULT_GRACE)
+    settings = _settings(draft, role, options) | {"leader": leader, "grace": grace}
+    assignments = "".join(f"{name}='{value}'\n" for name, value in settings.items())
+    template["metadata"]["annotations"][schema.SCRIPT] = _LAUNCH + assignments + _LEADER + _REPLICA
+    files = {"script": schema.SCRIPT, "stopped": schema.STOPPED}
+    items = [{"path": path, **_annotation(key)} for path, key in files.items()]
+    pod["volumes"] = [
+        *list_at(pod, "volumes"),
+        {"name": "asyncjobx", "emptyDir": {}},
+        {"name": "asyncjobx-pod", "downwardAPI": {"items": items}},
+    ]
+    main["volumeMounts"] = [
+        *list_at(main, "volumeMounts"),
+        {"name": "asyncjobx", "mountPath": _WORK},
+        {"name": "asyncjobx-pod", "mountPath": _POD_INFO},
+    ]
+    main["env"] = [
+        *list_at(main, "env"),
+        {"name": "ASYNCJOBX_SHELL", "value": shell},
+        {"name": "ASYNCJOBX_FAILURES", "valueFrom": _annotation(schema.JOB_ATTEMPT)},
+        {"name": "ASYNCJOBX_RESTARTS", "valueFrom": _annotation(schema.JOB_IGNORED)},
+    ]
+    main["command"] = [shell, f"{_POD_INFO}/script", *main["command"]]
+    main.pop("terminationMessagePath", None)
+
+    # No rule fails a gang's Job, since that would delete the other pods and their logs.
+    actions = {
+        schema.EXIT_NOT_STARTED: "FailIndex",
+        schema.EXIT_INTERRUPTED: "FailJob",
+        schema.EXIT_END: "FailIndex",
+        schema.EXIT_RETRY: "Count",
+        schema.EXIT_RESTART: "Ignore",
+    }
+    rules = [_on_exit(action, main["name"], "In", code) for code, action in actions.items()]
+    spec["podFailurePolicy"] = {"rules": [*rules, _on_disruption("Ignore")]}
+    # A pod that was killed whole is replaced once more, since only that tells its peers.
+    per_index = role.max_retries + _spare(role) + (draft.replicas > 1)
+    spec["backoffLimit"] = schema.INT32_MAX
+    spec["backoffLimitPerIndex"] = min(per_index, schema.INT32_MAX)
+    # The leader keeps the time, but its clock goes with its pod.
+    pod.pop("activeDeadlineSeconds", None)
+    if (limit := spec.pop("activeDeadlineSeconds", 0)) and not draft.submission.app.checkpoint:
+        spec["activeDeadlineSeconds"] = min(limit + grace + 2 * _SILENCE, schema.INT32_MAX)
+
+
+def _settings(draft: Draft, role: Role, options: KubernetesOptions) -> dict[str, object]:
+    app, checkpoint = draft.submission.app, draft.submission.app.checkpoint
+    interval = math.ceil(draft.replicas / _REPORTS_PER_SECOND)
+    settings: dict[str, object] = {
+        "uid": draft.submission.uid,
+        # Apps on the host's network rarely share a port, and torchrun's ports are higher.
+        "port": 20000 + zlib.crc32(draft.submission.app_id.encode()) % 9000,
+        "replicas": draft.replicas,
+        "roles": len(draft.roles),
+        "interval": interval,
+        "silence": _SILENCE + 2 * (interval - 1),
+        "timeout": options.gang_timeout,
+        "interruptions": app.max_interruptions + sum(map(_spare, draft.roles)),
+        "time_limit": math.ceil(app.time_limit or 0),
+        "signal": checkpoint.signal if checkpoint else "",
+        "before": math.ceil(checkpoint.before) if checkpoint else 0,
+        "continuations": checkpoint.max_continuations if checkpoint else 0,
+        "exit_retry": schema.EXIT_RETRY,
+        "exit_restart": schema.EXIT_RESTART,
+        "exit_end": schema.EXIT_END,
+        "exit_interrupted": schema.EXIT_INTERRUPTED,
+    }
+    first = 0
+    for index, each in enumerate(draft.roles):
+        size, policy = each.num_replicas, each.retry_policy.name
+        rules = first, size, size - _spare(each), each.max_retries, policy, int(each.sidecar)
+        settings[f"role_{index}"] = " ".join(map(str, rules))
+        if each is role:
+            settings["offset"] = first
+        first += size
+    return settings
+
+
+def _helper(pod: Json, main: Json, options: KubernetesOptions) -> Json:
+    if not options.helper_image:
+        raise UnsupportedError(
+            "without helper_image, plain Jobs cannot stop or restart an app's replicas together, "
+            "so it could hang; set helper_image to a static busybox, or use jobset or queue"
+        )
+    helper = _copied(main, "resources", "securityContext") | {
+        "name": "asyncjobx-helper",
+        "image": options.helper_image,
+        "command": ["/bin/busybox", "sh", "-ec", _INSTALL, f"{_WORK}/bin"],
+        "volumeMounts": [{"name": "asyncjobx", "mountPath": _WORK}],
+    }
+    user = dict_at(pod, "securityContext") | dict_at(main, "securityContext")
+    if user.get("runAsNonRoot") and "runAsUser" not in user:  # busybox's own user is root
+        helper["securityContext"] = dict_at(helper, "securityContext") | {"runAsUser": _NOBODY}
+    return helper
+
+
+def _check_network(pod: Json, draft: Draft, role: Role) -> None:
+    if pod.get("hostNetwork"):
+        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    renamed = pod.get("subdomain") != draft.subdomain or "hostname" in pod
+    if renamed or pod.get("dnsPolicy") == "Default":
+        raise UnsupportedError(
+            f"role {role.name}: with its overlay's hostname, subdomain or dnsPolicy, the replicas "
+            "cannot find each other, and so could not be stopped or restarted together"
+        )
+
+
+def _spare(role: Role) -> int:
+    return role.num_replicas - (role.min_replicas or role.num_replicas)
+
+
+def _main(spec: Json) -> Json:
+    name = spec["template"]["metadata"]["annotations"][schema.CONTAINER]
+    return next(each for each in spec["template"]["spec"]["containers"] if each["name"] == name)
+
+
+def _copied(container: Json, *keys: str) -> Json:
+    return {key: copy.deepcopy(container[key]) for key in keys if key in container}
+
+
+def _annotation(key: str) -> Json:
+    return {"fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
+
+
+def _on_disruption(action: str) -> Json:
+    return {"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+
+
+def _on_exit(action: str, container: str | None, operator: str, code: int) -> Json:
+    named = {"containerName": container} if container else {}
+    return {"action": action, "onExitCodes": {**named, "operator": operator, "values": [code]}}

@@ -1,0 +1,39 @@
+# Prepares the program, which starts once `go` is written. This part comes before any assignment,
+# so that no variable of the program's environment is changed.
+ASYNCJOBX_ATTEMPT=$((ASYNCJOBX_FAILURES + ${ASYNCJOBX_RESTARTS:-0}))
+(
+  PATH=/.asyncjobx/bin:$PATH:/usr/bin:/bin
+  cd /.asyncjobx && mkfifo go stderr copy
+) || exit
+
+# `&` would make the program ignore SIGINT and SIGQUIT. So it is part of a pipeline instead, whose
+# other part kills the subshell that would wait for it.
+exec 3>&1 4>&2 2>/dev/null
+(
+  {
+    "$ASYNCJOBX_SHELL" -c '
+      read -r ASYNCJOBX_SHELL </.asyncjobx/go
+      exec >&3 3>&- 4>&- 2>/.asyncjobx/stderr
+      echo $$ >/.asyncjobx/pid
+      # Search PATH here, as a busybox shell may prefer its own applet to the program.
+      ASYNCJOBX_SHELL=$(
+        case $1 in */*) test -f "$1" -a -x "$1" && printf %s "$1"; exit ;; esac
+        set -f; IFS=:
+        for d in $PATH; do
+          test -f "${d:-.}/$1" -a -x "${d:-.}/$1" && printf %s "${d:-.}/$1" && exit
+        done
+      )
+      if [ -z "$ASYNCJOBX_SHELL" ]; then
+        printf "%s: no such program, or permission denied\n" "$1" >&2
+        : >/.asyncjobx/missing
+        exit 127
+      fi
+      shift
+      set -- "$ASYNCJOBX_SHELL" "$@"
+      unset ASYNCJOBX_SHELL ASYNCJOBX_FAILURES ASYNCJOBX_RESTARTS
+      exec "$@"' asyncjobx "$@"
+    echo $? >/.asyncjobx/code
+  } | "$ASYNCJOBX_SHELL" -c 'kill -KILL $PPID'
+  :
+)
+exec 2>&4 3>&- 4>&-

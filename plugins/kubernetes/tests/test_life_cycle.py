@@ -1,0 +1,200 @@
+"""Plain Jobs keep the life cycle's rules while no Runner looks."""
+
+import asyncio
+import os
+
+import pytest
+
+from asyncjobx import JOIN, AppDef, AppState, Checkpoint, LogLine, Reason, Role, set_overlay
+
+pytestmark = pytest.mark.service("kubernetes")
+WAIT = "echo started $ASYNCJOBX_ATTEMPT; sleep 900 & wait"
+POLITE = f"trap 'exit 0' TERM; {WAIT}"
+NO_HELPER = {"helper_image": ""}
+
+
+async def launch(cluster, app, app_id, **cfg):
+    async with cluster.runner(**cfg) as launcher:
+        return await launcher.submit(app, app_id=app_id)
+
+
+async def unwatched_end(cluster, handle):
+    """The status, which is asked for only after the cluster has ended every Job by itself."""
+    selector = f"asyncjobx/app-id={handle.rpartition('/')[2]}"
+
+    async def all_ended():
+        jobs = await cluster.list("jobs", "batch/v1", labelSelector=selector)
+        types = [{each["type"] for each in job["status"].get("conditions", [])} for job in jobs]
+        return all(each & {"Complete", "Failed"} for each in types)
+
+    await cluster.until(all_ended)
+    async with cluster.runner() as reader:
+        return await reader.status(handle)
+
+
+async def lines_of(runner, handle):
+    async with runner.logs(handle) as lines:
+        found = [line async for line in lines if isinstance(line, LogLine)]
+    return sorted((line.role, line.replica, line.attempt, line.text) for line in found)
+
+
+async def test_a_lone_replica_survives_an_eviction_with_no_helper(cluster, runner):
+    async def evicted(app_id, then, max_interruptions=10, **fields):
+        app = cluster.app(f"case $ASYNCJOBX_ATTEMPT in 0) {POLITE};; {then};; esac", **fields)
+        app.max_interruptions = max_interruptions
+        handle = await launch(cluster, app, app_id, grace_period=30, **NO_HELPER)
+        await cluster.printed(runner, handle, "started 0")
+        await cluster.evict(app_id)
+        status = await unwatched_end(cluster, handle)
+        return status.state, status.reason, status.num_restarts, status.msg.partition(":")[0]
+
+    interrupted = (AppState.FAILED, Reason.INTERRUPTED, 0, "main[0] was interrupted")
+    assert await asyncio.gather(
+        evicted("again", "*) exit 3"),
+        evicted("never", "*) true", max_interruptions=0),
+        evicted("retried", "1) exit 3;; 2) true", max_retries=1),
+    ) == [
+        (AppState.FAILED, Reason.ERROR, 1, "main[0] exited with code 3"),
+        interrupted,
+        (AppState.SUCCEEDED, None, 2, ""),
+    ]
+
+
+async def test_a_gang_restarts_together_and_keeps_every_log(cluster, runner):
+    script = (
+        "echo run $ASYNCJOBX_ATTEMPT; case $ASYNCJOBX_REPLICA_ID$ASYNCJOBX_ATTEMPT in "
+        "00) sleep 900;; 10) sleep 2; exit 3;; esac"
+    )
+    handle = await launch(cluster, cluster.app(script, num_replicas=2, max_retries=1), "gang")
+    status = await unwatched_end(cluster, handle)
+    assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
+    expected = [("main", k, n, f"run {n}") for k in range(2) for n in range(2)]
+    assert await lines_of(runner, handle) == expected
+
+
+async def test_a_failed_trainer_stops_the_server_and_tells_why(cluster, runner):
+    code = "import time; print('up'); time.sleep(2 if ${replica_id} else 900); open('data.csv')"
+    image = os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
+    trainers = Role("trainer", image, entrypoint="python3", args=["-c", code], num_replicas=2)
+    app = AppDef("ps", [trainers, cluster.role("echo up; sleep 900", "server")])
+    handle = await launch(cluster, app, "ps")
+    status = await unwatched_end(cluster, handle)
+    assert (status.state, status.reason) == (AppState.FAILED, Reason.ERROR)
+    assert status.msg.startswith("trainer[1] exited with code 1: FileNotFoundError")
+    assert "Traceback" in status.structured_error_msg
+    states = [replica.state.name for role in status.roles for replica in role.replicas]
+    assert states == ["CANCELLED", "FAILED", "CANCELLED"]
+    up = [line[:2] for line in await lines_of(runner, handle) if line[3] == "up"]
+    assert up == [("server", 0), ("trainer", 0), ("trainer", 1)]
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["the leader", "its peer"])
+async def test_an_eviction_restarts_a_gang_until_none_is_left(cluster, runner, victim):
+    app = cluster.app(POLITE, num_replicas=2)
+    app.max_interruptions = 1
+    handle = await launch(cluster, app, "spot", grace_period=30)
+    for attempt in range(2):
+        await cluster.printed(runner, handle, f"started {attempt}", times=2)
+        await cluster.evict("spot", replica=victim)
+    status = await unwatched_end(cluster, handle)
+    assert (status.state, status.reason) == (AppState.FAILED, Reason.INTERRUPTED)
+    assert (status.msg, status.num_restarts) == (f"main[{victim}] was interrupted", 1)
+
+
+async def test_a_pod_that_dies_whole_ends_its_gang(cluster, runner):
+    """As after running out of memory: the supervisor dies with the program."""
+    die = "kill -KILL $(ps -o pid,args | awk '$3 ~ /script$/ {print $1}')"
+    app = cluster.app(f"[ ${{replica_id}} = 1 ] || {{ sleep 2; {die}; }}; sleep 900")
+    app.roles[0].num_replicas = 2
+    set_overlay(app.roles[0], "kubernetes", "V1Pod", {"spec": {"shareProcessNamespace": True}})
+    status = await unwatched_end(cluster, await launch(cluster, app, "killed"))
+    assert (status.state, status.reason, status.num_restarts) == (AppState.FAILED, Reason.ERROR, 0)
+    assert status.msg == "main[0] exited with code 137"
+
+
+async def test_a_gang_that_does_not_fit_is_pending_and_then_gives_up(cluster, runner):
+    await cluster.create("resourcequotas", "one", spec={"hard": {"pods": "1"}})
+
+    async def counted():
+        return (await cluster.list("resourcequotas"))[0]["status"].get("used")
+
+    await cluster.until(counted)
+    handle = await launch(cluster, cluster.app(WAIT, num_replicas=2), "tight", gang_timeout=25)
+    status = await cluster.seen(
+        runner,
+        handle,
+        lambda s: "quota" in s.msg and s.roles[0].replicas[0].state.name == "RUNNING",
+    )
+    assert status.state is AppState.PENDING
+    status = await cluster.ended(runner, handle)
+    assert (status.state, status.reason) == (AppState.FAILED, Reason.START_FAILED)
+    assert "main[1]" in status.msg
+    assert await lines_of(runner, handle) == []
+
+
+async def test_the_checkpoint_signal_reaches_only_the_program(cluster, runner):
+    """A shell's `&` would have it ignore SIGINT. It runs as nobody, on a read-only root."""
+    script = (
+        "trap 'echo saved' INT; echo $state $attempt; "
+        "sh -c 'trap \"echo child\" TERM HUP USR1; sleep 900 & wait' & wait; sleep 1"
+    )
+    app = cluster.app(script, env={"state": "as", "attempt": "given"})
+    app.time_limit, app.checkpoint = 63, Checkpoint("INT", before=60, max_continuations=1)
+    locked = {"runAsNonRoot": True, "runAsUser": 1234, "readOnlyRootFilesystem": True}
+    container = {"name": "main", "securityContext": locked}
+    set_overlay(app, "kubernetes", "V1Pod", {"spec": {JOIN("containers", on="name"): [container]}})
+    handle = await launch(cluster, app, "saves", **NO_HELPER)
+    status = await unwatched_end(cluster, handle)
+    assert (status.reason, status.num_restarts) == (Reason.TIME_LIMIT, 1)
+    said = [line[2:] for line in await lines_of(runner, handle)]
+    assert said == [(n, text) for n in range(2) for text in ("as given", "saved")]
+
+
+async def test_an_image_needs_no_shell(cluster, runner):
+    def app(*args, **fields):
+        role = Role("main", cluster.image, entrypoint="/tools/busybox", args=[*args], **fields)
+        mounts = [{"name": "empty", "mountPath": "/bin"}, {"name": "tools", "mountPath": "/tools"}]
+        fill = {"name": "fill", "image": cluster.image, "volumeMounts": mounts[1:]}
+        spec = {
+            "volumes": [{"name": name, "emptyDir": {}} for name in ("empty", "tools")],
+            "initContainers": [{**fill, "command": ["cp", "/bin/busybox", "/tools"]}],
+            JOIN("containers", on="name"): [{"name": "main", "volumeMounts": mounts}],
+        }
+        set_overlay(role, "kubernetes", "V1Pod", {"spec": spec})
+        return AppDef("bare", [role])
+
+    plan = await runner.dryrun(app("true"), cfg=NO_HELPER)
+    main, guard = plan.request["items"][1]["spec"]["template"]["spec"]["containers"]
+    guard["volumeMounts"] = main["volumeMounts"]
+    handles = [
+        await runner.schedule(plan),
+        await runner.submit(app("true", num_replicas=2)),
+        await runner.submit(app("true", max_retries=1), cfg={"always_use_helper": True}),
+        await runner.submit(app("true", max_retries=1)),
+    ]
+    *ran, refused = [await cluster.ended(runner, handle) for handle in handles]
+    assert [(status.state, status.msg) for status in ran] == [(AppState.SUCCEEDED, "")] * 3
+    assert (refused.reason, refused.num_restarts) == (Reason.START_FAILED, 0)
+    assert "always_use_helper" in refused.msg
+
+
+async def test_the_same_submit_starts_nothing_after_a_ttl(cluster, tmp_path):
+    app = cluster.app("true")
+    async with cluster.runner(home=tmp_path / "home") as runner:
+        other = await runner.submit(app, cfg={"node_selector": {"no": "where"}})
+        async with runner.watch([other]) as events:  # so the Runner sees the Job go
+            await anext(events)
+            handle = await runner.submit(app, app_id="brief")
+            first = await cluster.ended(runner, handle)
+            path = cluster.path("jobs", "brief", "batch/v1")
+            await cluster.call("PATCH", path, {"spec": {"ttlSecondsAfterFinished": 0}})
+
+            async def gone():
+                return not await cluster.call("GET", path, missing_ok=True)
+
+            await cluster.until(gone)
+            for _ in range(2):
+                assert await runner.submit(app, app_id="brief") == handle
+                assert await gone()
+            status = await runner.status(handle)
+    assert (status.state, status.uid) == (AppState.SUCCEEDED, first.uid)
