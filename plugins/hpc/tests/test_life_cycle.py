@@ -3,6 +3,8 @@
 import asyncio
 import os
 import re
+import select
+import shlex
 import signal
 import sys
 
@@ -41,19 +43,22 @@ def listener(bench):
     return bench.app('exec "$1" -c "$2"', sys.executable, LISTENER)
 
 
+async def start_task(folder, program, settings=""):
+    for name in ("state", "logs", "tokens"):
+        (folder / name).mkdir()
+    (folder / "replica.sh").write_text(f"{settings}\n{REPLICA}")
+    (folder / "role-main.sh").write_text(program)
+    return await asyncio.create_subprocess_exec(
+        *("sh", folder / "replica.sh", "main", "0", "0", "ROLE", "0", "host", "0", "0"),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT", "SIGTERM"])
 async def test_a_signal_for_the_task_alone_reaches_the_program(tmp_path, eventually, name):
     """That is how Slurm signals a step where it tracks processes with cgroups."""
-    for folder in ("state", "logs", "tokens"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "replica.sh").write_text(REPLICA)
-    (tmp_path / "listener.py").write_text(LISTENER)
-    (tmp_path / "role-main.sh").write_text(f"exec {sys.executable} {tmp_path}/listener.py")
+    task = await start_task(tmp_path, "exec " + shlex.join([sys.executable, "-c", LISTENER]))
     out, ask = tmp_path / "logs/main.0.0.out", tmp_path / "tokens/main@0@0@ask"
-    task = await asyncio.create_subprocess_exec(
-        *("sh", tmp_path / "replica.sh", "main", "0", "0", "ROLE", "0", "host", "0", "0"),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
     await eventually(lambda: out.exists() and out.read_text())
     task.send_signal(signal.Signals[name])
     if name != "SIGUSR1":
@@ -61,6 +66,17 @@ async def test_a_signal_for_the_task_alone_reaches_the_program(tmp_path, eventua
         ask.unlink()  # the batch script's answer that the job runs on
     assert await task.wait() == 0
     assert out.read_text() == f"started\ngot {name} child alive\n"
+
+
+async def test_a_program_ends_when_its_task_is_killed(tmp_path, eventually):
+    """With a checkpoint it is no descendant of the task, so Slurm may not find it."""
+    task = await start_task(tmp_path, "echo $$; exec sleep 900", "_checkpoint=USR1")
+    out = tmp_path / "logs/main.0.0.out"
+    program = os.pidfd_open(int(await eventually(lambda: out.exists() and out.read_text())))
+    task.kill()
+    await task.wait()
+    await eventually(lambda: select.select([program], [], [], 0)[0])
+    os.close(program)
 
 
 @slurm
@@ -122,7 +138,7 @@ async def test_a_job_that_requeues_itself_is_requeued_once(bench_for, local_cfg,
         "[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 0; "
         "trap 'scontrol requeue $SLURM_JOB_ID; exit 0' USR1; sleep 900 & wait"
     )
-    app.checkpoint, app.max_interruptions = Checkpoint("USR1", before=54), 0
+    app.checkpoint, app.max_interruptions = Checkpoint("USR1", before=50), 0
     status = await bench.wait(await bench.submit(app))
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
     assert shims.calls() == ["requeue"]

@@ -52,7 +52,6 @@ exit_stopped() {
   trap - EXIT
   record stopped
   notice_the_end
-  record stopped
   [ -d "$dir/secrets" ] && job_is_over && is_this_run && rm -rf "$dir/secrets"
   await_steps 3600
   [ -z "$interrupted" ] || check_restarts_left

@@ -5,6 +5,8 @@
 
 # What a shell starts in the background ignores SIGINT, and only bash can undo that.
 [ -n "$BASH" ] || ! command -v bash >/dev/null || exec bash --posix "$0" "$@"
+# Posix mode keeps bash from reading $BASH_ENV, but also from telling of a program's fatal signal.
+[ -z "$BASH" ] || set +o posix
 
 _role=$1 _round=$2 _retries=$3 _policy=$4 _spares=$5 _rank0=$6 _deadline=$7 _replica=$8
 _task=$9 _start=${10:-$PWD}

@@ -1,7 +1,5 @@
 # Slurm's part of the batch script. `Launch` in contract.py says what each function is for.
 
-# Before 22.05, a program's own srun must ask to share the allocation too.
-export SLURM_OVERLAP=1
 # These are the first component's, and srun would apply them to the steps of the others.
 [ -z "$SLURM_HET_SIZE" ] || unset SLURM_MEM_PER_{CPU,GPU,NODE}
 

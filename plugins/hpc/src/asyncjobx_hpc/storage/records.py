@@ -155,7 +155,7 @@ def _read_app(record: Record, line: str) -> None:
 def _read_batch(record: Record, content: str) -> None:
     time, event, *rest = content.split(" ", 2)
     record.last_seen = _time(time)
-    record.stopped = event == "stopped"
+    record.stopped = event in ("stopped", "interrupted")
     if event == "begin":
         record.began = record.began or record.last_seen
         record.requeued_because = ""
