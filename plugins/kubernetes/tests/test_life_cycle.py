@@ -135,8 +135,8 @@ async def test_a_gang_that_does_not_fit_is_pending_and_then_gives_up(cluster, ru
 async def test_the_checkpoint_signal_reaches_only_the_program(cluster, runner):
     """A shell's `&` would have it ignore SIGINT. It runs as nobody, on a read-only root."""
     script = (
-        "trap 'echo saved' INT; echo $state $attempt; "
-        "sh -c 'trap \"echo child\" TERM HUP USR1; sleep 900 & wait' & wait; sleep 1"
+        "trap 'echo saved; saved=1' INT; echo $state $attempt; "
+        "until [ $saved ]; do sh -c 'trap \"echo child\" INT; sleep 1'; done; sleep 1"
     )
     app = cluster.app(script, env={"state": "as", "attempt": "given"})
     app.time_limit, app.checkpoint = 63, Checkpoint("INT", before=60, max_continuations=1)

@@ -81,8 +81,10 @@ class App:
 
     def lacks_replicas(self) -> bool:
         """Whether a supervised app's programs have yet to start, as they wait for each other."""
+        if not self.roots[0].supervised:
+            return False
         started = [pod.role for pod in self.pods if pod.state is not AppState.PENDING]
-        return self.roots[0].supervised and any(
+        return any(
             job.rules and started.count(job.role) < job.rules.minimum and not job.failed
             for job in self.jobs
         )

@@ -1,6 +1,6 @@
 # Prepares the program, which starts once `go` is written. This part comes before any assignment,
 # so that no variable of the program's environment is changed.
-ASYNCJOBX_ATTEMPT=$((ASYNCJOBX_FAILURES + ${ASYNCJOBX_RESTARTS:-0}))
+export ASYNCJOBX_ATTEMPT=$((ASYNCJOBX_FAILURES + ${ASYNCJOBX_RESTARTS:-0}))
 (
   PATH=/.asyncjobx/bin:$PATH:/usr/bin:/bin
   cd /.asyncjobx && mkfifo go stderr copy
@@ -12,7 +12,7 @@ exec 3>&1 4>&2 2>/dev/null
 (
   {
     "$ASYNCJOBX_SHELL" -c '
-      read -r ASYNCJOBX_SHELL </.asyncjobx/go
+      read -r ASYNCJOBX_SHELL </.asyncjobx/go || exit
       exec >&3 3>&- 4>&- 2>/.asyncjobx/stderr
       echo $$ >/.asyncjobx/pid
       # Search PATH here, as a busybox shell may prefer its own applet to the program.

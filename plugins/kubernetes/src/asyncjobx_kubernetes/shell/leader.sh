@@ -175,6 +175,8 @@ watch_clock() {
   [ $time_limit != 0 ] && [ -n "$started_at" ] || return
   if [ -z "$signal" ]; then
     [ $((now - started_at)) -gt $time_limit ] && end TIME_LIMIT
+  elif [ $attempt -lt $((attempt_0)) ]; then
+    : # this pod is about to be replaced, and the next has a new clock
   elif [ $phase != signal ]; then
     [ $((now - started_at)) -gt $((time_limit - before)) ] && phase=signal signalled_at=$now
   elif [ -z "$running" ] || [ $((now - signalled_at)) -gt $before ]; then

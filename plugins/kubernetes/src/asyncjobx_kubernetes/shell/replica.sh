@@ -83,6 +83,8 @@ finish() {
   if [ $code != - ]; then # a child of the program may keep stderr open
     (sleep 1; kill $tee_pid) 2>/dev/null &
     wait $tail_pid
+  else
+    : >go # with no line, the program never starts
   fi
   [ $state = running ] && state=stopped
   {
