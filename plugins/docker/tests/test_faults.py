@@ -126,7 +126,7 @@ async def test_the_reply_to_every_kind_of_write_is_lost_once(lab, intercept):
     await lab.runner.delete((await lab.run(app))[0].handle)
     assert (to_lose, runs(lab)) == ([], ["0.0", "1.0"])
 
-    app, to_lose[:] = counting(lab), later  # alone, so that no supervisor starts it for us
+    app, to_lose[:] = counting(lab), later
     assert (await lab.run(app))[0].state is AppState.SUCCEEDED
     assert runs(lab) == ["0.0", "0.0", "1.0"]
     assert r"\.launch" not in to_lose

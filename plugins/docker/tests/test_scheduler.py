@@ -27,6 +27,7 @@ from asyncjobx import (
     StatusChange,
     VolumeMount,
 )
+from asyncjobx.plugins import http_error
 
 pytestmark = pytest.mark.service("podman")
 
@@ -150,6 +151,23 @@ async def test_an_outcome_outlasts_its_container_and_a_lost_one_is_no_success(la
             assert {line.kind async for line in lines if isinstance(line, Notice)} == {"gap"}
         lost = await stranger.status(unseen)
     assert (lost.reason, "outcome is lost" in lost.msg) == (Reason.LOST, True)
+
+
+async def test_a_crash_is_explained_where_the_daemon_has_no_events(lab, intercept, monkeypatch):
+    async def no_events(daemon, line, send):
+        if line == "GET events":
+            raise http_error("cannot read events", 500)
+        return await send()
+
+    script = "trap 'echo std::bad_alloc >&2; exit 134' HUP; echo up; sleep 900 & wait"
+    await lab.until_line(handle := await lab.submit(lab.app(script)), "up")
+    monkeypatch.setattr(DockerScheduler, "_try_to_spawn_supervisor", lambda _: asyncio.sleep(0))
+    await lab.kill_the_supervisor()  # so that this process examines the container
+    intercept(no_events)
+    lab.podman("kill", "--signal", "HUP", *lab.containers())
+    status = await lab.wait(handle)
+    assert status.msg == "w[0] exited with code 134: probably SIGABRT: std::bad_alloc"
+    assert status.reason is Reason.OUT_OF_MEMORY
 
 
 async def test_a_long_error_file_loses_only_its_middle(lab):

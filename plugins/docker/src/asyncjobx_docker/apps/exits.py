@@ -101,11 +101,16 @@ class Exits:
         params |= {"stream": False} if self._daemon.is_podman else {"until": f"{until:.9f}"}
 
         async def read(_: object) -> list[_Event]:
-            return [_event(e) async for e in self._daemon.objects("GET", "events", **params)]
+            objects = self._daemon.objects("GET", "events", **params)
+            return [_event(each) async for each in objects if "Action" in each]  # else an error
 
-        with contextlib.suppress(BackendRefusedError):  # a proxy may forbid events
+        try:
             return await self._daemon.call(read)
-        return []
+        except BackendError as error:
+            # A proxy may forbid events, and Podman may have no log of them.
+            if isinstance(error, BackendRefusedError) or getattr(error, "status", 0) == 500:
+                return []
+            raise
 
     async def _daemon_restarted_after(self, time: float) -> bool:
         """Podman's service, and a dockerd with live-restore, leave containers running."""

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from asyncjobx import AppState, AppStatus, Reason, ReplicaStatus, RoleStatus
-from asyncjobx.gang import CheckpointRules, End, Gang, Restart, RoleRules, Signal
+from asyncjobx.gang import CheckpointRules, End, Gang, Restart, RoleRules, Signal, error_line
 from asyncjobx.plugins import explain_failure
 from asyncjobx.specs import NONE
 from asyncjobx_docker.apps.containers import Container, container_name
@@ -133,8 +133,9 @@ def _failed(app: App, container: Container, now: float) -> Step:
 def _explain(container: Container) -> AppStatus:
     """The `msg` and `reason` that this container's failure gives an app."""
     # Docker reports a death by signal N as the exit code 128 + N, and so cannot tell them apart.
-    name = _SIGNALS.get(container.exit_code or 0)
-    cause = container.cause or (f"probably {name}" if name else "")
+    cause = container.cause
+    if not cause and (name := _SIGNALS.get(container.exit_code or 0)):
+        cause = f"probably {name}: {error_line(container.error)}".removesuffix(": ")
     told = AppStatus(AppState.FAILED, structured_error_msg=container.error or NONE)
     replica = ReplicaStatus(container.replica, AppState.FAILED, container.role, "")
     replica.exit_code = container.exit_code
