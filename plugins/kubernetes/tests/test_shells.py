@@ -1,4 +1,4 @@
-"""A lone replica's supervisor runs under whatever the image has as /bin/sh. The lab's is busybox."""
+"""A lone replica's supervisor runs under the image's own /bin/sh, which in the lab is busybox."""
 
 import asyncio
 import os

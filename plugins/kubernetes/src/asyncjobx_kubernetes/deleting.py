@@ -18,8 +18,8 @@ from asyncjobx_kubernetes.api.client import Client, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import list_records
 from asyncjobx_kubernetes.inventory import Inventory
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.objects import Record, Workload
 from asyncjobx_kubernetes.read.outcomes import read_outcome, write_outcome
+from asyncjobx_kubernetes.read.records import Record, Workload
 from asyncjobx_kubernetes.schema import Kind
 
 _DEPENDENTS = (schema.JOB, schema.POD, schema.SERVICE)  # the Service claims the id, so it goes last

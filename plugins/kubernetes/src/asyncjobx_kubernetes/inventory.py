@@ -12,7 +12,7 @@ from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client, is_inaccessible
 from asyncjobx_kubernetes.api.mirror import Mirror, Table, list_records
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.objects import Workload
+from asyncjobx_kubernetes.read.records import Workload
 from asyncjobx_kubernetes.schema import Kind
 
 Found = dict[str, App | AsyncJobXError]

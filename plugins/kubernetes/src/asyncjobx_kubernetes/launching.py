@@ -25,7 +25,8 @@ from asyncjobx.plugins import HttpRefusedError, Submission, dict_at, list_at, te
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.fields import flag_at
-from asyncjobx_kubernetes.read.objects import Record, read_object
+from asyncjobx_kubernetes.read.objects import read_object
+from asyncjobx_kubernetes.read.records import Record
 from asyncjobx_kubernetes.render.secrets import secret_data
 from asyncjobx_kubernetes.schema import Json, Kind
 

@@ -22,7 +22,8 @@ from asyncjobx_kubernetes.api.client import Client, Purpose, Query
 from asyncjobx_kubernetes.inventory import Inventory
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.lines import StampedLines
-from asyncjobx_kubernetes.read.objects import Pod, read_object
+from asyncjobx_kubernetes.read.objects import read_object
+from asyncjobx_kubernetes.read.records import Pod
 
 if TYPE_CHECKING:
     import aiohttp

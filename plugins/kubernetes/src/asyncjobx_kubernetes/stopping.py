@@ -10,7 +10,7 @@ from asyncjobx.plugins import dict_at, ignoring, list_at, text_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.apps import App
-from asyncjobx_kubernetes.read.objects import Workload
+from asyncjobx_kubernetes.read.records import Workload
 from asyncjobx_kubernetes.schema import Json
 
 _NO_QUEUE = "asyncjobx-cancelled"  # Kueue never admits from a queue that does not exist

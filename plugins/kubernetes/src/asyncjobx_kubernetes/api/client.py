@@ -27,7 +27,7 @@ from asyncjobx_kubernetes.api.location import split_location
 from asyncjobx_kubernetes.api.login import Authenticator, Login
 from asyncjobx_kubernetes.options import ClusterOptions
 from asyncjobx_kubernetes.read.fields import decode, decode_list
-from asyncjobx_kubernetes.read.objects import Record
+from asyncjobx_kubernetes.read.records import Record
 from asyncjobx_kubernetes.schema import Json, Kind
 
 if TYPE_CHECKING:

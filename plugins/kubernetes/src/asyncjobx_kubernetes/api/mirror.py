@@ -12,7 +12,8 @@ from asyncjobx import AsyncJobXError
 from asyncjobx.plugins import Backoff, HttpUnavailableError, dict_at, list_at, text_at
 from asyncjobx_kubernetes.api.client import Client, failure, is_inaccessible
 from asyncjobx_kubernetes.read.fields import count_at, decode
-from asyncjobx_kubernetes.read.objects import Record, Workload, read_object
+from asyncjobx_kubernetes.read.objects import read_object
+from asyncjobx_kubernetes.read.records import Record, Workload
 from asyncjobx_kubernetes.schema import Kind
 
 Table = dict[str, dict[str, Record]]

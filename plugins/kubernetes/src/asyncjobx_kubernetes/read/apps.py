@@ -18,8 +18,8 @@ from asyncjobx_kubernetes.read.failures import (
     job_failure,
     verdict_failure,
 )
-from asyncjobx_kubernetes.read.objects import TIME_LIMIT, Pod, Record, Workload
 from asyncjobx_kubernetes.read.outcomes import read_outcome
+from asyncjobx_kubernetes.read.records import TIME_LIMIT, Pod, Record, Workload
 
 INCOMPLETE = "waiting for the pods of its other replicas"
 _NEVER = datetime.min.replace(tzinfo=UTC)

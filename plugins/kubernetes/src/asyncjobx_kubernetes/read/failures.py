@@ -9,7 +9,7 @@ from typing import NamedTuple
 from asyncjobx import AppState, AppStatus, Reason, RetryPolicy
 from asyncjobx.plugins import describe_exit, explain_failure
 from asyncjobx_kubernetes import schema
-from asyncjobx_kubernetes.read.objects import TIME_LIMIT, Pod, Workload
+from asyncjobx_kubernetes.read.records import TIME_LIMIT, Pod, Workload
 
 Place = tuple[str, int]
 """A role's name and a replica's id."""
