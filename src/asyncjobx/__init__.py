@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from asyncjobx.model.status import ReplicaState as ReplicaState
     from asyncjobx.model.status import ReplicaStatus as ReplicaStatus
     from asyncjobx.model.status import RoleStatus as RoleStatus
+    from asyncjobx.model.status import Source as Source
     from asyncjobx.model.status import WaitTimeoutError as WaitTimeoutError
     from asyncjobx.model.workspace import Workspace as Workspace
     from asyncjobx.runner.runner import Runner as Runner
@@ -87,7 +88,7 @@ else:
             "asyncjobx.model.secrets": "Secret",
             "asyncjobx.model.status": (
                 "AppState AppStatus AppStatusError Reason ReplicaState ReplicaStatus RoleStatus "
-                "WaitTimeoutError"
+                "Source WaitTimeoutError"
             ),
             "asyncjobx.model.workspace": "Workspace",
             "asyncjobx.runner.streams.event_stream": "EventStream",

@@ -178,6 +178,18 @@ class Runner:
     def schedule(self, dryrun_info: Plan) -> str:
         return self._portal.call(lambda: self._runner.schedule(dryrun_info))
 
+    def rerun(
+        self,
+        app_handle: str,
+        cfg: Cfg = None,
+        *,
+        app_id: str | None = None,
+        current_code: bool = False,
+    ) -> str:
+        """Submit the run's app again, with its options and its code, and return the new handle."""
+        more: dict[str, Any] = {"app_id": app_id, "current_code": current_code}
+        return self._portal.call(lambda: self._runner.rerun(app_handle, cfg, **more))
+
     def run_component(
         self,
         component: str,

@@ -21,6 +21,10 @@ class _Once(argparse.Action):
 
 def add_scheduler_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-s", "--scheduler", action=_Once, help="see `asyncjobx plugins`")
+    add_cfg_flag(parser)
+
+
+def add_cfg_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-cfg",
         "--cfg",
@@ -36,14 +40,21 @@ def merged_cfg(args: argparse.Namespace) -> dict[str, Any]:
     return {key: value for cfg in args.cfg for key, value in read_cfg(cfg).items()}
 
 
-def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
-    """The flags of `run` and `sweep`."""
+def add_submit_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
+    """The flags of every command that submits."""
     add = functools.partial(parser.add_argument, action=_Once)
-    add_scheduler_flags(parser)
     add("--id", help=id_help)
     add("-d", "--detach", action="store_true", help="submit, and return")
     add("--wait", action="store_true", help="wait for the end")
     add("--log", "--tee_logs", action="store_true", help="wait, and copy the logs to stderr")
+    add("--dryrun", "--dry-run", action="store_true", help="print what would be submitted")
+
+
+def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
+    """The flags of `run` and `sweep`."""
+    add = functools.partial(parser.add_argument, action=_Once)
+    add_scheduler_flags(parser)
+    add_submit_flags(parser, id_help)
     add("--after", action="append", default=[], metavar="APP", help="start once it has succeeded")
     add("--time-limit", "--time_limit", type=values.duration, metavar="DURATION", help="such as 2h")
     add(
@@ -71,7 +82,6 @@ def add_launch_flags(parser: argparse.ArgumentParser, id_help: str) -> None:
         metavar="NAME",
         help="a variable of yours for every role, whose value is never stored or shown",
     )
-    add("--dryrun", "--dry-run", action="store_true", help="print what would be submitted")
     add(
         "words",
         action="store",

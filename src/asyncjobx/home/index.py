@@ -22,7 +22,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncjobx.home.layout import home_errors, list_names
-from asyncjobx.model.status import AppState, AppStatus, other_run, status_from_json
+from asyncjobx.model.status import (
+    AppState,
+    AppStatus,
+    other_run,
+    provenance_fields,
+    status_from_json,
+)
 
 _MARKER = ".index"
 _SUFFIX = ".jsonl"
@@ -40,6 +46,8 @@ class Record:
     """The last one seen. None as long as nothing shows that the backend has the app."""
     uid: str | None = None
     """Of the run that `definition` belongs to, if the backend has told it."""
+    provenance: dict[str, Any] | None = None
+    """The run's code and options. The first release recorded none."""
 
     @property
     def run(self) -> str | None:
@@ -70,7 +78,7 @@ class Index:
 
     def begin(self, app_id: str, record: Record) -> Begun:
         """Note that a submit is about to be sent."""
-        fields = ("handle", "fingerprint", "definition", "connection")
+        fields = ("handle", "fingerprint", "definition", "connection", "provenance")
         entry = _entry("begin", **{key: getattr(record, key) for key in fields})
         begun = Begun(app_id, f"{os.urandom(8).hex()}{_SUFFIX}", entry, self.read(app_id))
         with home_errors("record the app"):
@@ -197,6 +205,7 @@ def _fold(
                 dict(entry["definition"]),
                 dict(entry["connection"]),
                 uid=entry.get("uid"),
+                provenance=dict(entry.get("provenance") or ()) or None,
             )
         case "refused":
             del begun[journal, entry["fingerprint"]]
@@ -211,6 +220,7 @@ def _fold(
                 name=str(record.definition["name"]),
                 submit_time=datetime.fromtimestamp(min(max(at, 0), 2**33), UTC),
                 uid=record.uid,
+                **provenance_fields(record.provenance),
             )
             return record
         case "status" if current or begun:

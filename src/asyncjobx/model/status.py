@@ -50,6 +50,7 @@ ReplicaState = AppState
 _TERMINAL = frozenset({AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED})
 _TIMES = ("submit_time", "start_time", "end_time")
 _RUN_FIELDS = ("uid", "native_id", "output_dir")
+_SOURCE_FIELDS = ("commit", "dirty", "directory", "workspace", "digest")
 
 
 def is_terminal(state: AppState) -> bool:
@@ -99,6 +100,35 @@ class RoleStatus:
         return {"role": self.role, "replicas": [replica.to_json() for replica in self.replicas]}
 
 
+@dataclass(frozen=True)
+class Source:
+    """The code that a run ran. A field is None where it is not known.
+
+    `directory` is where the job ran in place, or what its workspace was made of. `dirty` says
+    that the code there differed from `commit`. `workspace` is the digest of the workspace, and
+    `digest` that of the code in place, when the job started.
+    """
+
+    commit: str | None = None
+    dirty: bool | None = None
+    directory: str | None = None
+    workspace: str | None = None
+    digest: str | None = None
+
+    @property
+    def version(self) -> str | None:
+        """A short name that runs share if they ran the same code, whatever their commits."""
+        return "+".join(digest[:8] for digest in (self.workspace, self.digest) if digest) or None
+
+    def __str__(self) -> str:
+        edits = " with uncommitted changes" if self.dirty else ""
+        commit = f" (commit {self.commit[:10]}{edits})" if self.commit else ""
+        return f"{self.version or 'unknown'}{commit}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "version": self.version}
+
+
 @dataclass
 class AppStatus:
     """An app at one moment.
@@ -112,6 +142,9 @@ class AppStatus:
 
     `reason` is set once the app is FAILED or CANCELLED, on a scheduler that tells reasons.
     `num_restarts` counts retries, restarts after interruptions, and continuations.
+
+    `source` is the code that it ran, and `options` are the scheduler's options that were set for
+    it, but for secret ones. They are None for a run that this home has no such record of.
     """
 
     state: AppState
@@ -131,6 +164,8 @@ class AppStatus:
     native_id: str | None = None
     output_dir: str | None = None
     reason: Reason | None = None
+    source: Source | None = None
+    options: dict[str, Any] | None = None
 
     def is_terminal(self) -> bool:
         return self.state in _TERMINAL
@@ -156,6 +191,8 @@ class AppStatus:
             **{key: time and time.isoformat() for key, time in times.items()},
             **{key: getattr(self, key) for key in _RUN_FIELDS},
             "reason": self.reason and self.reason.value,
+            "source": self.source and self.source.to_json(),
+            "options": self.options,
         }
 
     def format(self, filter_roles: Collection[str] | None = None) -> str:
@@ -214,7 +251,19 @@ def status_from_json(data: Mapping[str, Any]) -> AppStatus:
     fields |= {key: data[key] and datetime.fromisoformat(data[key]) for key in _TIMES}
     fields |= {key: data.get(key) for key in _RUN_FIELDS}
     fields["reason"] = Reason.__members__.get(data.get("reason", ""))
+    fields |= provenance_fields(data)
     return AppStatus(AppState[data["state"]], roles=roles, ui_url=data["url"], **fields)
+
+
+def provenance_fields(provenance: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`AppStatus.source` and `options`, by name, from a stored `Submission.provenance`."""
+    if not provenance:
+        return {}
+    source, options = provenance.get("source"), provenance.get("options")
+    return {
+        "source": Source(*map(source.get, _SOURCE_FIELDS)) if isinstance(source, dict) else None,
+        "options": dict(options) if isinstance(options, dict) else None,
+    }
 
 
 def error_text(structured_error_msg: str) -> str:

@@ -21,7 +21,7 @@ from asyncjobx.model.errors import (
     UnsupportedError,
 )
 from asyncjobx.model.serial import app_from_dict
-from asyncjobx.model.status import AppState, AppStatus, other_run
+from asyncjobx.model.status import AppState, AppStatus, other_run, provenance_fields
 from asyncjobx.plugins.contracts.scheduler import Scheduler, Submission
 from asyncjobx.plugins.kit.pacing import Backoff, retrying
 from asyncjobx.runner.records import Records
@@ -64,6 +64,7 @@ class Backend:
         record = Record(
             submission.handle, submission.fingerprint, submission.definition, connection
         )
+        record.provenance = submission.provenance
         begun = await self.records.begin(app_id, record)
         try:
             earlier = begun.earlier if begun else None
@@ -81,6 +82,10 @@ class Backend:
         await self.records.accept(begun, uid)
         name, now = submission.app.name, datetime.now(UTC)
         accepted = AppStatus(AppState.SUBMITTED, name=name, submit_time=now, uid=uid)
+        is_repeat = other_run(uid, submission.uid) or (uid is None and earlier)
+        if not (is_repeat or self.capabilities.keeps_records):
+            vars(accepted).update(provenance_fields(submission.provenance))
+            self.observer.provenances.remember(app_id, uid, submission.provenance)
         self.observer.submitted(app_id, accepted)
         return uid
 
@@ -203,6 +208,12 @@ class Backend:
         """The home's record of this run, and not of another that had its id."""
         record = (await self.records.read([app_id])).get(app_id)
         return record if record and record.status and not other_run(record.run, uid) else None
+
+    async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:
+        if self.capabilities.keeps_records:
+            return await self.call(self.scheduler.provenance, app_id, uid)
+        record = await self.record(app_id, uid)
+        return record.provenance if record else None
 
     async def describe(self, app_id: str) -> AppDef:
         uid = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +38,13 @@ class ResolvedOptions:
     values: dict[str, Any] = field(default_factory=dict)
     explicit: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    secret_keys: set[str] = field(default_factory=set)
+
+    @functools.cached_property
+    def recorded(self) -> dict[str, Any]:
+        """The values that may be stored and shown, in JSON's types."""
+        values = {key: value for key, value in self.values.items() if key not in self.secret_keys}
+        return dict(json.loads(json.dumps(values, default=lambda v: getattr(v, "value", str(v)))))
 
 
 def option_sets(registry: Registry, cls: type[Scheduler[Any]]) -> list[OptionSet]:
@@ -68,7 +77,7 @@ def resolve_options(
         spec = None
         try:
             spec = find(key)
-            _put(resolved.values, spec, setting.value)
+            _put(resolved, spec, setting.value)
         except UnknownPluginError:
             continue  # it may be an option of a builder that is not installed here
         except InvalidOptionError as error:
@@ -87,17 +96,19 @@ def resolve_options(
                 raise InvalidOptionError(key, hint) from None
         if given.setdefault(spec.key, key) != key:
             raise InvalidOptionError(key, f"{given[spec.key]} and {key} are one option")
-        _put(resolved.values, spec, value)
+        _put(resolved, spec, value)
         resolved.explicit[spec.key] = resolved.values.get(spec.key)
     return resolved
 
 
-def _put(values: dict[str, Any], spec: Option, value: object) -> None:
+def _put(resolved: ResolvedOptions, spec: Option, value: object) -> None:
     """None removes a configured value, which leaves the option at its default."""
+    if spec.secret:
+        resolved.secret_keys.add(spec.key)
     if value is None:
-        values.pop(spec.key, None)
+        resolved.values.pop(spec.key, None)
     else:
-        values[spec.key] = spec.convert(value)
+        resolved.values[spec.key] = spec.convert(value)
 
 
 def _own_sets(cls: type[Scheduler[Any]]) -> list[OptionSet]:

@@ -133,6 +133,20 @@ class Runner:
         async with (call := _Call(self, "schedule")):
             return await _schedule(call, plan)
 
+    async def rerun(
+        self, handle: str, cfg: Cfg = None, *, app_id: str | None = None, current_code: bool = False
+    ) -> str:
+        """Submit the run's app again, with its options and its code, and return the new handle.
+
+        `cfg` changes some options. If the stored workspace is gone, or the code in the folder
+        where it ran has changed, it raises `WorkspaceError`; `current_code` takes today's code.
+        """
+        from asyncjobx.runner.submitting.rerun import plan_rerun
+
+        async with (call := _Call(self, "rerun", handle)) as engine:
+            plan = await plan_rerun(engine, handle, cfg, app_id, current_code=current_code)
+            return await _schedule(call, plan)
+
     async def build_workspace(
         self,
         app: AppDef,
@@ -252,6 +266,7 @@ class Runner:
                 target = await engine.router.target(scheduler, cfg, partial=True)
                 engine.router.use(target)
                 found = await target.backend.call(target.backend.scheduler.list)
+                found = await target.backend.observer.provenances.added_to(found)
                 statuses = [addressed(s, target.backend.prefix + i) for i, s in found.items()]
             else:
                 statuses = await home_statuses(engine.home, engine.router) if engine.home else []

@@ -4,6 +4,7 @@ GROUPS = {
     "start": {
         "run": "Run a component, an app file or a command",
         "sweep": "Run one app for each combination of values",
+        "rerun": "Run an app again, with the same options and code",
     },
     "follow": {
         "watch": "Follow the states and logs of many apps, live",

@@ -18,6 +18,7 @@ from typing import Any
 from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, stdout
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
+from asyncjobx.cli.versions import note_mixed_code, version_of
 from asyncjobx.model.errors import AsyncJobXError, UnknownAppError, UsageError, suggestion
 
 Row = dict[str, Any]
@@ -54,34 +55,36 @@ async def run(args: argparse.Namespace) -> int:
                 "state": status.state.name,
                 "values": values,
                 "metrics": metrics,
+                "source": status.source and status.source.to_json(),
             }
 
         rows = [row async for _, row in selection.each(read)]
-    columns = _columns(rows)
+    own = ["code", "state", "handle"] if note_mixed_code(rows) else ["state", "handle"]
+    columns = _columns(rows, own)
     if args.sort and rows:
         rows = _sorted(rows, columns, args.sort, descending=args.descending)
-    headers = [*columns, "STATE", "HANDLE"]
+    headers = [*columns, *(own if args.csv else map(str.upper, own))]
     table = [
-        [*(row[group].get(key) for group, key in columns.values()), row["state"], row["handle"]]
+        [row[group].get(key) for group, key in columns.values()]
+        + [version_of(row) if title == "code" else row[title] for title in own]
         for row in rows
     ]
     if args.json:
         for row in rows:
             print_json(row)
     elif args.csv:
-        headers[-2:] = "state", "handle"
         csv.writer(stdout()).writerows([*map(_csv_cell, line)] for line in [headers, *table])
     elif rows:
         print_table([*map(one_line, headers)], ([*map(_cell, line)] for line in table))
     return selection.exit_code
 
 
-def _columns(rows: list[Row]) -> dict[str, tuple[str, str]]:
+def _columns(rows: list[Row], own: list[str]) -> dict[str, tuple[str, str]]:
     """Where each title's cells are in a row. A title that is taken gets its group in front."""
     columns: dict[str, tuple[str, str]] = {}
     for group in ("values", "metrics"):
         for key in dict.fromkeys(key for row in rows for key in row[group]):
-            taken = key in columns or key in ("state", "handle")
+            taken = key in columns or key in own
             columns[f"{group}.{key}" if taken else key] = group, key
     return columns
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import textwrap
 
 from asyncjobx.cli import output, values
@@ -52,6 +53,9 @@ def _render(status: AppStatus, roles: list[str] | None) -> str:
         "Ended": values.format_time(status.end_time),
         "Run time": values.run_time(status),
         "Native id": status.native_id,
+        "Code": status.source and status.source.version and str(status.source),
+        "Folder": status.source and status.source.directory,
+        "Options": "\n".join(_option(*item) for item in (status.options or {}).items()),
         "Outputs": status.output_dir,
         "URL": status.ui_url,
         "Metadata": "\n".join(f"{key}={value}" for key, value in status.metadata.items()),
@@ -71,6 +75,10 @@ def _render(status: AppStatus, roles: list[str] | None) -> str:
         if error:
             lines += [f"  Error{where}:", textwrap.indent(printable(error), "    ")]
     return "\n".join(lines)
+
+
+def _option(key: str, value: object) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def _replica(replica: ReplicaStatus) -> str:

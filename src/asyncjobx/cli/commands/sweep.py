@@ -23,6 +23,7 @@ from asyncjobx.cli.launching.trial_logs import TrialLogs
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
 from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.session import open_session
+from asyncjobx.cli.versions import note_mixed_code, version_of
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.model.handles import generate_app_id
@@ -141,7 +142,7 @@ def _row(trial: grid.Values, result: AppStatus | AsyncJobXError) -> dict[str, An
     if isinstance(result, AsyncJobXError):
         handle = getattr(result, "handle", None)
         fields = {"handle": handle, "state": "ERROR", "exit_code": None, "msg": str(result)}
-        return {"values": trial, **fields}
+        return {"values": trial, **fields, "source": None}
     replicas = [replica for role in result.roles for replica in role.replicas]
     # The replica that failed, before those that were stopped because of it.
     decisive = [replica for replica in replicas if replica.state is result.state] or replicas
@@ -151,6 +152,7 @@ def _row(trial: grid.Values, result: AppStatus | AsyncJobXError) -> dict[str, An
         "state": result.state.name,
         "exit_code": next((r.exit_code for r in decisive if r.exit_code is not None), None),
         "msg": result.msg,
+        "source": result.source and result.source.to_json(),
     }
 
 
@@ -165,11 +167,12 @@ def _exit_code(result: AppStatus | AsyncJobXError) -> int:
 
 
 def _print_rows(rows: list[dict[str, Any]], *, as_json: bool) -> None:
+    code = {"CODE": "code"} if note_mixed_code(rows) else {}
     if as_json:
         for row in rows:
             print_json(row)
         return
-    columns = {"STATE": "state", "EXIT": "exit_code", "HANDLE": "handle", "CAUSE": "msg"}
-    rows = [{**row, "state": _state(row)} for row in rows]
+    columns = {"STATE": "state", "EXIT": "exit_code", **code, "HANDLE": "handle", "CAUSE": "msg"}
+    rows = [{**row, "state": _state(row), "code": version_of(row)} for row in rows]
     cells = ([*row["values"].values(), *(row[key] for key in columns.values())] for row in rows)
     print_table([*rows[0]["values"], *columns], cells)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx.cli.launching.sizes import apply_sizes
-from asyncjobx.cli.output import show
+from asyncjobx.cli.output import one_line, show, warn
 from asyncjobx.model.app import AppDef, Role
 from asyncjobx.model.errors import UnknownPluginError, UsageError
 from asyncjobx.model.secrets import Secret
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _FORMS = "a component, an app file, or `-- COMMAND ARG...`"
 _APP_FILES = (".yaml", ".yml", ".json")
+DESCRIBED = "# Described from "
 
 
 async def make_app(words: list[str], engine: Engine) -> AppDef:
@@ -62,6 +63,22 @@ async def make_component(name: str, given: list[str] | dict[str, Any], engine: E
 
 def is_app_file(word: str) -> bool:
     return word.lower().endswith(_APP_FILES) or word.startswith(("/dev/stdin", "/dev/fd/"))
+
+
+def rerun_advice(handle: str) -> str:
+    return (
+        "`run` takes today's code and options, which an app file does not hold. To repeat the "
+        f"run: asyncjobx rerun {shlex.quote(handle)}"
+    )
+
+
+def note_if_described(words: list[str]) -> None:
+    """Warn that a file from `describe` does not repeat the run that it describes."""
+    if len(words) == 1 and is_app_file(words[0]) and os.path.isfile(words[0]):
+        with open(words[0], encoding="utf-8-sig", errors="replace") as file:
+            first = file.readline(4096).strip()
+        if first.startswith(DESCRIBED):
+            warn(one_line(rerun_advice(first.removeprefix(DESCRIBED))))
 
 
 def apply_flags(app: AppDef, args: argparse.Namespace, registry: Registry) -> AppDef:

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asyncjobx._torchx import notes
@@ -30,15 +29,17 @@ class Launch(NamedTuple):
     """For `Runner.dryrun` and `Runner.map`."""
     scheduler: str
     capabilities: Capabilities
-    directory: Path | None
-    """Where the home has a folder for each app that was sent there."""
 
 
-async def prepare(args: argparse.Namespace, session: Session, apps: Collection[AppDef]) -> Launch:
+def check_detach(args: argparse.Namespace) -> None:
     if args.detach and (args.wait or args.log):
         raise UsageError(
             f"-d returns at once, so it cannot go with --{'log' if args.log else 'wait'}"
         )
+
+
+async def prepare(args: argparse.Namespace, session: Session, apps: Collection[AppDef]) -> Launch:
+    check_detach(args)
     config, cfg = session.engine.config, merged_cfg(args)
     target = await session.engine.router.target(args.scheduler, cfg)
     capabilities = target.backend.capabilities
@@ -65,7 +66,7 @@ async def prepare(args: argparse.Namespace, session: Session, apps: Collection[A
         "after": await _dependencies(session, selection, args.after),
         "parent_run_id": args.parent_run_id and await _parent(selection, args.parent_run_id),
     }
-    return Launch(arguments, target.name, capabilities, target.backend.scheduler.context.directory)
+    return Launch(arguments, target.name, capabilities)
 
 
 async def _dependencies(session: Session, selection: Selection, words: list[str]) -> list[str]:

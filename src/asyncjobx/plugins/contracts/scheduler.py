@@ -168,6 +168,8 @@ class Submission(Generic[OptionsT]):
     """
     group: Group | None = None
     """Set for the apps of a `map`. It has a limit only where the scheduler declares `limits`."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """The run's code and options, as JSON. The Runner stores it, unless `keeps_records`."""
 
     def warn(self, message: str) -> None:
         """Tell the caller of something that will not be honoured."""
@@ -270,6 +272,10 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
 
     async def describe(self, app_id: str) -> AppDef | None:
         """The app as it was submitted, if the backend keeps it."""
+        return None
+
+    async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:
+        """With `keeps_records`: the run's `Submission.provenance`, which `rerun` needs."""
         return None
 
     async def changes(self) -> AsyncGenerator[Collection[str], None]:

@@ -25,6 +25,7 @@ from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.records import Records, Run
+from asyncjobx.runner.statuses.provenance import Provenances
 from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted, of_trial
 from asyncjobx.runner.tasks import Tasks, log, plugin_errors, translated
 
@@ -78,6 +79,7 @@ class Observer:
         self._prefix = prefix
         self._records = records
         self._on_change = on_change
+        self.provenances = Provenances(records)
         self._watched: dict[str, _Watched] = {}
         self._recent: OrderedDict[str, AppStatus] = OrderedDict()
         self._due: set[str] = set()
@@ -155,6 +157,7 @@ class Observer:
     def forget(self, app_id: str, uid: str | None) -> None:
         if (known := self._recent.get(app_id)) and not other_run(known.uid, uid):
             del self._recent[app_id]
+        self.provenances.forget(app_id)
         self.refresh([app_id])
 
     async def close(self) -> None:
@@ -250,7 +253,10 @@ class Observer:
         return sightings, changed, pause
 
     async def _poll(self, app_ids: Sequence[str]) -> Mapping[str, object]:
-        return dict(await self._scheduler.poll(app_ids))
+        replies = dict(await self._scheduler.poll(app_ids))
+        if self._scheduler.capabilities.keeps_records:
+            return replies
+        return await self.provenances.added_to(replies)
 
     async def _ask(self, call: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Call the scheduler, with a timeout. Only our own errors come out."""

@@ -34,6 +34,7 @@ from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router, Target
 from asyncjobx.runner.submitting.capabilities import check_app, check_app_id
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
+from asyncjobx.runner.submitting.provenance import Recorder
 from asyncjobx.runner.submitting.secrets import read_secrets, redact, take_secrets, with_secrets
 from asyncjobx.runner.tasks import SharedCalls, Tasks, plugin_errors
 from asyncjobx.runner.throttle import Throttle
@@ -82,6 +83,7 @@ class Planner:
         self._tracking = tracking
         self._home = home
         self._throttle = Throttle()
+        self._recorder = Recorder()
         self.submits = Tasks()
         self._creating_home = SharedCalls()
 
@@ -139,6 +141,7 @@ class Planner:
             warnings=warnings,
             secrets=secrets,
             group=group,
+            provenance=await self._recorder.provenance(app, target, builds, parent_run_id),
         )
         submission.output_dir = _output_dir(submission, target)
         originals = {}

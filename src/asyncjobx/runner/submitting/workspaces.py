@@ -50,6 +50,10 @@ class Build:
     plan: WorkspacePlan
     record: Record | None
     """How a later process removes the result; None if the builder removes nothing."""
+    copies_folder: bool = False
+    """The builder listed the folder itself. Another may have taken some other commit's files."""
+    source: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """The fields of its `Source`, once they are read."""
 
     @functools.cached_property
     def left_out(self) -> dict[str, str]:
@@ -192,16 +196,16 @@ class Workspaces:
                 f"{target.name} runs images on other machines, and the workspace builder "
                 f"{target.resolved.builder} makes only a folder on this one"
             )
-        if plan.left_out is None and role.workspace:
+        copies_folder = plan.left_out is not None
+        if not copies_folder and role.workspace:
             plan = await asyncio.to_thread(self._add_listing, plan, role.workspace)
         if type(builder).remove is WorkspaceBuilder.remove:
-            return Build(builder, plan, None)
+            return Build(builder, plan, None, copies_folder)
         keys = [spec.key for spec in option_set(builder.Options).options if not spec.secret]
         options = {key: values[key] for key in keys if key in values}
         result = {"digest": plan.digest, "image": plan.image, "directory": plan.directory}
-        return Build(
-            builder, plan, {"builder": name, "options": options, "remote": remote} | result
-        )
+        record = {"builder": name, "options": options, "remote": remote} | result
+        return Build(builder, plan, record, copies_folder)
 
     def _add_listing(self, plan: WorkspacePlan, workspace: Workspace) -> WorkspacePlan:
         """Fill in the size and what is left out, for a builder that does not report them."""

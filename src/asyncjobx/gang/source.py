@@ -1,0 +1,238 @@
+"""Tells which code a folder holds: its commit, and a digest that changes with every edit.
+
+Code is what git tracks, but for the kinds of file that jobs write, and the scripts that a command
+names, with the modules that they import from the folder. So a job's outputs never count.
+
+All of it blocks. Run as `python source.py FOLDER [SCRIPT...]`, it prints the result as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+    from typing import Any
+
+# The patterns are compiled on first use, as every supervisor imports this module.
+_SUFFIXES = (".py", ".sh", ".R", ".jl", ".js", ".pl", ".rb", ".lua")
+_OUTPUT = (
+    r"(?i)\.(csv|tsv|jsonl|log|out|err|png|jpe?g|svg|gif|pdf|html|ipynb|md|pyc"
+    r"|pt|pth|ckpt|safetensors|npy|npz|pkl|h5|parquet|db)$"
+    r"|(^|/)(metric|result|output|log)s?([^a-z].*)?\.(json|txt)$"
+)
+_IMPORT = r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., ]+)"
+_INDEX_ENTRY = (
+    r"(\d+) (\w+) \d\t([^\0]*)\0(?:  ctime: (\d+):\d+\n  mtime: (\d+):(\d+)\n"
+    r".*\n.*\n  size: (\d+)\tflags: (\w+)\n)?"
+)
+# None of these reads the working tree, so git runs no filter that the repository has configured.
+_QUESTIONS = (
+    "ls-files -z --stage --debug",
+    "rev-parse --verify --quiet HEAD",
+    "diff-index -z --cached --name-only HEAD --",
+)
+_GIT_ENV = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none", "GIT_OPTIONAL_LOCKS": "0"}
+_GIT_TIMEOUT = 30
+_SUBMODULE, _SKIP_WORKTREE = "160000", 1 << 30
+_MAX_BYTES = 16 << 20  # a larger file is known by its size and time
+_MAX_SCRIPTS = 2000
+_SETTLED = 2.0  # seconds; until then a file may change again within one tick of its disk's clock
+
+
+def repository_of(directory: str) -> str | None:
+    """The top of the git checkout that holds the folder."""
+    while not os.access(f"{directory}/.git", os.F_OK):
+        directory, below = os.path.split(directory)
+        if not below:
+            return None
+    return directory
+
+
+def scripts_of(words: Sequence[str]) -> list[str]:
+    """The paths that a command may run. Those that do not exist do no harm."""
+    paths = [word for word in words if word.endswith(_SUFFIXES) and len(word) < 1024]
+    if words and words[0].startswith(("./", "../", "${img_root}/")) and "python" not in words[0]:
+        paths.append(words[0])
+    if any(mark in (text := " ".join(words)) for mark in (".py", ".sh", "-m")):
+        paths += _named_in(text)
+    return sorted({path.replace("${img_root}/", "") for path in paths})
+
+
+class Sources:
+    """Git is asked again only after a commit, a checkout or the like, and a file after an edit."""
+
+    def __init__(self) -> None:
+        self._checkouts: dict[str, tuple[object, _Checkout | None]] = {}
+        self._files: dict[str, tuple[object, str, list[str]]] = {}
+
+    def read(self, directory: str, scripts: Iterable[str] = ()) -> dict[str, Any]:
+        """`commit`, `dirty`, `directory` and `digest`, each None where it is not known."""
+        import hashlib
+
+        blobs = self._reached(directory, scripts)  # first, as the job is reading them now
+        top = repository_of(directory)
+        checkout = self._checkout(top) if top else None
+        commit = dirty = None
+        if checkout:
+            commit, dirty = checkout.commit, checkout.staged
+            for path, (blob, stamp) in checkout.files.items():
+                if path not in blobs:
+                    is_clean = stamp is None or stamp == _stamp(path)
+                    blobs[path] = blob if is_clean else self._file(path)[0]
+                dirty = dirty or blobs[path] != blob
+            untracked = blobs.keys() - checkout.files.keys()
+            dirty = dirty or any(path.startswith(f"{top}/") for path in untracked)
+        start = f"{top or directory}/"
+        listing = [f"{path.removeprefix(start)}\0{blob}" for path, blob in blobs.items() if blob]
+        digest = hashlib.sha256(os.fsencode("\0".join(sorted(listing)))).hexdigest()[:32]
+        return {
+            "commit": commit,
+            "dirty": dirty if commit else None,
+            "directory": directory,
+            "digest": digest if listing else None,
+        }
+
+    def _checkout(self, top: str) -> _Checkout | None:
+        git = f"{top}/.git"
+        if os.path.isfile(git):  # in a worktree or a submodule
+            git = os.path.join(top, os.fsdecode(_content(git)).removeprefix("gitdir:").strip())
+        stamps = [_stamp(f"{git}/{name}") for name in ("index", "HEAD", "logs/HEAD")]
+        if top not in self._checkouts or self._checkouts[top][0] != stamps:
+            answers = _ask_git(top)
+            checkout = _Checkout(top, stamps[0], *answers) if answers and answers[0] else None
+            self._checkouts[top] = stamps, checkout
+        return self._checkouts[top][1]
+
+    def _reached(self, directory: str, scripts: Iterable[str]) -> dict[str, str]:
+        """The blob of each script, and of each that those import or name in turn."""
+        paths = [os.path.normpath(os.path.join(directory, script)) for script in scripts]
+        roots = sorted({directory, *map(os.path.dirname, paths)})
+        blobs: dict[str, str] = {}
+        seen, names = set(paths), set[str]()
+        for path in paths:  # it grows
+            if "/site-packages/" in path or len(blobs) == _MAX_SCRIPTS:
+                continue
+            blob, mentioned = self._file(path)
+            if blob:
+                blobs[path] = blob
+            for name in [name for name in mentioned if name not in names]:
+                names.add(name)
+                found = {os.path.normpath(os.path.join(root, name)) for root in roots} - seen
+                seen |= found
+                paths += sorted(found)
+        return blobs
+
+    def _file(self, path: str) -> tuple[str, list[str]]:
+        """The hash that git would give the file, empty if it is missing; and what it may run."""
+        import hashlib
+
+        if not (stamp := _stamp(path)):
+            return "", []
+        if (known := self._files.get(path)) and known[0] == stamp:
+            return known[1:]
+        if stamp[2] > _MAX_BYTES:
+            return str(stamp[1:]), []
+        data = _content(path)
+        blob = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+        text, mentioned = data.decode("utf-8-sig", "replace"), []
+        if path.endswith(".py"):
+            mentioned = list(dict.fromkeys(_imported_by(path, text)))
+        elif path.endswith(".sh") or text.startswith("#!"):
+            mentioned = _named_in(text)
+        if time.time() - stamp[0] > _SETTLED:
+            self._files[path] = stamp, blob, mentioned
+        return blob, mentioned
+
+
+class _Checkout:
+    """What git says of a checkout. A file whose stamp is as in git's index has that blob."""
+
+    def __init__(
+        self, top: str, index: tuple[int, int, int] | None, entries: str, head: str, staged: str
+    ) -> None:
+        is_output = re.compile(_OUTPUT).search
+        self.commit = head.strip() or None
+        self.staged = any(path and not is_output(path) for path in staged.split("\0"))
+        self.files: dict[str, tuple[str, object]] = {}
+        for mode, blob, path, changed, seconds, nanos, size, flags in re.findall(
+            _INDEX_ENTRY, entries
+        ):
+            modified = int(seconds or 0) * 10**9 + int(nanos or 0)
+            stamp: object = (int(changed or 0), modified, int(size or 0))
+            if mode in (_SUBMODULE, "120000") or int(flags or "0", 16) & _SKIP_WORKTREE:
+                stamp = None  # it is no plain file here, so git's word counts
+            elif not index or modified >= index[1]:
+                stamp = "it may have been edited in the same tick"
+            if not is_output(path):
+                self.files[f"{top}/{path}"] = blob, stamp
+
+
+def _ask_git(top: str) -> list[str] | None:
+    import subprocess
+
+    env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")} | _GIT_ENV
+    pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    calls = []
+    try:
+        for question in _QUESTIONS:
+            command = ["git", "-C", top, "-c", "core.fsmonitor=", *question.split()]
+            calls.append(subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL, **pipes))
+        return [os.fsdecode(call.communicate(timeout=_GIT_TIMEOUT)[0]) for call in calls]
+    except (OSError, subprocess.TimeoutExpired):
+        for call in calls:
+            with call:
+                call.kill()
+        return None
+
+
+def _named_in(text: str) -> list[str]:
+    """The scripts and the `-m` modules in a shell's text."""
+    words = re.split(r"""[\s;&|()<>"'=]+""", text)
+    modules = [word for flag, word in zip(words, words[1:], strict=False) if flag == "-m"]  # noqa: RUF007
+    paths = [word for word in words if word.endswith(_SUFFIXES)]
+    for module in modules:
+        paths += [*_module_files(module), f"{module.replace('.', '/')}/__main__.py"]
+    return paths
+
+
+def _imported_by(path: str, text: str) -> Iterator[str]:
+    for package, names in re.findall(_IMPORT, text):
+        dots = len(package) - len(package.lstrip("."))
+        start = os.path.join(os.path.dirname(path), *[".."] * (dots - 1)) if dots else ""
+        for name in ["", *re.findall(r"(?:^\(?|,)\s*([\w.]+)", names)]:
+            yield from (os.path.join(start, file) for file in _module_files(f"{package}.{name}"))
+
+
+def _module_files(module: str) -> Iterator[str]:
+    parts = [part for part in module.split(".") if part]
+    for count in range(1, len(parts) + 1):
+        path = "/".join(parts[:count])
+        yield from (f"{path}.py", f"{path}/__init__.py")
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    is_file = stat.S_ISREG(found.st_mode)
+    return (found.st_ctime_ns // 10**9, found.st_mtime_ns, found.st_size) if is_file else None
+
+
+def _content(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+if __name__ == "__main__":
+    sys.stdout.write(json.dumps(Sources().read(sys.argv[1], sys.argv[2:])) + "\n")
