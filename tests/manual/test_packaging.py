@@ -111,7 +111,8 @@ def test_a_git_url_installs(tool, repository, tmp_path):
 
 
 def test_plugins_import_only_public_names():
-    suffixes = ("", ".gang", ".gang.processes", ".plugins", ".specs", ".testing", ".tracker")
+    suffixes = ("", ".local", ".plugins", ".specs", ".testing", ".tracker")
+    suffixes += (".gang", ".gang.processes", ".gang.source")
     public = {f"asyncjobx{suffix}" for suffix in suffixes}
     for path in ROOT.glob("plugins/*/src/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -40,6 +40,7 @@ from asyncjobx_hpc import scripts
 from asyncjobx_hpc.contract import BatchOptions, BatchRequest, BatchSystem, OptionsT
 from asyncjobx_hpc.polling import Poller, failure
 from asyncjobx_hpc.scripts.rendering import job_files, snapshot_digest, submit_functions
+from asyncjobx_hpc.scripts.sources import with_source
 from asyncjobx_hpc.status import never_started
 from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.logs import LogFiles, sources_of
@@ -111,6 +112,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
             cwd=shlex.quote(os.getcwd()) if self._is_here else '"$HOME"',
             outage=f"{self.unavailable}|{self.in_doubt}",
         )
+        if self._is_here:
+            files = with_source(files, submission.app, launch.containers, os.getcwd())
         return BatchRequest([*launch.command], files)
 
     async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> str:

@@ -92,6 +92,7 @@ def build_status(
         uid=record.uid,
         native_id=record.job,
         output_dir=record.output_dir,
+        source=record.source,
     )
     if state is AppState.CANCELLED:
         status.reason = Reason.DEPENDENCY if msg.startswith("it never") else Reason.CANCELLED

@@ -4,6 +4,7 @@ app            JSON: format, uid, name, metadata, roles, after, after_uids, secr
 sending        HOST PID TIME, while a submit is under way
 job            the job's number
 cancel         TIME
+source         JSON, for a job in place: its folder, and then its code at each start
 batch          TIME begin | start ROLE | restart | checkpoint | interrupted CAUSE | stopped | full
                | end OUTCOME [DETAIL]
 replica.R.K    TIME ATTEMPT start HOST | pid PID | restart | error TEXT | stderr TEXT | exit CODE
@@ -29,6 +30,7 @@ from asyncjobx import (
     BackendRefusedError,
     BackendUnavailableError,
     ReplicaStatus,
+    Source,
 )
 from asyncjobx.gang import error_from_stderr, shorten_error
 from asyncjobx.plugins import JobRecord, Submission, describe_exit
@@ -51,6 +53,7 @@ class Record:
     after: list[str] = field(default_factory=list)
     after_uids: dict[str, str] = field(default_factory=dict)
     has_secrets: bool = False
+    source: Source | None = None
     submitted: datetime | None = None
     sending: datetime | None = None
     job: str | None = None
@@ -128,6 +131,8 @@ def _read_line(record: Record, file: str, content: str) -> None:
     elif file.startswith("replica."):
         role, _, replica = file.removeprefix("replica.").rpartition(".")
         _read_replica(record, role, int(replica), content)
+    elif file == "source":
+        record.source = Source(**json.loads(content))
     elif file == "cancel":
         record.cancelled = _time(content)
     elif file == "sending":
