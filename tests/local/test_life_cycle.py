@@ -12,7 +12,6 @@ from asyncjobx import (
     AppDef,
     AppState,
     BindMount,
-    PlanWarning,
     Resource,
     Role,
     Runner,
@@ -213,24 +212,6 @@ async def test_path_has_the_working_directory_and_the_launchers_python(lab, monk
     role = Role("w", entrypoint="python", args=["-c", "import sys; print(sys.prefix)"])
     handle = await lab.runner.submit(AppDef("job", [role]))
     assert await lab.lines(handle, follow=True) == [sys.prefix]
-
-
-async def test_gpus_are_handed_out_in_blocks(lab, monkeypatch, tmp_path):
-    script("bin/nvidia-smi", "for i in 0 1 2 3; do echo GPU $i: X; echo '  MIG 1g'; done")
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    def devices(gpu, **fields):
-        cfg, resource = {"auto_set_cuda_visible_devices": True}, Resource(1, gpu, 1)
-        show = "echo ${CUDA_VISIBLE_DEVICES-unset}"
-        return lab.output(show, cfg, resource=resource, num_replicas=2, **fields)
-
-    assert await devices(2) == ["0,1", "2,3"]
-    assert await devices(2, env={"CUDA_VISIBLE_DEVICES": "7"}) == ["7", "7"]
-    with pytest.warns(PlanWarning, match="asks for 6 GPUs, and this machine shows 4"):
-        assert await devices(3) == ["unset", "unset"]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-ab")
-    assert await devices(1) == ["3", "GPU-ab"]
 
 
 async def test_what_cannot_be_honoured_is_refused_or_warned_of(lab):

@@ -339,7 +339,7 @@ class StartsAThreadPerJob(Sound):
         await super().close()
 
 
-# Runs, outputs and secrets.
+# Runs, outputs, limits and secrets.
 
 
 class GivesEveryRunOneUid(Sound):
@@ -378,6 +378,12 @@ class LogsToAPlainFile(Sound):
     def edit_role(self, role):
         script = 'f=$ASYNCJOBX_OUTPUT_DIR/e; "$@" 2>>"$f"; cat "$f" >&2'
         role["command"] = ["sh", "-c", script, "sh", *role["command"]]
+
+
+class IgnoresTheLimit(Sound):
+    def plan(self, submission):
+        submission.group = None
+        return super().plan(submission)
 
 
 class StoresSecrets(Sound):

@@ -1,4 +1,4 @@
-"""The part of `SchedulerConformance` on causes, sidecars, interruptions and checkpoints."""
+"""The part of `SchedulerConformance` on causes, sidecars, interruptions, checkpoints and limits."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import asyncio
 
 import pytest
 
-from asyncjobx import AppState, Checkpoint, Reason
+from asyncjobx import AppState, AppStatus, Checkpoint, LogLine, Reason
 from asyncjobx.model.status import error_text
-from asyncjobx.testing.subject import Bench
+from asyncjobx.testing.subject import Bench, new_id
 
 _SLEEP = "sleep 900 & wait"  # a shell runs no trap while it waits for a foreground command
 
@@ -87,3 +87,43 @@ class LifeCycleChecks:
         status = await bench.wait(await bench.submit(app))
         assert (status.state, status.num_restarts) == (AppState.FAILED, 0)
         bench.check_reason(status, Reason.TIME_LIMIT)
+
+    async def test_a_limit_holds_with_nobody_attached(self, bench: Bench) -> None:
+        if not bench.capabilities.limits:
+            pytest.skip("the launcher enforces limits")
+        subject, runner = bench.subject, bench.runner
+        apps, handles = [bench.app(f"echo started; {_SLEEP}")] * 5, []
+        async with (
+            bench.deadline(),
+            bench.new_runner() as launcher,
+            launcher.map(
+                apps, subject.scheduler, subject.cfg, limit=2, id_prefix=new_id(), wait=False
+            ) as results,
+        ):
+            async for _, result in results:
+                assert isinstance(result, AppStatus), result
+                handles.append(result.handle)
+
+        async def started(count: int) -> set[str]:
+            """The apps that have started, once there are so many. The others must be waiting."""
+            found: set[str] = set()
+            async with bench.deadline(), runner.watch(handles, logs=True) as events:
+                while len(found) < count:
+                    if (
+                        isinstance(event := await anext(events), LogLine)
+                        and event.text == "started"
+                    ):
+                        found.add(event.handle)
+            if (subject.apps_at_once or 3) > 2:  # it is not held up, and gives the others time
+                (await bench.wait(await bench.submit(bench.app("true")))).raise_for_status()
+            waiting = [await runner.status(handle) for handle in handles if handle not in found]
+            assert {status.state for status in waiting} <= {AppState.SUBMITTED, AppState.PENDING}
+            return found
+
+        first = await started(2)
+        # The end of a waiting app frees no place, and that of a running one frees one.
+        for handle in (min(set(handles) - first), min(first)):
+            await runner.cancel(handle)
+            assert (await bench.wait(handle)).state is AppState.CANCELLED
+            handles.remove(handle)
+        assert max(first) in await started(2)

@@ -33,9 +33,15 @@ class LocalOptions:
         False, help="Put the working directory first on PATH; by default it comes after the rest"
     )
     auto_set_cuda_visible_devices: bool = option(
-        False,
-        help="Give each replica its own `resource.gpu` devices through CUDA_VISIBLE_DEVICES, "
-        "out of those that the submitter sees. Apps do not know of each other's",
+        True,
+        help="Queue until each replica can have its own `resource.gpu` devices, and name them in "
+        "CUDA_VISIBLE_DEVICES. If false, the app starts at once and sees all GPUs",
+    )
+    cpus: int | None = option(
+        None, help="Queue until the apps with this option ask for at most so many CPUs together"
+    )
+    max_running: int | None = option(
+        None, help="Queue until fewer than so many of the apps with this option run"
     )
     grace_period: float = option(
         10.0, help="Seconds between SIGTERM and SIGKILL when a replica is stopped"
@@ -49,7 +55,8 @@ class Machine:
         self.memory_mb = page * os.sysconf("SC_PHYS_PAGES") >> 20
         drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
         has_driver = any(map(os.path.exists, drivers)) or bool(shutil.which("nvidia-smi"))
-        self.has_gpu = has_driver or sys.platform == "darwin"
+        named = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        self.has_gpu = has_driver or named or sys.platform == "darwin"
         self.max_exec_bytes = os.sysconf("SC_ARG_MAX")  # all arguments and variables together
         self.max_string_bytes = 32 * page if sys.platform == "linux" else self.max_exec_bytes
 
@@ -60,25 +67,36 @@ def snapshots_of(submission: Submission[LocalOptions]) -> list[str]:
     return [folder for folder in dict.fromkeys(folders) if folder]
 
 
+def check_submission(submission: Submission[Any]) -> None:
+    """Refuse, or warn of, what `local` cannot do on any machine. Its options are `LocalOptions`."""
+    if not submission.options.grace_period >= 0:
+        raise InvalidOptionError("grace_period", "grace_period cannot be negative")
+    for index, role in enumerate(submission.app.roles):
+        _check(submission, role, f"roles[{index}]")
+
+
 def render(
     submission: Submission[LocalOptions], machine: Machine, directory: str
 ) -> dict[str, Any]:
     options = submission.options
-    if not options.grace_period >= 0:
-        raise InvalidOptionError("grace_period", "grace_period cannot be negative")
+    check_submission(submission)
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
         raise UsageError("the working directory no longer exists") from None
     for index, role in enumerate(submission.app.roles):
-        _check(submission, role, f"roles[{index}]", machine)
+        _check_resource(submission, role, machine)
         _check_size(role, f"roles[{index}]", machine)
     copies = {
         snapshot: f"{layout.workspace_folder(directory, submission.uid)}/{number}"
         for number, snapshot in enumerate(snapshots_of(submission))
     }
     return {
-        "roles": [_role(role, submission.app_id, cwd, copies) for role in submission.app.roles],
+        "roles": [
+            _role(role, submission.app_id, cwd, copies) | _resources(role, options)
+            for role in submission.app.roles
+        ],
+        **_limits(submission),
         "after": list(submission.after),
         "time_limit": submission.app.time_limit,
         "checkpoint": submission.app.checkpoint and asdict(submission.app.checkpoint),
@@ -107,6 +125,29 @@ def _role(role: Role, app_id: str, cwd: str, copies: dict[str, str]) -> dict[str
     }
 
 
+def _resources(role: Role, options: LocalOptions) -> dict[str, int]:
+    """What each replica queues for."""
+    if not (resource := role.resource):
+        return {}
+    asked = {
+        "gpus": resource.gpu if options.auto_set_cuda_visible_devices else 0,
+        "cpus": resource.cpu if options.cpus else 0,
+    }
+    return {name: count for name, count in asked.items() if count > 0}
+
+
+def _limits(submission: Submission[LocalOptions]) -> dict[str, Any]:
+    limits: dict[str, Any] = {}
+    for name in ("cpus", "max_running"):
+        if (limit := getattr(submission.options, name)) is not None:
+            if limit < 1:
+                raise InvalidOptionError(name, f"{name} must be at least 1")
+            limits[name] = limit
+    if submission.group and submission.group.limit:
+        limits["group"] = asdict(submission.group)
+    return limits
+
+
 def _check_size(role: Role, at: str, machine: Machine) -> None:
     """Refuse what `exec` would, which an app with `after` might otherwise learn hours later."""
     if sum(map(len, (*role.args, *role.env, *role.env.values()))) < _ALWAYS_FITS:
@@ -129,25 +170,33 @@ def _check_size(role: Role, at: str, machine: Machine) -> None:
         )
 
 
-def _check(submission: Submission[LocalOptions], role: Role, at: str, machine: Machine) -> None:
+def _check(submission: Submission[LocalOptions], role: Role, at: str) -> None:
+    name = submission.handle.partition(":")[0]
+
     def warn(message: str) -> None:
         submission.warn(f"role {role.name}: {message}")
 
     if role.workspace is not None and role.workspace.digest and not role.workspace.directory:
         raise UnsupportedError(
-            f"{at}.workspace: it goes into an image, and local runs none; use workspace_type=dir"
+            f"{at}.workspace: it goes into an image, and {name} runs none; use workspace_type=dir"
         )
     if role.image and not role.image.startswith(_TORCHX_IMAGE):
-        warn(f"local runs on this machine, not in the image {role.image}")
+        warn(f"{name} runs it directly, not in the image {role.image}")
     for number, mount in enumerate(role.mounts):
         source = mount.src_path if isinstance(mount, BindMount) else ""
         if os.path.normpath(source) != os.path.normpath(mount.dst_path):
             raise UnsupportedError(
-                f"{at}.mounts[{number}]: local cannot mount {source} at {mount.dst_path}; "
+                f"{at}.mounts[{number}]: {name} cannot mount {source} at {mount.dst_path}; "
                 "it takes only a bind whose src and dst are the same"
             )
         if isinstance(mount, BindMount) and mount.read_only:
-            warn(f"local cannot make {mount.dst_path} read-only")
+            warn(f"{name} cannot make {mount.dst_path} read-only")
+
+
+def _check_resource(submission: Submission[LocalOptions], role: Role, machine: Machine) -> None:
+    def warn(message: str) -> None:
+        submission.warn(f"role {role.name}: {message}")
+
     if resource := role.resource:
         if resource.cpu > machine.cpus:
             warn(f"a replica asks for {resource.cpu} CPUs, and this machine has {machine.cpus}")
@@ -155,7 +204,5 @@ def _check(submission: Submission[LocalOptions], role: Role, at: str, machine: M
             warn(
                 f"a replica asks for {resource.memMB} MB, and this machine has {machine.memory_mb}"
             )
-        if resource.gpu > 0 and not (
-            machine.has_gpu or submission.options.auto_set_cuda_visible_devices
-        ):
+        if resource.gpu > 0 and not machine.has_gpu:
             warn("a replica asks for a GPU, and this machine has none")

@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import time
+import warnings
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from asyncjobx.builtin.local import inotify, store
 from asyncjobx.builtin.local.changes import Changes
 from asyncjobx.builtin.local.client import Client
 from asyncjobx.builtin.local.disk import Disk
-from asyncjobx.builtin.local.gpus import Gpus
 from asyncjobx.builtin.local.logs import LogReader, sources_of
 from asyncjobx.builtin.local.outputs import RunOutputs, SharedSnapshot, copy_snapshots
 from asyncjobx.builtin.local.records import journal, layout, owners
@@ -25,8 +25,10 @@ from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import (
     AppExistsError,
     AsyncJobXError,
+    BackendRefusedError,
     BackendUnavailableError,
     HomeError,
+    PlanWarning,
     SubmitUnknownError,
     UnknownAppError,
     UnsupportedError,
@@ -72,6 +74,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
         secrets=True,
         sidecars=True,
         checkpoints=True,
+        limits=True,
         reasons=True,
         stderr_tail=True,
         poll_interval=30.0,  # only a fallback, as `changes` reports every change
@@ -86,7 +89,6 @@ class LocalScheduler(Scheduler[LocalOptions]):
         self._directory = directory = str(context.directory)
         self._here = owners.this_host()
         self._machine = Machine()
-        self._gpus = Gpus()
         self._disk = disk = Disk(directory)
         self._client = Client(directory, disk)
         polling = os.environ.get("ASYNCJOBX_LOCAL_POLL") == "1"
@@ -134,8 +136,6 @@ class LocalScheduler(Scheduler[LocalOptions]):
 
     async def _send(self, submission: Submission[LocalOptions], request: Any, **more: str) -> str:
         app, handle = submission.app, submission.handle
-        if submission.options.auto_set_cuda_visible_devices:
-            request = await self._gpus.assign(app, request)
         record = {
             "event": "app",
             "id": submission.app_id,
@@ -145,6 +145,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
             "metadata": {k: v for k, v in app.metadata.items() if isinstance(v, str)},
             "fingerprint": submission.fingerprint,
             "definition": submission.definition,
+            "provenance": submission.provenance,
             "request": request,
         }
         try:
@@ -161,11 +162,17 @@ class LocalScheduler(Scheduler[LocalOptions]):
                 raise UnknownAppError(handle.removesuffix(submission.app_id) + answer["detail"])
             case "usage":
                 raise UsageError(answer["detail"])
+            case "unsupported":
+                raise UnsupportedError(answer["detail"])
+            case "refused":
+                raise BackendRefusedError(answer["detail"])
             case "disk":
                 raise HomeError(
                     f"cannot record {handle} in {self._directory}, so it was not started: "
                     f"{answer['detail']}"
                 )
+        if "warning" in answer and self._machine.has_gpu:  # else the plan has said so
+            warnings.warn(answer["warning"], PlanWarning, stacklevel=1)
         return answer.get("uid", submission.uid)
 
     async def poll(self, app_ids: Sequence[str]) -> _Replies:
@@ -212,6 +219,10 @@ class LocalScheduler(Scheduler[LocalOptions]):
     async def describe(self, app_id: str) -> AppDef | None:
         state = await self._state(app_id)
         return app_from_dict(state.app.get("definition")) if state else None
+
+    async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:
+        state = await self._state(app_id, uid)
+        return state.app.get("provenance") if state else None
 
     def changes(self) -> AsyncGenerator[Collection[str], None]:
         return self._changes.stream()

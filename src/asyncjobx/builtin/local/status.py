@@ -7,7 +7,14 @@ from datetime import UTC, datetime
 from asyncjobx.builtin.local.records.state import EXITED, WAITING, Record, Replica, State
 from asyncjobx.gang import error_line
 from asyncjobx.model.app import NONE
-from asyncjobx.model.status import AppState, AppStatus, Reason, ReplicaStatus, RoleStatus
+from asyncjobx.model.status import (
+    AppState,
+    AppStatus,
+    Reason,
+    ReplicaStatus,
+    RoleStatus,
+    provenance_fields,
+)
 from asyncjobx.plugins.kit.failures import describe_exit, explain_failure
 
 _ENDS = {state.name: state for state in (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)}
@@ -28,6 +35,9 @@ def status_of(state: State) -> AppStatus:
                 max(replica.attempt, 0),
             )
         )
+    provenance = state.app.get("provenance") or {}
+    if state.source:
+        provenance = {**provenance, "source": {**provenance.get("source", {}), **state.source}}
     status = AppStatus(
         AppState.RUNNING if launch else AppState.PENDING,
         sum(state.retries) + state.continuations,
@@ -39,6 +49,7 @@ def status_of(state: State) -> AppStatus:
         uid=state.token,
         native_id=state.token,
         output_dir=state.claim.get("outputs") or shared_snapshots(state),
+        **provenance_fields(provenance),
     )
     if end:
         status.state, status.msg = _ENDS[end["state"]], end.get("cause", "")
@@ -48,6 +59,8 @@ def status_of(state: State) -> AppStatus:
             _explain_failure(status, state, end)
     elif state.after:
         status.msg = f"waiting for {', '.join(state.after)}"
+    elif state.is_queued:
+        status.msg = _waiting_for(state.needs)
     if state.note:
         status.msg = f"{status.msg}; {state.note}" if status.msg else state.note
     return status
@@ -60,6 +73,21 @@ def shared_snapshots(state: State) -> str | None:
     roles = zip(state.roles, state.app.get("definition", {}).get("roles", ()), strict=False)
     folders = dict.fromkeys(role["cwd"] for role, defined in roles if defined.get("workspace"))
     return ", ".join(folders) or None
+
+
+def _waiting_for(needs: Record) -> str:
+    def some(count: int, thing: str) -> str:
+        return f"{count} {thing}{'s' * (count > 1)}"
+
+    wanted = [some(needs["gpus"], "GPU")] if "gpus" in needs else []
+    for name, (amount, limit) in needs.get("counts", {}).items():
+        if name == "cpus":
+            wanted.append(f"{some(amount, 'CPU')} (cpus={limit})")
+        elif name == "apps":
+            wanted.append(f"its turn (max_running={limit})")
+        else:
+            wanted.append(f"its turn in {name} ({limit} at a time)")
+    return f"waiting for {' and '.join(wanted)}" if wanted else ""
 
 
 def _replica_state(state: State, replica: Replica) -> AppState:

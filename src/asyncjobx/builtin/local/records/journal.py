@@ -77,7 +77,7 @@ def read_unwritten(folder: str) -> str | None:
 
 def replay(data: bytes) -> State:
     """Skips torn records, and those that make no sense."""
-    records = _records(data)
+    records = decode(data)
     try:
         version = records[0]["format"]
         if version > FORMAT:
@@ -98,7 +98,8 @@ def load(folder: str) -> State | None:
     return None if data is None else replay(data)
 
 
-def _records(data: bytes) -> list[Record]:
+def decode(data: bytes) -> list[Record]:
+    """Skips torn lines."""
     lines = [line for line in data.decode("latin-1").split("\n") if line]
     records: list[Record] = []
     try:

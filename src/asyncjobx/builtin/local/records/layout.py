@@ -7,6 +7,7 @@ import os
 OUTPUTS = ".outputs"
 WORKSPACES = ".workspaces"
 OUTCOMES = ".outcomes"
+QUEUES = ".queues"
 
 
 def output_folder(directory: str, app_id: str, token: str) -> str:

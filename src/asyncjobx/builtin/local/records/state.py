@@ -47,6 +47,8 @@ class State:
     clock_start: float | None = None  # the launch from which the time limit counts
     signalled: float | None = None  # how long after that the checkpoint's signal was sent
     continuations = 0
+    devices: list[str] | None = None  # what the queue gave it, once it was let in
+    source: Record | None = None  # the code in place at the latest launch
     note = ""  # trouble that does not decide the outcome, such as a full disk
 
     def __init__(self, claim: Record, app: Record) -> None:
@@ -58,6 +60,8 @@ class State:
         self.roles: list[Record] = self.request["roles"]
         self.after: dict[str, str] = dict(claim.get("after", ()))
         """The tokens of the apps that have yet to succeed, by id."""
+        self.needs: Record = claim.get("needs", {})
+        """What it queues for."""
         if sum(role["replicas"] for role in self.roles) > 100_000:
             raise ValueError("too many replicas")
         self.replicas = [
@@ -84,6 +88,8 @@ class State:
             replica.relay, replica.pipes = record.get("relay", ""), tuple(record.get("pipes", ()))
         elif event == "relay":
             self.replicas[record["replica"]].relay = record["relay"]
+        elif event == "source":
+            self.source = dict(record["source"])
         elif event == "note":
             self.note = record["text"]
         elif event == "exit":
@@ -100,8 +106,14 @@ class State:
             self.end = record
         elif event == "cleared":
             del self.after[record["app"]]
+        elif event == "admit":
+            self.devices = list(record["devices"])
         elif event == "owner":
             self.owner = record["owner"]
+
+    @property
+    def is_queued(self) -> bool:
+        return bool(self.needs) and self.devices is None
 
     def has_failed(self, replica: Replica) -> bool:
         """Whether a replica that has exited did so by a fault of its own."""

@@ -58,6 +58,8 @@ class App:
         self.runs: dict[int, Run] = {}
         self.starting: dict[int, str] = {}
         """The programs of the replicas that are launched, and have yet to be spawned."""
+        self.sources_due = 0
+        """Readings of its code that are under way. Its end is recorded after them."""
         self.gang = _restore_gang(state)
         if self.gang.end:  # the first release stored no verdict with the last exit
             self.stop(**_verdict(self.gang.end))
@@ -124,6 +126,8 @@ class App:
             self.record({"event": "stderr", "replica": run.index, "error": tail})
 
     def end_if_over(self) -> None:
+        if self.sources_due:
+            return
         if (verdict := self.state.verdict) and not (self.runs or self.starting or self.state.end):
             self.record({**verdict, "event": "end", "time": time.time()})
 

@@ -10,8 +10,10 @@ from asyncjobx.builtin.local.supervisor import recovery, spawning
 from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.builtin.local.supervisor.dependencies import Dependencies
 from asyncjobx.builtin.local.supervisor.environments import Environments
+from asyncjobx.builtin.local.supervisor.queueing import Queue
 from asyncjobx.builtin.local.supervisor.relay_client import Relays
 from asyncjobx.builtin.local.supervisor.shutdown import Shutdown
+from asyncjobx.builtin.local.supervisor.sources import SourceReader
 from asyncjobx.builtin.local.supervisor.stopping import Stopper
 from asyncjobx.gang import processes
 from asyncjobx.gang.processes import clock
@@ -37,6 +39,8 @@ class Engine:
         self.environments = environments
         self.shutdown = shutdown
         self.relays = Relays(self._finished, lambda run: self.touch(run.app))
+        self.queue = Queue(directory, owner, shutdown, self.touch)
+        self.sources = SourceReader(self.touch)
         self._running: dict[int, Run] = {}
         self._stopper = Stopper(self._running, reaper)
         self._dependencies = Dependencies(directory, owner, self.apps, self.touch)
@@ -50,6 +54,7 @@ class Engine:
     def add(self, app: App) -> None:
         self.apps[app.state.token] = app
         self._dependencies.add(app)
+        self.queue.update(app)
         for run in app.runs.values():
             self.relays.inherit(run)
             if run.exited:
@@ -73,7 +78,9 @@ class Engine:
         if not self.apps:
             return _NEVER
         return min(
-            self._next_round,
+            # With only queued apps, the queue's rounds will do. They are fewer, as many may wait.
+            self._next_round if len(self.apps) > len(self.queue.waiting) else _NEVER,
+            self.queue.next_round,
             self._next_adopted_poll,
             self._stopper.next_sweep,
             self._dependencies.next_poll,
@@ -97,6 +104,8 @@ class Engine:
             self._poll_adopted()
         if now >= self._dependencies.next_poll:
             self._dependencies.poll(self.adopt)
+        if now >= self.queue.next_round:
+            self.queue.make_round(self.adopt)
         if now >= self._stopper.next_sweep:
             self.sweep()
 
@@ -122,18 +131,21 @@ class Engine:
 
     def advance(self) -> None:
         """Apps are spawned in the order of their launch records, which recovery relies on."""
-        while self._touched:
+        while self._touched or self.queue.is_due:
             apps = sorted(self._touched, key=lambda app: not app.starting)
             self._touched = {}
             for app in apps:
                 if app.state.token in self.apps:
                     self._advance(app)
+                    self.queue.update(app)
+            self.queue.settle()
 
     def _advance(self, app: App) -> None:
         state = app.state
         spawning.launch_if_ready(app)
         # A launch that is not on disk could be repeated by whoever takes over.
         if app.starting and app.writer.flush():
+            self.sources.starting(app)
             while app.starting:
                 if run := spawning.spawn_next(app, self.relays):
                     self._running[run.pid] = run

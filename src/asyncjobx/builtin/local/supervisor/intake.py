@@ -12,6 +12,7 @@ from asyncjobx.builtin.local.records.state import Record, State
 from asyncjobx.builtin.local.supervisor import spawning
 from asyncjobx.builtin.local.supervisor.app import App
 from asyncjobx.builtin.local.supervisor.engine import Engine
+from asyncjobx.builtin.local.supervisor.needs import NeverFitsError, find_needs
 
 
 class Intake:
@@ -23,7 +24,7 @@ class Intake:
         self._secrets: Record = {}
 
     def handle(self, line: bytes) -> Record | None:
-        """The answer has `problem` and `detail`, the `uid` of an earlier submit, or nothing.
+        """The answer has `problem` and `detail`, an earlier submit's `uid`, a `warning` or nothing.
 
         Secrets and environments are for the apps that follow them, and get no answer.
         """
@@ -55,10 +56,14 @@ class Intake:
         folder = f"{self._engine.directory}/{message['id']}"
         try:
             answer = self._claim(folder, message, line, secrets)
+        except NeverFitsError as error:
+            answer = {"problem": "unsupported", "detail": str(error)}
+        except TimeoutError as error:
+            answer = {"problem": "refused", "detail": str(error)}
         except OSError as error:
             answer = {"problem": "disk", "detail": str(error)}
-        if answer is None:
-            return {}
+        if "problem" not in answer:
+            return answer
         # A repeat of an earlier submit succeeds, whatever made this claim fail.
         try:
             earlier = journal.load(folder)
@@ -69,8 +74,8 @@ class Intake:
         same = earlier.app["fingerprint"] == message["fingerprint"]
         return {"uid": earlier.token} if same else {"problem": "exists"}
 
-    def _claim(self, folder: str, message: Record, line: bytes, secrets: Record) -> Record | None:
-        """Returns None on success, or else the answer to give unless an earlier app has the id."""
+    def _claim(self, folder: str, message: Record, line: bytes, secrets: Record) -> Record:
+        """Returns the answer to give, unless it is a problem and an earlier app has the id."""
         engine, request = self._engine, message["request"]
         _check(request)
         claim: Record = {
@@ -92,6 +97,9 @@ class Intake:
             if not (dependency.end and dependency.end["state"] == "SUCCEEDED"):
                 claim.setdefault("after", {})[other] = dependency.token
         state = State(claim, message)
+        needs, warning = find_needs(state, self._environment, engine.queue.gpus)
+        if needs:
+            state.needs = claim["needs"] = needs
         taken = {"problem": "disk", "detail": f"{folder} is in the way"}
         if request["log_dir"]:
             if journal.names(folder):
@@ -119,7 +127,7 @@ class Intake:
         if not claimed:
             return taken
         engine.add(app)
-        return None
+        return {"warning": warning} if warning else {}
 
 
 def _make_log_folder(log_dir: str, app_id: str) -> str:

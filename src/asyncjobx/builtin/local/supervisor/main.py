@@ -43,6 +43,7 @@ def main(directory: str, owner_id: str) -> None:
             return
         for app in recovery.take_over(directory, owner_id, environments, inherited=is_reaper):
             engine.add(app)
+        engine.queue.is_due = True  # it may still have an app that had just ended
         _serve(engine, None, None)
     if not os.fstat(2).st_size:  # else it holds a traceback
         journal.remove(lock)
@@ -83,6 +84,7 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
         engine.keep_time()
         engine.advance()
         readers, writers, until = [signals, *engine.relays.connections], [], engine.next_time()
+        readers += engine.sources.descriptors
         if engine.apps:
             busy_at = clock()
         if channel and channel.lines:
@@ -98,11 +100,13 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
         ready = select.select(readers, writers, [], max(0.0, until - clock()))[0]
         for descriptor in ready:
             engine.relays.receive(descriptor)
+            engine.sources.receive(descriptor)
         if signals in ready:
             numbers = os.read(signals, 65536)
             engine.reap()
             if owners.CANCEL_SIGNAL in numbers:
                 engine.take_cancels()
+                engine.queue.is_due |= bool(engine.queue.waiting)  # a grant has the same signal
         if channel and intake:
             if channel.descriptor in ready:
                 channel.receive()
@@ -111,5 +115,6 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
                     channel.reply(answer)
                 busy_at = clock()
             del channel.lines[:_MESSAGES_PER_TURN]
+            engine.queue.settle()  # an app has its place by the time its submit returns
             channel.flush()  # before the spawns, so that the Runner works meanwhile
             engine.advance()

@@ -62,7 +62,7 @@ def adopt(directory: str, owner: Record, app_id: str) -> App | None:
                 app.gang.time_limit = app.gang.signalled = None
             _search_for_launched(app)
             _restore_runs(app, set(), visible=visible)
-            if state.after:
+            if state.after or state.is_queued:
                 app.stop("FAILED", "LOST", spawning.NEVER_STARTED)
             app.record({"event": "owner", "owner": owner})
             app.end_if_over()

@@ -11,6 +11,8 @@ from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.records.owners import MARKER
 from asyncjobx.builtin.local.records.state import STARTING, Replica
 from asyncjobx.builtin.local.supervisor.app import App, Run
+from asyncjobx.builtin.local.supervisor.gpus import VISIBLE
+from asyncjobx.builtin.local.supervisor.needs import devices_of
 from asyncjobx.builtin.local.supervisor.relay_client import Actions, Relays
 from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.gang.processes import clock
@@ -21,7 +23,7 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 def launch_if_ready(app: App) -> None:
     state = app.state
-    if state.due and not state.after and state.due.isdisjoint(app.runs):
+    if state.due and not (state.after or state.is_queued) and state.due.isdisjoint(app.runs):
         indexes = sorted(state.due)
         if find_programs(app, indexes):
             times = {"time": time.time(), "clock": clock()}
@@ -94,8 +96,9 @@ def _spawn(run: Run, program: str, file_actions: Actions) -> int:
         "PET_LOG_DIR": f"{app.logs}/{run.stem}.torchelastic",
         ERROR_FILE_ENV: app.error_file(run),
     }
-    if devices := role.get("cuda_devices"):
-        env["CUDA_VISIBLE_DEVICES"] = devices[replica.number]
+    if devices := devices_of(app.state, replica):
+        env[VISIBLE] = devices
+        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # else its numbers are not nvidia-smi's
     for name, value in role["env"].items():
         if name != "PATH" or not app.state.request["prepend_cwd"]:
             env[name] = app.fill(value, replica) if "${" in value else value
