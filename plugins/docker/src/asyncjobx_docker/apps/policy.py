@@ -58,6 +58,11 @@ def next_step(app: App, now: float) -> Step | None:
     return None
 
 
+def after_start(app: App, now: float) -> Step | None:
+    """A continuation's time limit begins anew, so that stopping and starting use up none of it."""
+    return _following(app, now, continued=now) if app.step.msg == _CONTINUED else None
+
+
 def deadline(app: App) -> float:
     """When the app has its next step, unless a container ends first."""
     elapsed = _gang(app).deadline
@@ -118,9 +123,7 @@ def _restart(app: App, gang: Gang, how: Restart, containers: list[Container], no
     )
     if how.failed is not None:
         return replace(step, msg=RESTARTED + _explain(containers[how.failed]).msg)
-    # The wait for the last attempt to stop must not use up the new time limit.
-    stopping = any(c.running and c.role not in app.rules.sidecars for c in containers)
-    return replace(step, msg=_CONTINUED, continued=now + stopping * app.rules.grace_period)
+    return replace(step, msg=_CONTINUED, continued=now)
 
 
 def _failed(app: App, container: Container, now: float) -> Step:

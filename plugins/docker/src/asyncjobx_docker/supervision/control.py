@@ -59,7 +59,8 @@ class Control:
         except BackendRefusedError as error:
             reason = Reason.LOST if isinstance(error, _OutcomeLostError) else Reason.START_FAILED
             return await self.end(app_id, app.rules.uid, reason, str(error))
-        return app
+        step = policy.after_start(app, self._daemon.now()) if waiting else None
+        return await self._store.write(app, step) if step else app
 
     async def restart(self, app_id: str) -> None:
         """Make the containers of the restart that is due, and record it."""
