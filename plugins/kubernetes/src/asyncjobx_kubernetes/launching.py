@@ -118,14 +118,24 @@ class Launch:
             flag_at(workload, "spec", "suspend") for workload in self._workloads
         )
         await self._create_secret([], {"dryRun": "All"})  # a refusal comes before anything starts
-        created: list[Json] = []
-        for index in range(len(self._workloads)):
+
+        async def create(index: int) -> Json:
             workload = self._workloads[index]
             if held:
                 workload = copy.deepcopy(workload)
                 workload["spec"]["suspend"] = True
-            created.append(await self._create(workload))
+            return await self._create(workload)
+
+        created: list[Json] = []
+        for index in range(len(self._workloads)):
+            created.append(await create(index))
             self._join(created[0])
+        # A launch that release 0.1.0 began has Jobs without a supervisor, for which the newer ones
+        # would wait in vain.
+        for index, job in enumerate(created):
+            if _annotation(created[-1], schema.RULES) and not _annotation(job, schema.RULES):
+                await self._client.delete(self._record(job))
+                created[index] = await create(index)
         await self._create_secret(created, {})
         for workload in created if held else ():
             if not await self._client.patch(self._record(workload), {"spec": {"suspend": False}}):

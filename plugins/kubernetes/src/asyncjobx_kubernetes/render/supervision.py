@@ -190,7 +190,8 @@ def _spare(role: Role) -> int:
 
 def _main(spec: Json) -> Json:
     name = spec["template"]["metadata"]["annotations"][schema.CONTAINER]
-    return next(each for each in spec["template"]["spec"]["containers"] if each["name"] == name)
+    containers: list[Json] = spec["template"]["spec"]["containers"]
+    return next(each for each in containers if each["name"] == name)
 
 
 def _copied(container: Json, *keys: str) -> Json:
