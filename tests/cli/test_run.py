@@ -146,7 +146,7 @@ def test_run_stays_with_its_run_when_the_id_changes_hands(cli, fake, monkeypatch
         fake.on_submit = lambda job: job.finish(0)
         await runner.submit(plan.app, "fake", app_id="a")
 
-    monkeypatch.setattr("asyncjobx.cli.commands.run._print_handle", replace_the_app)
+    monkeypatch.setattr("asyncjobx.cli.launching.submitting._print_handle", replace_the_app)
     result = cli("run", "-s", "fake", "--id", "a", "--workspace", "", "--wait", "--", "x")
     assert (result.code, "CANCELLED" in result.err) == (1, True)
 

@@ -1,7 +1,7 @@
 """Tells which code a folder holds: its commit, and a digest that changes with every edit.
 
 Code is what git tracks, but for the kinds of file that jobs write, and the scripts that a command
-names, with the modules that they import from the folder. So a job's outputs never count.
+names, with the modules that they import from the folder. So a job's outputs do not count.
 
 All of it blocks. Run as `python source.py FOLDER [SCRIPT...]`, it prints the result as JSON.
 """
@@ -25,7 +25,7 @@ _SUFFIXES = (".py", ".sh", ".R", ".jl", ".js", ".pl", ".rb", ".lua")
 _OUTPUT = (
     r"(?i)\.(csv|tsv|jsonl|log|out|err|png|jpe?g|svg|gif|pdf|html|ipynb|md|pyc"
     r"|pt|pth|ckpt|safetensors|npy|npz|pkl|h5|parquet|db)$"
-    r"|(^|/)(metric|result|output|log)s?([^a-z].*)?\.(json|txt)$"
+    r"|(^|/)(metric|result|output|out|log)s?([^a-z].*)?\.(json|txt)$"
 )
 _IMPORT = r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., ]+)"
 _INDEX_ENTRY = (
@@ -40,7 +40,8 @@ _QUESTIONS = (
 )
 _GIT_ENV = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none", "GIT_OPTIONAL_LOCKS": "0"}
 _GIT_TIMEOUT = 30
-_SUBMODULE, _SKIP_WORKTREE = "160000", 1 << 30
+_LINK_MODES = ("160000", "120000")
+_SKIP_WORKTREE = 1 << 30
 _MAX_BYTES = 16 << 20  # a larger file is known by its size and time
 _MAX_SCRIPTS = 2000
 _SETTLED = 2.0  # seconds; until then a file may change again within one tick of its disk's clock
@@ -72,10 +73,16 @@ class Sources:
         self._checkouts: dict[str, tuple[object, _Checkout | None]] = {}
         self._files: dict[str, tuple[object, str, list[str]]] = {}
 
-    def read(self, directory: str, scripts: Iterable[str] = ()) -> dict[str, Any]:
-        """`commit`, `dirty`, `directory` and `digest`, each None where it is not known."""
+    def read(
+        self, folder: str, scripts: Iterable[str] = (), sent: Iterable[str] = ()
+    ) -> dict[str, Any]:
+        """`commit`, `dirty`, `directory` and `digest`, each None where it is not known.
+
+        `sent` are the files of a workspace. An untracked program among them makes it dirty.
+        """
         import hashlib
 
+        directory = os.path.realpath(folder)
         blobs = self._reached(directory, scripts)  # first, as the job is reading them now
         top = repository_of(directory)
         checkout = self._checkout(top) if top else None
@@ -87,15 +94,18 @@ class Sources:
                     is_clean = stamp is None or stamp == _stamp(path)
                     blobs[path] = blob if is_clean else self._file(path)[0]
                 dirty = dirty or blobs[path] != blob
-            untracked = blobs.keys() - checkout.files.keys()
-            dirty = dirty or any(path.startswith(f"{top}/") for path in untracked)
+            programs = {f"{directory}/{name}" for name in sent if name.endswith(_SUFFIXES)}
+            dirty = dirty or any(
+                path.startswith(f"{top}/") and not path.startswith(checkout.links) and _stamp(path)
+                for path in (blobs.keys() | programs) - checkout.files.keys()
+            )
         start = f"{top or directory}/"
         listing = [f"{path.removeprefix(start)}\0{blob}" for path, blob in blobs.items() if blob]
         digest = hashlib.sha256(os.fsencode("\0".join(sorted(listing)))).hexdigest()[:32]
         return {
             "commit": commit,
             "dirty": dirty if commit else None,
-            "directory": directory,
+            "directory": folder,
             "digest": digest if listing else None,
         }
 
@@ -161,12 +171,16 @@ class _Checkout:
         self.commit = head.strip() or None
         self.staged = any(path and not is_output(path) for path in staged.split("\0"))
         self.files: dict[str, tuple[str, object]] = {}
+        self.links: tuple[str, ...] = ()
+        """Submodules and symbolic links, below which this repository tracks nothing."""
         for mode, blob, path, changed, seconds, nanos, size, flags in re.findall(
             _INDEX_ENTRY, entries
         ):
             modified = int(seconds or 0) * 10**9 + int(nanos or 0)
             stamp: object = (int(changed or 0), modified, int(size or 0))
-            if mode in (_SUBMODULE, "120000") or int(flags or "0", 16) & _SKIP_WORKTREE:
+            if mode in _LINK_MODES:
+                self.links += (f"{top}/{path}/",)
+            if mode in _LINK_MODES or int(flags or "0", 16) & _SKIP_WORKTREE:
                 stamp = None  # it is no plain file here, so git's word counts
             elif not index or modified >= index[1]:
                 stamp = "it may have been edited in the same tick"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from asyncjobx.plugins.contracts.scheduler import Scheduler, Submission
 from asyncjobx.plugins.kit.pacing import Backoff, retrying
 from asyncjobx.runner.records import Records
 from asyncjobx.runner.statuses.observer import Observer
+from asyncjobx.runner.statuses.provenance import with_provenance
 from asyncjobx.runner.statuses.sightings import Sighting
 from asyncjobx.runner.tasks import plugin_errors, translated
 
@@ -83,9 +84,8 @@ class Backend:
         name, now = submission.app.name, datetime.now(UTC)
         accepted = AppStatus(AppState.SUBMITTED, name=name, submit_time=now, uid=uid)
         is_repeat = other_run(uid, submission.uid) or (uid is None and earlier)
-        if not (is_repeat or self.capabilities.keeps_records):
+        if not is_repeat:
             vars(accepted).update(provenance_fields(submission.provenance))
-            self.observer.provenances.remember(app_id, uid, submission.provenance)
         self.observer.submitted(app_id, accepted)
         return uid
 
@@ -208,6 +208,10 @@ class Backend:
         """The home's record of this run, and not of another that had its id."""
         record = (await self.records.read([app_id])).get(app_id)
         return record if record and record.status and not other_run(record.run, uid) else None
+
+    async def listing(self) -> Mapping[str, AppStatus]:
+        found = await self.call(self.scheduler.list)
+        return await with_provenance(found, self.records, self.observer.last_status)
 
     async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:
         if self.capabilities.keeps_records:

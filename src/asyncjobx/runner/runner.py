@@ -265,8 +265,7 @@ class Runner:
             if scheduler or cfg:
                 target = await engine.router.target(scheduler, cfg, partial=True)
                 engine.router.use(target)
-                found = await target.backend.call(target.backend.scheduler.list)
-                found = await target.backend.observer.provenances.added_to(found)
+                found = await target.backend.listing()
                 statuses = [addressed(s, target.backend.prefix + i) for i, s in found.items()]
             else:
                 statuses = await home_statuses(engine.home, engine.router) if engine.home else []

@@ -25,7 +25,7 @@ from asyncjobx.model.status import AppState, AppStatus, other_run
 from asyncjobx.plugins.contracts.scheduler import Scheduler
 from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.records import Records, Run
-from asyncjobx.runner.statuses.provenance import Provenances
+from asyncjobx.runner.statuses.provenance import with_provenance
 from asyncjobx.runner.statuses.sightings import Evidence, Sighting, addressed, as_deleted, of_trial
 from asyncjobx.runner.tasks import Tasks, log, plugin_errors, translated
 
@@ -79,7 +79,6 @@ class Observer:
         self._prefix = prefix
         self._records = records
         self._on_change = on_change
-        self.provenances = Provenances(records)
         self._watched: dict[str, _Watched] = {}
         self._recent: OrderedDict[str, AppStatus] = OrderedDict()
         self._due: set[str] = set()
@@ -149,6 +148,10 @@ class Observer:
         if known is None or other_run(known.uid, status.uid):
             self._remember(app_id, status)
 
+    def last_status(self, app_id: str) -> AppStatus | None:
+        watched = self._watched.get(app_id)
+        return self._recent.get(app_id) or (watched.status if watched else None)
+
     def refresh(self, app_ids: Collection[str]) -> None:
         """Poll those of the apps that are watched, as they may have changed."""
         if not self._closed and (due := [app_id for app_id in app_ids if app_id in self._watched]):
@@ -157,7 +160,6 @@ class Observer:
     def forget(self, app_id: str, uid: str | None) -> None:
         if (known := self._recent.get(app_id)) and not other_run(known.uid, uid):
             del self._recent[app_id]
-        self.provenances.forget(app_id)
         self.refresh([app_id])
 
     async def close(self) -> None:
@@ -256,7 +258,7 @@ class Observer:
         replies = dict(await self._scheduler.poll(app_ids))
         if self._scheduler.capabilities.keeps_records:
             return replies
-        return await self.provenances.added_to(replies)
+        return await with_provenance(replies, self._records, self.last_status)
 
     async def _ask(self, call: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Call the scheduler, with a timeout. Only our own errors come out."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx.model.app import AppDef
@@ -58,12 +58,14 @@ class Recorder:
     async def _of_build(self, build: Build, project: str) -> dict[str, Any]:
         """Read once, as the apps of a sweep share one snapshot however the folder changes."""
         if not build.source:
-            found = await self._read(project, []) if build.copies_folder else {}
+            found = await self._read(project, [], build.plan.files) if build.copies_folder else {}
             source = {**found, "directory": project, "workspace": build.plan.digest, "digest": None}
             build.source.update(build.source or source)
         return dict(build.source)
 
-    async def _read(self, folder: str, commands: list[list[str]]) -> dict[str, Any]:
+    async def _read(
+        self, folder: str, commands: list[list[str]], sent: Sequence[str] = ()
+    ) -> dict[str, Any]:
         from asyncjobx.gang.source import Sources, scripts_of
 
         if "://" in folder:
@@ -71,7 +73,7 @@ class Recorder:
         sources = self._sources = self._sources or Sources()
         scripts = sorted({script for command in commands for script in scripts_of(command)})
         async with self._reading:
-            return await asyncio.to_thread(sources.read, folder, scripts)
+            return await asyncio.to_thread(sources.read, folder, scripts, sent)
 
 
 def _absolute(project: str) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 from asyncjobx.gang.source import Sources, scripts_of
 from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import UsageError, WorkspaceError
-from asyncjobx.model.options import Cfg
+from asyncjobx.model.options import Cfg, read_cfg
 from asyncjobx.model.status import AppStatus, Source
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.runner.engine import Engine
-from asyncjobx.runner.routing import Target
+from asyncjobx.runner.options import resolve_options
 
 _CURRENT = "give --current-code (current_code=True) to run today's code"
 
@@ -33,13 +33,16 @@ async def plan_rerun(
         )
     recorded = provenance or {}
     scheduler = backend.prefix.partition("://")[0]
-    target = await _target(engine, scheduler, recorded.get("options"), cfg)
+    options = cfg
+    if provenance:
+        options = await asyncio.to_thread(_options, engine, scheduler, provenance["options"], cfg)
+    target = await engine.router.target(scheduler, options)
     if not cfg and target.backend.prefix != backend.prefix:
         raise UsageError(
             f"the options of {handle} now lead to {target.backend.prefix}; choose the place "
             "with -cfg"
         )
-    await asyncio.to_thread(_check_in_place, handle, app, status, target, current_code)
+    await asyncio.to_thread(_check_in_place, handle, app, status, current_code)
     workspaces = recorded.get("workspaces", {})
     await asyncio.to_thread(_restore_workspaces, handle, app, workspaces, current_code)
     plan = await engine.planner.plan(app, target, app_id, parent_run_id=recorded.get("parent"))
@@ -59,21 +62,15 @@ def folder_in_place(status: AppStatus) -> str | None:
     return None
 
 
-async def _target(
-    engine: Engine, scheduler: str, options: dict[str, Any] | None, cfg: Cfg
-) -> Target:
+def _options(engine: Engine, scheduler: str, then: dict[str, Any], cfg: Cfg) -> dict[str, Any]:
     """An option that the run left at its default stays there, whatever is configured today."""
-    if options is None:
-        return await engine.router.target(scheduler, cfg)
-    today = await engine.router.target(scheduler, None, partial=True)
-    given = await engine.router.target(scheduler, cfg, partial=True)
-    unset = dict.fromkeys(today.resolved.recorded)
-    return await engine.router.target(scheduler, unset | options | given.resolved.explicit)
+    entry = engine.registry.find("schedulers", scheduler)
+    builder = {key: value for key, value in then.items() if key == "workspace_type"}
+    now = resolve_options(engine.config, engine.registry, entry, {**builder, **read_cfg(cfg)})
+    return dict.fromkeys(now.recorded) | then | now.explicit
 
 
-def _check_in_place(
-    handle: str, app: AppDef, status: AppStatus, target: Target, current_code: bool
-) -> None:
+def _check_in_place(handle: str, app: AppDef, status: AppStatus, current_code: bool) -> None:
     roles, then = [role for role in app.roles if role.workspace is None], status.source
     if not (roles and then and then.directory):
         return

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+import time
 from collections.abc import Callable
 
 from asyncjobx.builtin.local.records import journal
@@ -20,6 +21,7 @@ Question = tuple[str, ...]
 _FOR_GIT = ("PATH", "HOME", "XDG_CONFIG_HOME")
 _IDLE_EXIT = 10
 _TIMEOUT = 60
+_LONGEST_REST = 0.02
 
 
 class SourceReader:
@@ -111,14 +113,19 @@ def _serve(questions: int, answers: int) -> None:
         os.dup2(questions, 0)
         os.dup2(answers, 1)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-        sources = source.Sources()
+        sources, last_line, rested_at = source.Sources(), b"", 0.0
         with open(0, "rb") as lines:
             for line in lines:
                 signal.alarm(_TIMEOUT)
+                if line == last_line:  # a burst of starts: leave most of the core to the jobs
+                    time.sleep(max(0.0, rested_at - time.monotonic()))
+                last_line, began = line, time.process_time()
                 env, directory, *scripts = json.loads(line)
                 os.environ.update(env)
                 # Without the folder, an answer is short enough to arrive in one piece.
                 os.write(1, journal.encode({**sources.read(directory, scripts), "directory": None}))
+                cost = time.process_time() - began
+                rested_at = time.monotonic() + min(4 * cost, _LONGEST_REST)
                 signal.alarm(_IDLE_EXIT)
     finally:
         os._exit(0)
