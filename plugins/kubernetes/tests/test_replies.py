@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -285,3 +286,29 @@ def test_text_without_a_true_stamp_is_never_a_line(pieces):
     reader = StampedLines()
     assert [chunk for piece in pieces for chunk in reader.feed(piece)] == []
     assert len(reader.error_text()) < 600
+
+
+@pytest.mark.parametrize(
+    ("waiting", "seconds_ago", "stopped"),
+    [("PodInitializing", 0, False), ("PodInitializing", 600, True), ("ImagePullBackOff", 0, True)],
+)
+def test_a_pod_whose_status_lags_is_not_deleted_with_its_log(waiting, seconds_ago, stopped):
+    def record(kind, uid, notes, **fields):
+        metadata = {"uid": uid, "annotations": notes, "ownerReferences": [{"uid": "job"}]}
+        return read_object(kind, {"metadata": metadata, **fields})
+
+    def pod(uid, state):
+        notes = {schema.SCRIPT: "", schema.CONTAINER: "main", schema.JOB_INDEX: uid}
+        phase = "Pending" if "waiting" in state else "Succeeded"
+        status = {"phase": phase, "containerStatuses": [{"name": "main", "state": state}]}
+        return record(schema.POD, uid, notes, status=status)
+
+    notes = {
+        schema.SUMMARY: '{"format": 1, "roles": [["main", 2]]}',
+        schema.RULES: '{"supervised": true}',
+    }
+    ended = (datetime.now(UTC) - timedelta(seconds=seconds_ago)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    exited = {"message": "asyncjobx succeeded 0 SUCCEEDED:\n", "finishedAt": ended}
+    pods = pod("0", {"waiting": {"reason": waiting}}), pod("1", {"terminated": exited})
+    app = App.of([record(schema.JOB, "job", notes, spec={"completions": 2}), *pods])
+    assert bool(app.jobs_to_stop()) is stopped

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
@@ -121,7 +122,7 @@ async def test_a_waiter_in_another_home_learns_how_a_deleted_run_ended(cluster, 
             answering.set()
             await next_status(events, all_are(lambda status: status.is_terminal()))
     good, bad, endless = map(latest.get, handles)
-    assert [good, bad] == ends
+    assert [good, bad] == [replace(end, options=None, source=None) for end in ends]
     assert (good.state, bad.msg) == (AppState.SUCCEEDED, "main[0] exited with code 3")
     assert endless.state is AppState.CANCELLED
     traces = await cluster.list("events", fieldSelector="reason=Deleted")
@@ -145,7 +146,7 @@ async def test_an_app_that_is_half_deleted_keeps_its_outcome(cluster, proxy):
     proxy.intercept = None
     assert len(await cluster.jobs()) == 1
     async with cluster.runner(kubeconfig=proxy.kubeconfig) as stranger:
-        assert await stranger.status(handle) == ended
+        assert await stranger.status(handle) == replace(ended, options=None, source=None)
         await stranger.delete(handle)
     assert await cluster.jobs() == await cluster.list("services") == []
 

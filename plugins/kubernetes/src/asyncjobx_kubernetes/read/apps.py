@@ -23,6 +23,7 @@ from asyncjobx_kubernetes.read.records import TIME_LIMIT, Pod, Record, Workload
 
 INCOMPLETE = "waiting for the pods of its other replicas"
 _NEVER = datetime.min.replace(tzinfo=UTC)
+_EXIT_SECONDS = 30
 _LAUNCH_TIME = timedelta(minutes=5)
 
 
@@ -106,7 +107,10 @@ class App:
             return bool(job.stopped)
         pods = self.pods_of(job)
         if any(pod.busy for pod in pods):
-            return bool(job.stopped or self.gang_verdict)
+            # They end by themselves, unless they came too late to hear the verdict.
+            last = max((pod.ended or _NEVER for pod in self.pods if pod.verdict), default=_NEVER)
+            patience = timedelta(seconds=pods[0].grace_period + _EXIT_SECONDS)
+            return bool(job.stopped or (self.gang_verdict and datetime.now(UTC) - last < patience))
         told = {pod.replica for pod in pods if pod.verdict}
         return len(told) == job.completions or bool(job.stopped and not job.deadline)
 

@@ -62,8 +62,8 @@ class Pod(Record):
 
     @property
     def busy(self) -> bool:
-        """Whether its program has started, and a Job that fails would still delete it."""
-        return self.live and self.state is not AppState.PENDING
+        """Whether its program may be running. Kubelet can be slow to report that it has started."""
+        return self.live and not (self.state is AppState.PENDING and self.why)
 
 
 @dataclass(slots=True)
