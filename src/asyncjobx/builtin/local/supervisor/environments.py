@@ -14,9 +14,9 @@ class Environments:
     def __init__(self) -> None:
         self.in_memory = False
         try:
-            self._descriptor = os.memfd_create("environments")
+            self._descriptor = _memory_file()
             self.in_memory = True
-        except (AttributeError, OSError):
+        except (AttributeError, ImportError, OSError):
             import tempfile
 
             self._descriptor, path = tempfile.mkstemp()
@@ -46,3 +46,13 @@ class Environments:
         offset, length = key
         self._loaded.pop(offset, None)
         os.pwrite(self._descriptor, bytes(length), offset)
+
+
+def _memory_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("environments")
+    import ctypes  # conda's Pythons are built for an old C library, and most run on a newer one
+
+    descriptor: int = ctypes.CDLL(None).memfd_create(b"environments", 0)
+    os.set_inheritable(descriptor, False)  # raises if the call has failed
+    return descriptor

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 import time
 
 from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.records.owners import MARKER
 from asyncjobx.builtin.local.records.state import STARTING, Replica
+from asyncjobx.builtin.local.supervisor import sessions
 from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.builtin.local.supervisor.gpus import VISIBLE
 from asyncjobx.builtin.local.supervisor.needs import devices_of
@@ -18,7 +18,6 @@ from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.gang.processes import clock
 
 NEVER_STARTED = "its supervisor was lost before it could start"
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def launch_if_ready(app: App) -> None:
@@ -108,14 +107,8 @@ def _spawn(run: Run, program: str, file_actions: Actions) -> int:
     env[MARKER] = run.marker
     os.chdir(role["cwd"])  # posix_spawn has no other way, and this process has one thread
     try:
-        return os.posix_spawn(
-            program,
-            [app.fill(word, replica) for word in role["command"]],
-            env,
-            file_actions=file_actions,
-            setsid=True,
-            setsigdef=_IGNORED_BY_PYTHON,
-        )
+        arguments = [app.fill(word, replica) for word in role["command"]]
+        return sessions.spawn(program, arguments, env, file_actions)
     finally:
         os.chdir("/")
 
