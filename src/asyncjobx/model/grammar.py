@@ -10,8 +10,9 @@ from __future__ import annotations
 import re
 
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
-_TOKEN = re.compile(r"""(?:^|(?<=[=,;:]))\s*+(?:'[^']*+'|"[^"]*+")(?=\s*+(?:[,;:]|\Z))|([,;])""")
-_PAIR = re.compile(r"""\s*+([^=\s'"]++)\s*+=(.*)""", re.DOTALL)
+# Compiled on use: an `ssh` host imports this module on Python 3.10, which has no `*+`.
+_TOKEN = r"""(?:^|(?<=[=,;:]))\s*+(?:'[^']*+'|"[^"]*+")(?=\s*+(?:[,;:]|\Z))|([,;])"""
+_PAIR = r"""(?s)\s*+([^=\s'"]++)\s*+=(.*)"""
 _BOOLS = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
     **dict.fromkeys(("false", "0", "no", "off"), False),
@@ -32,7 +33,7 @@ def parse_pairs(text: str) -> dict[str, str]:
     """Read `key=value` pairs. A value runs up to the separator before the next `key=`."""
     spans: list[tuple[str, int, int]] = []
     for start, end in _items(text):
-        if pair := _PAIR.fullmatch(text, start, end):
+        if pair := re.compile(_PAIR).fullmatch(text, start, end):
             spans.append((pair[1], pair.start(2), end))
         elif not text[start:end].strip():
             continue
@@ -72,7 +73,7 @@ def parse_dict(text: str) -> dict[str, str]:
 
 
 def _items(text: str) -> list[tuple[int, int]]:
-    cuts = [token.start(1) for token in _TOKEN.finditer(text) if token[1]]
+    cuts = [token.start(1) for token in re.finditer(_TOKEN, text) if token[1]]
     return list(zip([0, *(cut + 1 for cut in cuts)], [*cuts, len(text)], strict=True))
 
 

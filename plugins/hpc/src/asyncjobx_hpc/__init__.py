@@ -1,4 +1,4 @@
-"""Slurm and LSF, and the base on which other batch systems can be added."""
+"""Slurm, LSF and SSH hosts, and the base on which other batch systems can be added."""
 
 from asyncjobx.plugins import Provider, hookimpl
 
@@ -25,4 +25,5 @@ def asyncjobx_schedulers() -> list[Provider]:
     return [
         Provider("slurm", "asyncjobx_hpc.slurm:Slurm", help="Slurm, here or over SSH."),
         Provider("lsf", "asyncjobx_hpc.lsf:Lsf", help="IBM Spectrum LSF, here or over SSH."),
+        Provider("ssh", "asyncjobx_hpc.ssh.scheduler:Ssh", help="Processes on an SSH host."),
     ]

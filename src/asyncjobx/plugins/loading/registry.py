@@ -32,7 +32,7 @@ from asyncjobx.plugins.loading.discovery import (
 # The project's own plugins, to say what to install when one of their names is missed.
 _SHIPPED_IN: dict[str, dict[str, tuple[str, ...]]] = {
     "schedulers": {
-        "hpc": ("slurm", "lsf"),
+        "hpc": ("slurm", "lsf", "ssh"),
         "docker": ("docker", "local_docker"),
         "kubernetes": ("kubernetes", "kubernetes_mcad"),
         "aws": ("aws_batch", "aws_sagemaker"),

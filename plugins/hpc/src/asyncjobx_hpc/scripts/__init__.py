@@ -9,7 +9,7 @@ def _read(*names: str) -> str:
     return "\n".join((files(__name__) / f"{name}.sh").read_text() for name in names)
 
 
-BATCH = _read("shared", "journal", "steps", "requeues", "batch")
+BATCH = _read("shared", "journal", "steps", "requeues", "setup", "batch")
 LOGIN = _read("shared", "login", "uploads", "outputs")
 REPLICA = (
     _read("journal", "task", "signals", "replica")

@@ -80,15 +80,10 @@ log_tail() { tail -n 3 "$dir/batch.log" | tail -c 500 | tr '\n' ' '; }
 
 run_setup() {
   # Local variables, so that a set-up line that uses one of these names cannot change ours.
-  local line dir=$dir job=$job roles retries policies spares sidecars steps time_limit grace_period
+  local dir=$dir job=$job roles retries policies spares sidecars steps time_limit grace_period
   local deadline overdue_message outage outage_limit uid=$uid outputs own_path=$own_path started
   local checkpoint before max_continuations max_interruptions saving save_at save_until log_start
-  if ((${#setup[@]})) && ! type module >/dev/null 2>&1; then
-    for line in /etc/profile.d/*{lmod,module}*.sh; do [ ! -r "$line" ] || . "$line"; done
-  fi
-  for line in "${setup[@]}"; do
-    eval "$line" || { echo "set-up line failed with code $?: $line"; return 1; }
-  done
+  run_setup_lines
 }
 
 keep_tools() { # `setup` may have replaced the PATH. A role's script takes this part off again.

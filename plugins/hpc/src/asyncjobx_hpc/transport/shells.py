@@ -18,7 +18,7 @@ import anyio
 from anyio.abc import ObjectReceiveStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError
 
 T = TypeVar("T")
 ANY_HOST = "any-host.invalid"
@@ -194,12 +194,15 @@ async def _log_in(pipe: Pipe, script: bytes, reply: Reply) -> None:
         await pipe.send(script)
         await reply.result()
     except BackendUnavailableError as error:
-        printed = reply.buffer[-300:].decode(errors="replace")
-        said = " ".join(f"{error} {printed}".split())
-        if "Host key verification failed" in said:
-            said += " Check the key, and add it to known_hosts, as by running `ssh` once."
-        kind = BackendRefusedError if _LASTING_FAULT.search(said) else BackendUnavailableError
-        raise kind(said) from error
+        raise login_error(error, reply.buffer) from error
+
+
+def login_error(error: BackendUnavailableError, printed: bytes) -> BackendError:
+    """Why a shell ended before its first result: a refusal, or an outage."""
+    said = " ".join(f"{error} {printed[-300:].decode(errors='replace')}".split())
+    if "Host key verification failed" in said:
+        said += " Check the key, and add it to known_hosts, as by running `ssh` once."
+    return (BackendRefusedError if _LASTING_FAULT.search(said) else BackendUnavailableError)(said)
 
 
 async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:

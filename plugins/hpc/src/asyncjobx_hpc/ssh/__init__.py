@@ -1,0 +1,1 @@
+"""The `ssh` scheduler: `local`, on another machine."""

@@ -1,0 +1,107 @@
+"""The messages between a launcher and its agent. Both run the same code, so there is no version.
+
+A frame is two lengths, a JSON list `[call number, kind, value]`, and raw bytes. A launcher sends a
+method's name with its arguments, `CREDIT` and `STOP`. An agent sends the other kinds.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import struct
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import datetime
+from enum import Enum
+from typing import Any, NamedTuple
+
+import asyncjobx.local
+import asyncjobx.plugins
+from asyncjobx import AsyncJobXError
+
+CREDIT, STOP = "credit", "stop"
+ITEM, RESULT, ERROR, WARNING, ALIVE = "item", "result", "error", "warning", "alive"
+WINDOW = 1 << 18
+"""How far, in `Message.cost`, a stream runs ahead of its reader."""
+_LENGTHS = struct.Struct("!II")
+_LONGEST = 1 << 28
+
+
+class Message(NamedTuple):
+    call: int
+    kind: str
+    value: Any = None
+    data: bytes = b""
+
+    @property
+    def cost(self) -> int:
+        return len(self.data) + 256
+
+    def encode(self) -> bytes:
+        text = json.dumps([self.call, self.kind, _pack(self.value)]).encode()
+        return _LENGTHS.pack(len(text), len(self.data)) + text + self.data
+
+
+async def receive(read_exactly: Callable[[int], Awaitable[bytes]]) -> Message:
+    """Raises `ValueError` for bytes that are no message."""
+    head = await read_exactly(_LENGTHS.size)
+    size, data_size = _LENGTHS.unpack(head)
+    if size + data_size > _LONGEST:
+        raise ValueError(repr(head))
+    body = await read_exactly(size + data_size)
+    try:
+        call, kind, value = json.loads(body[:size], object_hook=_unpack)
+        return Message(int(call), kind, value, body[size:])
+    except (LookupError, TypeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _pack(value: Any) -> Any:
+    """JSON's types, in which every object has a `type` and a `value`."""
+    kind, content = type(value).__name__, value
+    if isinstance(value, Enum):
+        content = value.value
+    elif value is None or isinstance(value, str | int | float):
+        return value
+    elif isinstance(value, list | tuple):
+        return [_pack(item) for item in value]
+    elif isinstance(value, Mapping):
+        kind, content = "dict", _pack(list(value.items()))
+    elif isinstance(value, datetime):
+        content = value.isoformat()
+    elif isinstance(value, AsyncJobXError):
+        content = _pack([str(value), vars(value)])
+    elif dataclasses.is_dataclass(value):
+        content = [_pack(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    else:
+        raise TypeError(f"{kind} is not a type of JSON's")
+    if kind not in ("dict", "datetime"):
+        _public_class(kind)
+    return {"type": kind, "value": content}
+
+
+def _unpack(packed: dict[str, Any]) -> Any:
+    """A handle's host can be anyone's, so this makes nothing but our own plain values."""
+    kind, content = packed["type"], packed["value"]
+    if kind == "dict":
+        return dict(content)
+    if kind == "datetime":
+        return datetime.fromisoformat(content)
+    cls = _public_class(kind)
+    if issubclass(cls, Enum):
+        return cls(content)
+    if issubclass(cls, AsyncJobXError):  # their constructors build a message from other arguments
+        error = cls.__new__(cls)
+        error.args = (content[0],)
+        vars(error).update(content[1])
+        return error
+    names = (field.name for field in dataclasses.fields(cls))
+    return cls(**dict(zip(names, content, strict=True)))
+
+
+@functools.cache
+def _public_class(name: str) -> Any:
+    for module in (asyncjobx, asyncjobx.plugins, asyncjobx.local):
+        if name in module.__all__:
+            return getattr(module, name)
+    raise TypeError(f"{name} is not a type of JSON's")
