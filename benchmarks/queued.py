@@ -10,7 +10,7 @@ from report import times
 
 COMMANDS = 200
 TRIALS = 2000
-WINDOW = 60  # seconds: each of 200 supervisors wakes at least once in it
+WINDOW = 60  # seconds: about the time between two rounds of one of 200 supervisors
 
 
 def waiting(commands, window):

@@ -10,6 +10,7 @@ import pytest
 from asyncjobx import (
     AppDef,
     AppState,
+    BackendRefusedError,
     Checkpoint,
     InvalidOptionError,
     PlanWarning,
@@ -190,6 +191,23 @@ async def test_a_job_without_a_supervisor_keeps_its_gpu_until_it_ends(lab, machi
     Path("orphan.go").touch()
     await lab.until(Path("started").exists)
     assert [(await lab.wait(each)).reason for each in (orphan, doomed)] == [Reason.LOST] * 2
+
+
+async def test_a_driver_that_hangs_is_not_taken_for_no_gpu(lab, machine, patch_supervisor):
+    patch_supervisor("from asyncjobx.builtin.local.supervisor import gpus; gpus._TIMEOUT = 0.1")
+    Path("bin/nvidia-smi").write_text("#!/bin/sh\nexec sleep 60\n")
+    with pytest.raises(BackendRefusedError, match="nvidia-smi did not answer"):
+        await start(lab, "a")
+
+
+async def test_a_queue_that_cannot_be_written_is_named_and_tried_again(lab, machine):
+    await lab.output("true")
+    (obstacle := lab.folder(".queues")).touch()
+    handle = await start(lab, "a")
+    await lab.until(lambda: lab.records(handle)[-1]["event"] == "note")
+    assert f"cannot use the queue in {obstacle}" in await waits(lab, handle)
+    obstacle.unlink()
+    await finish(lab, handle)
 
 
 async def test_nothing_starts_during_a_shutdown(lab, machine, patch_supervisor):

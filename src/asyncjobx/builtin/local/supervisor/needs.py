@@ -23,7 +23,8 @@ def find_needs(state: State, environment: dict[str, str], gpus: Gpus) -> tuple[R
         pool, where = gpus.named(program, environment[VISIBLE]), f"the submitter's {VISIBLE}"
     else:
         pool, where = {key: i for i, key in gpus.installed(program).items()}, "this machine"
-    wanted, pinned = 0, {}
+    wanted = 0
+    pinned: dict[str, str] = {}
     for replica in state.replicas:
         role = state.roles[replica.role]
         wanted += _gpus_to_assign(role)

@@ -18,7 +18,7 @@ from asyncjobx.builtin.local.supervisor.queue_file import QueueFile
 from asyncjobx.builtin.local.supervisor.shutdown import Shutdown
 from asyncjobx.gang.processes import clock
 
-_ROUNDS_PER_SECOND = 5  # of all supervisors together, however many of them wait
+_ROUNDS_PER_SECOND = 3  # of all supervisors together, however many of them wait
 _FRESH = 1.0  # seconds for which a reading of the GPUs' memory serves to grant them
 _RECHECK = 10.0  # seconds between readings while someone else's process fills a GPU
 _NEVER = float("inf")
