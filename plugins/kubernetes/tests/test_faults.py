@@ -34,6 +34,7 @@ import asyncio, json, multiprocessing, sys
 import kubernetes_asyncio  # once, rather than in each of the eight
 from asyncjobx import AppDef, AppExistsError, Role, Runner
 cfg, image = json.loads(sys.argv[1])
+cfg["helper_image"] = image
 forking = multiprocessing.get_context("fork")
 start = forking.Barrier(8)
 async def submit(script):
