@@ -57,6 +57,9 @@ def command_lines():
 
 
 class TestSsh(SchedulerConformance):
+    if os.environ.get("ASYNCJOBX_TEST_ALL_CHECKS") != "1":  # `local` runs them on the same code
+        test_failures_follow_the_gang_rules = None
+
     @pytest.fixture
     def subject(self, cfg, lab, job_dir, files_in):
         async def dump():
@@ -189,6 +192,13 @@ async def test_what_cannot_work_is_told(bench_for, cfg, sh, tmp_path):
     for transport in ("asyncssh", "ssh"):
         with pytest.raises(BackendRefusedError, match=r"no Python 3\.10 or later at /bin/false"):
             await bench.runner.list("ssh", {**cfg, "python": "/bin/false", "transport": transport})
+
+
+async def test_python_is_found_where_there_is_only_python3(bench_for, cfg, sh, tmp_path):
+    (python3 := tmp_path / "python3").symlink_to(cfg["python"])
+    bench = await bench_for("ssh", cfg, python=str(python3), setup=["PATH=/nowhere"])
+    (app := sh("import sys; print(sys.version_info[:2])")).roles[0].entrypoint = "python"
+    assert (await bench.run(app)).texts == ["(3, 10)"]
 
 
 async def test_an_edited_request_runs(bench_for, cfg, sh):

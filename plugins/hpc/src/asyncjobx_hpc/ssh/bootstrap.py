@@ -21,6 +21,7 @@ from asyncjobx_hpc.transport.shells import Pipe, login_error
 # Never under `job_dir`: a handle could name a folder in which someone else has put code.
 _CODE_FOLDER = '"$HOME"/.asyncjobx-jobs/ssh/code'
 _CANNOT_START = b"asyncjobx cannot start there: "
+_PYTHON = '#!/bin/sh\nexec python3 "$@"\n'  # Debian and Ubuntu have no `python`
 _LONGEST_GREETING = 1 << 20
 
 
@@ -36,7 +37,7 @@ def agent_code() -> Code:
     """It blocks."""
     package = files("asyncjobx_hpc")
     names = [f"ssh/host/{name}.py" for name in ("__init__", "agent", "environments", "wire")]
-    sources = portable_sources()
+    sources = portable_sources() | {"bin/python": _PYTHON}
     for name in (*names, "scripts/setup.sh"):
         sources[f"asyncjobx_hpc/{name}"] = (package / name).read_text("utf-8")
     return Code(

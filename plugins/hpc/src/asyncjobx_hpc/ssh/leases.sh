@@ -17,10 +17,13 @@ lease_upload() { # DIGEST UID...: prints the folder of its files, or fails with 
 }
 
 end_leases() { # UID...
-  local uid link
+  local uid link upload links=()
+  local -A uploads=()
   for uid; do
     for link in "$job_dir"/uploads/*/users/"$uid"; do
-      [ -L "$link" ] && rm -f "$link" && remove_upload_if_unused "${link%/users/*}"
+      [ -L "$link" ] && links+=("$link") && uploads[${link%/users/*}]=
     done
   done
+  rm -f -- "${links[@]}"
+  for upload in "${!uploads[@]}"; do remove_upload_if_unused "$upload"; done
 }

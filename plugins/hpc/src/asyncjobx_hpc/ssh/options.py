@@ -26,7 +26,7 @@ class SshOptions(LocalOptions):
         None,
         connection=True,
         help="The Python, 3.10 or later, that supervises jobs there. By default the first on the "
-        "login's PATH. It is not the jobs' own.",
+        "login's PATH.",
     )
     job_dir: str | None = option(
         None,

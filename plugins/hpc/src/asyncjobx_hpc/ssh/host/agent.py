@@ -9,6 +9,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
 from typing import Any
 
 from asyncjobx import (
@@ -34,6 +35,7 @@ from asyncjobx_hpc.ssh.host.wire import Message
 
 Items = AsyncGenerator[tuple[Any, bytes], None]
 _ALIVE_INTERVAL = 20
+_BIN = Path(__file__).parents[3] / "bin"
 _call: contextvars.ContextVar[int] = contextvars.ContextVar("call", default=0)
 
 
@@ -56,7 +58,9 @@ class Methods:
         apps_folder(self._home, create=True)
         known = len(submission.warnings)
         async with self._environments.after(setup):
-            uid = await self._local.submit(submission, self._local.plan(submission))
+            request = self._local.plan(submission)
+            request["extra_path"].append(str(_BIN))
+            uid = await self._local.submit(submission, request)
         return uid, submission.warnings[known:]
 
     async def changes(self) -> Items:

@@ -21,7 +21,7 @@ def digest_of(files: Mapping[str, str]) -> str:
 
 
 def _installed(folder: Path) -> dict[str, str]:
-    paths = [*folder.rglob("*.py"), *folder.rglob("*.sh")]
+    paths = [*folder.rglob("*.py"), *folder.rglob("*.sh"), *folder.glob("bin/*")]
     return {str(path.relative_to(folder)): path.read_text(errors="replace") for path in paths}
 
 
@@ -33,6 +33,7 @@ def _install(folder: Path) -> None:
     for name, text in files.items():
         draft = folder / f".{os.urandom(8).hex()}"
         draft.write_text(text)
+        draft.chmod(0o700 if name.startswith("bin/") else 0o600)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         draft.replace(folder / name)
 
