@@ -124,7 +124,7 @@ def test_plugins_import_only_public_names():
             elif isinstance(node, ast.ImportFrom) and str(node.module).split(".")[0] == "asyncjobx":
                 assert node.module in public, path
                 exported = importlib.import_module(node.module).__all__
-                others = {alias.name for alias in node.names} - set(exported)
+                others = {alias.name for alias in node.names} - {"*", *exported}
                 assert {f"{node.module}.{name}" for name in others} <= public, path
 
 
