@@ -112,7 +112,7 @@ def _serve(questions: int, answers: int) -> None:
         signal.set_wakeup_fd(-1)
         os.dup2(questions, 0)
         os.dup2(answers, 1)
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(3, 1024)  # the supervisor uses `select`, so it has none above that
         sources, last_line, rested_at = source.Sources(), b"", 0.0
         with open(0, "rb") as lines:
             for line in lines:
