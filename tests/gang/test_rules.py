@@ -104,9 +104,11 @@ def test_after_the_signal_all_get_their_time_and_no_exit_code_counts():
         ("cp: a: No such file or directory\r\nbye\r\n", "cp: a: No such file or directory"),
         ("1%\r50%\r\x1b[31mloss is NaN\x1b[0m\n\n", "loss is NaN"),
         ("ValueError: handled\n" + "step\n" * 2000 + "diverged", "diverged"),
+        ("WARNING:root:out of memory, trying 32\nloss is NaN\n[W101 x] error\n", "loss is NaN"),
+        ("INFO: started\n", "INFO: started"),
         (" \n", ""),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_the_last_error_line(stderr, line, tmp_path):
     (tmp_path / "log").write_bytes(stderr.encode())

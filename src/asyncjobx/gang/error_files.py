@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -17,6 +18,8 @@ STDERR_TAIL_BYTES = 4000
 _MAX_LINE = 300
 # These are not compiled here, as most apps never fail.
 _COLOURS = r"\x1b\[[0-9;?]*[A-Za-z]"
+# A program often logs trouble that it has got over, such as a batch that was too large.
+_NO_ERROR = r"^.{0,60}?(\b(WARN|WARNING|INFO|DEBUG)\b|Warning:|warning:|\[[WI][\]\d ])"
 _ERROR_LINES = (
     r"^(\[\w+\]: ?)*[\w.]*(Error|Exception)(:|$)",
     r"(?i)^\S.*(not found|no such|denied|out of memory)|^(?=\S).*\b(error|fatal|panic|killed)",
@@ -57,7 +60,9 @@ def error_from_stderr(data: bytes) -> str:
     if len(data) >= STDERR_TAIL_BYTES and len(lines) > 1:
         del lines[0]  # it may have been cut
     last = lines[::-1][:10]
-    found = (line for pattern in _ERROR_LINES for line in last if re.search(pattern, line))
+    serious = [line for line in last if not re.search(_NO_ERROR, line)]
+    errors = (line for pattern in _ERROR_LINES for line in serious if re.search(pattern, line))
+    found = itertools.chain(errors, filter(str.strip, last))
     if not (message := next(found, "").strip()[:_MAX_LINE]):
         return ""
     report = {"message": message, "extraInfo": {"py_callstack": "\n".join(lines[-30:])}}
