@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import AppState, ComponentError
+from asyncjobx import AppState, Checkpoint, ComponentError
 from asyncjobx.components import dist
 from asyncjobx.components.structured_arg import StructuredJArgument, StructuredNameArgument
 
@@ -139,6 +139,23 @@ async def test_workers_get_each_signal_once_and_the_time_to_save(local, finish, 
     assert sorted(replica.exit_code for replica in status.roles[0].replicas) == [0, 3]
     assert re.search(r"rank [02] exited with code 3", status.format())
     await until(lambda: all(map(has_ended, loaders)))
+
+
+@pytest.mark.service("torch")
+async def test_a_crash_counts_again_once_the_time_to_save_is_over(finish, project, port):
+    (project / "t.py").write_text(
+        "import os, signal, time\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: open('signalled', 'w'))\n"
+        "if os.environ['RANK'] == '1': open('ready', 'w'); time.sleep(900)\n"
+        "while not os.path.exists('ready'): time.sleep(0.05)\n"
+        "os.kill(os.getppid(), signal.SIGUSR1)\n"
+        "while not os.path.exists('signalled'): time.sleep(0.05)\n"
+        "raise RuntimeError('boom')\n"
+    )
+    app = dist.ddp(script="t.py", j="1x2", rdzv_port=port)
+    app.checkpoint = Checkpoint(before=1)
+    status, _ = await finish(app)
+    assert "RuntimeError: boom" in status.msg
 
 
 def test_the_packed_program_is_current_and_leaves_room_on_aws_batch():

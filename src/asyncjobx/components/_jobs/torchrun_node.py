@@ -23,7 +23,8 @@ TOKEN = hashlib.sha256(os.environ.get("ASYNCJOBX_HANDLE", "").encode()).hexdiges
 LOST_PEER = re.compile(
     r"Connection (closed|reset) by|(Dist(Backend|Network)|RendezvousConnection)Err"
 )
-TIME_TO_SAVE = 3600  # torchrun then supervises again, as the signal did not end the workers
+# torchrun then supervises again, as the signal did not end the workers.
+TIME_TO_SAVE = float(os.getenv("ASYNCJOBX_CHECKPOINT_BEFORE", "120"))
 signals: dict[int, float] = {}  # when each was last passed on
 
 
