@@ -118,7 +118,7 @@ async def test_late_writes_and_outcomes_stay_with_their_run(tracker, fake):
         inside(job).add_metadata(**{key: 1})
         assert inside(job).children() == ([B] if job is old else [])
     async with Runner(CONFIG, plugins=[fake]) as runner:
-        runner._engine._tracking.changed(
+        runner._engine.tracking.changed(
             AppStatus(AppState.FAILED, handle=A, uid=old.submission.uid)
         )
     reader, keys = RunReader(tracker), {"old", "new", "asyncjobx.state"}
