@@ -10,6 +10,7 @@ import pytest
 from asyncjobx import AppDef, AppState, Checkpoint, Reason
 from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.status import status_of
+from asyncjobx.gang import processes
 
 # It saves slowly, with a child that a signal would kill. Its second attempt is the last.
 SAVER = """
@@ -97,8 +98,8 @@ async def test_the_cause_waits_for_the_relay_and_outlasts_the_log(lab):
     handle = await lab.start("echo $$ >> pids; hold go; echo 'KeyError: lr' >&2; exit 1")
     await lab.pids("pids")
     supervisor = lab.supervisor_and_standby(handle)[0]
-    children = Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text().split()
-    (relay,) = [int(pid) for pid in children if "relay" in Path(f"/proc/{pid}/comm").read_text()]
+    # Other children, such as the reader of the job's source, may end at any moment.
+    (relay,) = [pid for pid in processes.children(supervisor) if b"relay" in processes.name_of(pid)]
     os.kill(relay, signal.SIGSTOP)
     try:
         Path("go").touch()
