@@ -330,7 +330,24 @@ async def test_templates_run_fail_cancel_and_are_deleted(cluster, controller):
             assert (await stranger.status(handle)).state is CANCELLED
         return handle
 
-    for handle in await asyncio.gather(succeeds(), fails(), is_cancelled()):
+    async def is_evicted():
+        app = cluster.app("trap 'exit 0' TERM; echo started; sleep 900 & wait")
+        handle = await controller.submit(app, "evicted", grace_period=30)
+        await controller.dispatch("evicted")
+        await cluster.printed(runner, handle, "started")
+        await cluster.evict("evicted")
+
+        async def job_end():
+            [job] = await cluster.list("jobs", "batch/v1", labelSelector="asyncjobx/app-id=evicted")
+            return {c["type"] for c in job["status"].get("conditions", ())} & {"Complete", "Failed"}
+
+        assert await cluster.until(job_end) == {"Failed"}
+        return handle
+
+    runs = [succeeds(), fails(), is_cancelled()]
+    if kind is KINDS["jobset"]:
+        runs.append(is_evicted())
+    for handle in await asyncio.gather(*runs):
         await runner.delete(handle)
         with pytest.raises(UnknownAppError):
             await runner.status(handle)

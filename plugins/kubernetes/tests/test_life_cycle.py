@@ -50,14 +50,29 @@ async def test_a_lone_replica_survives_an_eviction_with_no_helper(cluster, runne
 
     interrupted = (AppState.FAILED, Reason.INTERRUPTED, 0, "main[0] was interrupted")
     assert await asyncio.gather(
-        evicted("again", "*) exit 3"),
+        evicted("again", "*) exit 213"),  # the guard's code for an interruption
         evicted("never", "*) true", max_interruptions=0),
         evicted("retried", "1) exit 3;; 2) true", max_retries=1),
     ) == [
-        (AppState.FAILED, Reason.ERROR, 1, "main[0] exited with code 3"),
+        (AppState.FAILED, Reason.ERROR, 1, "main[0] exited with code 213"),
         interrupted,
         (AppState.SUCCEEDED, None, 2, ""),
     ]
+
+
+async def test_a_deleted_pod_is_an_interruption(cluster, runner):
+    async def deleted(app_id, first, replicas, time_limit=None):
+        app = cluster.app(f"[ $ASYNCJOBX_ATTEMPT = 1 ] || {{ {first}; }}", num_replicas=replicas)
+        app.time_limit = time_limit
+        handle = await launch(cluster, app, app_id)
+        await cluster.printed(runner, handle, "started 0", times=replicas)
+        *_, pod = await cluster.list("pods", labelSelector=f"asyncjobx/app-id={app_id}")
+        await cluster.call("DELETE", cluster.path("pods", pod["metadata"]["name"]))
+        status = await unwatched_end(cluster, handle)
+        return status.state, status.num_restarts
+
+    ends = deleted("timed", POLITE, 1, 900), deleted("deaf", f"trap '' TERM; {WAIT}", 2)
+    assert await asyncio.gather(*ends) == [(AppState.SUCCEEDED, 1)] * 2
 
 
 async def test_a_gang_restarts_together_and_keeps_every_log(cluster, runner):

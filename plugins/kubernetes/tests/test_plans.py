@@ -336,6 +336,13 @@ async def test_a_gang_that_could_hang_is_refused(plan):
             await plan(role("a"), role("b", sidecar=True), kind=kind)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+async def test_kubelet_copies_no_log_that_may_hold_a_secret(plan, kind):
+    assert "terminationMessagePolicy" in container(await plan(kind=kind))
+    for cfg in ({"secret_env": {"TOKEN": "keys/token"}}, {"env_from_secrets": ["keys"]}):
+        assert "terminationMessagePolicy" not in container(await plan(kind=kind, **cfg))
+
+
 async def test_what_cannot_run_is_refused(plan):
     with pytest.raises(InvalidAppError, match="needs an image"):
         await plan(role(image=None))

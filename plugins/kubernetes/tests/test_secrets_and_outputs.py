@@ -41,7 +41,7 @@ async def test_each_role_gets_its_secrets_which_go_with_the_app(cluster, runner,
     (tmp_path / "key").write_text("line 1\nline 2\n")
     retried = {"max_retries": 1, "retry_policy": RetryPolicy.REPLICA}
     roles = [
-        cluster.role('echo "$TOKEN"; [ $ASYNCJOBX_ATTEMPT = 1 ]', "a", env=TOKEN, **retried),
+        cluster.role('echo "$TOKEN" >&2; [ $ASYNCJOBX_ATTEMPT = 1 ]', "a", env=TOKEN, **retried),
         cluster.role('echo "$TOKEN"', "B.b", env={"TOKEN": Secret.from_file(tmp_path / "key")}),
         cluster.role('echo "${TOKEN-unset}"', "c"),
     ]

@@ -1,55 +1,115 @@
-"""A lone replica's supervisor runs under the image's own /bin/sh, which in the lab is busybox."""
+"""The supervisor, outside the cluster. A lone replica's runs under the image's own /bin/sh."""
 
 import asyncio
 import os
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from asyncjobx import AppDef, Checkpoint, Role, Runner
+from asyncjobx import AppDef, Checkpoint, RetryPolicy, Role, Runner
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the script reads /proc")
 SAVES = (
     "import signal, sys; assert signal.getsignal(2) is signal.default_int_handler; "
     "signal.signal(2, lambda *_: sys.exit(0)); signal.pause()"
 )
 FAILS = "import os, sys; sys.exit('attempt ' + os.environ['ASYNCJOBX_ATTEMPT'])"
+KILLS_ITS_GROUP = "import os, signal; signal.signal(15, signal.SIG_IGN); os.kill(0, 15)"
 CASES = [  # the program, the Job's two counts, the exit code, and the termination message
     ("pass", 0, 0, 0, "asyncjobx succeeded 0 SUCCEEDED:\n"),
+    (KILLS_ITS_GROUP, 0, 0, 0, "asyncjobx succeeded 0 SUCCEEDED:\n"),
     (FAILS, 0, 1, 211, "asyncjobx failed 1 -\nattempt 1\n"),
     (FAILS, 1, 1, 214, "asyncjobx failed 1 ERROR:0\nattempt 2\n"),
-    (SAVES, 0, 0, 212, "asyncjobx succeeded 0 -\n"),
-    (SAVES, 0, 1, 214, "asyncjobx succeeded 0 TIME_LIMIT:\n"),
+    (SAVES, 0, 0, 212, "asyncjobx saved 0 -\n"),
+    (SAVES, 0, 1, 214, "asyncjobx saved 0 TIME_LIMIT:\n"),
     ("pass", 0, 12, 213, "asyncjobx waiting - INTERRUPTED:0\n"),
 ]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the script reads /proc")
-@pytest.mark.parametrize("name", ["dash", "bash"])
-async def test_the_supervisor_runs_under(name, tmp_path, monkeypatch):
-    if not (found := shutil.which(name)):
-        pytest.skip(f"there is no {name}")
+@pytest.fixture(params=["dash", "bash"])
+async def attempt(request, tmp_path, monkeypatch):
+    """Runs the first replica's pod, and returns its exit code and termination message."""
+    if not (found := shutil.which(request.param)):
+        pytest.skip(f"there is no {request.param}")
     (shell := tmp_path / "sh").symlink_to(found)
     monkeypatch.setenv("KUBECONFIG", "/nonexistent/kubeconfig")
 
-    async def attempt(runner, index, program, failures, restarts, *_):
-        app = AppDef("a", [Role("main", "image", entrypoint="run", max_retries=1)])
+    async def run(program, failures=0, restarts=0, *, env=(), cfg=None, inbox="", **fields):
+        app = AppDef("a", [Role("main", "image", entrypoint="run", **{"max_retries": 1} | fields)])
         app.time_limit = 64 if program is SAVES else 900
         app.checkpoint = Checkpoint("INT", before=60, max_continuations=1)
-        job = (await runner.dryrun(app, "kubernetes")).request["items"][1]
+        job = (await runner.dryrun(app, "kubernetes", cfg)).request["items"][1]
         script = job["spec"]["template"]["metadata"]["annotations"]["asyncjobx/script"]
-        (work := tmp_path / str(index)).mkdir()
-        script = script.replace("/.asyncjobx", str(work)).replace("/dev/termination-log", "message")
+        work = Path(tempfile.mkdtemp(dir=tmp_path))
+        for old, new in {
+            "env -i /.asyncjobx/bin/httpd": "true",  # `inbox` speaks for the peers
+            "silence='15'": "silence='1'",
+            "/.asyncjobx": str(work),
+            "/dev/termination-log": "message",
+        }.items():
+            script = script.replace(old, new)
         (work / "script").write_text(script)
+        (work / "inbox").write_text(inbox)
         values = {"SHELL": shell, "FAILURES": failures, "RESTARTS": restarts or "", "REPLICA_ID": 0}
-        env = os.environ | {f"ASYNCJOBX_{key}": str(value) for key, value in values.items()}
+        own = {f"ASYNCJOBX_{key}": str(value) for key, value in values.items()}
         command = shell, work / "script", sys.executable, "-Sc", program
-        process = await asyncio.create_subprocess_exec(*command, env=env, stderr=-1)
-        _, stderr = await process.communicate()
+        process = await asyncio.create_subprocess_exec(
+            *command, env=os.environ | own | dict(env), stderr=-1, start_new_session=True
+        )
+        _, stderr = await asyncio.wait_for(process.communicate(), 120)
         message = (work / "message").read_text()
-        assert stderr.decode() == message.partition("\n")[2]
+        assert cfg or stderr.decode() == message.partition("\n")[2]
         return process.returncode, message
 
-    async with asyncio.timeout(120), Runner({}, home=False) as runner:
-        ends = await asyncio.gather(*(attempt(runner, i, *case) for i, case in enumerate(CASES)))
+    async with Runner({}, home=False) as runner:
+        yield run
+
+
+async def test_each_end_has_its_code_and_message(attempt):
+    ends = await asyncio.gather(*(attempt(*case[:3]) for case in CASES))
     assert ends == [case[3:] for case in CASES]
+
+
+async def test_a_new_leader_continues_an_app_that_had_the_signal(attempt, tmp_path):
+    gang = {"num_replicas": 2, "retry_policy": RetryPolicy.REPLICA, "inbox": "1 0 0 saved\n"}
+    end = await attempt("pass", 0, 1, env={"ASYNCJOBX_OUTPUT_DIR": str(tmp_path)}, **gang)
+    assert end == (212, "asyncjobx waiting - -\n")
+
+
+async def test_an_interruption_spends_no_continuation(attempt, tmp_path):
+    fresh, continued = (Path(tempfile.mkdtemp(dir=tmp_path)) for _ in range(2))
+    (continued / ".continuations").write_text("attempt 0\n")
+    goes_on, ends = "asyncjobx saved 0 -\n", "asyncjobx saved 0 TIME_LIMIT:\n"
+    assert await asyncio.gather(
+        attempt(SAVES, 0, 3, max_retries=0),
+        attempt(SAVES, 1, 3, max_retries=0),
+        attempt("pass", 0, 11, max_retries=0),
+        attempt(SAVES, 0, 3, env={"ASYNCJOBX_OUTPUT_DIR": str(fresh)}),
+        attempt(SAVES, 0, 3, env={"ASYNCJOBX_OUTPUT_DIR": str(continued)}),
+    ) == [
+        (211, goes_on),
+        (214, ends),
+        (213, "asyncjobx waiting - INTERRUPTED:0\n"),
+        (212, goes_on),
+        (214, ends),
+    ]
+    assert [file.read_text() for file in fresh.iterdir()] == ["attempt 3\n"]
+    assert not list(continued.iterdir())
+
+
+async def test_the_termination_message_holds_no_secret(attempt):
+    secrets = {"SHORT": "hf_a", "state": "hf_a*[b] $c\\d\n", "KEY": "first\nsecond", "NONE": ""}
+    named = {"secret_env": {name: f"tokens/{name}" for name in secrets}}
+
+    async def tail(text, cfg):
+        program = f"import sys; sys.exit({text!r})"
+        return (await attempt(program, env=secrets, cfg=cfg))[1].partition("\n")[2]
+
+    assert await asyncio.gather(
+        tail("?token=hf_a*[b] $c\\d&hf_a hf_a\nfirst\nsecond", named),
+        tail("second\n" + "x" * 2995, named),  # the cut is inside the secret
+        tail("hf_a", {"env_from_secrets": ["tokens"]}),
+    ) == ["?token=***&*** ***\n***\n***\n", "x" * 2995 + "\n", ""]

@@ -198,7 +198,9 @@ class KubernetesScheduler(_ClusterScheduler[KubernetesOptions]):
     def _render(self, draft: Draft, options: KubernetesOptions) -> builtins.list[Json]:
         if options.queue:
             return [volcano_job(draft, options.queue)]
-        return [jobset(draft)] if options.jobset else plain_jobs(draft, options)
+        return (
+            [jobset(draft, options.helper_image)] if options.jobset else plain_jobs(draft, options)
+        )
 
 
 class McadScheduler(_ClusterScheduler[McadOptions]):

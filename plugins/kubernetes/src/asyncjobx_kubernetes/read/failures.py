@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from asyncjobx_kubernetes.read.records import TIME_LIMIT, Pod, Workload
 
 Place = tuple[str, int]
 """A role's name and a replica's id."""
-_INTERRUPTED = re.compile(f"condition DisruptionTarget|exit code {schema.EXIT_INTERRUPTED} ")
 _ABSENT = "it was out of touch with the other replicas for gang_timeout"
 
 
@@ -66,17 +64,25 @@ def verdict_failure(
 
 def job_failure(job: Workload, last: Pod | None) -> Failure:
     """For a Job with `rules` whose pods hold no verdict. `last` is the one that failed it."""
-    if job.why == TIME_LIMIT or (last and last.reason is Reason.TIME_LIMIT):
+    late = job.why == TIME_LIMIT or (not job.supervised and _ended_by(job, schema.EXIT_END))
+    if late or (last and last.reason is Reason.TIME_LIMIT):
         return Failure(Reason.TIME_LIMIT, f"role {job.role} failed: {TIME_LIMIT}")
     # An interrupted pod is deleted. Without retries, nothing else uses up a guarded Job's limit.
     counted = job.rules and not (job.rules.supervised or job.rules.retries)
-    if _INTERRUPTED.search(job.why) or (counted and not last and "exit code" not in job.why):
+    stopped = "condition DisruptionTarget" in job.why or _ended_by(job, schema.EXIT_INTERRUPTED)
+    if stopped or (counted and not last and "exit code" not in job.why):
         return Failure(Reason.INTERRUPTED, "", (job.role, 0))
     if last:
         return Failure.of(last)
     if f"Container {schema.GUARD} " in job.why:
         return Failure(Reason.LOST, f"the pod of role {job.role} is gone, with its outcome")
     return Failure(Reason.ERROR, f"role {job.role} failed: {job.why or 'its pods are gone'}")
+
+
+def _ended_by(job: Workload, code: int) -> bool:
+    """Whether one of our scripts failed the Job with that code. A program may use it too."""
+    ours = job.supervised or f"Container {schema.GUARD} " in job.why
+    return ours and f"exit code {code} " in job.why
 
 
 def count_restarts(jobs: Sequence[Workload], status: AppStatus) -> int:

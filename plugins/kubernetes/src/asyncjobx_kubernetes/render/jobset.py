@@ -7,13 +7,14 @@ from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.render.jobs import job_spec
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation
+from asyncjobx_kubernetes.render.supervision import add_guard_container
 from asyncjobx_kubernetes.schema import Json
 
 # SET-ROLE-0-9999-xxxxx, a pod's name, has to fit 63 characters.
 _MAX_NAME, _MAX_ROLE = 35, 14
 
 
-def jobset(draft: Draft) -> Json:
+def jobset(draft: Draft, helper_image: str) -> Json:
     name = schema.service_label(draft.submission.app_id, _MAX_NAME)
     together = any(_restarts_others(draft, role) for role in draft.retried)
     for role in draft.retried if together else ():
@@ -32,6 +33,7 @@ def jobset(draft: Draft) -> Json:
             "metadata": draft.metadata({schema.ROLE: role.name}),
             "spec": job_spec(draft, role, identity, retries=retries),
         }
+        add_guard_container(template["spec"], helper_image)
         jobs.append({"name": _role_name(role), "replicas": 1, "template": template})
     spec: Json = {
         "network": {"enableDNSHostnames": True, "subdomain": draft.subdomain},

@@ -24,7 +24,7 @@ from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import ClusterOptions
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.outputs import create_output_dir
-from asyncjobx_kubernetes.render.secrets import secret_variables
+from asyncjobx_kubernetes.render.secrets import secret_names, secret_variables
 from asyncjobx_kubernetes.schema import Json
 
 _FIELD_PATH = "[FIELD_PATH]"
@@ -98,6 +98,9 @@ def pod_template(
         if overlay:
             apply_overlay(template, values.apply(replace(role, metadata=overlay)).metadata)
     template = _with_own_metadata(template, draft, role)
+    for each in template["spec"]["containers"]:
+        if secret_names(each):  # kubelet would copy any that it printed into the pod's status
+            each.pop("terminationMessagePolicy", None)
     if draft.submission.output_dir:
         create_output_dir(template, draft, role, draft.submission.output_dir)
     return template

@@ -11,16 +11,19 @@ import math
 import zlib
 from importlib import resources
 
-from asyncjobx import Role, UnsupportedError
-from asyncjobx.plugins import dict_at, list_at
+from asyncjobx import InvalidAppError, Role, UnsupportedError
+from asyncjobx.plugins import dict_at, int_at, list_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import KubernetesOptions
 from asyncjobx_kubernetes.render.metadata import Draft
+from asyncjobx_kubernetes.render.secrets import secret_names
 from asyncjobx_kubernetes.schema import Json
 
 _WORK, _POD_INFO = "/.asyncjobx", "/.asyncjobx-pod"  # the scripts name these too
 _INSTALL = 'mkdir -p "$0"; cp /bin/busybox "$0"; "$0/busybox" --install -s "$0"'
 _DEFAULT_GRACE = 30
+_EXIT_SECONDS = 15  # for a supervisor's last reports, once its program is gone
+_DEADLINE_SLACK = 10  # seconds by which a guard may misjudge the age of its pod
 _SILENCE = 15  # seconds, after which the leader takes a replica's pod for dead
 _REPORTS_PER_SECOND = 25  # each costs the leader two processes
 _NOBODY = 65534
@@ -44,25 +47,45 @@ def needs_supervisor(draft: Draft, options: KubernetesOptions) -> bool:
 
 
 def add_guard(spec: Json, draft: Draft, role: Role) -> None:
+    """For a lone replica, whose Job then restarts it when it is interrupted."""
     app, pod, main = draft.submission.app, spec["template"]["spec"], _main(spec)
-    if not pod.get("hostPID"):
-        pod["shareProcessNamespace"] = True
-    nothing = {"cpu": "0", "memory": "0"}  # a quota wants these stated
-    guard = _copied(main, "image", "imagePullPolicy", "securityContext") | {
-        "name": schema.GUARD,
-        "command": ["/bin/sh", "-c", _GUARD.replace("$", "$$"), "guard", main["name"]],
-        "resources": {"requests": nothing, "limits": dict(nothing)},
-    }
-    pod["containers"].append(guard)  # kubelet starts containers in order
-    spec["template"]["metadata"]["annotations"].setdefault(schema.DEFAULT_CONTAINER, main["name"])
+    guard = add_guard_container(spec)
     on_interruption = "Count" if app.max_interruptions else "FailJob"
-    rules = [_on_disruption(on_interruption)]
-    if "activeDeadlineSeconds" not in pod:  # which stops the guard just as a deletion does
-        rules.append(_on_exit(on_interruption, schema.GUARD, "In", schema.EXIT_INTERRUPTED))
+    rules = [
+        _on_disruption(on_interruption),
+        _on_exit(on_interruption, schema.GUARD, "In", schema.EXIT_INTERRUPTED),
+    ]
+    if deadline := int_at(pod, "activeDeadlineSeconds"):
+        pod["volumes"] = [*list_at(pod, "volumes"), {"name": "asyncjobx", "emptyDir": {}}]
+        guard["volumeMounts"] = [{"name": "asyncjobx", "mountPath": _WORK, "readOnly": True}]
+        guard["command"].append(str(max(0, deadline - _DEADLINE_SLACK)))
+        rules.append(_on_exit("FailJob", schema.GUARD, "In", schema.EXIT_END))
     rules.append(_on_exit("Count" if role.max_retries else "FailJob", main["name"], "NotIn", 0))
     rules.append(_on_exit("FailJob", schema.GUARD if role.max_retries else None, "NotIn", 0))
     budget = min(role.max_retries or app.max_interruptions, schema.INT32_MAX)
     spec.update(podFailurePolicy={"rules": rules}, backoffLimit=budget, backoffLimitPerIndex=budget)
+
+
+def add_guard_container(spec: Json, helper_image: str = "") -> Json:
+    """It fails a pod that is stopped early. Without a helper, it runs the role's own image."""
+    pod, main = spec["template"]["spec"], _main(spec)
+    if not pod.get("hostPID"):
+        pod["shareProcessNamespace"] = True
+    if helper_image:
+        guard, shell = _busybox(pod, main, helper_image), ["/bin/busybox", "sh"]
+        script = 'sleep() { /bin/busybox sleep "$1"; }\n' + _GUARD
+    else:
+        guard = _copied(main, "image", "imagePullPolicy", "securityContext")
+        shell, script = ["/bin/sh"], _GUARD
+    nothing = {"cpu": "0", "memory": "0"}  # a quota wants these stated
+    guard |= {
+        "name": schema.GUARD,
+        "command": [*shell, "-c", script.replace("$", "$$"), "guard", main["name"]],
+        "resources": {"requests": nothing, "limits": dict(nothing)},
+    }
+    pod["containers"].append(guard)  # kubelet starts containers in order
+    spec["template"]["metadata"]["annotations"].setdefault(schema.DEFAULT_CONTAINER, main["name"])
+    return guard
 
 
 def add_supervisor(
@@ -78,8 +101,17 @@ def add_supervisor(
     if not main.get("command"):
         raise UnsupportedError(f"role {role.name}: its overlay leaves no command to supervise")
     grace = pod.get("terminationGracePeriodSeconds", _DEFAULT_GRACE)
-    settings = _settings(draft, role, options) | {"leader": leader, "grace": grace}
-    assignments = "".join(f"{name}='{value}'\n" for name, value in settings.items())
+    if not isinstance(grace, int):
+        problem = f"terminationGracePeriodSeconds must be a whole number, not {grace!r}"
+        raise InvalidAppError(f"role {role.name}: metadata.kubernetes", problem)
+    # The supervisor kills the program, and must outlive it to say that the pod was interrupted.
+    pod["terminationGracePeriodSeconds"] = grace + _EXIT_SECONDS
+    secrets = secret_names(main)
+    readable = [name for name in secrets if name.isascii() and name.isidentifier()]
+    settings = _settings(draft, role, options)
+    settings.update(leader=leader, grace=grace, shows_tail=int(readable == secrets))
+    assignments = "set --" + "".join(f' "${name}"' for name in readable) + "\n"
+    assignments += "".join(f"{name}='{value}'\n" for name, value in settings.items())
     template["metadata"]["annotations"][schema.SCRIPT] = _LAUNCH + assignments + _LEADER + _REPLICA
     files = {"script": schema.SCRIPT, "stopped": schema.STOPPED}
     items = [{"path": path, **_annotation(key)} for path, key in files.items()]
@@ -111,9 +143,13 @@ def add_supervisor(
         schema.EXIT_RESTART: "Ignore",
     }
     rules = [_on_exit(action, main["name"], "In", code) for code, action in actions.items()]
-    spec["podFailurePolicy"] = {"rules": [*rules, _on_disruption("Ignore")]}
+    rules.append(_on_disruption("Ignore"))
     # A pod that was killed whole is replaced once more, since only that tells its peers.
     per_index = role.max_retries + _spare(role) + (draft.replicas > 1)
+    if continuations := _counted_continuations(draft):
+        per_index = continuations
+        rules.append(_on_exit("FailIndex", None, "NotIn", 0))
+    spec["podFailurePolicy"] = {"rules": rules}
     spec["backoffLimit"] = schema.INT32_MAX
     spec["backoffLimitPerIndex"] = min(per_index, schema.INT32_MAX)
     # The leader keeps the time, but its clock goes with its pod.
@@ -139,6 +175,7 @@ def _settings(draft: Draft, role: Role, options: KubernetesOptions) -> dict[str,
         "signal": checkpoint.signal if checkpoint else "",
         "before": math.ceil(checkpoint.before) if checkpoint else 0,
         "continuations": checkpoint.max_continuations if checkpoint else 0,
+        "continues_by_failing": int(_counted_continuations(draft) > 0),
         "exit_retry": schema.EXIT_RETRY,
         "exit_restart": schema.EXIT_RESTART,
         "exit_end": schema.EXIT_END,
@@ -161,12 +198,15 @@ def _helper(pod: Json, main: Json, options: KubernetesOptions) -> Json:
             "without helper_image, plain Jobs cannot stop or restart an app's replicas together, "
             "so it could hang; set helper_image to a static busybox, or use jobset or queue"
         )
-    helper = _copied(main, "resources", "securityContext") | {
+    return _busybox(pod, main, options.helper_image) | {
         "name": "asyncjobx-helper",
-        "image": options.helper_image,
         "command": ["/bin/busybox", "sh", "-ec", _INSTALL, f"{_WORK}/bin"],
         "volumeMounts": [{"name": "asyncjobx", "mountPath": _WORK}],
     }
+
+
+def _busybox(pod: Json, main: Json, image: str) -> Json:
+    helper = _copied(main, "resources", "securityContext") | {"image": image}
     user = dict_at(pod, "securityContext") | dict_at(main, "securityContext")
     if user.get("runAsNonRoot") and "runAsUser" not in user:  # busybox's own user is root
         helper["securityContext"] = dict_at(helper, "securityContext") | {"runAsUser": _NOBODY}
@@ -182,6 +222,13 @@ def _check_network(pod: Json, draft: Draft, role: Role) -> None:
             f"role {role.name}: with its overlay's hostname, subdomain or dnsPolicy, the replicas "
             "cannot find each other, and so could not be stopped or restarted together"
         )
+
+
+def _counted_continuations(draft: Draft) -> int:
+    """How many the Job counts as failures, which keeps them apart from interruptions."""
+    checkpoint = draft.submission.app.checkpoint
+    unused = draft.replicas == 1 and not draft.retried
+    return checkpoint.max_continuations if checkpoint and unused else 0
 
 
 def _spare(role: Role) -> int:

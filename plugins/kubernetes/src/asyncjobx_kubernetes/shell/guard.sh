@@ -1,6 +1,14 @@
-# Runs beside a lone replica, and fails if the pod is stopped while the program runs. Otherwise a
-# program that exits 0 on SIGTERM would make its Job succeed. $1 names the program's container.
-trap 'exit 213' TERM
+# Runs beside a program, and fails if the pod is stopped while that runs. Otherwise a program that
+# exits 0 on SIGTERM would make its Job succeed. $1 names the program's container.
+#
+# A pod's deadline stops it just as a deletion does, so from the age of $2 seconds on, that is taken
+# for the cause. Kubelet made the folder as it started the pod's clock, before it pulled any image.
+is_early() {
+  [ -z "$1" ] && return
+  born=$(date -r /.asyncjobx +%s) && now=$(date +%s) && [ $((now - born)) -lt $1 ]
+}
+deadline=$2
+trap 'is_early $deadline && exit 213; exit 214' TERM
 command -v sleep >/dev/null || exit 128 # as if the image had no shell
 
 # The program has no parent in the pod, and kubelet mounts a file named after its container.

@@ -7,11 +7,13 @@ export ASYNCJOBX_ATTEMPT=$((ASYNCJOBX_FAILURES + ${ASYNCJOBX_RESTARTS:-0}))
 ) || exit
 
 # `&` would make the program ignore SIGINT and SIGQUIT. So it is part of a pipeline instead, whose
-# other part kills the subshell that would wait for it.
+# other part kills the subshell that would wait for it. `setsid` keeps the program's `kill 0` from
+# reaching the supervisor.
 exec 3>&1 4>&2 2>/dev/null
 (
   {
-    "$ASYNCJOBX_SHELL" -c '
+    trap : TERM
+    $(PATH=/.asyncjobx/bin:/usr/bin:/bin:$PATH; command -v setsid) "$ASYNCJOBX_SHELL" -c '
       read -r ASYNCJOBX_SHELL </.asyncjobx/go || exit
       exec >&3 3>&- 4>&- 2>/.asyncjobx/stderr
       echo $$ >/.asyncjobx/pid

@@ -2,7 +2,8 @@
 #
 # Each attempt is a new pod, the leader's too, so no state is kept but what the Job controller counts
 # for each replica: its attempt, and how many of its pods failed. A pod exits so as to count as
-# failed only if it spends a retry. The budgets follow from those two numbers.
+# failed only if it spends a retry. The budgets follow from those two numbers, and from `continued`,
+# the number of continuations, which is empty if there is nowhere to keep it.
 #
 # For replica i: attempt_i is the attempt that it should be at, failures_i the retries it has spent,
 # state_i what that attempt last reported, and leaving_i is set while an earlier one still runs.
@@ -69,8 +70,9 @@ count_one() {
   if [ $((dropped_$1)) = 0 ] && [ $((heard_$1)) != 0 ]; then # or else it is a spare with no pod
     : $((alive_$role += 1))
     [ $sidecar = 0 ] && [ "$its_state" != succeeded ] && awaited=1
-    [ $sidecar = 0 ] && [ "$its_state" = running ] && running=1
+    case $sidecar$its_state in 0running | 0saving) running=1 ;; esac
   fi
+  case $its_state in saving | saved) cut_short=1 ;; esac
   case $its_state in '' | interrupted) ;; *)
     [ $((heard_$1)) -lt $((heard_$quietest)) ] && quietest=$1 ;;
   esac
@@ -90,7 +92,8 @@ count() {
     eval "spent_$role=0 latest_$role=0 absent_$role=0 alive_$role=0"
     role=$((role + 1))
   done
-  spent=0 whole=0 earliest=$((attempt_0)) quietest=0 leaving= untold= absent= short= awaited= running=
+  spent=0 whole=0 earliest=$((attempt_0)) quietest=0
+  leaving= untold= absent= short= awaited= running= cut_short=
   for_each count_one
   [ -n "$signal" ] && whole=$((earliest > whole ? earliest : whole))
   unspent=$((whole - spent))
@@ -135,7 +138,7 @@ check_budget() {
 check_budgets() {
   unchecked=
   for_each check_budget
-  [ $unspent -gt $((interruptions + continuations)) ] && end INTERRUPTED $suspect
+  [ $unspent -gt $((interruptions + ${continued:-$continuations})) ] && end INTERRUPTED $suspect
 }
 
 # Returns 1 while it is too early to tell whether the replica itself is to blame.
@@ -144,7 +147,7 @@ handle_exit() {
   case $its_state in
   missing) end START_FAILED $1 ;;
   interrupted)
-    if [ $interruptions = 0 ] || [ $unspent -ge $((interruptions + continuations)) ]; then
+    if [ $interruptions = 0 ] || [ $unspent -ge $((interruptions + ${continued:-$continuations})) ]; then
       end INTERRUPTED $1
     else restart $1; fi
     ;;
@@ -171,6 +174,25 @@ handle_exit() {
   return 0
 }
 
+# A lone replica without retries has no other use for its count of failures. Other apps keep a file
+# among their outputs, from the first continuation until the end.
+recall_continuations() {
+  continued= ledger=
+  if [ $continues_by_failing = 1 ]; then
+    continued=$failures failures=0
+  elif [ -n "$signal" ] && [ -w "${ASYNCJOBX_OUTPUT_DIR-}" ]; then
+    ledger=$ASYNCJOBX_OUTPUT_DIR/.continuations continued=0
+    [ -f "$ledger" ] && continued=$(($(wc -l <"$ledger")))
+  fi
+}
+
+continue_app() {
+  [ $continues_by_failing = 1 ] && charged=${charged}0.$attempt,
+  [ -n "$ledger" ] && echo "attempt $attempt" >>"$ledger"
+  continued=${continued:+$((${continued:-0} + 1))}
+  restart 0 APPLICATION
+}
+
 watch_clock() {
   [ $time_limit != 0 ] && [ -n "$started_at" ] || return
   if [ -z "$signal" ]; then
@@ -181,7 +203,7 @@ watch_clock() {
     [ $((now - started_at)) -gt $((time_limit - before)) ] && phase=signal signalled_at=$now
   elif [ -z "$running" ] || [ $((now - signalled_at)) -gt $before ]; then
     started_at=
-    if [ $unspent -lt $continuations ]; then restart 0 APPLICATION; else end TIME_LIMIT; fi
+    if [ ${continued:-$unspent} -lt $continuations ]; then continue_app; else end TIME_LIMIT; fi
   fi
 }
 
@@ -192,6 +214,8 @@ decide() {
   [ -n "$verdict" ] && return
   for_each catch_up
   count
+  # The replicas remember the signal, even if the leader that sent it has been replaced.
+  [ -n "$cut_short" ] && [ $phase != signal ] && phase=signal signalled_at=$now started_at=$now
   if [ $phase != signal ]; then # after the signal, exit codes do not count
     set -- $exits
     while [ $# != 0 ] && [ -z "$verdict" ] && handle_exit $1; do shift; done
@@ -234,6 +258,7 @@ lead() {
 start_leading() {
   tick=0 seen=0 suspect=0 phase=hold held_at=$now born_at=$now charged=,
   exits= unchecked= started_at= published=
+  recall_continuations
   [ $replicas = 1 ] && return
   mkdir -p www/cgi-bin
   : >orders

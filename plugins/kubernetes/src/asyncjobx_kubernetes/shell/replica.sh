@@ -1,12 +1,13 @@
 # Runs one attempt of one replica: reports to the leader, follows its orders, and exits with a code
 # that tells the Job controller what to do. The termination message tells readers the rest.
+# The arguments are the values of the role's secrets.
 PATH=/.asyncjobx/bin:$PATH:/usr/bin:/bin
 unset IFS LD_PRELOAD
 set -f
 cd /.asyncjobx || exit
 attempt=$ASYNCJOBX_ATTEMPT failures=$ASYNCJOBX_FAILURES me=$((offset + ASYNCJOBX_REPLICA_ID))
 state=waiting code=- pid= verdict= leave= stopped_at= signalled= terminated= reported= asked_at=0
-trap 'terminated=1' TERM
+trap 'terminated=${terminated:-${now:-0}}' TERM
 
 read_clock() { read -r now _ </proc/uptime && now=${now%.*}; }
 
@@ -25,6 +26,7 @@ notice_exit() {
   [ -n "$pid" ] && [ -s code ] || return
   read -r code <code
   pid=
+  [ $state = saving ] && state=saved # whatever its code, it has not finished
   [ $state = running ] && [ -z "$stopped_at" ] || return
   if [ -e missing ]; then state=missing; elif [ $code = 0 ]; then state=succeeded; else state=failed; fi
 }
@@ -66,18 +68,40 @@ follow_orders() {
   elif [ "$2" = go ] && [ $state = waiting ] && [ -z "$verdict" ]; then
     start
   elif [ "$2" = signal ]; then
+    [ $state = running ] && state=saving
     send_checkpoint_signal
   fi
 }
 
-# The leader stays until the others have left, so that none misses an order.
+# The leader stays until the others have left, so that none misses an order, unless kubelet is
+# about to kill it.
 may_exit() {
   [ $me = 0 ] && [ $replicas != 1 ] && [ "$verdict" != CANCELLED: ] || return 0
+  [ -n "$terminated" ] && [ $((now - terminated)) -gt $((grace + 5)) ] && return
   : $((leaving_0 = 0)) $((ended_0 = 1))
   count
   if [ -z "$verdict" ]; then [ -z "$leaving" ]; return; fi
   [ -z "$untold" ] || [ $((now - ${ended_at:=$now})) -gt $((grace + 4 * silence)) ]
 }
+
+# Prints the end of stderr with *** for each line of the secrets, which are the arguments.
+masked_tail() (
+  [ $# = 0 ] && exec cat tail
+  export LC_ALL=C
+  # A first line that was cut may start in the middle of a secret.
+  text=$(if [ $(wc -c <tail) -lt 3000 ]; then cat tail; else tail -n +2 tail; fi)
+  IFS=$(printf '\n\r')
+  # The longest come first, as one may contain another.
+  lines=$(for line in $*; do printf '%s %s\n' ${#line} "$line"; done | sort -rn) || exit
+  for line in $lines; do
+    secret=${line#* } rest=$text text=
+    while case $rest in *"$secret"*) ;; *) false ;; esac; do
+      text=$text${rest%%"$secret"*}*** rest=${rest#*"$secret"}
+    done
+    text=$text$rest
+  done
+  printf '%s\n' "$text" | tail -c 3000
+)
 
 finish() {
   if [ $code != - ]; then # a child of the program may keep stderr open
@@ -89,8 +113,9 @@ finish() {
   [ $state = running ] && state=stopped
   {
     echo "asyncjobx $state $code ${verdict:--}"
-    case $state in failed | missing) cat tail ;; esac
+    case $shows_tail$state in 1failed | 1missing) masked_tail "$@" ;; esac
   } >/dev/termination-log
+  [ $me = 0 ] && [ -n "$verdict" ] && [ -n "$ledger" ] && rm -f "$ledger"
   [ $me = 0 ] || if [ -n "$verdict" ]; then report ended; else report left; fi
   case $verdict in
   '') exit ${leave:-$exit_restart} ;;
@@ -119,7 +144,7 @@ while :; do
   [ $((now - led_at)) -ge $timeout ] && verdict=${verdict:-ABSENT:0}
   if [ -n "$verdict$leave$terminated" ]; then
     stop
-    [ -z "$pid" ] && may_exit && finish
+    [ -z "$pid" ] && may_exit && finish "$@"
   fi
   sleep 0.5 &
   wait $!
