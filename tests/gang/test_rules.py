@@ -1,13 +1,16 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
 import asyncjobx.gang
 from asyncjobx.gang import (
+    MAX_ERROR_BYTES,
     CheckpointRules,
     Drop,
     End,
@@ -116,6 +119,20 @@ def test_the_last_error_line(stderr, line, tmp_path):
     assert error == error_from_stderr(stderr.encode())
     assert error_line(error) == line
     assert line in error_text(error)
+
+
+def test_an_error_has_no_secret_in_any_spelling():
+    value = "{\n  it's \"é\\ a/b\r\n  second-line\n}"
+    said = f"KeyError: {value!r} {value.encode()} {quote(value)} sec\x1b[1mond-line\n{value}"
+    report = shorten_error(json.dumps({"message": said.replace("\x1b[1m", "")}).encode(), [value])
+    for text in (
+        json.loads(report)["message"],
+        error_text(error_from_stderr(said.encode(), [value])),
+    ):
+        assert text.startswith("KeyError: '{\\n  ***\\r\\n  ***\\n}'")
+        assert not re.search("a/b|line", text)
+    assert "line" not in error_from_stderr(b"second-line" + b"." * 3995, [value])
+    assert "sec" not in shorten_error(b"." * (MAX_ERROR_BYTES - 5) + b"second-line", [value])
 
 
 def test_a_spare_counts_only_once_it_is_placed():

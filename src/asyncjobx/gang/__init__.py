@@ -10,8 +10,10 @@ from .error_files import (
     STDERR_TAIL_BYTES,
     error_from_stderr,
     error_line,
+    hide_secrets,
     read_error_file,
     read_stderr_tail,
+    secret_forms,
     shorten_error,
 )
 from .rules import CheckpointRules, Drop, End, Gang, Restart, RoleRules, Signal
@@ -29,7 +31,9 @@ __all__ = [
     "Signal",
     "error_from_stderr",
     "error_line",
+    "hide_secrets",
     "read_error_file",
     "read_stderr_tail",
+    "secret_forms",
     "shorten_error",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from asyncjobx import (
     UnknownAppError,
     UnsupportedError,
 )
+from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.plugins import LogRequest
 from asyncjobx.runner.outputs.storage import RunOutputs
 from asyncjobx.runner.runner import engine_of
@@ -199,6 +201,29 @@ class SafetyChecks:
         assert [place for place, text in (await shown()).items() if canary in text] == []
         assert [bytes.fromhex(x[1:]).decode() for x in outcome.said("got")] == [f"{value},{canary}"]
         assert await bench.runner.describe(handle) == app
+
+    async def test_no_status_has_a_secret_that_the_job_printed(
+        self, bench: Bench, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        canary = new_id()
+        value = f'"\u00e9\\ {canary}\nmore {canary}'
+        monkeypatch.setenv("CONFORMANCE_SECRET", value)
+        env = {"A": Secret.from_env("CONFORMANCE_SECRET")}
+        report = json.dumps({"message": f"HTTPError: {value}"}).replace(canary, "%s")
+        scripts = [
+            'printf "HTTPError: %s\\n" "$A" >&2',
+            # The end of stderr begins within the value.
+            'printf "%s%03990d" "$A" 0 >&2',
+            f'printf "$1" "${{A##* }}" "${{A##* }}" >"${{{ERROR_FILE_ENV}:-/dev/null}}"',
+        ]
+        apps = [bench.app(f"{s}; exit 1", report.replace("\\", "\\\\"), env=env) for s in scripts]
+        await bench.require(apps[0], warned=True)
+        handles = await asyncio.gather(*map(bench.submit, apps))
+        for status in [await bench.wait(handle) for handle in handles]:
+            assert status.state is AppState.FAILED
+            replicas = [replica for role in status.roles for replica in role.replicas]
+            errors = [each.structured_error_msg for each in (status, *replicas)]
+            assert canary[-8:] not in f"{status.msg} {errors}"
 
 
 def _require_reusable_ids(bench: Bench) -> None:

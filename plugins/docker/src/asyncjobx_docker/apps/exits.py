@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from asyncjobx.gang import (
     MAX_ERROR_BYTES,
     STDERR_TAIL_BYTES,
     error_from_stderr,
+    hide_secrets,
     shorten_error,
 )
 from asyncjobx.plugins import text_at
@@ -56,7 +58,12 @@ class Exits:
             container = text_at(event, "Actor", "ID")
             _keep(self._heard, container, [*self._heard.get(container, [])[-8:], _event(event)])
 
-    async def examine(self, container: Container, rules: Rules) -> Container | None:
+    async def examine(
+        self,
+        container: Container,
+        rules: Rules,
+        secret_names: Callable[[str], Awaitable[list[str]]],
+    ) -> Container | None:
         """The ended container with its details, or None if it is gone."""
         if known := self._examined.get(container.id):
             return known
@@ -69,7 +76,8 @@ class Exits:
         container = await self._with_interruption(with_details(container, inspection), rules)
         if container.exit_code:
             with contextlib.suppress(BackendError):  # a status never waits for these
-                container = await self._with_error(container, inspection)
+                names = await secret_names(container.role) if rules.has_secrets else []
+                container = await self._with_error(container, environment(inspection), names)
         _keep(self._examined, container.id, container)
         return container
 
@@ -124,21 +132,24 @@ class Exits:
             return False
         return not (await daemon.call(lambda api: api.system.info())).get("LiveRestoreEnabled")
 
-    async def _with_error(self, container: Container, inspection: Any) -> Container:
+    async def _with_error(
+        self, container: Container, env: dict[str, str], secret_names: list[str]
+    ) -> Container:
         daemon, stderr = self._daemon, b""
-        if path := environment(inspection).get(ERROR_FILE_ENV):
+        secrets = [env[name] for name in secret_names if name in env]
+        if path := env.get(ERROR_FILE_ENV):
             with contextlib.suppress(BackendError):
                 text = await archive.read(daemon, container.id, path, MAX_ERROR_BYTES)
-                if error := shorten_error(text):
+                if error := shorten_error(text, secrets):
                     return replace(container, error=error)
         since = await logs.time_of_last(daemon, container.id, _RECORDS_SEARCHED)
         async with logs.records(daemon, container.id, since, stderr=True) as batches:
             async for batch in batches:
                 stderr = (stderr + b"".join(record.data for record in batch))[-STDERR_TAIL_BYTES:]
         if found := _NO_PROGRAM.fullmatch(stderr):
-            cause = f"cannot start: {found[1].decode(errors='replace')}"
+            cause = f"cannot start: {hide_secrets(found[1], secrets).decode(errors='replace')}"
             return replace(container, reason=Reason.START_FAILED, cause=cause)
-        return replace(container, error=error_from_stderr(stderr))
+        return replace(container, error=error_from_stderr(stderr, secrets))
 
 
 def _event(event: Any) -> _Event:

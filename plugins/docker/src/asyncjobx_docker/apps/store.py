@@ -162,7 +162,11 @@ class Store:
         ended = [container for container in app.current() if container and container.ended]
         if not ended:
             return app
-        examined = await all_of(self._exits.examine(container, app.rules) for container in ended)
+
+        async def secret_names(role: str) -> list[str]:
+            return list((await self.submission(app)).get("secrets", {}).get(role, ()))
+
+        examined = await all_of(self._exits.examine(c, app.rules, secret_names) for c in ended)
         details = dict(zip(ended, examined, strict=True))
         containers = [details.get(container, container) for container in app.containers]
         return replace(app, containers=[container for container in containers if container])

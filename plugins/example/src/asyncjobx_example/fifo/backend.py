@@ -1,4 +1,4 @@
-"""The queue itself. It plays the part of `sbatch` and `squeue`, and knows nothing of asyncjobx.
+"""The queue itself. It plays the part of `sbatch` and `squeue`, and knows nothing of apps.
 
 Run as a program, it enqueues one job and stays behind as its supervisor. A queue is a folder:
 
@@ -24,6 +24,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from asyncjobx.gang import hide_secrets
+
 _VERSION = 1
 _TICK = 0.05  # seconds between a supervisor's looks at its job
 _STDERR_TAIL = 4000  # bytes
@@ -39,7 +41,7 @@ def enqueue(folder: Path, job: Record, secrets: dict[str, dict[str, str]]) -> No
     `secrets` are more variables, by role. They travel through a pipe and stay in its memory.
     """
     subprocess.run(
-        [sys.executable, "-IS", __file__, folder],
+        [sys.executable, "-P", __file__, folder],
         input=json.dumps([job, secrets]).encode(),
         capture_output=True,
         check=True,
@@ -212,11 +214,13 @@ def _stop(processes: list[Process], relays: list[Process], grace_period: float) 
     return [process.wait() for process in processes]
 
 
-def _tail(path: Path) -> str:
+def _tail(path: Path, secrets: dict[str, str]) -> str:
+    """It goes into the record, so it must hold no secret that the job printed."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _STDERR_TAIL))
-            return file.read(_STDERR_TAIL).decode(errors="replace")
+            start = file.seek(max(0, path.stat().st_size - _STDERR_TAIL))
+            tail = hide_secrets(file.read(_STDERR_TAIL), secrets.values(), cut_start=start > 0)
+            return tail.decode(errors="replace")
     except OSError:
         return ""
 
@@ -242,7 +246,8 @@ def _supervise(folder: Path, job: Record, secrets: Record) -> None:
             end = _run(folder, record, secrets, processes, relays)
         codes = _stop(processes, relays, record["request"]["grace_period"])
         if "culprit" in record:
-            record["stderr"] = _tail(folder / f"{record['culprit']}.stderr")
+            own = secrets.get(record["request"]["processes"][record["culprit"]]["role"], {})
+            record["stderr"] = _tail(folder / f"{record['culprit']}.stderr", own)
         _save(folder, {**record, "end": end, "exit_codes": codes, "end_time": time.time()})
     finally:
         os.killpg(0, signal.SIGKILL)  # what the job left behind, and the supervisor with its ticket

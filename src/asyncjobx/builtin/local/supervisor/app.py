@@ -105,8 +105,8 @@ class App:
         """The exit and its decision are one record, so no crash can come between them."""
         run.exited = True
         record: Record = {"event": "exit", "replica": run.index, "code": code}
-        if code != 0:
-            text, written = read_error_file(self.error_file(run))
+        if code != 0 and (secrets := self._secrets_of(run)) is not None:
+            text, written = read_error_file(self.error_file(run), secrets)
             record |= {"error": text, "error_time": written} if text else {}
         if not run.replica.stopped and (decision := self._decide(run.index, code, interrupted)):
             record["decision"] = decision
@@ -120,9 +120,9 @@ class App:
         replica, state = run.replica, self.state
         if not replica.code or replica.error or replica.stderr or run.index in state.due:
             return
-        if state.has_failed(replica) and (
-            tail := read_stderr_tail(f"{self.logs}/{run.stem}.stderr")
-        ):
+        if not state.has_failed(replica) or (secrets := self._secrets_of(run)) is None:
+            return
+        if tail := read_stderr_tail(f"{self.logs}/{run.stem}.stderr", secrets):
             self.record({"event": "stderr", "replica": run.index, "error": tail})
 
     def end_if_over(self) -> None:
@@ -143,6 +143,12 @@ class App:
         if own := role["env"].get(ERROR_FILE_ENV):
             return os.path.join(role["cwd"], self.fill(own, run.replica))
         return f"{self.logs}/{run.stem}.error.json"
+
+    def _secrets_of(self, run: Run) -> list[str] | None:
+        """None if the values went with another supervisor, and so cannot be hidden in an error."""
+        if "secrets" in self.state.claim and not self.secrets:
+            return None
+        return [*self.secrets.get(self.state.roles[run.replica.role]["name"], {}).values()]
 
     def _elapsed(self) -> float:
         start = self.state.clock_start
