@@ -48,6 +48,7 @@ class TestSlurmOverSsh(SchedulerConformance):
     test_failures_follow_the_gang_rules = None
     test_a_checkpoint_is_continued_whatever_its_exit_code = None
     test_a_last_checkpoint_is_no_success = None
+    test_a_limit_holds_with_nobody_attached = None
 
     @pytest.fixture
     def subject(self, ssh_cfg, lab, dump):

@@ -61,8 +61,11 @@ def test_squeue_is_read_among_warnings_arrays_and_odd_names():
         f"squeue: warning: something\nCLUSTER: east\n{HEADER}"
         "5_[1-9]|PENDING|Priority|shell\n6_1|RUNNING|None|shell\n7|RUNNING|None|x|y|/a|b/c\n"
         "8+1|COMPLETED|None|het\n8+0|PENDING|ReqNodeNotAvail, UnavailableNodes:n[1-2]|het|/\n"
+        "9_2|RUNNING|None|s|/j/.arrays/s.0f\n"
     )
     assert jobs == {
+        "6_1": Job("shell", AppState.RUNNING),
+        "9_2": Job("s", AppState.RUNNING, directory="/j/.arrays/s.0f", task="s.0f/2"),
         "7": Job("x|y", AppState.RUNNING, directory="/a|b/c"),
         "8": Job("het", AppState.PENDING, "ReqNodeNotAvail, UnavailableNodes:n[1-2]", "/"),
     }

@@ -31,6 +31,7 @@ from asyncjobx.runner.statuses.sightings import Sighting
 from asyncjobx.runner.tasks import plugin_errors, translated
 
 T = TypeVar("T")
+Submit = Callable[[Submission[Any], object], Awaitable[str | None]]
 _SUBMIT_ATTEMPTS = 5
 
 
@@ -58,9 +59,13 @@ class Backend:
             return await retrying(lambda: method(*arguments))
 
     async def submit(
-        self, submission: Submission[Any], request: object, connection: dict[str, Any]
+        self,
+        submission: Submission[Any],
+        request: object,
+        connection: dict[str, Any],
+        through: Submit | None = None,
     ) -> str | None:
-        """Returns the uid of the run that has the id."""
+        """Returns the uid of the run that has the id. `through` replaces `Scheduler.submit`."""
         app_id = submission.app_id
         record = Record(
             submission.handle, submission.fingerprint, submission.definition, connection
@@ -73,7 +78,7 @@ class Backend:
                 # Do not send it: the backend may have forgotten the job, and would run it again.
                 await self.records.withdraw(begun)
                 return earlier.run
-            uid = await self._send(submission, request)
+            uid = await self._send(submission, request, through or self.scheduler.submit)
         except (SubmitUnknownError, PluginError):
             raise  # the record stays open, so the app is found if it did start
         except AsyncJobXError:
@@ -104,14 +109,16 @@ class Backend:
             return await self.call(self.scheduler.final_status, app_id, earlier.run) is None
         return True
 
-    async def _send(self, submission: Submission[Any], request: object) -> str | None:
+    async def _send(
+        self, submission: Submission[Any], request: object, submit: Submit
+    ) -> str | None:
         backoff = Backoff(0.2)
         in_doubt: SubmitUnknownError | None = None
         attempt = 0
         while True:
             attempt += 1
             try:
-                return await self.scheduler.submit(submission, request)
+                return await submit(submission, request)
             except (SubmitUnknownError, BackendUnavailableError) as error:
                 if isinstance(error, SubmitUnknownError):
                     in_doubt = error

@@ -38,8 +38,8 @@ from asyncjobx.plugins import (
 )
 from asyncjobx_hpc import scripts
 from asyncjobx_hpc.contract import BatchOptions, BatchRequest, BatchSystem, OptionsT
-from asyncjobx_hpc.polling import Poller, failure
-from asyncjobx_hpc.scripts.rendering import job_files, snapshot_digest, submit_functions
+from asyncjobx_hpc.polling import Poller, PollResult, failure
+from asyncjobx_hpc.scripts.rendering import job_files, snapshots_of, submit_functions
 from asyncjobx_hpc.scripts.sources import with_source
 from asyncjobx_hpc.status import never_started
 from asyncjobx_hpc.storage.folders import JobFolders
@@ -50,8 +50,8 @@ from asyncjobx_hpc.transport import choose_transport
 from asyncjobx_hpc.transport.location import Location, locate
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result, Shells
 
-_TAKEN, _IN_DOUBT, _REFUSED, _NO_UPLOAD = 45, 46, 47, 48  # see `submit` in scripts/login.sh
-_UPLOAD_TRIES = 5  # a delete may remove an upload before the submit has taken hold of it
+_TAKEN, IN_DOUBT, _REFUSED, NO_UPLOAD = 45, 46, 47, 48  # see `submit` in scripts/login.sh
+UPLOAD_TRIES = 5  # a delete may remove an upload before the submit has taken hold of it
 # Load only the profile's variables: its functions and shell options could break our scripts.
 _LOAD_PROFILE = """eval "$(bash -lc 'export -p >&3' 3>&1 >/dev/null)\""""
 
@@ -117,24 +117,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
         return BatchRequest([*launch.command], files)
 
     async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> str:
-        files = {
-            **request.files,
-            "fingerprint": f"{submission.fingerprint}\n",
-            "app.json": json.dumps(submission.definition),
-            "state/batch": "",
-        }
-        command, after_uids = await self._with_dependencies(submission, request.command, files)
-        files["state/app"] = f"{app_line(submission, after_uids, time.time())}\n"
-        result = await self._send(submission, command, files)
-        if result.code == _TAKEN:
-            raise AppExistsError(submission.handle)
-        if result.code == _IN_DOUBT or result.code > 128:
-            raise SubmitUnknownError(submission.handle, result.complaint)
-        if result.code == _REFUSED:
-            raise failure(self, result)
-        if result.code:
-            raise BackendRefusedError(f"cannot make the job's folder: {result.complaint}")
-        return result.text.rpartition("\n")[2]
+        request = self._completed(submission, request, await self._poll_dependencies([submission]))
+        return self._uid(submission, await self._send(submission, request.command, request.files))
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         return (await self._poller.poll(app_ids)).statuses
@@ -190,27 +174,57 @@ class BatchScheduler(BatchSystem[OptionsT]):
         self, submission: Submission[OptionsT], command: Sequence[str], files: dict[str, str]
     ) -> Result:
         """Run `submit` on the login node, and upload the workspaces if it asks for them."""
-        snapshots = {
-            digest: str(role.workspace.directory)
-            for role in submission.app.roles
-            if (digest := snapshot_digest(role)) and role.workspace
-        }
+        snapshots = snapshots_of(submission)
         arguments = [submission.app_id, submission.fingerprint, self.accepted, self.in_doubt]
         functions = submit_functions(submission, command, files)
         script = f"{functions}\nsubmit {shlex.join([*arguments, submission.uid, *snapshots])}"
-        for _ in range(_UPLOAD_TRIES):
+        for _ in range(UPLOAD_TRIES):
             try:
                 result = await self._folders.create_and_run(script)
             except ReplyLostError as error:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
-            if result.code != _NO_UPLOAD:
+            if result.code != NO_UPLOAD:
                 return result
             for digest, directory in snapshots.items():
                 await self._folders.upload(digest, directory)
         raise BackendUnavailableError("the uploaded workspace keeps being removed")
 
-    async def _with_dependencies(
-        self, submission: Submission[OptionsT], command: Sequence[str], files: dict[str, str]
+    def _uid(self, submission: Submission[OptionsT], result: Result) -> str:
+        """Reads the answer of `submit` in login.sh."""
+        if result.code == _TAKEN:
+            raise AppExistsError(submission.handle)
+        if result.code == IN_DOUBT or result.code > 128:
+            raise SubmitUnknownError(submission.handle, result.complaint)
+        if result.code == _REFUSED:
+            raise failure(self, result)
+        if result.code:
+            raise BackendRefusedError(f"cannot make the job's folder: {result.complaint}")
+        return result.text.rpartition("\n")[2]
+
+    async def _poll_dependencies(self, submissions: Sequence[Submission[OptionsT]]) -> PollResult:
+        app_ids = {i for s in submissions if s.after for i in (*s.after, s.app_id)}
+        return await self._poller.poll([*app_ids]) if app_ids else PollResult()
+
+    def _completed(
+        self, submission: Submission[OptionsT], request: BatchRequest, polled: PollResult
+    ) -> BatchRequest:
+        """The request with its records and its dependencies."""
+        files = {
+            **request.files,
+            "fingerprint": f"{submission.fingerprint}\n",
+            "app.json": json.dumps(submission.definition),
+            "state/batch": "",
+        }
+        command, after_uids = self._with_dependencies(submission, request.command, files, polled)
+        files["state/app"] = f"{app_line(submission, after_uids, time.time())}\n"
+        return BatchRequest([*command], files)
+
+    def _with_dependencies(
+        self,
+        submission: Submission[OptionsT],
+        command: Sequence[str],
+        files: dict[str, str],
+        polled: PollResult,
     ) -> tuple[Sequence[str], Sequence[str]]:
         """The command with its dependencies, and their uids.
 
@@ -218,12 +232,11 @@ class BatchScheduler(BatchSystem[OptionsT]):
         """
         if not submission.after:
             return command, []
-        polled = await self._poller.poll([*submission.after, submission.app_id])
         if (own := polled.records.get(submission.app_id)) and (own.job or own.end):
             # A repeated submit sends nothing. If the run is deleted meanwhile, it must fail
             # rather than start without its dependencies.
             return ["sh", "-c", "echo 'it was deleted meanwhile: submit it again'; exit 1"], []
-        jobs = []
+        jobs, tasks = [], []
         for app_id in submission.after:
             status = polled.statuses.get(app_id)
             if not isinstance(status, AppStatus):
@@ -234,5 +247,9 @@ class BatchScheduler(BatchSystem[OptionsT]):
                 if not (job := polled.records[app_id].job):
                     raise BackendUnavailableError(f"{app_id} is still being submitted")
                 jobs.append(job)
+                if polled.records[app_id].tasks:
+                    tasks.append(f"{app_id}-{polled.records[app_id].uid}")
+        if tasks:  # see `check_awaited` in batch.sh
+            files["state/awaits"] = " ".join(tasks) + "\n"
         uids = [polled.records[app_id].uid for app_id in submission.after]
         return [command[0], *(self.after_flags(jobs) if jobs else ()), *command[1:]], uids

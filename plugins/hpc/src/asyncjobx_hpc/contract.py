@@ -107,12 +107,14 @@ class Job(NamedTuple):
     """What the batch system says of one job. `cause` is for people.
 
     With `directory`, from which it was submitted, a job is still known after it is renamed.
+    `task` is set for a task of one of our arrays, as in the record `array`.
     """
 
     name: str
     state: AppState
     cause: str = ""
     directory: str = ""
+    task: str = ""
 
 
 OptionsT = TypeVar("OptionsT", bound=BatchOptions)

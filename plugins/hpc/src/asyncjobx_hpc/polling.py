@@ -104,7 +104,9 @@ class Poller:
             raise failure(self._system, queue, may_refuse=False)
         unfinished = [job for job in jobs.values() if job.state not in ENDED]
         names = {name for job in unfinished for name in (job.name, job.directory.split("/")[-1])}
-        return PollResult(statuses=dict.fromkeys(names.intersection(app_ids), self._folders.gone()))
+        sweeps = tuple({f"{job.name}-" for job in unfinished if job.task})
+        queued = [app_id for app_id in app_ids if app_id in names or app_id.startswith(sweeps)]
+        return PollResult(statuses=dict.fromkeys(queued, self._folders.gone()))
 
     async def _join(
         self,
@@ -117,8 +119,8 @@ class Poller:
         records = await anyio.to_thread.run_sync(read_records, files.text, self._folders.job_dir)
         polled.records |= records
         for count, (app_id, record) in enumerate(records.items(), 1):
-            job = jobs.get(record.job) if record.job else _unfinished(jobs, app_id)
-            if job and not _is_of(job, app_id):
+            job = jobs.get(record.job) if record.job else _unfinished(jobs, app_id, record)
+            if job and not _is_of(job, app_id, record):
                 job = None
             status = record.error or status_of(record, job) or polled.queue_error
             if not status and app_id in earlier and not _is_same(record, earlier[app_id].record):
@@ -215,16 +217,19 @@ def _is_same(record: Record, earlier: Record) -> bool:
     return (record.uid, record.job) == (earlier.uid, earlier.job)
 
 
-def _is_of(job: Job, app_id: str) -> bool:
+def _is_of(job: Job, app_id: str, record: Record) -> bool:
     """Job numbers wrap around, so check the name, or the folder in case the job was renamed."""
+    if job.task:
+        return job.task in record.tasks
     return job.name == app_id or job.directory.endswith(f"/{app_id}")
 
 
-def _unfinished(jobs: Mapping[str, Job], name: str) -> Job | None:
+def _unfinished(jobs: Mapping[str, Job], name: str, record: Record) -> Job | None:
     """For an app with no number on record, as when its submit lost the batch system's reply."""
-    return next((job for job in jobs.values() if job.name == name and job.state not in ENDED), None)
+    own = (j for j in jobs.values() if (j.task in record.tasks if j.task else j.name == name))
+    return next((job for job in own if job.state not in ENDED), None)
 
 
 def _ended(history: Mapping[str, Job], app_id: str, record: Record) -> Job | None:
     job = history.get(record.job or "")
-    return job if job and _is_of(job, app_id) and job.state in ENDED else None
+    return job if job and _is_of(job, app_id, record) and job.state in ENDED else None

@@ -65,6 +65,8 @@ def infer_outcome(
 
 
 def lost(record: Record) -> tuple[AppState, str]:
+    if record.tasks and not record.began:  # `scancel` leaves no trace of a task that still waits
+        return AppState.CANCELLED, f"job {record.job} left the queue before it started"
     return AppState.FAILED, f"job {record.job} has left the queue, and its outcome was not recorded"
 
 

@@ -109,6 +109,8 @@ class Capabilities:
     log_source_interval: float | None = None
     """Between calls of `log_sources`, where sources can appear with no change of status."""
     max_concurrent_submits: int = 32
+    max_batch: int = 0
+    """Above 0, the apps of a `map` go to `submit_batch`, up to so many at a time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +225,16 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         With `uids`, return the uid of the run that has the id: an earlier submit's, if this one
         is a repeat. An app in `after` means the run that has that id now, even once it is deleted.
         """
+
+    async def submit_batch(
+        self, batch: Sequence[tuple[Submission[OptionsT], Any]]
+    ) -> Sequence[str | AsyncJobXError | None]:
+        """With `max_batch`: submit apps of one group, each given with its request.
+
+        Return for each, in order, what `submit` would return or raise. A raised error counts for
+        all. Those that are worth another try come again in a later batch.
+        """
+        raise UnsupportedError("this scheduler takes no batches")
 
     @abc.abstractmethod
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:

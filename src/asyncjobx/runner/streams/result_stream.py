@@ -22,10 +22,12 @@ from asyncjobx.model.options import Cfg
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.contracts.scheduler import Group, new_uid
+from asyncjobx.runner.backend import Submit
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.base import Opener, Stream
+from asyncjobx.runner.submitting.batches import Batches
 from asyncjobx.runner.submitting.planner import Launch, WorkspaceLike
 from asyncjobx.runner.submitting.trials import Trials
 from asyncjobx.runner.submitting.workspaces import Shared
@@ -73,6 +75,7 @@ class ResultStream(Stream[Result[K]]):
             self._apps = enumerate(map(deepcopy, apps))
         self._limit = limit
         self._trials: Trials | None = None
+        self._batches: Batches | None = None
         self._destination = scheduler, cfg
         self._prefix = id_prefix
         self._warned = False
@@ -126,6 +129,9 @@ class ResultStream(Stream[Result[K]]):
                     f"on {target.name}, a limit needs a caller that waits, to submit the rest"
                 )
             self._unfinished = asyncio.Semaphore(self._limit)
+        if size := target.capabilities.max_batch:
+            self._batches = Batches(target.backend.scheduler, size, engine.planner.submits)
+            self._starting = asyncio.Semaphore(size)
         name = self._prefix if self._prefix and is_app_id(self._prefix) else new_uid()
         self._plan_arguments["group"] = Group(name, self._limit if by_backend else None)
         if self._prefix is not None:
@@ -136,6 +142,8 @@ class ResultStream(Stream[Result[K]]):
 
     def _stop(self) -> None:
         self._shared.holds.close()
+        if self._batches:
+            self._batches.close()
         if self._trials:
             self._trials.close()
         self._changed.set()
@@ -155,7 +163,8 @@ class ResultStream(Stream[Result[K]]):
                     return
                 self._pending += 1
                 self._unsent += 1
-                self._tasks.spawn(self._run(engine, target, *entry))
+                join_batch = self._batches.expect() if self._batches else None
+                self._tasks.spawn(self._run(engine, target, *entry, join_batch))
                 if self._pending % 32 == 0:
                     await asyncio.sleep(0)
         except Exception as error:  # the caller's iterable: raised after the results so far
@@ -165,13 +174,17 @@ class ResultStream(Stream[Result[K]]):
             self._pending -= 1
             self._changed.set()
 
-    async def _run(self, engine: Engine, target: Target, key: K, app: AppDef) -> None:
+    async def _run(
+        self, engine: Engine, target: Target, key: K, app: AppDef, join_batch: Submit | None
+    ) -> None:
         backend = target.backend
         try:
             try:
-                app_id, uid = await self._launch(engine, target, key, app)
+                app_id, uid = await self._launch(engine, target, key, app, join_batch)
             finally:
                 self._starting.release()
+                if self._batches:
+                    self._batches.release()
                 self._sent_one()
             del app  # waiting for many apps should not keep all their definitions
             if self._wait:
@@ -189,7 +202,7 @@ class ResultStream(Stream[Result[K]]):
             self._changed.set()
 
     async def _launch(
-        self, engine: Engine, target: Target, key: K, app: AppDef
+        self, engine: Engine, target: Target, key: K, app: AppDef, join_batch: Submit | None
     ) -> tuple[str, str | None]:
         """Submit one app, and return its id and uid."""
         backend, trials = target.backend, self._trials
@@ -201,6 +214,7 @@ class ResultStream(Stream[Result[K]]):
             app, target, app_id=app_id, succeeded=succeeded, **self._plan_arguments
         )
         self.on_plan(plan)
+        plan._launch.join_batch = join_batch
         app_id = (await self._submit(plan)).removeprefix(backend.prefix)
         if trials and await trials.is_withdrawn(app_id):  # during the submit
             await backend.cancel(app_id, await backend.status(app_id, plan._launch.uid))

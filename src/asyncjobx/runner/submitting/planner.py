@@ -42,6 +42,7 @@ from asyncjobx.runner.tracking import Tracking
 
 if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.workspace import Progress
+    from asyncjobx.runner.backend import Submit
     from asyncjobx.runner.submitting.workspaces import Build, Shared, Workspaces
 
 WorkspaceLike = Workspace | str | os.PathLike[str] | None
@@ -60,6 +61,8 @@ class Launch:
     parent_run_id: str | None
     originals: dict[str, str]
     """The snapshot of each role that gets a copy for this run alone."""
+    join_batch: Submit | None = None
+    """Replaces the scheduler's `submit` where a `map` sends its apps in batches."""
     sent: bool = False
     refused: bool = False
     """The submit was sent, and is known to have started nothing."""
@@ -199,9 +202,10 @@ class Planner:
                     submission.app, launch.builds, launch.originals, launch.shared, holds
                 )
             self._router.use(launch.target)
-            slots = launch.target.backend.submit_slots
-            await slots.acquire()
-            holds.callback(slots.release)
+            if not launch.join_batch:  # a batch waits for all its apps, and is a single call
+                slots = launch.target.backend.submit_slots
+                await slots.acquire()
+                holds.callback(slots.release)
             # Up to here a cancelled caller leaves nothing. From here the submit goes on without it.
             until_sent = holds.pop_all()
         launch.sent = True
@@ -242,7 +246,9 @@ class Planner:
         self, launch: Launch, submission: Submission[Any], request: object, keys: list[str]
     ) -> None:
         target, new_id = launch.target, submission.id_is_new  # sending clears `id_is_new`
-        send = functools.partial(target.backend.submit, submission, request, target.connection)
+        send = functools.partial(
+            target.backend.submit, submission, request, target.connection, launch.join_batch
+        )
         try:
             if keys and (cleanup := self.workspaces.cleanup):
                 launch.uid = await cleanup.submit(submission.handle, submission.uid, keys, send)

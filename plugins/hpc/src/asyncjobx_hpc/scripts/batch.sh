@@ -106,6 +106,17 @@ copy_workspaces() { # so that a job cannot change what other jobs run; see uploa
   done <"$dir/uploads"
 }
 
+check_awaited() { # Slurm counts an array task that was cancelled in the queue as a success.
+  local run state success='^[0-9]* end succeeded'
+  [ -e "$dir/state/awaits" ] && [ ! -s "$dir/state/batch" ] || return 0
+  for run in $(<"$dir/state/awaits"); do # ID-UID
+    state=${dir%/*}/${run%-*}/state
+    grep -qs "$success" "$state/batch" && grep -qsF "\"uid\":\"${run##*-}\"" "$state/app" ||
+      grep -qs "$success" "${dir%/*}/.ended/$run/state/batch" ||
+      finish cancelled "it never started, as ${run%-*} had not succeeded"
+  done
+}
+
 main() {
   local stored index pid code signal ticks=0
   is_this_run || exit 1
@@ -116,6 +127,7 @@ main() {
   grep -qs '^[0-9]* end succeeded' "$dir/state/batch" && exit 0
   grep -qs '^[0-9]* end ' "$dir/state/batch" && exit 1
   [ ! -e "$dir/state/cancel" ] || finish cancelled
+  check_awaited
   check_restarts_left
 
   for signal in TERM INT HUP USR1 USR2; do trap "on_signal $signal" $signal; done

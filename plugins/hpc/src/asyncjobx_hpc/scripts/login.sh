@@ -71,6 +71,7 @@ retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
     [ $try = first ] || return 1
   done
   cd "$trace" 2>/dev/null || return 44
+  [ ! -e state/array ] || leave_arrays || : # see slurm/arrays.sh
 }
 
 delete() { # ID UID: prints a NUL, and then each place that holds outputs, with a NUL
@@ -106,11 +107,12 @@ sweep() { # Once a day, removes week-old traces, and finishes deletes that were 
 # The rest calls the batch system's find_job and cancel_job, and the request's write_files,
 # write_secrets and send.
 
-claim() { # ID DIGEST...: creates the job's folder atomically and locked; fails if it exists
+claim() { # ID DIGEST...: creates the job's folder atomically, locked by $me; fails if it exists
   local draft=.new.$HOSTNAME.$BASHPID.$RANDOM code
   mkdir -m 700 "$draft" "$draft"/{state,logs,tokens} && cd "$draft" || exit
   # The reserve is given up when a record cannot be written, to make room on a full disk.
-  hold_uploads "$@" && write_files && printf %32768s >reserve && echo "$me" >state/sending
+  hold_uploads "$@" && write_files && printf %32768s >reserve &&
+    { [ -z "$me" ] || echo "$me" >state/sending; }
   code=$?
   ((code == 0)) && mv -T "../$draft" "../$1" 2>/dev/null && cd "$job_folders" && return
   release_uploads
@@ -155,6 +157,7 @@ look_for_job() { # ID: sets job, if the queue has a job of this folder
   while read -r line; do
     [[ $line == *"$(pwd -P)"* || $line == *"$PWD"* ]] && [[ $line =~ ^[0-9]+ ]] && job=$BASH_REMATCH
   done < <(echo "$said") # a here-string may need a file, and the disk may be full
+  [ ! -e state/array ] || look_for_task || return
   [ . -ef "$PWD" ] || job= # another run has the folder's name by now
   return 0
 }
@@ -200,12 +203,16 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
     withdraw_claim "$id"
     exit 47
   fi
-  # The batch script makes the same claim, so of two jobs only one can ever run.
-  stored=$job
-  create state/job "$job" || read -r stored <state/job || exit 46
-  # A cancel that came meanwhile has found no job to stop.
-  [ "$stored" = "$job" ] && [ ! -e state/cancel ] || cancel_job "$job" >/dev/null 2>&1
+  record_job "$job" || exit 46
   accept
+}
+
+record_job() { # JOB: the batch script makes the same claim, so of two jobs only one can ever run
+  local stored=$1
+  create state/job "$1" || read -r stored <state/job || return
+  # A cancel that came meanwhile has found no job to stop.
+  [ "$stored" = "$1" ] && [ ! -e state/cancel ] || cancel_job "$1" >/dev/null 2>&1
+  return 0
 }
 
 cancel() { # ID UID

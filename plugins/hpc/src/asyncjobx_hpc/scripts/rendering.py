@@ -46,27 +46,45 @@ def snapshot_digest(role: Role) -> str | None:
     return role.workspace.digest if role.workspace and role.workspace.directory else None
 
 
+def snapshots_of(submission: Submission[Any]) -> dict[str, str]:
+    """The workspace folders that the job needs on the cluster, by digest."""
+    return {
+        digest: str(role.workspace.directory)
+        for role in submission.app.roles
+        if (digest := snapshot_digest(role)) and role.workspace
+    }
+
+
 def submit_functions(
     submission: Submission[Any], command: Sequence[str], files: Mapping[str, str]
 ) -> str:
     """Bash that defines `write_files`, `write_secrets` and `send`, for `submit` in login.sh."""
+    return (
+        f"write_files() {{ {_writes(files)}; }}\n"
+        f"write_secrets() {{ {secret_writes(submission)}; }}\n"
+        f"send() {{ {hide_secrets([submission])}exec {shlex.join(command)}; }}"
+    )
+
+
+def secret_writes(submission: Submission[Any]) -> str:
     secrets = {
         f"secrets/{role}": "".join(f"export {k}={shlex.quote(v)}\n" for k, v in values.items())
         for role, values in submission.secret_values.items()
     }
-    # Batch systems store the submitter's environment, which a secret may have been read from.
+    return f"mkdir -p secrets && {_writes(secrets)}" if secrets else ":"
+
+
+def hide_secrets(submissions: Iterable[Submission[Any]]) -> str:
+    """Batch systems store the submitter's environment, which a secret may have been read from."""
     names = {
         name
+        for submission in submissions
         for references in submission.secrets.values()
         for key, secret in references.items()
         for name in (key, secret.name if secret.source == "from_env" else key)
     }
     hidden = " ".join(sorted(name for name in names if not _NOT_EXPORTABLE.fullmatch(name)))
-    return (
-        f"write_files() {{ {_writes(files)}; }}\n"
-        f"write_secrets() {{ {f'mkdir -p secrets && {_writes(secrets)}' if secrets else ':'}; }}\n"
-        f"send() {{ {f'export -n {hidden}; ' if hidden else ''}exec {shlex.join(command)}; }}"
-    )
+    return f"export -n {hidden}; " if hidden else ""
 
 
 def _writes(files: Mapping[str, str]) -> str:

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from importlib.resources import files
+from typing import cast
 
+from asyncjobx import AsyncJobXError, BackendRefusedError
+from asyncjobx.plugins import Capabilities, Group, Submission
 from asyncjobx_hpc.batch import BatchScheduler
+from asyncjobx_hpc.contract import BatchRequest
 from asyncjobx_hpc.slurm import replies, request
+from asyncjobx_hpc.slurm.arrays import Trial
+from asyncjobx_hpc.slurm.groups import GroupSender
 from asyncjobx_hpc.slurm.options import SlurmOptions
+from asyncjobx_hpc.transport.shells import Result
 
 _COMMANDS = r"""
 # Inside a job these describe that job, and the others would filter or redirect our commands.
@@ -17,7 +26,7 @@ for name in ${!SLURM_*} ${!SLURMD_*} ${!SRUN_*} ${!SQUEUE_*} ${!SACCT_*} ${!SCAN
 done
 
 # Text, since the shape of `--json` changes with each release. What may hold `|` comes last.
-list_jobs() { squeue --me --all --states=all --format='%i|%T|%r|%j|%Z'; }
+list_jobs() { squeue --me --all --array --states=all --format='%i|%T|%r|%j|%Z'; }
 
 list_history() {
   local IFS=,
@@ -37,11 +46,17 @@ cancel_job() {
 
 class Slurm(BatchScheduler[SlurmOptions]):
     Options = SlurmOptions
-    capabilities = replace(BatchScheduler.capabilities, overlays="slurm", checkpoints=True)
+    capabilities = replace(
+        BatchScheduler.capabilities,
+        overlays="slurm",
+        checkpoints=True,
+        limits=True,
+        max_batch=5000,
+    )
 
     name = "slurm"
     program = "sbatch"
-    commands = _COMMANDS
+    commands = _COMMANDS + (files(__package__) / "arrays.sh").read_text()
     accepted = "^([0-9]+)(;.*)?$"
     in_doubt = "timed out|Zero Bytes|(send|receive|shutdown) failure|Unexpected message|[Ii]nsane"
     unavailable = (
@@ -53,6 +68,45 @@ class Slurm(BatchScheduler[SlurmOptions]):
     read_queue = staticmethod(replies.read_squeue)
     read_history = staticmethod(replies.read_sacct)
     read_farewell = staticmethod(replies.read_farewell)
+
+    def capabilities_for(self, options: SlurmOptions) -> Capabilities:
+        if options.queue_sweeps:
+            return self.capabilities
+        return replace(self.capabilities, limits=False, max_batch=0)
+
+    async def submit_batch(
+        self, batch: Sequence[tuple[Submission[SlurmOptions], BatchRequest]]
+    ) -> Sequence[str | AsyncJobXError]:
+        submissions = [submission for submission, _ in batch]
+        polled = await self._poll_dependencies(submissions)
+        trials, results = [], dict[str, Result | AsyncJobXError]()
+        for submission, planned in batch:
+            try:
+                completed = self._completed(submission, planned, polled)
+                trials.append(Trial(submission, completed.command, completed.files))
+            except AsyncJobXError as error:
+                results[submission.app_id] = error
+        results |= await self._groups.send(trials, cast("Group", submissions[0].group))
+        return [self._outcome(submission, results[submission.app_id]) for submission in submissions]
+
+    @cached_property
+    def _groups(self) -> GroupSender:
+        return GroupSender(self, self._folders)
+
+    def _outcome(
+        self, submission: Submission[SlurmOptions], result: Result | AsyncJobXError
+    ) -> str | AsyncJobXError:
+        if not isinstance(result, Result):
+            return result
+        if result.code and "MaxSubmit" in result.text:
+            advice = (
+                "to submit trials as others end, use --limit with the option queue_sweeps=false"
+            )
+            return BackendRefusedError(f"{result.complaint}; {advice}")
+        try:
+            return self._uid(submission, result)
+        except AsyncJobXError as error:
+            return error
 
     def after_flags(self, jobs: Sequence[str]) -> Sequence[str]:
         return [f"--dependency=afterok:{':'.join(jobs)}", "--kill-on-invalid-dep=yes"]

@@ -25,6 +25,11 @@ class SlurmOptions(BatchOptions):
         "gpus-per-node", help="The flag that asks for GPUs."
     )
     nomem: bool = option(False, help="Ask for no memory, on clusters that do not schedule it.")
+    queue_sweeps: bool = option(
+        True,
+        help="Submit a sweep at once, as job arrays. Turn it off where you may queue only a few "
+        "jobs: then the launcher stays to enforce `--limit`.",
+    )
     sbatch_flags: list[str] = option(
         [], help="More flags, each as `--name` or `--name=value`. They replace the generated ones."
     )

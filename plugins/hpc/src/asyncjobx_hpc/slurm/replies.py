@@ -10,7 +10,9 @@ from asyncjobx_hpc.contract import Job
 
 _HEADER = "JOBID|STATE|REASON|NAME|WORK_DIR"
 # Of a heterogeneous job only the first component counts: it runs the script.
-_ROW = re.compile(r"^ *(\d+)(?:\+0)?\|([^|\n]*)\|([^|\n]*)\|(.*)$", re.MULTILINE | re.ASCII)
+_ROW = re.compile(
+    r"^ *(\d+(?:_\d+)?)(?:\+0)?\|([^|\n]*)\|([^|\n]*)\|(.*)$", re.MULTILINE | re.ASCII
+)
 _FAREWELL = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE (?i:TO) ([^*,]+))?")
 _FAILURES = {
     "FAILED": "the batch script failed",
@@ -34,13 +36,13 @@ def read_squeue(text: str) -> dict[str, Job] | None:
     _, header, rows = text.partition(_HEADER)
     if not header:
         return None
-    return {job: _job(rest, state, reason) for job, state, reason, rest in _ROW.findall(rows)}
+    return {job: _job(rest, state, reason, job) for job, state, reason, rest in _ROW.findall(rows)}
 
 
 def read_sacct(text: str) -> dict[str, Job]:
     """A requeued job may have several rows, the latest last."""
     return {
-        job: _job(rest, state, "" if code == "0:0" else f"exit code {code}")
+        job: _job(rest, state, "" if code == "0:0" else f"exit code {code}", job)
         for job, state, code, rest in _ROW.findall(text)
     }
 
@@ -55,9 +57,11 @@ def read_farewell(text: str) -> Job | None:
     return _job("", states.get(reason, "CANCELLED"), "")
 
 
-def _job(name_and_directory: str, raw_state: str, detail: str) -> Job:
+def _job(name_and_directory: str, raw_state: str, detail: str, number: str = "") -> Job:
     name, found, path = name_and_directory.partition("|/")
-    return Job(name, *_meaning(raw_state, detail), f"/{path}" if found else "")
+    _, is_ours, array = path.rpartition("/.arrays/")
+    task = f"{array}/{number.partition('_')[2]}" if is_ours and "_" in number else ""
+    return Job(name, *_meaning(raw_state, detail), f"/{path}" if found else "", task)
 
 
 @functools.lru_cache(maxsize=256)  # thousands of rows say the same few things

@@ -45,6 +45,8 @@ _INHERITED = {
     *("export", "export-file", "mcs-label", "mem", "nice", "no-kill", "priority", "profile"),
     *("propagate", "qos", "reboot", "reservation", "signal", "time", "time-min", "wckey"),
 }
+# One task of an array has the array's own number, with which a command would reach all of them.
+_JOB = "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}"
 _FUNCTIONS = (files(__package__) / "functions.sh").read_text()
 # Slurm's own binding hides the other replicas' devices, which NCCL needs to reach them.
 _SHARE_GPUS = """
@@ -104,7 +106,7 @@ def launch(submission: Submission[SlurmOptions]) -> Launch:
     function = "\n".join(["launch() {", "  case $1 in", *cases, "  esac", "  track $!", "}"])
     return Launch(
         command=command,
-        job="$SLURM_JOB_ID",
+        job=_JOB,
         functions=f"rank0_group={order.index(0)}\n\n{function}\n\n{_FUNCTIONS}",
         directives=directives,
         containers=in_containers,

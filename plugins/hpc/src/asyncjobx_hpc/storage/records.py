@@ -2,7 +2,10 @@
 
 app            JSON: format, uid, name, metadata, roles, after, after_uids, secrets, time
 sending        HOST PID TIME, while a submit is under way
-job            the job's number
+job            the job's number, or ARRAY_INDEX for an array task
+group          the name of its sweep
+array          FOLDER/INDEX in `.arrays`, a line for each array that it was sent in
+awaits         ID-UID of each array task in `after`
 cancel         TIME
 source         JSON, for a job in place: its folder, and then its code at each start
 batch          TIME begin | start ROLE | restart | checkpoint | interrupted CAUSE | stopped | full
@@ -39,6 +42,7 @@ FORMAT = 1
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 _MAX_ATTEMPTS = 1_000_000
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_JOB = re.compile(r"\d+(_\d+)?", re.ASCII)
 _COMPLAINT = re.compile(rf"grep: ({_NAME.pattern})/state/[^:]*: (.*)", re.ASCII)
 _ENDS = {state.name.lower(): state for state in ENDED}
 
@@ -57,6 +61,7 @@ class Record:
     submitted: datetime | None = None
     sending: datetime | None = None
     job: str | None = None
+    tasks: tuple[str, ...] = ()
     cancelled: datetime | None = None
     began: datetime | None = None
     last_seen: datetime | None = None
@@ -125,7 +130,9 @@ def _read_line(record: Record, file: str, content: str) -> None:
     if file == "app":
         _read_app(record, content)
     elif file == "job":
-        record.job = content if content.isascii() and content.isdigit() else None
+        record.job = content if _JOB.fullmatch(content) else None
+    elif file == "array":
+        record.tasks += (content,)
     elif file == "batch":
         _read_batch(record, content)
     elif file.startswith("replica."):

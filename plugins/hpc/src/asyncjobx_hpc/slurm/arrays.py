@@ -1,0 +1,119 @@
+"""Sorts a sweep's trials into job arrays, and writes the calls to arrays.sh. No I/O."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncjobx.plugins import Submission
+from asyncjobx_hpc import scripts
+from asyncjobx_hpc.scripts.rendering import hide_secrets, secret_writes, snapshots_of
+from asyncjobx_hpc.transport.shells import Result
+
+_LOG_FLAGS = {
+    "--output=batch.log": "--output=%a/batch.log",
+    "--error=batch.log": "--error=%a/batch.log",
+}
+_DEPENDENCY = "--dependency="
+_REPORT = re.compile(rb"\0(\S+) (\d+) ([^\0]*)\0")
+# Most of a job's files is the same for all, so a request has that text once.
+_COMMON = {"batch_text": scripts.BATCH, "replica_text": scripts.REPLICA}
+
+
+@dataclass
+class Trial:
+    submission: Submission[Any]
+    command: Sequence[str]
+    files: dict[str, str]
+
+
+def max_array_size(config: str) -> int:
+    """From the output of `scontrol show config`. It is 0 where arrays are turned off."""
+    size = re.search(r"^MaxArraySize *= *(\d+)", config, re.MULTILINE)
+    tasks = re.search(r"\bmax_array_tasks=(\d+)", config)
+    return min(int(size[1]) if size else 0, int(tasks[1]) if tasks else sys.maxsize)
+
+
+def prepare_script(trials: Sequence[Trial], group: str) -> str:
+    lines = [f"{name}={shlex.quote(text)}" for name, text in _COMMON.items()]
+    for trial in trials:
+        submission = trial.submission
+        writes = " &&\n".join(_write(path, text) for path, text in trial.files.items())
+        words = [submission.app_id, submission.fingerprint, submission.uid, group]
+        lines += [
+            f"write_files() {{ {writes}; }}",
+            f"said=$(prepare {shlex.join([*words, *snapshots_of(submission)])} 2>&1)",
+            f'report {submission.app_id} $? "$said"',
+        ]
+    return "\n".join(lines)
+
+
+def send_script(
+    trials: Sequence[Trial], group: str, limit: int | None, size: int, patterns: Sequence[str]
+) -> str:
+    """`size` is that of the largest array. `patterns` are those that `send_trials` takes."""
+    lines = [f"open_group {group} {min(limit or 0, 10**9)}"]
+    for command, members in _units(trials, group, size):
+        submissions = [trial.submission for trial in members]
+        # Slurm heeds only the last of these flags, so the script merges this with its own.
+        after = "".join(w.removeprefix(_DEPENDENCY) for w in command if w.startswith(_DEPENDENCY))
+        program, *flags = (word for word in command if not word.startswith(_DEPENDENCY))
+        cases = "".join(
+            f"'{s.app_id}') (umask 077; {secret_writes(s)}) ;;\n"
+            for s in submissions
+            if s.secret_values
+        )
+        folder = f"{group}.{os.urandom(6).hex()}" if len(members) > 1 else ""
+        runs = [f"{s.app_id}/{s.fingerprint}" for s in submissions]
+        lines += [
+            f"write_secrets() {{ case $1 in {cases}esac; }}",
+            f"send() {{ {hide_secrets(submissions)}"
+            f'exec {shlex.quote(program)} "$@" {shlex.join(flags)}; }}',
+            f"send_trials {shlex.join([folder, after, *patterns, *runs])}",
+        ]
+    return "\n".join(lines)
+
+
+def read_reports(result: Result, trials: Sequence[Trial], otherwise: int) -> dict[str, Result]:
+    """By id. A trial that the script did not get to has the code `otherwise`."""
+    reports = {i.decode(): Result(int(c), text) for i, c, text in _REPORT.findall(result.output)}
+    rest = Result(otherwise, _REPORT.sub(b"", result.output).strip(b"."))
+    return {t.submission.app_id: reports.get(t.submission.app_id, rest) for t in trials}
+
+
+def _units(
+    trials: Sequence[Trial], group: str, size: int
+) -> Iterator[tuple[Sequence[str], Sequence[Trial]]]:
+    """The command of each `sbatch`, with its trials. A trial that is alone is an ordinary job."""
+    alike: dict[tuple[str, ...] | str, list[Trial]] = {}
+    for trial in trials:
+        command = _array_command(trial, group) if size > 1 else None
+        alike.setdefault(command or trial.submission.app_id, []).append(trial)
+    step = max(size, 1)
+    for key, members in alike.items():
+        for start in range(0, len(members), step):
+            part = members[start : start + step]
+            yield key if len(part) > 1 else part[0].command, part
+
+
+def _array_command(trial: Trial, group: str) -> tuple[str, ...] | None:
+    """None for a heterogeneous job, and for a request that was edited beyond recognition."""
+    changes = {**_LOG_FLAGS, f"--job-name={trial.submission.app_id}": f"--job-name={group}"}
+    if ":" in trial.command or changes.keys() - trial.command:
+        return None
+    if "\n#SBATCH" in trial.files.get("batch.sh", ""):
+        return None
+    return tuple(changes.get(word, word) for word in trial.command)
+
+
+def _write(path: str, text: str) -> str:
+    words = shlex.quote(text)
+    for name, common in _COMMON.items():
+        if text.endswith(common):
+            words = f'{shlex.quote(text.removesuffix(common))} "${name}"'
+    return f"printf %s {words} >{shlex.quote(path)}"

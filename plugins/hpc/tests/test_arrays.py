@@ -1,0 +1,167 @@
+"""Sweeps on Slurm: job arrays, and a limit that holds with nobody attached."""
+
+import asyncio
+import json
+import os
+import sys
+
+import pytest
+from asyncjobx_hpc.slurm.arrays import max_array_size
+
+from asyncjobx import AppDef, AppState, BackendRefusedError, Reason, Resource, Secret, UsageError
+
+slurm = pytest.mark.service("slurm")
+LOG_SBATCH = 'echo "$*" >>"$here/sbatch.log"'
+TIMED_OUT = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1"
+
+
+async def sweep(bench, apps, name, runner=None, **arguments):
+    """The results in order, from a launcher that is gone afterwards."""
+    arguments = {"id_prefix": name, "wait": False, **arguments}
+    async with (
+        bench.deadline(),
+        runner or bench.new_runner() as launcher,
+        launcher.map(apps, "slurm", bench.subject.cfg, **arguments) as stream,
+    ):
+        results = {key: result async for key, result in stream}
+    return [results[key] for key in sorted(results)]
+
+
+def sbatch_calls(shims):
+    return [line.split() for line in (shims.folder / "sbatch.log").read_text().splitlines()]
+
+
+def test_the_size_of_an_array_follows_both_settings():
+    assert max_array_size("MaxArraySize            = 1001\nMaxJobCount = 5") == 1001
+    assert max_array_size("MaxArraySize = 1001\nSchedulerParameters = a,max_array_tasks=7") == 7
+    assert max_array_size("MaxArraySize = 0") == max_array_size("scontrol: not allowed") == 0
+
+
+@slurm
+async def test_many_trials_take_one_sbatch_even_if_its_reply_is_lost(
+    bench_for, local_cfg, lab, shims
+):
+    bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
+    shims.add("sbatch", f'{LOG_SBATCH}; "$real" "$@" >/dev/null; {TIMED_OUT}')
+    try:  # from another home, which spares the bench 52 deletes
+        statuses = await sweep(bench, [bench.app("true")] * 52, "lost", bench.stranger(), limit=4)
+    finally:
+        await lab.run("scancel", "--state=PENDING", "--name=lost")
+    gone = await bench.wait(statuses[7].handle)
+    [call] = sbatch_calls(shims)
+    assert "--array=0-51%4" in call
+    assert {status.state for status in statuses} == {AppState.PENDING}
+    assert [status.native_id.partition("_")[2] for status in statuses] == [*map(str, range(52))]
+    assert gone.state is AppState.CANCELLED
+
+
+@slurm
+async def test_a_limit_holds_across_arrays_other_requests_and_a_resume(
+    bench_for, local_cfg, shims, tmp_path
+):
+    bench = await bench_for("slurm", local_cfg)
+    shims.add("scontrol", '[ "$2" != config ] || exec echo MaxArraySize = 2; exec "$real" "$@"')
+    shims.add("sbatch", f'{LOG_SBATCH}; exec "$real" "$@"')
+    events, gate = tmp_path / "events", tmp_path / "gate"
+    script = 'echo 1 >>"$1"; until [ -e "$2" ]; do sleep 0.1; done; echo -1 >>"$1"'
+    plain = bench.app(script, str(events), str(gate))
+    larger = bench.app(script, str(events), str(gate), resource=Resource(2, 0, 64))
+    mixed = AppDef("mixed", [*plain.roles, bench.role("true", name="other")])
+    apps = [plain, plain, plain, larger, mixed]
+    first = await sweep(bench, apps, "lanes", limit=2)
+    # The heterogeneous job is next in this one's lane, and must not start in its place.
+    await bench.runner.cancel(first[2].handle)
+    statuses = await sweep(bench, [*apps, plain], "lanes", limit=2)
+    assert [status.uid for status in statuses[:5]] == [status.uid for status in first]
+    assert ["--array=0-1%2" in call for call in sbatch_calls(shims)] == [True, *[False] * 4]
+    for status in statuses[3:]:
+        await bench.until(status.handle, lambda status: status.msg == "Dependency")
+    for status in statuses[:2]:
+        await bench.until(status.handle, lambda status: status.state is AppState.RUNNING)
+    gate.touch()
+    ends = [(await bench.wait(status.handle)).state.name for status in statuses]
+    assert ends == ["SUCCEEDED", "SUCCEEDED", "CANCELLED", *["SUCCEEDED"] * 3]
+    steps = [*map(int, events.read_text().split())]
+    assert max(sum(steps[:n]) for n in range(len(steps))) <= 2
+    assert len(steps) == 10
+
+
+@slurm
+async def test_a_task_is_a_job_like_any_other(
+    bench_for, local_cfg, lab, job_dir, tmp_path, project, monkeypatch, files_in
+):
+    bench = await bench_for("slurm", local_cfg)
+    monkeypatch.setenv("SWEEP_TOKEN", "s3cret-value")
+    gates = [tmp_path / name for name in ("before", "trials")]
+    hold = 'until [ -e "$1" ]; do sleep 0.1; done'
+    before = await bench.submit(bench.app(hold, str(gates[0])))
+    script = f'echo started; [ "$ASYNCJOBX_ATTEMPT" != 0 ] || {hold}; echo "$2 ${{#TOKEN}}" >made'
+    env = {"TOKEN": Secret.from_env("SWEEP_TOKEN")}
+    apps = [bench.app(script, str(gates[1]), str(n), env=env) for n in range(3)]
+    trials = await sweep(bench, apps, "like", after=before, workspace=project, limit=2)
+    requeued, plain, dropped = handles = [status.handle for status in trials]
+    assert all("_" in status.native_id and status.msg != "None" for status in trials)
+    follower, orphan = [await bench.submit(bench.app("true"), after=h) for h in (requeued, dropped)]
+    await bench.runner.cancel(dropped)
+    # Slurm itself lets this one start.
+    assert (await bench.wait(orphan)).reason is Reason.DEPENDENCY
+    assert (await bench.runner.status(plain)).state is AppState.PENDING
+    gates[0].touch()
+    for handle in (requeued, plain):
+        await bench.until_line(handle, "started")
+    await lab.run("scontrol", "requeue", trials[0].native_id)
+    waiting = await bench.until(requeued, lambda status: status.state is AppState.PENDING)
+    assert waiting.msg.startswith("the job was requeued")
+    assert "CANCELLED AT" in (job_dir / "slurm/like-0/batch.log").read_text()
+    gates[1].touch()
+    ends = [await bench.wait(handle) for handle in (requeued, plain, follower)]
+    assert [(s.state.name, s.num_restarts) for s in ends] == [("SUCCEEDED", n) for n in (1, 0, 0)]
+    assert ends[2].start_time >= ends[0].end_time
+    state = os.path.join(os.path.dirname(os.environ["SLURM_CONF"]), "state")
+    assert "s3cret" not in await lab.run("sh", "-c", 'grep -rs s3cret "$@"; :', "-", job_dir, state)
+    for handle in handles:
+        await bench.runner.delete(handle)
+    assert [files_in(s.output_dir) for s in ends[:2]] == [{"made": b"%d 12\n" % n} for n in (0, 1)]
+    assert not os.listdir(job_dir / "slurm/.arrays") and not os.listdir(job_dir / "uploads")
+
+
+@slurm
+async def test_a_refused_array_leaves_nothing_and_names_the_way_out(
+    bench_for, local_cfg, job_dir, shims
+):
+    bench = await bench_for("slurm", local_cfg)
+    shims.add("sbatch", "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit'; exit 1")
+    for error in await sweep(bench, [bench.app("true")] * 2, "refused"):
+        assert isinstance(error, BackendRefusedError) and "queue_sweeps=false" in str(error)
+    assert [path.name for path in (job_dir / "slurm").rglob("*") if path.name[0] != "."] == []
+    attached = await bench_for("slurm", local_cfg, queue_sweeps=False)
+    with pytest.raises(UsageError, match="needs a caller that waits"):
+        await sweep(attached, [bench.app("true")] * 2, "refused", limit=1)
+
+
+@pytest.mark.service("slurm", "sshd")
+async def test_results_of_a_detached_sweep_over_ssh(ssh_cfg, tmp_path):
+    async def command(*words):
+        process = await asyncio.create_subprocess_exec(
+            "asyncjobx", *words, cwd=folder, stdout=asyncio.subprocess.PIPE
+        )
+        out, _ = await process.communicate()
+        assert process.returncode == 0
+        return out.decode()
+
+    (folder := tmp_path / "code").mkdir()
+    options = "".join(f"{key} = {json.dumps(value)}\n" for key, value in ssh_cfg.items())
+    (folder / "asyncjobx.toml").write_text(f"[schedulers.slurm]\n{options}")
+    (folder / "train.py").write_text(
+        "import os, sys\n"
+        "from asyncjobx.tracker import app_run_from_env\n"
+        "app_run_from_env().add_metadata(loss=1 / int(sys.argv[1]))\n"
+        "with open(os.environ['ASYNCJOBX_OUTPUT_DIR'] + '/metrics.json', 'w') as file:\n"
+        "    file.write('{\"steps\": %s}' % sys.argv[1])\n"
+    )
+    flags = "-s", "slurm", "--id", "ranked", "--over", "n=1,2", "--limit", "2", "-d"
+    await command("sweep", *flags, "--", sys.executable, "train.py", "{n}")
+    await command("wait", "ranked")
+    rows = (await command("results", "ranked", "--sort", "loss", "--json")).splitlines()
+    metrics = [json.loads(row)["metrics"] for row in rows]
+    assert metrics == [{"loss": 0.5, "steps": 2}, {"loss": 1, "steps": 1}]
