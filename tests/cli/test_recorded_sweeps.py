@@ -52,12 +52,33 @@ def test_cancel_and_delete_reach_unsubmitted_trials(cli, interrupted, tmp_path):
     assert "unknown app" in cli("wait", "w").err
 
 
-def test_a_smaller_grid_drops_only_what_never_ran(cli, interrupted):
-    assert cli(*SWEEP[:6], "n=3", *SWEEP[7:], *WHAT).code == 0
-    assert [row["values"] for row in cli("results", "--json", "w").objects] == [
-        {"n": "1"},
-        {"n": "3"},
-    ]
+def test_another_grid_drops_no_trial(cli, interrupted):
+    assert cli(*SWEEP[:6], "n=9", *SWEEP[7:], *WHAT).code == 0
+    assert [row["values"]["n"] for row in cli("results", "--json", "w").objects] == list("1239")
+    assert cli("wait", "w").code == 2
+
+
+def test_a_resume_keeps_to_its_command_and_to_cancellations(cli, fake, interrupted):
+    assert "ran another command" in cli(*SWEEP, *WHAT, "--more").err
+    cli("cancel", "w")
+    assert (cli(*SWEEP, *WHAT).code, len(fake.jobs)) == (1, 1)
+    assert (cli(*SWEEP, "--rerun-failed", *WHAT).code, len(fake.jobs)) == (0, 3)
+
+
+def test_an_id_that_an_app_has_too_is_ambiguous(cli, interrupted):
+    cli("run", "-s", "fake", "--id", "w", "--", "y")
+    assert "of a sweep and of an app" in cli("wait", "w").err
+
+
+def test_an_unsubmitted_trial_has_no_metrics_of_a_deleted_run(cli):
+    sweep = ["sweep", "--id", "w", "--over", "n=1"]
+    what = ["--", "sh", "-c", """echo '{"loss": {n}}' > $ASYNCJOBX_OUTPUT_DIR/metrics.json"""]
+    cli(*sweep, *what)
+    assert cli("results", "--json", "w").objects[0]["metrics"] == {"loss": 1}
+    cli("delete", "w")
+    assert cli(*sweep, "--secret", "NOT_SET_HERE", *what).code == 2
+    [row] = cli("results", "--json", "w").objects
+    assert (row["state"], row["metrics"], cli("pull", "w").code) == ("UNSUBMITTED", {}, 2)
 
 
 @pytest.mark.parametrize("word", ["w", "w-*"])
@@ -68,6 +89,10 @@ def test_a_rerun_replaces_its_failure(cli, fake, word):
     assert (cli(*SWEEP, "--rerun-failed", *WHAT).code, cli("wait", word).code) == (0, 0)
     cli("run", "-s", "fake", "--id", "next", "--after", word, "--", "y")
     assert [fake[i].state.name for i in fake["next"].submission.after] == ["SUCCEEDED"] * 3
+    [failure] = [app_id for app_id, job in fake.jobs.items() if job.state.name == "FAILED"]
+    if word == "w":  # a resume must find the rerun even without the failure before it
+        cli("delete", failure)
+        assert [row["reused"] for row in cli(*SWEEP, "--json", *WHAT).objects] == [True] * 3
     cli("delete", word)
     assert list(fake.jobs) == ["next"]
 

@@ -98,8 +98,11 @@ async def test_the_cause_waits_for_the_relay_and_outlasts_the_log(lab):
     handle = await lab.start("echo $$ >> pids; hold go; echo 'KeyError: lr' >&2; exit 1")
     await lab.pids("pids")
     supervisor = lab.supervisor_and_standby(handle)[0]
-    # Other children, such as the reader of the job's source, may end at any moment.
-    (relay,) = [pid for pid in processes.children(supervisor) if b"relay" in processes.name_of(pid)]
+
+    def relays():  # it sets its name a moment after it has started
+        return [pid for pid in processes.children(supervisor) if b"relay" in processes.name_of(pid)]
+
+    (relay,) = await lab.until(relays)
     os.kill(relay, signal.SIGSTOP)
     try:
         Path("go").touch()

@@ -154,3 +154,17 @@ async def test_others_wait_for_trials_that_are_yet_to_be_submitted(tmp_path):
         assert (await waiting).state is AppState.SUCCEEDED
     assert ended == {"a": "SUCCEEDED", "b": "CANCELLED", "c": "SUCCEEDED"}
     assert list(fake.jobs) == ["w-a", "w-c"]
+
+
+async def test_a_resume_counts_running_trials_towards_its_limit(tmp_path):
+    fake = FakeScheduler()
+    apps = {key: AppDef("trial", [Role("main", entrypoint=key)]) for key in ("new", "old")}
+    async with Runner(home=tmp_path / "home", plugins=[fake]) as runner:
+        await results(runner, {"old": apps["old"]}, scheduler="fake", id_prefix="w", wait=False)
+        fake.on_submit = lambda job: job.finish(fake["w-old"].state is not AppState.SUCCEEDED)
+        resume = results(runner, apps, scheduler="fake", id_prefix="w", limit=1)
+        resuming, submits = asyncio.create_task(resume), fake.calls["submit"]
+        while fake.calls["submit"] == submits:
+            await asyncio.sleep(0.001)
+        fake["w-old"].finish()
+        assert set((await resuming).values()) == {AppState.SUCCEEDED}

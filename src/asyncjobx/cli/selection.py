@@ -97,6 +97,10 @@ class Selection:
             raise UsageError(f"no app matches {word!r}")
         if self.is_sweep(word):
             places = self._sweeps[word]
+            if others := [handle for handle in home.get(word, ()) if handle not in self._deleted]:
+                raise UsageError(
+                    f"{word} is the id of a sweep and of an app: '{word}-*', {others[0]}"
+                )
             if len(places) > 1:
                 globs = (f"{runs[0].rpartition('/')[0]}/{word}-*" for runs in places)
                 raise UsageError(f"{word} is the id of several sweeps: {', '.join(globs)}")
@@ -112,8 +116,8 @@ class Selection:
         return home[word]
 
     def is_sweep(self, word: str) -> bool:
-        """Ask after `read_home`. An app with that id comes first."""
-        return word in self._sweeps and word not in (self._home or ())
+        """Ask after `read_home`."""
+        return word in self._sweeps
 
     async def try_resolve(self, word: str) -> list[str]:
         try:

@@ -2,7 +2,7 @@
 
 `sweeps/SCHEDULER@DISTRIBUTION/@LOCATION/ID` is a journal of JSON lines:
 
-    begin      a launcher's trials, each with the id of its latest run
+    begin      a launcher's trials, each with the id of its latest run; earlier trials stay
     end        that launcher will submit no more
     cancelled  a trial that must not be submitted
     deleted    a trial that is no longer part of the sweep
@@ -13,6 +13,7 @@ A launcher holds a shared lock on the file, so that readers can tell whether it 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import json
 import os
@@ -54,10 +55,13 @@ class Sweep:
         trial = self.trials.get(key) or self.trials.get(key.rpartition("-rerun")[0])
         return trial if trial and trial.app_id == app_id else None
 
+    def reruns(self, trial: Trial) -> int:
+        """How many failed runs the trial's latest one has replaced."""
+        suffix = trial.app_id.removeprefix(run_id(self.id, trial.key))
+        return int(suffix.removeprefix("-rerun") or 0)
+
     def earlier_runs(self, trial: Trial) -> list[str]:
-        """The ids of the failed runs that the trial's latest one has replaced."""
-        count = trial.app_id.removeprefix(run_id(self.id, trial.key)).removeprefix("-rerun")
-        return [run_id(self.id, trial.key, reruns) for reruns in range(int(count or 0))]
+        return [run_id(self.id, trial.key, reruns) for reruns in range(self.reruns(trial))]
 
 
 def run_id(sweep_id: str, key: object, reruns: int = 0) -> str:
@@ -84,16 +88,11 @@ class Sweeps:
             self._folder.mkdir(parents=True, exist_ok=True)
             while True:
                 file = on_failure.enter_context(open(self._folder / sweep_id, "a+b"))
-                alone = _try_lock(file)
                 fcntl.flock(file, fcntl.LOCK_SH)
                 if os.fstat(file.fileno()).st_nlink:  # else its last trial was just deleted
                     break
-            # An earlier grid's trials stay if they were submitted, or if a launcher still may.
-            apps, earlier = self._home.folder(self._place), self.read(sweep_id)
-            old = earlier.trials.values() if earlier and alone else ()
-            dropped = [trial.key for trial in old if not (apps / trial.app_id).exists()]
-            rows = [[trial.key, trial.app_id, trial.name, trial.values] for trial in trials]
-            _append(file, "begin", format=_FORMAT, dropped=dropped, trials=rows, resume=resume)
+            rows = [dataclasses.astuple(trial) for trial in trials]
+            _append(file, "begin", format=_FORMAT, trials=rows, resume=resume)
             on_failure.pop_all()
         return file
 
@@ -148,10 +147,8 @@ def _apply(sweep: Sweep, entry: dict[str, Any]) -> None:
         case "begin":
             if entry["format"] > _FORMAT:
                 raise HomeError(f"a newer release recorded the sweep {sweep.id}; upgrade asyncjobx")
-            trials = {row[0]: Trial(*row[:4]) for row in entry["trials"]}
-            replaced = {*entry["dropped"], *trials}
-            kept = {key: trial for key, trial in sweep.trials.items() if key not in replaced}
-            sweep.trials, sweep.resume = kept | trials, entry["resume"]
+            sweep.trials |= {row[0]: Trial(*row[:5]) for row in entry["trials"]}
+            sweep.resume = entry["resume"]
         case "end":
             sweep.last_attended = float(entry["at"])
         case "cancelled":

@@ -8,6 +8,7 @@ from asyncjobx.cli.interrupts import on_interrupt
 from asyncjobx.cli.output import say
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
+from asyncjobx.model.status import AppState
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,5 +28,11 @@ async def run(args: argparse.Namespace) -> int:
 
         selection = await Selection.of(runner, args.apps)
         with on_interrupt("Interrupted. Apps that are not named above may keep running."):
-            await selection.do(cancel)
+            states = {h: status.state async for h, status in selection.each(runner.status)}
+            # Queued apps go first, or they would start in the room that the others leave.
+            for running in (False, True):
+                selection.handles = [
+                    h for h in states if (states[h] is AppState.RUNNING) == running
+                ]
+                await selection.do(cancel)
         return selection.exit_code

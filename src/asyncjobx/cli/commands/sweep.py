@@ -9,6 +9,7 @@ the same --id, a sweep starts only the trials that it has not started. Ctrl-C st
 from __future__ import annotations
 
 import argparse
+import asyncio
 from typing import Any
 
 from asyncjobx.cli import values
@@ -22,6 +23,7 @@ from asyncjobx.cli.launching.sizes import SIZE_FLAGS
 from asyncjobx.cli.launching.trial_logs import TrialLogs
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
 from asyncjobx.cli.progress import BuildProgress
+from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.versions import note_mixed_code, version_of
 from asyncjobx.model.app import AppDef
@@ -31,6 +33,7 @@ from asyncjobx.model.serial import app_from_dict, app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.runner import Runner
+from asyncjobx.runner.streams.result_stream import is_same_app
 from asyncjobx.runner.submitting.capabilities import check_app_id
 
 
@@ -66,6 +69,8 @@ async def run(args: argparse.Namespace) -> int:
         if args.dryrun:
             await _dry_run(runner, launch, prefix, trials, apps, as_json=args.json)
             return 0
+        if args.id:
+            await _check_same_sweep(runner, launch, args, trials, apps)
         results = runner.map(
             apps,
             limit=args.limit,
@@ -83,14 +88,14 @@ async def run(args: argparse.Namespace) -> int:
         with on_interrupt(stopped), progress:
             async with logs.shown(runner), results:
                 async for key, result in results:
-                    row = {**_row(trials[key], result), "reused": results.was_reused(key)}
-                    rows[key] = row
+                    reused = isinstance(result, AppStatus) and results.was_reused(key)
+                    rows[key] = row = {**_row(trials[key], result), "reused": reused}
                     code = max(code, _exit_code(result))
                     if not args.detach:
                         spelt = " ".join(f"{name}={value}" for name, value in trials[key].items())
                         say(f"[{len(rows)}/{len(apps)}] {spelt} {_state(row)}")
-    if reused := sum(row["reused"] for row in rows.values()):
-        say(f"Reused {values.plural(reused, 'trial')} that an earlier call submitted.")
+    if count := sum(row["reused"] for row in rows.values()):
+        say(f"Reused {values.plural(count, 'trial')} that an earlier call submitted.")
     _print_rows([rows[key] for key in trials], as_json=args.json)
     return code
 
@@ -116,6 +121,33 @@ async def _make_apps(
             raise UsageError(f"--over {unused[0]} changes nothing: WHAT has no {{{unused[0]}}}")
         apps[key] = apply_flags(app, filled, engine.registry)
     return apps
+
+
+async def _check_same_sweep(
+    runner: Runner,
+    launch: Launch,
+    args: argparse.Namespace,
+    trials: dict[str, grid.Values],
+    apps: dict[str, AppDef],
+) -> None:
+    """Refuse to add another command's trials to a sweep, whose results would then mix the two."""
+    keys = {
+        handle: grid.trial_key(given) for handle, given in (await runner.trials(args.id)).items()
+    }
+    handles = [handle for handle, key in keys.items() if key in trials]
+    statuses = await asyncio.gather(*map(runner.status, handles), return_exceptions=True)
+    to_rerun = (AppState.FAILED, AppState.CANCELLED) if args.rerun_failed else ()
+    for handle, status in zip(handles, statuses, strict=True):
+        if isinstance(status, AppStatus) and status.uid and status.state not in to_rerun:
+            plan = await runner.dryrun(
+                apps[keys[handle]], app_id=app_id(handle), **launch.arguments
+            )
+            if plan.handle == handle and not await is_same_app(plan):
+                raise UsageError(
+                    f"the sweep {args.id} ran another command, as `describe {app_id(handle)}` "
+                    "shows; give this one another --id"
+                )
+            return
 
 
 async def _dry_run(

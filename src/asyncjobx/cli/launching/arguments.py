@@ -90,6 +90,6 @@ async def _dependencies(session: Session, selection: Selection, words: list[str]
 async def _parent(selection: Selection, word: str) -> str:
     """Trackers know an app by its handle. Any other word is a group's name, and stays."""
     with contextlib.suppress(UsageError):
-        if word in await selection.read_home():
-            return (await selection.resolve(word))[0]
+        if len(handles := (await selection.read_home()).get(word, [])) == 1:
+            return handles[0]
     return word

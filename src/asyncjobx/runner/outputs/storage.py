@@ -30,7 +30,9 @@ class RunOutputs:
         try:
             status = await backend.status(app_id, uid)
         except UnknownAppError:
-            if not (kept := await backend.records.outputs(app_id, uid)):
+            # What an earlier run of the id has left is not an unsubmitted trial's.
+            is_trial = uid is None and await backend.records.trials([app_id])
+            if is_trial or not (kept := await backend.records.outputs(app_id, uid)):
                 raise
             status = kept[0].status
         if uid not in (None, status.uid):  # a scheduler without uids ignores it

@@ -105,7 +105,7 @@ def of_trial(handle: str, sweep: Sweep, trial: Trial, polled_at: float) -> Sight
     elif sweep.last_attended >= polled_at:
         status.msg = f"waiting for its turn in the sweep {sweep.id}"
     else:
-        status.msg = f"the sweep {sweep.id} has stopped submitting; {sweep.resume}"
+        status.msg = f"the sweep {sweep.id} has stopped submitting; {sweep.resume}, or delete it"
         error = UnknownAppError(handle, f"{handle} is not submitted: {status.msg}")
     return Sighting(status, error, unsubmitted=True)
 

@@ -138,6 +138,9 @@ class ResultStream(Stream[Result[K]]):
             self._trials = Trials(target, self._prefix, rerun_failed=self._rerun_failed)
             if isinstance(self._apps, Mapping) and name == self._prefix:
                 await self._trials.record(self._apps, self.values, self.how_to_resume)
+                # Trials that may still be running count towards the limit before new ones do.
+                order = sorted(self._apps.items(), key=lambda item: not self.was_reused(item[0]))
+                self._apps = dict(order)
         self._tasks.spawn(self._launch_all(engine, target))
 
     def _stop(self) -> None:
@@ -242,8 +245,7 @@ class ResultStream(Stream[Result[K]]):
             launch = plan._launch
             if not (isinstance(launch, Launch) and launch.builds):
                 raise
-            earlier = app_to_dict(await launch.target.backend.describe(launch.submission.app_id))
-            if _without_workspaces(earlier) != _without_workspaces(launch.submission.definition):
+            if not await is_same_app(plan):
                 raise
             if not self._warned:
                 self._warned = True
@@ -253,6 +255,13 @@ class ResultStream(Stream[Result[K]]):
                 )
                 warnings.warn(message, PlanWarning, stacklevel=1)
             return error.handle
+
+
+async def is_same_app(plan: Plan) -> bool:
+    """Whether the app that has the plan's id differs from it at most in its workspaces."""
+    submission = plan._launch.submission
+    earlier = app_to_dict(await plan._launch.target.backend.describe(submission.app_id))
+    return _without_workspaces(earlier) == _without_workspaces(submission.definition)
 
 
 def _without_workspaces(definition: dict[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 from typing import IO, Any
 
-from asyncjobx.home.sweeps import Trial, run_id
+from asyncjobx.home.sweeps import Sweep, Trial, run_id
 from asyncjobx.model.errors import AsyncJobXError, InvalidHandleError, UnknownAppError
 from asyncjobx.model.status import AppState
 from asyncjobx.runner.routing import Target
@@ -23,6 +24,7 @@ class Trials:
         self._sweep_id = sweep_id
         self._rerun_failed = rerun_failed
         self._chosen: dict[str, str | AsyncJobXError] = {}
+        self._earlier = Sweep(sweep_id)
         self._journal: IO[bytes] | None = None
         self.reused: set[str] = set()
         """The keys, as text, whose runs were submitted before."""
@@ -33,6 +35,7 @@ class Trials:
         """Record all trials, before the first one starts."""
         if (sweeps := self._records.sweeps) is None:
             return
+        self._earlier = await asyncio.to_thread(sweeps.read, self._sweep_id) or self._earlier
         trials, keys = [], list(apps)
 
         async def choose(key: object) -> None:
@@ -45,11 +48,19 @@ class Trials:
             await asyncio.gather(*map(choose, keys[start : start + _ASKED_AT_ONCE]))
         for key, app in apps.items():
             # A trial that cannot be asked about, as in an outage, is still part of the sweep.
-            chosen = self._chosen[f"{key}"]
-            app_id = chosen if isinstance(chosen, str) else run_id(self._sweep_id, key)
-            if not isinstance(chosen, InvalidHandleError):
-                shown = dict(values.get(key, {"key": f"{key}"}))
-                trials.append(Trial(f"{key}", app_id, str(getattr(app, "name", "")), shown))
+            chosen, before = self._chosen[f"{key}"], self._earlier.trials.get(f"{key}")
+            if isinstance(chosen, InvalidHandleError):
+                continue
+            app_id = (
+                chosen
+                if isinstance(chosen, str)
+                else run_id(self._sweep_id, key, self._reruns(key))
+            )
+            cancelled = bool(before and before.cancelled and before.app_id == app_id)
+            shown, name = dict(values.get(key, {"key": f"{key}"})), str(getattr(app, "name", ""))
+            trials.append(
+                Trial(f"{key}", app_id, name, shown, cancelled and not self._rerun_failed)
+            )
         if trials:
             self._journal = await asyncio.to_thread(sweeps.begin, self._sweep_id, trials, resume)
 
@@ -72,19 +83,25 @@ class Trials:
         if journal and self._records.sweeps:
             self._records.sweeps.end(journal)
 
+    def _reruns(self, key: object) -> int:
+        before = self._earlier.trials.get(f"{key}")
+        return self._earlier.reruns(before) if before else 0
+
     async def _choose(self, key: object) -> str:
-        target, reruns = self._target, 0
+        target = self._target
         check_app_id(run_id(self._sweep_id, key), target.name, target.capabilities)
-        while True:
-            try:
-                status = await target.backend.status(run_id(self._sweep_id, key, reruns))
-            except UnknownAppError:
-                if self._rerun_failed or not reruns:
-                    return run_id(self._sweep_id, key, reruns)
-                reruns -= 1
-                break
-            if status.state not in _RERUN:
-                break
+
+        async def state(reruns: int) -> AppState | None:
+            with contextlib.suppress(UnknownAppError):
+                return (await target.backend.status(run_id(self._sweep_id, key, reruns))).state
+            return None
+
+        reruns = self._reruns(key)  # not from 0, as the failures before it may have been deleted
+        while (found := await state(reruns)) in _RERUN:
             reruns += 1
-        self.reused.add(f"{key}")
+        if found is None and reruns and not self._rerun_failed:
+            found = await state(reruns - 1)
+            reruns -= found is not None
+        if found is not None:
+            self.reused.add(f"{key}")
         return run_id(self._sweep_id, key, reruns)
