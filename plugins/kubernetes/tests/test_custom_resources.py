@@ -7,6 +7,7 @@ real Jobs and pods that the templates describe.
 import asyncio
 import contextlib
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -383,7 +384,9 @@ async def test_a_run_has_its_uid_secret_and_outputs_and_leaves_its_outcome(
     await runner.delete(handle)
     await controller.submit(app, "app", **cfg)
     async with cluster.runner() as stranger:
-        assert await stranger.wait(handle, uid=first.uid) == first
+        # This test reports the end before the Job does, and only the submitter has the options.
+        kept = await stranger.wait(handle, uid=first.uid)
+        assert kept == replace(first, end_time=kept.end_time, options=None, source=None)
         second = await stranger.status(handle)
     assert (second.state, states(second)) == (PENDING, [PENDING])
     assert second.output_dir == f"/data/app-{second.uid}" != first.output_dir
