@@ -125,6 +125,19 @@ async def test_a_secret_outlives_the_supervisor_and_is_never_stored(lab, monkeyp
     assert not any(canary.encode() in path.read_bytes() for path in files)
 
 
+@pytest.mark.parametrize(("killed", "error"), [(1, "bad ***"), (2, "<NONE>")])
+async def test_an_error_is_kept_only_while_its_secrets_can_be_hidden(lab, killed, error):
+    Path("token").write_text("canary")
+    handle = await lab.start(
+        'echo $$ >> pids; hold go; echo "bad $TOKEN" > "$TORCHELASTIC_ERROR_FILE"; exit 1',
+        env={"TOKEN": Secret.from_file("token")},
+    )
+    await lab.pids("pids")
+    await lab.kill(*lab.supervisor_and_standby(handle)[:killed])
+    Path("go").touch()
+    assert (await lab.runner.wait(handle, 60)).structured_error_msg == error
+
+
 async def test_a_job_of_the_first_release_runs_on_through_an_upgrade(lab):
     """Commit 0d3ee57 wrote `format-1-running`. A process of ours stands in for its job."""
     Path("code").mkdir()

@@ -25,7 +25,8 @@ if os.environ.get("ASYNCJOBX_ATTEMPT", "0") != "0":
     sys.exit()
 assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 got = []
-for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT:
+for name in "USR1 USR2 TERM INT ALRM XCPU QUIT URG RTMIN".split():
+    number = signal.Signals[f"SIG{name}"]
     signal.signal(number, lambda number, _: got.append(signal.Signals(number).name))
 child = subprocess.Popen(["sleep", "900"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 print("started", flush=True)
@@ -54,14 +55,14 @@ async def start_task(folder, program, settings=""):
     )
 
 
-@pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT", "SIGTERM", "SIGQUIT", "SIGRTMIN"])
 async def test_a_signal_for_the_task_alone_reaches_the_program(tmp_path, eventually, name):
     """That is how Slurm signals a step where it tracks processes with cgroups."""
     task = await start_task(tmp_path, "exec " + shlex.join([sys.executable, "-c", LISTENER]))
     out, ask = tmp_path / "logs/main.0.0.out", tmp_path / "tokens/main@0@0@ask"
     await eventually(lambda: out.exists() and out.read_text())
     task.send_signal(signal.Signals[name])
-    if name != "SIGUSR1":
+    if name in ("SIGINT", "SIGTERM"):
         await eventually(ask.exists)
         ask.unlink()  # the batch script's answer that the job runs on
     assert await task.wait() == 0
@@ -94,6 +95,7 @@ async def test_a_signal_reaches_the_program_once_and_decides_nothing(bench_for, 
 
     # `--signal=B:USR1@90` is delivered as `scancel --batch` is, but up to 30 seconds later.
     cases = ["USR1 --batch", "USR2 --batch", "TERM --batch", "TERM", "USR1", "USR1 --full"]
+    cases += ["ALRM", "XCPU --batch", "QUIT --full", "URG --batch"]
     await asyncio.gather(*(check(*case.split()) for case in cases))
 
 

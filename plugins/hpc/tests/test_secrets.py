@@ -41,7 +41,7 @@ async def test_a_secret_outlasts_a_requeue_and_not_the_job(
     script = 'echo "$ASYNCJOBX_ATTEMPT has ${#TOKEN} ${MY_TOKEN-only}"; sleep 900'
     handle = await bench.submit(bench.app(script, env=env), app_id="a")
     await bench.until_line(handle, f"0 has {len(CANARY)} only")
-    assert leaks(job_dir) == ["slurm/a/secrets/main"]
+    assert sorted(leaks(job_dir)) == ["slurm/a/secrets/main", "slurm/a/secrets/main@forms"]
     assert (job_dir / "slurm/a/secrets/main").stat().st_mode & 0o777 == 0o600
     assert leaks(Path(os.environ["SLURM_CONF"]).with_name("state")) == []
     assert "canary-" not in await lab.run("ps", "-eww", "-o", "args")

@@ -221,9 +221,8 @@ class SafetyChecks:
         handles = await asyncio.gather(*map(bench.submit, apps))
         for status in [await bench.wait(handle) for handle in handles]:
             assert status.state is AppState.FAILED
-            replicas = [replica for role in status.roles for replica in role.replicas]
-            errors = [each.structured_error_msg for each in (status, *replicas)]
-            assert canary[-8:] not in f"{status.msg} {errors}"
+            errors = [each.structured_error_msg for role in status.roles for each in role.replicas]
+            assert canary[-8:] not in f"{status.msg} {status.structured_error_msg} {errors}"
 
 
 def _require_reusable_ids(bench: Bench) -> None:

@@ -130,7 +130,7 @@ main() {
   check_awaited
   check_restarts_left
 
-  for signal in TERM INT HUP USR1 USR2; do trap "on_signal $signal" $signal; done
+  for signal in $_signals; do trap "on_signal $signal" $signal; done
   trap 'keep_tools; finish failed "the batch script exited early: $(log_tail)"' EXIT
   [ ! -s "$dir/state/batch" ] || record restart
   record begin

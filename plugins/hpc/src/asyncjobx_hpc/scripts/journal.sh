@@ -1,4 +1,9 @@
-# Journals and tokens, for the batch script and the replicas. POSIX sh.
+# Signals, journals and tokens, for the batch script and the replicas. POSIX sh.
+
+# Those that are passed on: all but the ones for job control, and for a process's own faults.
+_signals="TERM INT HUP USR1 USR2 QUIT ABRT ALRM VTALRM PROF XCPU XFSZ URG WINCH IO PWR"
+_n=33
+while [ $((_n += 1)) -le 64 ]; do _signals="$_signals $_n"; done # the real-time signals
 
 append() { # JOURNAL LINE: on a full disk it uses the reserve, and ends the torn line first
   printf '%s\n' "$2" >>"$1" && return

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncjobx import AppDef, BindMount, Role, UnsupportedError
-from asyncjobx.gang import ERROR_FILE_ENV, End, Gang
+from asyncjobx.gang import ERROR_FILE_ENV, End, Gang, secret_forms
 from asyncjobx.plugins import (
     OUTPUT_ENV,
     RANK0_ENV,
@@ -71,6 +71,9 @@ def secret_writes(submission: Submission[Any]) -> str:
         f"secrets/{role}": "".join(f"export {k}={shlex.quote(v)}\n" for k, v in values.items())
         for role, values in submission.secret_values.items()
     }
+    for role, values in submission.secret_values.items():  # for `hide_secrets` in replica.sh
+        forms = b"\n".join(secret_forms(values.values()))
+        secrets[f"secrets/{role}@forms"] = forms.decode(errors="surrogateescape")
     return f"mkdir -p secrets && {_writes(secrets)}" if secrets else ":"
 
 

@@ -3,8 +3,8 @@
 
 trap 'echo $?; kill -s KILL 0' EXIT
 _signalled=
+trap : $_signals
 trap _signalled=1 TERM INT HUP
-trap : USR1 USR2
 
 record() { append "$_journal" "$(date +%s) $_attempt $*"; }
 
@@ -26,7 +26,7 @@ relay() { # FILE: appends stdin to it in the background. What cannot be written 
 # The redirections use `exec`. For `{ ...; } 2>&1` the shell would keep a copy of the step's stderr,
 # which a relay would hold open, and the batch system would wait for.
 run_program() { # prints shell code that sets _code and _relays
-  trap '' TERM INT HUP USR1 USR2
+  trap '' $_signals
   exec 4>&1
   {
     exec 2>&1
@@ -43,7 +43,7 @@ run_program() { # prints shell code that sets _code and _relays
 }
 
 exec_program() {
-  trap - TERM INT HUP USR1 USR2
+  trap - $_signals
   exec </dev/null >&3 2>&5 3>&- 4>&- 5>&-
   read -r _pid _ </proc/self/stat && record pid "$_pid" 2>/dev/null
   cd "$_start" || exit 126
@@ -78,26 +78,50 @@ is_running() { # PID: an orphan that has ended may stay a zombie for long
   read -r _ _ _state _ <"/proc/$1/stat" && [ "$_state" != Z ]
 } 2>/dev/null
 
+# As `hide_secrets` in asyncjobx.gang. It prints nothing if the secrets are gone, or awk is missing.
+hide_secrets() { # [CUT]: filters stdin. CUT is 1 if its start may be within a value.
+  [ -n "$_forms" ] || { cat; return; }
+  tr '\0' '?' | _forms=$_forms LC_ALL=C awk -v cut="${1:-0}" '
+    BEGIN {
+      while ((got = (getline form < ENVIRON["_forms"])) > 0) forms[++count] = form
+      if (got < 0) exit
+    }
+    {
+      line = $0
+      gsub(/\033\[[0-9;?]*[A-Za-z]/, "", line)
+      for (n = 1; n <= count; n++) {
+        for (seen = ""; (at = index(line, forms[n])) > 0; line = substr(line, at + length(forms[n])))
+          seen = seen substr(line, 1, at - 1) "***"
+        line = seen line
+      }
+      print (NR == 1 && cut == 1 ? substr(line, length(forms[1]) + 1) : line)
+    }'
+} 2>/dev/null
+
 record_error() { # It never uses the reserve, which is for the exit code.
   # A link leads to the role's own file, which an earlier attempt or job may have left.
   if [ -f "$_log.json" ] && [ -s "$_log.json" ] &&
     ! { [ -L "$_log.json" ] && [ "$_journal" -nt "$_log.json" ]; }; then
-    _error="error $(head -c @MAX_ERROR_BYTES@ "$_log.json" | tr '\n' '\r')"
+    _error="error $(hide_secrets <"$_log.json" | head -c @MAX_ERROR_BYTES@ | tr '\n' '\r')"
   elif [ -s "$_log.err" ] && [ ! -e tokens/full ]; then
-    _error="stderr $(tail -c @STDERR_TAIL_BYTES@ "$_log.err" | tr '\n\0' '\036?')"
+    _cut=$(($(wc -c <"$_log.err") > @STDERR_TAIL_BYTES@))
+    _error=$(tail -c @STDERR_TAIL_BYTES@ "$_log.err" | hide_secrets $_cut | tr '\n\0' '\036?')
+    _error="stderr $_error"
   else
     return
   fi
-  printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$_error" >>"$_journal"
+  [ -z "${_error#* }" ] || printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$_error" >>"$_journal"
 }
 
 fail() { # [TOKEN]: tells the batch script of this failure, and why it must not be retried
   [ -z "$1" ] || create "tokens/$1" ""
-  _cause=$(printf %s "${_cause##*exec: }" | tail -c 300)
+  _cause=$(printf %s "${_cause##*exec: }" | hide_secrets | tail -c 300)
   create "tokens/failed.$_role.$_round" "$_replica $_code $_cause"
   exit 1
 }
 
+_forms=secrets/$_role@forms
+[ -e "$_forms" ] || _forms=
 _attempt=$_round
 if [ -f "$_journal" ]; then
   while read -r _ _earlier _; do

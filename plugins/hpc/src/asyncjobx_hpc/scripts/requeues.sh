@@ -11,7 +11,8 @@ signal_count=0
 replan_interval=60 # seconds; a limit may be changed while the job runs
 
 on_signal() { # SIGNAL: while the job runs on, it is meant for the programs, as with --signal=B:USR1
-  if [ "$1" = USR1 ] || job_is_running; then order "$1-$((++signal_count))"; else ending=1; fi
+  case $1 in TERM | INT | HUP | USR2) job_is_running || { ending=1; return; } ;; esac
+  order "$1-$((++signal_count))"
 }
 
 answer_replicas() { # see `signal_means_stop` in signals.sh

@@ -42,7 +42,7 @@ find_program() {
 
 pass_on() { # SIGNAL, which the task got
   sleep 0.1 # it may still be on its way to the other processes
-  if [ "${1#USR}" = "$1" ] && signal_means_stop 50; then
+  if { [ "$1" = TERM ] || [ "$1" = INT ] || [ "$1" = HUP ]; } && signal_means_stop 50; then
     [ -e "$_orders-save" ] || obey stop
   else
     send_signal "$1" "$_pid"

@@ -17,7 +17,6 @@ _dir=$PWD
 _journal=state/replica.$_role.$_replica
 _orders=tokens/$_role@$_round@send # see `order` in steps.sh
 _own=tokens/$_role@$_round@$_replica@
-_signals="TERM INT HUP USR1 USR2"
 
 start_supervisor() {
   trap - INT QUIT
