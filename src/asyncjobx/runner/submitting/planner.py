@@ -110,6 +110,7 @@ class Planner:
         shared: Shared | None = None,
         succeeded: Collection[str] = (),
         group: Group | None = None,
+        same_code: str | None = None,
     ) -> Plan:
         """`succeeded` are the ids in `after` that the scheduler need not wait for any more."""
         await self._throttle.wait()
@@ -146,6 +147,8 @@ class Planner:
             group=group,
             provenance=await self._recorder.provenance(app, target, builds, parent_run_id),
         )
+        if same_code:
+            submission.provenance["same_code"] = same_code
         submission.output_dir = _output_dir(submission, target)
         originals = {}
         if has_workspace:
