@@ -18,7 +18,6 @@ def project(folder, monkeypatch):
     project.mkdir()
     (project / "train.sh").write_text(". ./lib.sh; echo $1 >> results.csv; echo x > out-$1.json\n")
     (project / "lib.sh").write_text("echo one\n")
-    (project / "results.csv").touch()
     monkeypatch.chdir(project)
     return project
 
@@ -56,6 +55,41 @@ def test_a_job_in_place_is_rerun_only_with_its_code(cli, project, commit, monkey
     assert status(cli, "c")["source"]["dirty"] is True
     git("commit", "-qam", "the same code, committed")
     assert cli("rerun", "c").code == 0
+
+
+def test_a_named_input_is_compared_and_a_new_file_is_not(cli, project):
+    (project / "copy.sh").write_text("cat $1 >> $2")
+    (project / "cfg.yaml").write_text("1")
+    assert cli("run", "--id", "a", "--", "sh", "copy.sh", "cfg.yaml", "made.txt").code == 0
+    assert cli("rerun", "a", "--id", "b").code == 0
+    assert status(cli, "b")["source"] == status(cli, "a")["source"]
+    (project / "cfg.yaml").write_text("2")
+    assert "has changed since" in cli("rerun", "b").err
+
+
+def test_unknown_code_is_not_taken_for_unchanged(cli, project):
+    (project / "job").write_text("echo 1")
+    (project / "cfg.yaml").touch()
+    for app_id, more in (("bare", []), ("configured", ["cfg.yaml"])):
+        assert cli("run", "--id", app_id, "--", "sh", "-c", "sh job", *more).code == 0
+        assert "code was not recorded" in cli("rerun", app_id).err
+    assert cli("rerun", "bare", "--current-code").code == 0
+    assert cli("run", "--id", "echo", "utils.echo").code == cli("rerun", "echo").code == 0
+
+
+def test_a_queued_rerun_fails_if_its_code_changes(cli, project, gated):
+    one_at_a_time = ["-cfg", "max_running=1"]
+    assert cli("run", "--id", "a", *one_at_a_time, "--", "sh", "train.sh", "1").code == 0
+    cli("run", "-d", *one_at_a_time, "--", "sh", "-c", gated.script())
+    assert cli("rerun", "a", "-d", "--id", "b").code == 0
+    assert cli("rerun", "a", "-d", "--id", "c", "--current-code").code == 0
+    (project / "lib.sh").write_text("echo two\n")
+    gated.open()
+    assert (cli("wait", "c").code, cli("wait", "b").code) == (0, 1)
+    failed = status(cli, "b")
+    assert failed["reason"] == "START_FAILED" and "code has changed" in failed["msg"]
+    assert (project / "results.csv").read_text() == "1\n1\n"
+    assert "has changed since" in cli("rerun", "b").err
 
 
 def test_trials_record_their_code_when_they_start(cli, project, gated):
@@ -110,3 +144,9 @@ def test_running_a_description_says_that_it_is_no_rerun(cli, fake):
     Path("a.yaml").write_text(described.out)
     for said in (described, cli("describe", "--json", "a"), cli("run", "-s", "fake", "a.yaml")):
         assert said.code == 0 and "asyncjobx rerun fake:///a" in said.err
+
+
+def test_config_hides_what_setup_assigns(cli, project):
+    (project / "asyncjobx.toml").write_text("[schedulers.ssh]\nsetup = [\"export W='a canary'\"]\n")
+    shown = cli("config").out
+    assert "export W=***" in shown and "canary" not in shown

@@ -22,6 +22,9 @@ async def test_a_job_in_place_records_its_code_when_it_starts(
         assert (status.state, status.source.directory) == (AppState.SUCCEEDED, str(tmp_path))
         again = await runner.wait(await runner.rerun(handle), 180)
         assert (again.source, again.options) == (status.source, local_cfg)
-        (tmp_path / "train.sh").write_text("exit 1")
+        # `setup` runs between the submit and the start, as an edit in the queue does.
+        edited = await runner.rerun(handle, {"setup": [f"echo true >{tmp_path}/train.sh"]})
+        status = await runner.wait(edited, 180)
+        assert status.state is AppState.FAILED and "code has changed" in status.msg
         with pytest.raises(WorkspaceError, match="has changed since"):
             await runner.rerun(handle)

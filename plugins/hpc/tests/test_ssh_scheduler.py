@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from asyncjobx import (
+    AppDef,
     AppState,
     BackendRefusedError,
     BindMount,
@@ -17,6 +18,7 @@ from asyncjobx import (
     PlanWarning,
     Reason,
     Resource,
+    Role,
     Runner,
     Secret,
     UnknownAppError,
@@ -248,3 +250,28 @@ async def test_an_unread_log_holds_up_nothing(bench_for, cfg, sh):
         await anext(lines)
         assert (await bench.wait(handle)).state is AppState.SUCCEEDED
         assert sum([isinstance(line, LogLine) async for line in lines]) == 8000
+
+
+async def test_a_rerun_from_any_home_compares_the_code_on_the_host(account, cfg, tmp_path):
+    (script := account / "rerun.sh").write_text('test "$KEY" = canary')
+    app = AppDef("a", [Role("main", entrypoint="sh", args=[script.name])])
+    config = {"schedulers": {"ssh": cfg}}
+    async with Runner(config) as runner, Runner(config, home=tmp_path / "other") as other:
+        handle = await runner.submit(app, "ssh", {"setup": ["export KEY=canary"]})
+        for reader in (runner, other):
+            assert (await reader.wait(handle, 60)).options["setup"] == ["export KEY=***"]
+            again = await reader.wait(await reader.rerun(handle), 60)
+            assert again.state is AppState.SUCCEEDED
+        script.write_text("true")
+        changed = await other.wait(await other.rerun(handle), 60)
+        assert changed.reason is Reason.START_FAILED and "code has changed" in changed.msg
+
+
+@pytest.mark.filterwarnings("error::asyncjobx.PlanWarning")
+async def test_a_gpu_that_only_setup_finds_is_not_warned_of(cfg, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-a)'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    app = AppDef("a", [Role("main", entrypoint="true", resource=Resource(1, 1, 1))])
+    async with Runner({}) as runner:
+        handle = await runner.submit(app, "ssh", {**cfg, "setup": [f"PATH={tmp_path}:$PATH"]})
+        assert (await runner.wait(handle, 60)).state is AppState.SUCCEEDED

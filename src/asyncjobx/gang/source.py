@@ -1,9 +1,10 @@
 """Tells which code a folder holds: its commit, and a digest that changes with every edit.
 
-Code is what git tracks, but for the kinds of file that jobs write, and the scripts that a command
-names, with the modules that they import from the folder. So a job's outputs do not count.
+Code is what git tracks, but for the kinds of file that jobs write, and the files that a command
+names, with the modules that its scripts import from the folder. So a job's outputs do not count.
 
-All of it blocks. Run as `python source.py FOLDER [SCRIPT...]`, it prints the result as JSON.
+All of it blocks. Run as `python source.py FOLDER DIGEST [FILE...]`, it prints the result as JSON,
+and fails if DIGEST is not empty and the code has another.
 """
 
 from __future__ import annotations
@@ -20,13 +21,26 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
     from typing import Any
 
+CHANGED = "its code has changed since the run that it repeats; --current-code runs today's code"
+"""Why a rerun failed at its start."""
 # The patterns are compiled on first use, as every supervisor imports this module.
 _SUFFIXES = (".py", ".sh", ".R", ".jl", ".js", ".pl", ".rb", ".lua")
-_OUTPUT = (
-    r"(?i)\.(csv|tsv|jsonl|log|out|err|png|jpe?g|svg|gif|pdf|html|ipynb|md|pyc"
-    r"|pt|pth|ckpt|safetensors|npy|npz|pkl|h5|parquet|db)$"
-    r"|(^|/)(metric|result|output|out|log)s?([^a-z].*)?\.(json|txt)$"
+_WRITTEN = (
+    r"(?i)\.(log|out|err|pyc|pt|pth|ckpt|safetensors|db)$"
+    r"|(^|/)(metric|result|output|out|log)s?([-_.]?\d[^/]*)?\.(jsonl?|txt|csv|tsv)$"
 )
+_OUTPUT = (
+    _WRITTEN + r"|\.(csv|tsv|jsonl|png|jpe?g|svg|gif|pdf|html|ipynb|npy|npz|pkl|h5|parquet)$"
+    r"|(^|/)(readme|changelog)\.md$"
+)
+# What stands before a file in a command, such as `--out` or `--log-config`, tells its use.
+_READS = r"(?i)(?<![a-z])(<|i|in|inputs?|from|load|conf|config|cfg|template|schema)(?![a-z])"
+_WRITES = (
+    r"(?i)>|^-o$|^(tee|touch)$|(^-|^(?=.*=$))(.*[^a-z])?"
+    r"(out|output|save|write|dump|export|dest|dst|log|result|metric|report)s?"
+    r"([-_.]?(file|path|to|name|json|csv))*=?$"
+)
+_TOKEN = r"""[<>]+|[^\s;&|()<>"'=,]+=?"""
 _IMPORT = r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., ]+)"
 _INDEX_ENTRY = (
     r"(\d+) (\w+) \d\t([^\0]*)\0(?:  ctime: (\d+):\d+\n  mtime: (\d+):(\d+)\n"
@@ -43,6 +57,9 @@ _GIT_TIMEOUT = 30
 _LINK_MODES = ("160000", "120000")
 _SKIP_WORKTREE = 1 << 30
 _MAX_BYTES = 16 << 20  # a larger file is known by its size and time
+_MAX_NAMED_BYTES = 4 << 20  # a larger file that a command names is data
+_MAX_NAMED = 256
+_MAX_NEW = 4
 _MAX_SCRIPTS = 2000
 _SETTLED = 2.0  # seconds; until then a file may change again within one tick of its disk's clock
 
@@ -64,6 +81,23 @@ def scripts_of(words: Sequence[str]) -> list[str]:
     if any(mark in (text := " ".join(words)) for mark in (".py", ".sh", "-m")):
         paths += _named_in(text)
     return sorted({path.replace("${img_root}/", "") for path in paths})
+
+
+def files_of(words: Sequence[str]) -> list[str]:
+    """A command's scripts, and its other words that may be files which it does not write."""
+    named: dict[str, bool] = {}
+    before = ""
+    for word in words[1:]:
+        tokens, flag = re.findall(_TOKEN, word[:8192]), before
+        for token in tokens:
+            if len(tokens) == 1 or "." in token or "/" in token:
+                named[token] = named.get(token, True) and _is_read(token, before)
+            before = token
+        if len(tokens) > 1 and " " in word and len(word) < 256:  # it may be one name
+            flag, _, value = word.partition("=") if word[0] == "-" else (flag, "", word)
+            named[value] = _is_read(value, flag)
+    paths = [path.replace("${img_root}/", "") for path, is_read in named.items() if is_read]
+    return sorted({*scripts_of(words), *paths[:_MAX_NAMED]})
 
 
 class Sources:
@@ -90,10 +124,15 @@ class Sources:
         if checkout:
             commit, dirty = checkout.commit, checkout.staged
             for path, (blob, stamp) in checkout.files.items():
-                if path not in blobs:
+                is_output = path in checkout.outputs
+                if (found := blobs.get(path)) is None:
+                    if dirty and is_output:
+                        continue
                     is_clean = stamp is None or stamp == _stamp(path)
-                    blobs[path] = blob if is_clean else self._file(path)[0]
-                dirty = dirty or blobs[path] != blob
+                    found = blob if is_clean else self._file(path)[0]
+                if not is_output:
+                    blobs[path] = found
+                dirty = dirty or found != blob
             programs = {f"{directory}/{name}" for name in sent if name.endswith(_SUFFIXES)}
             dirty = dirty or any(
                 path.startswith(f"{top}/") and not path.startswith(checkout.links) and _stamp(path)
@@ -109,6 +148,25 @@ class Sources:
             "digest": digest if listing else None,
         }
 
+    def read_again(self, folder: str, files: Sequence[str], digest: str | None) -> dict[str, Any]:
+        """As `read`, for a rerun of the code that had `digest`.
+
+        If it has that digest without some named files, they were missing then: they are outputs.
+        """
+        import itertools
+
+        found = self.read(folder, files)
+        if not digest or found["digest"] == digest:
+            return found
+        stamps = {f: _stamp(os.path.join(folder, f)) for f in files if not f.endswith(_SUFFIXES)}
+        newest = sorted((stamp[1], file) for file, stamp in stamps.items() if stamp)[-_MAX_NEW:]
+        for count in range(1, len(newest) + 1):
+            for outputs in itertools.combinations([file for _, file in newest], count):
+                without = self.read(folder, [file for file in files if file not in outputs])
+                if without["digest"] == digest:
+                    return without
+        return found
+
     def _checkout(self, top: str) -> _Checkout | None:
         git = f"{top}/.git"
         if os.path.isfile(git):  # in a worktree or a submodule
@@ -123,7 +181,9 @@ class Sources:
     def _reached(self, directory: str, scripts: Iterable[str]) -> dict[str, str]:
         """The blob of each script, and of each that those import or name in turn."""
         paths = [os.path.normpath(os.path.join(directory, script)) for script in scripts]
-        roots = sorted({directory, *map(os.path.dirname, paths)})
+        paths = [path for path in paths if path.endswith(_SUFFIXES) or _is_small(path)]
+        programs = [path for path in paths if path.endswith(_SUFFIXES) or os.access(path, os.X_OK)]
+        roots = sorted({directory, *map(os.path.dirname, programs)})
         blobs: dict[str, str] = {}
         seen, names = set(paths), set[str]()
         for path in paths:  # it grows
@@ -169,8 +229,10 @@ class _Checkout:
     ) -> None:
         is_output = re.compile(_OUTPUT).search
         self.commit = head.strip() or None
-        self.staged = any(path and not is_output(path) for path in staged.split("\0"))
+        self.staged = bool(staged)
         self.files: dict[str, tuple[str, object]] = {}
+        self.outputs: set[str] = set()
+        """Files that can make the checkout dirty, but are code only if a command names them."""
         self.links: tuple[str, ...] = ()
         """Submodules and symbolic links, below which this repository tracks nothing."""
         for mode, blob, path, changed, seconds, nanos, size, flags in re.findall(
@@ -184,8 +246,9 @@ class _Checkout:
                 stamp = None  # it is no plain file here, so git's word counts
             elif not index or modified >= index[1]:
                 stamp = "it may have been edited in the same tick"
-            if not is_output(path):
-                self.files[f"{top}/{path}"] = blob, stamp
+            self.files[f"{top}/{path}"] = blob, stamp
+            if is_output(path):
+                self.outputs.add(f"{top}/{path}")
 
 
 def _ask_git(top: str) -> list[str] | None:
@@ -204,6 +267,21 @@ def _ask_git(top: str) -> list[str] | None:
             with call:
                 call.kill()
         return None
+
+
+def _is_read(word: str, before: str) -> bool:
+    """Whether the word, if it is a file, is one that the command reads."""
+    if len(word) > 1023 or re.search(r"^-|^/(proc|sys|dev)/|/bin/python|=$|^[^a-zA-Z]*$", word):
+        return False
+    if re.search(_WRITES, before):
+        return False
+    is_flag = before.startswith(("-", "<")) or before.endswith("=")
+    return bool(is_flag and re.search(_READS, before)) or not re.search(_WRITTEN, word)
+
+
+def _is_small(path: str) -> bool:
+    stamp = _stamp(path)
+    return bool(stamp and (stamp[2] <= _MAX_NAMED_BYTES or path.endswith(".ipynb")))
 
 
 def _named_in(text: str) -> list[str]:
@@ -249,4 +327,6 @@ def _content(path: str) -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.write(json.dumps(Sources().read(sys.argv[1], sys.argv[2:])) + "\n")
+    result = Sources().read_again(sys.argv[1], sys.argv[3:], sys.argv[2])
+    sys.stdout.write(json.dumps(result) + "\n")
+    sys.exit(sys.argv[2] not in ("", result["digest"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -262,8 +263,19 @@ def provenance_fields(provenance: Mapping[str, Any] | None) -> dict[str, Any]:
     source, options = provenance.get("source"), provenance.get("options")
     return {
         "source": Source(*map(source.get, _SOURCE_FIELDS)) if isinstance(source, dict) else None,
-        "options": dict(options) if isinstance(options, dict) else None,
+        "options": masked_options(options) if isinstance(options, dict) else None,
     }
+
+
+def masked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options as they are shown: `setup` lines often export a key.
+
+    All that follows a line's first assignment is hidden, as only a shell can tell where it ends.
+    """
+    if not isinstance(lines := options.get("setup"), list | tuple):
+        return dict(options)
+    masked = [re.sub(r"(?s)(\w\+?=).+", r"\1***", str(line)) for line in lines]
+    return {**options, "setup": masked}
 
 
 def error_text(structured_error_msg: str) -> str:

@@ -113,7 +113,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
             outage=f"{self.unavailable}|{self.in_doubt}",
         )
         if self._is_here:
-            files = with_source(files, submission.app, launch.containers, os.getcwd())
+            files = with_source(files, submission, launch.containers, os.getcwd())
         return BatchRequest([*launch.command], files)
 
     async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import sys
@@ -54,11 +55,17 @@ class Machine:
         self.cpus = os.cpu_count() or 1
         self.memory_mb = page * os.sysconf("SC_PHYS_PAGES") >> 20
         drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
-        has_driver = any(map(os.path.exists, drivers)) or bool(shutil.which("nvidia-smi"))
-        named = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
-        self.has_gpu = has_driver or named or sys.platform == "darwin"
+        self._has_driver = any(map(os.path.exists, drivers)) or sys.platform == "darwin"
+        self._has_smi = functools.cache(lambda path: bool(shutil.which("nvidia-smi", path=path)))
+        self._has_smi(os.environ.get("PATH"))  # now, so that a plan seldom reads the disk
         self.max_exec_bytes = os.sysconf("SC_ARG_MAX")  # all arguments and variables together
         self.max_string_bytes = 32 * page if sys.platform == "linux" else self.max_exec_bytes
+
+    @property
+    def has_gpu(self) -> bool:
+        """By the environment of this submit, which `setup` changes on `ssh`."""
+        named = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        return self._has_driver or named or self._has_smi(os.environ.get("PATH"))
 
 
 def snapshots_of(submission: Submission[LocalOptions]) -> list[str]:

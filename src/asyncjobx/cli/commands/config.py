@@ -16,6 +16,7 @@ from asyncjobx.config.settings import DEFAULT_SCHEDULER, Config
 from asyncjobx.home.layout import default_home
 from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError
 from asyncjobx.model.options import OptionSet, find_option, option_set
+from asyncjobx.model.status import masked_options
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.options import option_sets
 
@@ -83,6 +84,7 @@ def _row(registry: Registry, key: Key, setting: Setting) -> _Row:
         except InvalidOptionError as error:
             if (key[0], key[2]) != ("trackers", "enabled"):
                 warn(f"{setting.origin}: {error}")
+    value = masked_options({key[-1]: value})[key[-1]]
     return _Row(key, value if key[0] == "plugins" else masked(key[-1], value), setting.origin)
 
 

@@ -1,13 +1,12 @@
 """Run an app again, with the same scheduler options and the same code, and print the new handle.
 
 It refuses if the stored workspace is gone or, for a job that ran in place, if the code in its
-folder has changed. It follows the new app as `run` does.
+folder has changed or is not known. It follows the new app as `run` does.
 """
 
 from __future__ import annotations
 
 import argparse
-import os
 
 from asyncjobx.cli.flags import add_cfg_flag, add_submit_flags, merged_cfg
 from asyncjobx.cli.interrupts import on_interrupt
@@ -18,7 +17,7 @@ from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.selection import Selection
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.errors import UsageError
-from asyncjobx.runner.submitting.rerun import folder_in_place, plan_rerun
+from asyncjobx.runner.submitting.rerun import plan_rerun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +39,8 @@ async def run(args: argparse.Namespace) -> int:
                     f"rerun takes one app, and {args.app} names {len(others) + 1:,}; for a "
                     "sweep's failed trials, use `sweep --rerun-failed`"
                 )
-            if folder := folder_in_place(await session.runner.status(handle)):
-                os.chdir(folder)
+            engine, cfg = session.engine, merged_cfg(args)
             plan = await plan_rerun(
-                session.engine, handle, merged_cfg(args), args.id, current_code=args.current_code
+                engine, handle, cfg, args.id, current_code=args.current_code, change_folder=True
             )
         return await submit_and_follow(session, plan, args, progress)

@@ -11,6 +11,7 @@ from asyncjobx.cli.output import one_line, printable, say, show, to_yaml, warn
 from asyncjobx.cli.values import plural
 from asyncjobx.model.app import Plan
 from asyncjobx.model.serial import app_to_dict
+from asyncjobx.model.status import masked_options
 
 _NAMES_SHOWN = 5
 
@@ -19,7 +20,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "handle": plan.handle,
         "app": app_to_dict(plan.app),
-        "cfg": _plain(plan.cfg),
+        "cfg": _plain(masked_options(plan.cfg)),
         "request": _plain(plan.request),
         "warnings": plan.warnings,
         "files": plan.files,

@@ -4,6 +4,8 @@ options      the scheduler's and the builder's options that were set, but for se
 source       the fields of a `Source`
 workspaces   by role: its `projects` and `base_image`, and their `digest`, `image` and `directory`
 parent       the `parent_run_id`
+host         added by a scheduler whose jobs run in a folder of that machine, not of the launcher
+same_code    for a rerun in place, the digest that the code must have when it starts
 """
 
 from __future__ import annotations
@@ -66,12 +68,12 @@ class Recorder:
     async def _read(
         self, folder: str, commands: list[list[str]], sent: Sequence[str] = ()
     ) -> dict[str, Any]:
-        from asyncjobx.gang.source import Sources, scripts_of
+        from asyncjobx.gang.source import Sources, files_of
 
         if "://" in folder:
             return {}
         sources = self._sources = self._sources or Sources()
-        scripts = sorted({script for command in commands for script in scripts_of(command)})
+        scripts = sorted({script for command in commands for script in files_of(command)})
         async with self._reading:
             return await asyncio.to_thread(sources.read, folder, scripts, sent)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from typing import Any
 
-from asyncjobx.gang.source import Sources, scripts_of
-from asyncjobx.model.app import AppDef, Plan
+from asyncjobx.gang.source import Sources, files_of, scripts_of
+from asyncjobx.model.app import AppDef, Plan, Role
 from asyncjobx.model.errors import UsageError, WorkspaceError
 from asyncjobx.model.options import Cfg, read_cfg
 from asyncjobx.model.status import AppStatus, Source
@@ -16,14 +17,26 @@ from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.options import resolve_options
 
 _CURRENT = "give --current-code (current_code=True) to run today's code"
+_RUN_NO_CODE = frozenset(
+    {"echo", "printf", "true", "false", "exit", "sleep", "touch", "date", "pwd", "wc"}
+    | {"hostname", "printenv", "nvidia-smi"}
+)
 
 
 async def plan_rerun(
-    engine: Engine, handle: str, cfg: Cfg, app_id: str | None, *, current_code: bool
+    engine: Engine,
+    handle: str,
+    cfg: Cfg,
+    app_id: str | None,
+    *,
+    current_code: bool,
+    change_folder: bool = False,
 ) -> Plan:
     backend, old_id = await engine.router.route(handle)
     status, app = await backend.status(old_id), await backend.describe(old_id)
-    provenance = await backend.provenance(old_id, status.uid)
+    # A backend's own record serves for a run that another home submitted.
+    stored = await backend.call(backend.scheduler.provenance, old_id, status.uid)
+    provenance = await backend.provenance(old_id, status.uid) or stored
     if app_id == old_id:
         raise UsageError(f"a rerun needs an id of its own, and {handle} has {app_id}")
     if provenance is None and not current_code:
@@ -42,24 +55,29 @@ async def plan_rerun(
             f"the options of {handle} now lead to {target.backend.prefix}; choose the place "
             "with -cfg"
         )
-    await asyncio.to_thread(_check_in_place, handle, app, status, current_code)
+    same_code = None
+    roles, then = [role for role in app.roles if role.workspace is None], status.source
+    if roles and then and then.directory:
+        is_here = not (stored and stored.get("host"))  # else the folder is on that machine
+        # With a workspace and no digest, the folder is that of another role's workspace.
+        if is_here and (then.digest or not then.workspace):
+            await asyncio.to_thread(_enter, handle, then.directory, current_code, change_folder)
+        if not current_code:
+            await asyncio.to_thread(_check_in_place, handle, roles, status, then, is_here)
+            same_code = then.digest
     workspaces = recorded.get("workspaces", {})
     await asyncio.to_thread(_restore_workspaces, handle, app, workspaces, current_code)
-    plan = await engine.planner.plan(app, target, app_id, parent_run_id=recorded.get("parent"))
+    plan = await engine.planner.plan(
+        app, target, app_id, parent_run_id=recorded.get("parent"), same_code=same_code
+    )
     submission = plan._launch.submission
     if workspaces and not current_code:  # a pinned app no longer says where its code came from
         submission.provenance |= {"workspaces": workspaces, "source": recorded["source"]}
+    if same_code and then:  # so that it is known even if this run never starts
+        submission.provenance["source"] = dict(vars(then))
     if provenance is None:
         submission.warn(f"the options of {handle} were not recorded, so today's are used")
     return plan
-
-
-def folder_in_place(status: AppStatus) -> str | None:
-    """The folder in which the run's roles without a workspace ran, if it is still there."""
-    source = status.source
-    if source and source.directory and (source.digest or not source.workspace):
-        return source.directory if os.path.isdir(source.directory) else None
-    return None
 
 
 def _options(engine: Engine, scheduler: str, then: dict[str, Any], cfg: Cfg) -> dict[str, Any]:
@@ -70,27 +88,48 @@ def _options(engine: Engine, scheduler: str, then: dict[str, Any], cfg: Cfg) -> 
     return dict.fromkeys(now.recorded) | then | now.explicit
 
 
-def _check_in_place(handle: str, app: AppDef, status: AppStatus, current_code: bool) -> None:
-    roles, then = [role for role in app.roles if role.workspace is None], status.source
-    if not (roles and then and then.directory):
-        return
-    if then.workspace and not then.digest:
-        return  # the folder is that of another role's workspace
-    if (folder := folder_in_place(status)) is None:
-        if current_code:
-            return
-        raise WorkspaceError(f"{handle} ran in {then.directory}, which is gone; {_CURRENT}")
-    if not os.path.samefile(folder, "."):
+def _enter(handle: str, folder: str, current_code: bool, change_folder: bool) -> None:
+    if not os.path.isdir(folder):
+        if not current_code:
+            raise WorkspaceError(f"{handle} ran in {folder}, which is gone; {_CURRENT}")
+    elif change_folder:
+        os.chdir(folder)
+    elif not os.path.samefile(folder, "."):
         raise UsageError(f"{handle} ran in {folder}, so it has to be rerun from that folder")
-    if current_code or not (then.digest or status.start_time):
-        return
-    scripts = {path for role in roles for path in scripts_of([role.entrypoint, *role.args])}
-    now = Source(**Sources().read(folder, sorted(scripts)))
-    if now.digest != then.digest:
+
+
+def _check_in_place(
+    handle: str, roles: list[Role], status: AppStatus, then: Source, is_here: bool
+) -> None:
+    """Code on another machine is compared there, when the rerun starts."""
+    if not (then.digest or status.start_time):
+        return  # nothing ran
+    folder, commands = then.directory or "", [[role.entrypoint, *role.args] for role in roles]
+    is_known = bool(then.digest)
+    if is_known and is_here:
+        files = sorted({path for command in commands for path in files_of(command)})
+        now = Source(**Sources().read_again(folder, files, then.digest))
+        if now.digest != then.digest:
+            raise WorkspaceError(
+                f"the code in {folder} has changed since {handle} ran there: it was {then}, and "
+                f"is {now}; bring that code back, or {_CURRENT}"
+            )
+    if is_known and not then.commit:  # the digest may be of a configuration file alone
+        scripts = {path for command in commands for path in scripts_of(command)}
+        is_known = any(not is_here or os.path.isfile(os.path.join(folder, s)) for s in scripts)
+    if not is_known and any(map(_may_run_code, commands)):
         raise WorkspaceError(
-            f"the code in {folder} has changed since {handle} ran there: it was {then}, and is "
-            f"{now}; bring that code back, or {_CURRENT}"
+            f"{handle} ran in place, and its code was not recorded, so it may have changed; "
+            f"{_CURRENT}. The code of a git checkout or a workspace is always recorded"
         )
+
+
+def _may_run_code(command: list[str]) -> bool:
+    program = os.path.basename(command[0])
+    if program in ("sh", "bash") and len(command) > 2 and command[1] == "-c":
+        parts = [part.split() for part in re.split(r"[;|\n(`]|(?<!>)&", command[2])]
+        return any(words[0] not in _RUN_NO_CODE for words in parts if words)
+    return program not in _RUN_NO_CODE
 
 
 def _restore_workspaces(

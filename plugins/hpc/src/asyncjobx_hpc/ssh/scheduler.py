@@ -141,6 +141,15 @@ class Ssh(Scheduler[SshOptions]):
         app: AppDef | None = await self._call("describe", app_id)
         return app
 
+    async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:
+        """With this launcher's way to the host, as the submitter's files may not be here."""
+        stored: dict[str, Any] | None = await self._call("provenance", app_id, uid)
+        if not stored:
+            return None
+        own = self.context.options
+        login = {"transport": own.transport, "ssh_config": own.ssh_config}
+        return {**stored, "options": {**stored["options"], **login}, "host": self._location.host}
+
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         return [*await self._call("log_sources", app_id, status.uid)]
 

@@ -60,6 +60,9 @@ class App:
         """The programs of the replicas that are launched, and have yet to be spawned."""
         self.sources_due = 0
         """Readings of its code that are under way. Its end is recorded after them."""
+        self.same_code = str((state.app.get("provenance") or {}).get("same_code", ""))
+        """For a rerun in place, the digest that its code must have."""
+        self.must_check_code = bool(self.same_code) and not state.first_launch
         self.gang = _restore_gang(state)
         if self.gang.end:  # the first release stored no verdict with the last exit
             self.stop(**_verdict(self.gang.end))

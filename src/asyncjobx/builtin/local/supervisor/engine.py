@@ -142,6 +142,7 @@ class Engine:
 
     def _advance(self, app: App) -> None:
         state = app.state
+        self.sources.check_if_ready(app)
         spawning.launch_if_ready(app)
         # A launch that is not on disk could be repeated by whoever takes over.
         if app.starting and app.writer.flush():

@@ -1,7 +1,8 @@
 """Records which code an app runs in place, each time that replicas of it start.
 
 A forked reader does the work, so that neither git nor a slow disk holds up any program's start.
-Apps that start together share one reading. Only the record of an app's end waits for it.
+Apps that start together share one reading. Only the record of an app's end waits for it, and the
+start of a rerun, which must find the code of the run that it repeats.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ from asyncjobx.builtin.local.supervisor.app import App
 from asyncjobx.gang import source
 
 Question = tuple[str, ...]
-"""A folder, and the scripts that run there."""
+"""A folder, the digest that a rerun expects there or else "", and the files that commands name."""
 _FOR_GIT = ("PATH", "HOME", "XDG_CONFIG_HOME")
+_UNREAD = "its code could not be compared with that of the run that it repeats"
 _IDLE_EXIT = 10
 _TIMEOUT = 60
 _LONGEST_REST = 0.02
@@ -34,11 +36,21 @@ class SourceReader:
         self._waiting: dict[Question, list[App]] = {}
         self._asked: tuple[Question, list[App]] | None = None
 
+    def check_if_ready(self, app: App) -> None:
+        """Read a rerun's code once nothing else keeps it from starting."""
+        state = app.state
+        if app.must_check_code and not (
+            app.sources_due or state.verdict or state.after or state.is_queued
+        ):
+            self.starting(app)
+
     def starting(self, app: App) -> None:
         if question := _question(app):
             app.sources_due += 1
             self._waiting.setdefault(question, []).append(app)
             self._ask_next()
+        else:
+            app.must_check_code = False  # its request is malformed, which the spawn reports
 
     def receive(self, descriptor: int) -> None:
         if descriptor not in self.descriptors:
@@ -75,7 +87,10 @@ class SourceReader:
     def _record(self, apps: list[App], found: dict[str, object]) -> None:
         for app in apps:
             app.sources_due -= 1
-            if found != app.state.source:
+            is_check, app.must_check_code = app.must_check_code, False
+            if is_check and found.get("digest") != app.same_code:
+                app.stop("FAILED", "START_FAILED", source.CHANGED if found else _UNREAD)
+            elif found != app.state.source:
                 app.record({"event": "source", "source": found})
             self._on_recorded(app)
 
@@ -94,13 +109,19 @@ class SourceReader:
 
 
 def _question(app: App) -> Question | None:
-    """None if there is nothing to read: no script is named, and git does not know the folder."""
+    """None if there is nothing to read: no file is named, and git does not know the folder."""
     try:
         pairs = zip(app.state.roles, app.state.app["definition"]["roles"], strict=False)
         roles = [role for role, defined in pairs if not defined.get("workspace")]
-        scripts = {script for role in roles for script in source.scripts_of(role["command"])}
-        if roles and (scripts or source.repository_of(roles[0]["cwd"])):
-            return roles[0]["cwd"], *sorted(scripts)
+        if not roles:
+            return None
+        folder, digest = roles[0]["cwd"], app.same_code
+        # Without the words that are no files, the trials of a sweep share one question.
+        named = {path for role in roles for path in source.files_of(role["command"])}
+        files = [path for path in named if os.path.isfile(os.path.join(folder, path))]
+        files += [path for role in roles for path in source.scripts_of(role["command"])]
+        if files or digest or source.repository_of(folder):
+            return folder, digest, *sorted({*files})
     except journal.MALFORMED:
         pass  # the spawn reports it
     return None
@@ -120,10 +141,11 @@ def _serve(questions: int, answers: int) -> None:
                 if line == last_line:  # a burst of starts: leave most of the core to the jobs
                     time.sleep(max(0.0, rested_at - time.monotonic()))
                 last_line, began = line, time.process_time()
-                env, directory, *scripts = json.loads(line)
+                env, directory, digest, *files = json.loads(line)
                 os.environ.update(env)
+                found = sources.read_again(directory, files, digest)
                 # Without the folder, an answer is short enough to arrive in one piece.
-                os.write(1, journal.encode({**sources.read(directory, scripts), "directory": None}))
+                os.write(1, journal.encode({**found, "directory": None}))
                 cost = time.process_time() - began
                 rested_at = time.monotonic() + min(4 * cost, _LONGEST_REST)
                 signal.alarm(_IDLE_EXIT)

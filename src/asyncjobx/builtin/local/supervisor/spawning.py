@@ -22,6 +22,8 @@ NEVER_STARTED = "its supervisor was lost before it could start"
 
 def launch_if_ready(app: App) -> None:
     state = app.state
+    if app.must_check_code:
+        return
     if state.due and not (state.after or state.is_queued) and state.due.isdisjoint(app.runs):
         indexes = sorted(state.due)
         if find_programs(app, indexes):
