@@ -126,7 +126,9 @@ async def test_a_lost_node_is_an_interruption(bench_for, local_cfg, lab):
     handle = await bench.submit(app)
     await bench.until_line(handle, "started")
     await lab.run("scontrol", "update", "node=n4", "state=down", "reason=test")
-    await lab.run("scontrol", "update", "node=n4", "state=resume")
+    # A node that answers a ping meanwhile is back already, and Slurm refuses to resume it.
+    resume = "scontrol update node=n4 state=resume || ! sinfo -hn n4 -o %T | grep down"
+    await lab.run("sh", "-c", resume)
     status = await bench.wait(handle)
     assert (status.reason, status.num_restarts) == (Reason.INTERRUPTED, 0), status.msg
     assert status.msg == "main[0] was interrupted: a node failed"
