@@ -166,7 +166,7 @@ class AppStatus:
     output_dir: str | None = None
     reason: Reason | None = None
     source: Source | None = None
-    options: dict[str, Any] | None = None
+    options: dict[str, Any] | None = field(default=None, compare=False)  # only one home has them
 
     def is_terminal(self) -> bool:
         return self.state in _TERMINAL

@@ -328,7 +328,9 @@ def _output_dir(submission: Submission[Any], target: Target) -> str | None:
 def _launcher_env(
     submission: Submission[Any], role: Role, capabilities: Capabilities
 ) -> dict[str, str]:
+    checkpoint = submission.app.checkpoint
     return {
+        **({"ASYNCJOBX_CHECKPOINT_BEFORE": str(checkpoint.before)} if checkpoint else {}),
         **({"ASYNCJOBX_UID": submission.uid} if capabilities.uids else {}),
         **({OUTPUT_ENV: submission.output_dir} if submission.output_dir else {}),
         "ASYNCJOBX_HANDLE": submission.handle,

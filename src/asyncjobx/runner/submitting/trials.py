@@ -35,7 +35,8 @@ class Trials:
         """Record all trials, before the first one starts."""
         if (sweeps := self._records.sweeps) is None:
             return
-        self._earlier = await asyncio.to_thread(sweeps.read, self._sweep_id) or self._earlier
+        earlier = await asyncio.to_thread(sweeps.read, self._sweep_id)
+        self._earlier = earlier or self._earlier
         trials, keys = [], list(apps)
 
         async def choose(key: object) -> None:
