@@ -287,7 +287,7 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         return None
 
     async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:
-        """With `keeps_records`: the run's `Submission.provenance`, which `rerun` needs."""
+        """The run's `Submission.provenance`, for `rerun`. Optional without `keeps_records`."""
         return None
 
     async def changes(self) -> AsyncGenerator[Collection[str], None]:
