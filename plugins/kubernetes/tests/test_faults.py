@@ -267,7 +267,7 @@ async def test_300_followers_block_no_other_call(cluster, proxy, runner):
     await cluster.printed(runner, handle, "started")
     [pod] = await cluster.list("pods")
     path = cluster.path("pods", f"{pod['metadata']['name']}/log")
-    async with cluster.session.get(f"{cluster.url}{path}?timestamps=true") as reply:
+    async with cluster.session.get(f"{cluster.url}{path}?timestamps=true&container=main") as reply:
         log = await reply.read()
     held = set()
 
