@@ -3,8 +3,10 @@
 import asyncio
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+from importlib import resources
 from pathlib import Path
 
 import pytest
@@ -113,3 +115,12 @@ async def test_the_termination_message_holds_no_secret(attempt):
         tail("second\n" + "x" * 2995, named),  # the cut is inside the secret
         tail("hf_a", {"env_from_secrets": ["tokens"]}),
     ) == ["?token=***&*** ***\n***\n***\n", "x" * 2995 + "\n", ""]
+
+
+@pytest.mark.skipif(not shutil.which("busybox"), reason="there is no busybox")
+def test_the_program_starts_though_a_child_exits_meanwhile(tmp_path):
+    script = resources.files("asyncjobx_kubernetes").joinpath("shell/replica.sh").read_text()
+    [function] = [line for line in script.splitlines() if line.startswith("write_go()")]
+    race = "mkfifo go; sleep 0.1 & (sleep 0.3; timeout 30 cat go) & write_go echo; wait"
+    command = ["busybox", "sh", "-c", f"{function}\n{race}"]
+    assert subprocess.check_output(command, cwd=tmp_path, timeout=60) == b"\n"

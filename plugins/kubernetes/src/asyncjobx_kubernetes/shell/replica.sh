@@ -11,12 +11,15 @@ trap 'terminated=${terminated:-${now:-0}}' TERM
 
 read_clock() { read -r now _ </proc/uptime && now=${now%.*}; }
 
+# Opening the pipe waits for its reader, and busybox gives up if any child exits meanwhile.
+write_go() { until $1 >go; do sleep 0.05; done 2>/dev/null; }
+
 start() {
   tail -c 3000 <copy >tail &
   tail_pid=$!
   tee copy <stderr >&2 &
   tee_pid=$!
-  echo >go
+  write_go echo
   until [ -s pid ]; do sleep 0.05; done
   read -r pid <pid
   state=running
@@ -108,7 +111,7 @@ finish() {
     (sleep 1; kill $tee_pid) 2>/dev/null &
     wait $tail_pid
   else
-    : >go # with no line, the program never starts
+    write_go true # with no line, the program never starts
   fi
   [ $state = running ] && state=stopped
   {
