@@ -219,11 +219,13 @@ class Relays:
     def _replace(self, dead: _Connection) -> None:
         del self.connections[dead.socket.fileno()]
         dead.socket.close()
-        if dead in self._own:
+        if was_own := dead in self._own:
             self._own.remove(dead)
         for run in dead.runs.values():
             if self._of.pop(run, None) and not self._reopen(run):
-                self._note(run, "its log may be incomplete, as the relay process was killed")
+                # An inherited relay ends with its last job, maybe before it has accepted us.
+                if was_own or not run.exited:
+                    self._note(run, "its log may be incomplete, as the relay process was killed")
                 self._release(run)
 
     def _reopen(self, run: Run) -> bool:
