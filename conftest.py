@@ -10,18 +10,57 @@ import pytest
 
 SERVICES = Path(__file__).parent / "services"
 LAB_SERVICES = {recipe.stem for recipe in SERVICES.glob("recipes/*.sh")}
+# The table of failures has a row for each of these checks.
+IN_THE_TABLE = {
+    "a_failure_spends_its_own_roles_budget",
+    "a_retry_restarts_what_its_policy_says",
+    "an_elastic_role_fails_only_below_its_minimum",
+    "success_needs_every_replica",
+}
+# These depend on the gang rules, and not on how the backend is reached.
+RULES = {
+    "a_checkpoint_is_continued_whatever_its_exit_code",
+    "a_dependent_of_a_deleted_app_says_so",
+    "a_last_checkpoint_is_no_success",
+    "a_limit_holds_with_nobody_attached",
+    "a_sidecar_ends_with_the_other_roles",
+    "a_time_limit_fails_the_app",
+    "after_outlasts_the_deletion_of_a_success",
+    "attempts_share_the_output_folder",
+    "failures_follow_the_gang_rules",
+}
 
 
 def pytest_configure(config):
     config.addinivalue_line(
         "markers", "service(*names): needs these real services (see docs/testing.md)"
     )
+    config.addinivalue_line(
+        "markers", "slow_subject: runs the table of failures in place of its parts"
+    )
+    config.addinivalue_line("markers", "second_subject: another class runs the same rules")
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     if "ASYNCJOBX_TEST_SERVICES" not in os.environ:  # else services/with has done it
         _apply_safe_environment(patch)
         patch.setenv("ASYNCJOBX_TEST_SERVICES", "")
     _hide_user_settings(patch)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the conformance checks that repeat another, as CI has no time for them all."""
+    if os.environ.get("ASYNCJOBX_TEST_ALL_CHECKS") == "1":
+        return
+    repeats = [item for item in items if _is_repeat(item)]
+    config.hook.pytest_deselected(items=repeats)
+    items[:] = [item for item in items if not _is_repeat(item)]
+
+
+def _is_repeat(item):
+    name = getattr(item, "originalname", "").removeprefix("test_")
+    if item.get_closest_marker("second_subject"):
+        return name in RULES | IN_THE_TABLE
+    return name in IN_THE_TABLE and bool(item.get_closest_marker("slow_subject"))
 
 
 def pytest_runtest_setup(item):

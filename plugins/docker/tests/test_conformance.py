@@ -38,6 +38,7 @@ async def dump():
 
 
 @pytest.mark.service("dockerd")
+@pytest.mark.slow_subject
 class TestDockerd(SchedulerConformance):
     @pytest.fixture
     def subject(self, subject_on, dockerd, intercept):
@@ -61,10 +62,8 @@ class TestDockerd(SchedulerConformance):
 
 
 @pytest.mark.service("podman")
+@pytest.mark.second_subject
 class TestPodman(SchedulerConformance):
-    # These are slow, and no daemon has a say in them.
-    test_failures_follow_the_gang_rules = test_a_retry_restarts_what_its_policy_says = None
-
     @pytest.fixture
     def subject(self, subject_on, control):
         """With no `interrupt`, as Podman 4.3 often logs no event for a stop."""

@@ -29,6 +29,7 @@ def slurm_state():
 
 
 @pytest.mark.service("slurm")
+@pytest.mark.slow_subject
 class TestSlurm(SchedulerConformance):
     @pytest.fixture
     def subject(self, local_cfg, lab, dump):
@@ -43,13 +44,8 @@ class TestSlurm(SchedulerConformance):
 
 
 @pytest.mark.service("slurm", "sshd")
+@pytest.mark.second_subject
 class TestSlurmOverSsh(SchedulerConformance):
-    # The transport plays no part in the rules.
-    test_failures_follow_the_gang_rules = None
-    test_a_checkpoint_is_continued_whatever_its_exit_code = None
-    test_a_last_checkpoint_is_no_success = None
-    test_a_limit_holds_with_nobody_attached = None
-
     @pytest.fixture
     def subject(self, ssh_cfg, lab, dump):
         return Subject(
@@ -63,6 +59,7 @@ class TestSlurmOverSsh(SchedulerConformance):
         )
 
 
+@pytest.mark.slow_subject
 class TestLsf(SchedulerConformance):
     @pytest.fixture
     def subject(self, local_cfg, lsf, lab, dump):

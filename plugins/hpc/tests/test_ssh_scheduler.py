@@ -58,10 +58,8 @@ def command_lines():
     return lines
 
 
+@pytest.mark.second_subject
 class TestSsh(SchedulerConformance):
-    if os.environ.get("ASYNCJOBX_TEST_ALL_CHECKS") != "1":  # `local` runs them on the same code
-        test_failures_follow_the_gang_rules = None
-
     @pytest.fixture
     def subject(self, cfg, lab, job_dir, files_in):
         async def dump():

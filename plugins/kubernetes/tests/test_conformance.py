@@ -44,6 +44,7 @@ class Wire:
         self.plugged = True
 
 
+@pytest.mark.slow_subject
 class TestKubernetes(SchedulerConformance):
     @pytest.fixture
     async def subject(self, cluster):

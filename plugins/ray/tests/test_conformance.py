@@ -23,6 +23,7 @@ async def shut_down(status):
             os.kill(pid, signal.SIGTERM)
 
 
+@pytest.mark.slow_subject
 class TestRay(SchedulerConformance):
     @pytest.fixture
     def subject(self, proxy, config, tmp_path):
