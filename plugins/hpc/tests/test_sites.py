@@ -37,7 +37,8 @@ async def test_a_program_may_run_its_own_srun(bench_for, local_cfg, names):
     script, resource = "timeout 60 srun -n1 echo hi", Resource(2, 1, 64)
     roles = [bench.role(script, name=name, resource=resource) for name in names]
     outcome = await bench.run(AppDef("nested", roles))
-    assert (outcome.status.state, outcome.texts) == (AppState.SUCCEEDED, ["hi"] * len(names))
+    # The two steps may take turns, and then srun prints that it waits.
+    assert (outcome.status.state, outcome.texts.count("hi")) == (AppState.SUCCEEDED, len(names))
 
 
 @slurm
