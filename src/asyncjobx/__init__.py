@@ -8,10 +8,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncjobx.model.app import AppDef as AppDef
     from asyncjobx.model.app import Checkpoint as Checkpoint
+    from asyncjobx.model.app import Input as Input
     from asyncjobx.model.app import Plan as Plan
     from asyncjobx.model.app import Resource as Resource
     from asyncjobx.model.app import RetryPolicy as RetryPolicy
     from asyncjobx.model.app import Role as Role
+    from asyncjobx.model.errors import AdmissionError as AdmissionError
     from asyncjobx.model.errors import AppExistsError as AppExistsError
     from asyncjobx.model.errors import AsyncJobXError as AsyncJobXError
     from asyncjobx.model.errors import BackendError as BackendError
@@ -72,9 +74,9 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "asyncjobx.model.app": "AppDef Checkpoint Plan Resource RetryPolicy Role",
+            "asyncjobx.model.app": "AppDef Checkpoint Input Plan Resource RetryPolicy Role",
             "asyncjobx.model.errors": (
-                "AppExistsError AsyncJobXError BackendError BackendRefusedError "
+                "AdmissionError AppExistsError AsyncJobXError BackendError BackendRefusedError "
                 "BackendUnavailableError ComponentError ConfigError HomeError InvalidAppError "
                 "InvalidCursorError InvalidHandleError InvalidOptionError OutputError PlanWarning "
                 "PluginConflictError PluginError RunnerClosedError SubmitUnknownError "

@@ -229,6 +229,10 @@ class Runner:
         """The final status, as soon as it is known: `wait_interval` has no effect."""
         return self._if_known(lambda: self._runner.wait(app_handle, timeout), endless=True)
 
+    def result(self, app_handle: str, timeout: float | None = None) -> Any:
+        """Wait for an app made by `function_app`, and return its value or raise its exception."""
+        return self._portal.call(lambda: self._runner.result(app_handle, timeout), endless=True)
+
     def describe(self, app_handle: str) -> AppDef | None:
         return self._if_known(lambda: self._runner.describe(app_handle))
 

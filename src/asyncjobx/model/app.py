@@ -88,11 +88,24 @@ class Checkpoint:
     max_continuations: int = 10
 
 
+@dataclass(frozen=True)
+class Input:
+    """A file that travels with an app, outside its record. Only `digest` is stored and hashed.
+
+    `digest` stands for the content, and is the same for the same call in every process.
+    `content` is None in an app that was read back from a record.
+    """
+
+    digest: str
+    content: bytes | None = field(default=None, repr=False, compare=False)
+
+
 @dataclass
 class AppDef:
     """A distributed app. Replica 0 of the first role is rank 0; `time_limit` is in seconds.
 
     After a preemption, an eviction or a lost node it restarts, up to `max_interruptions` times.
+    Its programs find each of `inputs` in `$ASYNCJOBX_OUTPUT_DIR/.asyncjobx`, under its name.
     """
 
     name: str
@@ -101,6 +114,7 @@ class AppDef:
     time_limit: float | None = None
     max_interruptions: int = 10
     checkpoint: Checkpoint | None = None
+    inputs: dict[str, Input] = field(default_factory=dict)
 
     def get_role(self, name: str) -> Role | None:
         return next((role for role in self.roles if role.name == name), None)

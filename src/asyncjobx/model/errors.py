@@ -68,6 +68,15 @@ class UnknownPluginError(UsageError):
     """No installed plugin offers this name, or the configuration blocks it."""
 
 
+class AdmissionError(AsyncJobXError):
+    """A policy refused the app, or a required policy cannot be loaded. Nothing was submitted."""
+
+    def __init__(self, policy: str, message: str) -> None:
+        super().__init__(f"refused by policy {policy}: {message}")
+        self.policy = policy
+        self.message = message
+
+
 class UnknownAppError(AsyncJobXError, LookupError):
     """The backend answered, and has no such app."""
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from asyncjobx.model.app import AppDef, Checkpoint, Resource, Role
+from asyncjobx.model.app import AppDef, Checkpoint, Input, Resource, Role
 from asyncjobx.model.errors import InvalidAppError, suggestion
 from asyncjobx.model.mounts import MOUNT_TYPES, Mount, parse_mounts
 from asyncjobx.model.overlays import PUT
@@ -32,6 +32,8 @@ def app_to_dict(app: AppDef, *, defaults: bool = False) -> dict[str, Any]:
         data["max_interruptions"] = app.max_interruptions
     if app.checkpoint or defaults:
         data["checkpoint"] = app.checkpoint and dict(vars(app.checkpoint))
+    if app.inputs:
+        data["inputs"] = {name: given.digest for name, given in app.inputs.items()}
     return data
 
 
@@ -42,6 +44,9 @@ def app_from_dict(data: object) -> AppDef:
         app.roles = [_read_role(role, f"roles[{i}]") for i, role in enumerate(app.roles)]
     if app.checkpoint is not None:
         app.checkpoint = _build(Checkpoint, app.checkpoint, "checkpoint")
+    if isinstance(app.inputs, dict):
+        digests: dict[str, Any] = app.inputs
+        app.inputs = {name: Input(digest) for name, digest in digests.items()}
     return checked_copy(app)
 
 

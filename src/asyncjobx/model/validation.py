@@ -14,6 +14,7 @@ from asyncjobx.model.app import (
     NULL_RESOURCE,
     AppDef,
     Checkpoint,
+    Input,
     Resource,
     RetryPolicy,
     Role,
@@ -59,7 +60,8 @@ def checked_copy(app: object) -> AppDef:
     for key, value in metadata.items():
         if not isinstance(value, dict):  # a mapping is an overlay
             _text(value, f"metadata.{key}")
-    return AppDef(name, list(roles.values()), metadata, limit, interruptions, checkpoint)
+    inputs = {key: _input(key, value) for key, value in _mapping(app.inputs, "inputs").items()}
+    return AppDef(name, list(roles.values()), metadata, limit, interruptions, checkpoint, inputs)
 
 
 def checked_workspace(workspace: object, at: str) -> Workspace | None:
@@ -96,6 +98,15 @@ def _checkpoint(checkpoint: object, time_limit: float | None) -> Checkpoint:
     most = _count(checkpoint.max_continuations, "checkpoint.max_continuations", 0, _MAX_RESTARTS)
     # 120.0 and 120 must give the same hash.
     return Checkpoint(signal, int(before) if before == int(before) else before, most)
+
+
+def _input(name: str, given: object) -> Input:
+    if not _ROLE_NAME.fullmatch(name):
+        raise InvalidAppError("inputs", f"{name!r:.80} is not a plain file name")
+    if not isinstance(given, Input) or not isinstance(given.content, bytes | None):
+        raise InvalidAppError(f"inputs.{name}", f"expected an Input of bytes, not {given!r:.80}")
+    _text(given.digest, f"inputs.{name}", empty=False)
+    return given
 
 
 def _role(original: object, at: str) -> Role:

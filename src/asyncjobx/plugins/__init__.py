@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from asyncjobx.model.options import option as option
     from asyncjobx.model.serial import app_from_dict as app_from_dict
     from asyncjobx.model.status import status_from_json as status_from_json
+    from asyncjobx.plugins.contracts.exec import Console as Console
+    from asyncjobx.plugins.contracts.exec import ExecRequest as ExecRequest
     from asyncjobx.plugins.contracts.hooks import Provider as Provider
     from asyncjobx.plugins.contracts.hooks import hookimpl as hookimpl
     from asyncjobx.plugins.contracts.logs import LogChunk as LogChunk
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.logs import LogItem as LogItem
     from asyncjobx.plugins.contracts.logs import LogRequest as LogRequest
     from asyncjobx.plugins.contracts.logs import LogSource as LogSource
+    from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER as INPUTS_FOLDER
     from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV as OUTPUT_ENV
     from asyncjobx.plugins.contracts.outputs import FolderOutputs as FolderOutputs
     from asyncjobx.plugins.contracts.outputs import OutputFile as OutputFile
@@ -85,6 +88,7 @@ else:
             "asyncjobx.plugins.kit.files": (
                 "LeftOut WorkspaceFile digest_files left_out_of list_workspace"
             ),
+            "asyncjobx.plugins.contracts.exec": "Console ExecRequest",
             "asyncjobx.plugins.contracts.hooks": "Provider hookimpl",
             "asyncjobx.plugins.kit.ignore": "IgnoreRules",
             "asyncjobx.plugins.kit.job_record": "JobRecord",
@@ -92,7 +96,7 @@ else:
                 "LogChunk LogEnd LogGap LogIdle LogItem LogRequest LogSource"
             ),
             "asyncjobx.plugins.contracts.outputs": (
-                "OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs"
+                "INPUTS_FOLDER OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs"
             ),
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.kit.rendering": (

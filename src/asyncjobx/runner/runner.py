@@ -12,7 +12,7 @@ import re
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -186,6 +186,45 @@ class Runner:
                 async with asyncio.timeout(timeout):
                     return addressed(await backend.wait(app_id, uid, seen.append), handle)
             raise WaitTimeoutError(handle, timeout, addressed(seen[0], handle) if seen else None)
+
+    async def result(
+        self, handle: str, timeout: float | None = None, *, uid: str | None = None
+    ) -> Any:
+        """Wait for an app made by `function_app`, and return replica 0's value.
+
+        It raises the function's exception, with its remote traceback, or `AppStatusError` if the
+        job ended with neither. It unpickles what the job wrote, so use it only on jobs you trust.
+        """
+        from asyncjobx.runner.outputs.results import read_result
+
+        async with _Call(self, "result", handle) as engine:
+            status = await self.wait(handle, timeout, uid=uid)
+            return await read_result(*await engine.router.route(handle), status)
+
+    async def exec(
+        self,
+        handle: str,
+        command: Sequence[str] = (),
+        *,
+        role: str | None = None,
+        replica: int = 0,
+        stdin: int | None = None,
+        stdout: int = 1,
+        stderr: int = 2,
+        uid: str | None = None,
+    ) -> int:
+        """Run `command`, or a shell, where a replica runs, and return its exit code.
+
+        It has the replica's environment and working directory. `role` is by default the first.
+        `stdin`, `stdout` and `stderr` are file descriptors; without `stdin` the input is empty.
+        If `stdin` and `stdout` are terminals, the command has one too.
+        """
+        from asyncjobx.runner.executing import execute
+
+        async with _Call(self, "exec", handle) as engine:
+            backend, app_id = await engine.router.route(handle)
+            streams = stdin, stdout, stderr
+            return await execute(backend, app_id, uid, command, role, replica, streams)
 
     async def cancel(self, handle: str, *, uid: str | None = None) -> None:
         """Returns once the backend has accepted it. The record and the logs stay."""

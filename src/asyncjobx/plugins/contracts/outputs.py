@@ -18,6 +18,9 @@ from asyncjobx.model.errors import OutputError
 OUTPUT_ENV = "ASYNCJOBX_OUTPUT_DIR"
 """The variable that holds the run's output folder."""
 
+INPUTS_FOLDER = ".asyncjobx"
+"""In the output folder: the app's inputs, and other files of the launcher. A pull leaves it out."""
+
 _CHUNK = 1 << 20
 _PIECES_PER_TRIP = 256  # small files share one trip to a thread
 

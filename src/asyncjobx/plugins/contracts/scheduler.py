@@ -15,7 +15,7 @@ import os
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import AsyncJobXError, UnsupportedError
@@ -25,6 +25,9 @@ from asyncjobx.model.secrets import Secret
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.logs import LogItem, LogRequest, LogSource
 from asyncjobx.plugins.contracts.outputs import Outputs
+
+if TYPE_CHECKING:
+    from asyncjobx.plugins.contracts.exec import ExecRequest
 
 OptionsT = TypeVar("OptionsT")
 
@@ -93,6 +96,8 @@ class Capabilities:
     `Submission.output_dir`, and reads the files. Either way the scheduler has the folder exist
     before the program starts, and reports it as `AppStatus.output_dir`.
     """
+    inputs: bool = False
+    """With its own `outputs`: it stores `Submission.inputs`. With "root" the Runner does."""
 
     # Pacing, in seconds.
     poll_interval: float = 2.0
@@ -172,6 +177,13 @@ class Submission(Generic[OptionsT]):
     """Set for the apps of a `map`. It has a limit only where the scheduler declares `limits`."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """The run's code and options, as JSON. The Runner stores it, unless `keeps_records`."""
+    inputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Files by name, which may be large. They are set only during `submit`.
+
+    If this submit starts the run, they are whole in `INPUTS_FOLDER` of its output folder before
+    a program starts, and the program can read them and write beside them. `Outputs` gives them
+    like any other file. They never go into the request or a record.
+    """
 
     def warn(self, message: str) -> None:
         """Tell the caller of something that will not be honoured."""
@@ -259,6 +271,13 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
     async def list(self) -> Mapping[str, AppStatus]:
         """The apps that asyncjobx submitted at this location, by id."""
 
+    async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        """At least those apps of `list` whose metadata has all these values.
+
+        Implement it where the backend can filter. The Runner drops any others that it returns.
+        """
+        return await self.list()
+
     async def delete(self, app_id: str, uid: str | None = None) -> str | None:
         """Remove an app that has ended or was cancelled, and so free its id. Keep its outputs.
 
@@ -306,6 +325,15 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         """Read one source from the place that `request` names; see `LogRequest`."""
         raise UnsupportedError("this scheduler has no logs")
+
+    async def exec(self, request: ExecRequest) -> int:
+        """Run a command where a replica runs, and return its exit code; 128 + N after signal N.
+
+        The command gets the replica's environment and working directory, and never changes the
+        app's outcome. If the call is cancelled, end the command. Touch no run but that of
+        `request.status`. The Runner never repeats this call.
+        """
+        raise UnsupportedError("this scheduler cannot run a command in a job")
 
     async def close(self) -> None:
         """Release connections and tasks. Never stops a job."""

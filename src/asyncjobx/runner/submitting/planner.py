@@ -33,6 +33,7 @@ from asyncjobx.plugins.kit.rendering import replica_env
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Router, Target
 from asyncjobx.runner.submitting.capabilities import check_app, check_app_id
+from asyncjobx.runner.submitting.inputs import check_inputs, send_with_inputs
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
 from asyncjobx.runner.submitting.provenance import Recorder
 from asyncjobx.runner.submitting.secrets import read_secrets, redact, take_secrets, with_secrets
@@ -124,6 +125,7 @@ class Planner:
             check_app_id(app_id, target.name, capabilities)
         warnings = [*target.resolved.warnings, *self._tracking.warnings]
         warnings += check_app(app, target.name, capabilities)
+        check_inputs(app, target)
         after_ids = _dependencies(after, target, app_id)
         if capabilities.overlays:
             await read_overlay_files(app, capabilities.overlays)
@@ -252,6 +254,8 @@ class Planner:
         send = functools.partial(
             target.backend.submit, submission, request, target.connection, launch.join_batch
         )
+        if submission.app.inputs:
+            send = functools.partial(send_with_inputs, send, submission, target)
         try:
             if keys and (cleanup := self.workspaces.cleanup):
                 launch.uid = await cleanup.submit(submission.handle, submission.uid, keys, send)
