@@ -17,6 +17,7 @@ from asyncjobx import (
     BackendRefusedError,
     BackendUnavailableError,
     BindMount,
+    Input,
     LogLine,
     Runner,
 )
@@ -32,7 +33,7 @@ send = Daemon._send
 async def send_and_die(daemon, request, handler):
     reply = await send(daemon, request, handler)
     body = request.body.decode() if "volumes/create" in request.url.path else ""
-    if fatal and request.method == "POST" and re.search(fatal, f"{request.url.path} {body}"):
+    if fatal and request.method != "GET" and re.search(fatal, f"{request.url.path} {body}"):
         os.kill(os.getpid(), 9)
     return reply
 Daemon._send = send_and_die
@@ -65,15 +66,17 @@ async def submit_elsewhere(lab, app, die_after=None):
     return output.decode().strip()
 
 
-@pytest.mark.parametrize("write", WRITES[1:])
+@pytest.mark.parametrize("write", [*WRITES[1:], "/archive"])
 async def test_a_repeated_submit_finishes_that_of_a_killed_process(lab, write):
-    app = counting(lab, num_replicas=2)
+    app = counting(lab, "wc -c < $ASYNCJOBX_OUTPUT_DIR/.asyncjobx/given", num_replicas=2)
+    app.inputs = {"given": Input("zeros", bytes(3_000_001))}
     await submit_elsewhere(lab, app, write)
-    if "create" in write:
+    if write not in WRITES[3:]:
         assert runs(lab) == []
-    status, _ = await lab.run(app)
+    status, texts = await lab.run(app)
     assert (status.state, runs(lab)) == (AppState.SUCCEEDED, ["0.0", "1.0"])
-    await lab.runner.delete(status.handle)
+    assert texts == ["3000001"] * 2
+    await lab.runner.delete(status.handle, outputs=True)
     await lab.until(lambda: not lab.traces())
 
 

@@ -10,7 +10,7 @@ import math
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 import anyio
@@ -89,10 +89,14 @@ async def upload(daemon: Daemon, container: str, folder: str, tar: Tar) -> None:
 
 async def resolve(daemon: Daemon, container: str, path: str) -> str:
     """Where `path` leads, if it is a link."""
+    return str((await stat(daemon, container, path) or {}).get("linkTarget") or path)
+
+
+async def stat(daemon: Daemon, container: str, path: str) -> dict[str, Any] | None:
     with contextlib.suppress(NotFoundError):
         async with daemon.request("HEAD", f"containers/{container}/archive", path=path) as reply:
-            return str(_stat(reply).get("linkTarget") or path)
-    return path
+            return _stat(reply)
+    return None
 
 
 def header(name: str, **fields: Any) -> bytes:
@@ -104,6 +108,12 @@ def header(name: str, **fields: Any) -> bytes:
 
 def entry(name: str, content: bytes) -> bytes:
     return header(name, size=len(content)) + content + padding(len(content))
+
+
+def pieces(content: bytes) -> Iterator[bytes]:
+    """A file's part of a stream, cut so that sending it makes no whole copy."""
+    yield from (content[start : start + _CHUNK] for start in range(0, len(content), _CHUNK))
+    yield from filter(None, [padding(len(content))])
 
 
 def padding(size: int) -> bytes:
@@ -129,10 +139,10 @@ async def _members(
         return
     stream = response.content
     # An archive's first entry is `root`, which Podman names `/` if it is a mount point.
-    top, stat = ("", {}) if root == "/" else (first.name, _stat(response))
-    if stat.get("mode", 0) & _LINK_MODE and not first.issym():  # Podman follows the link
+    top, about = ("", {}) if root == "/" else (first.name, _stat(response))
+    if about.get("mode", 0) & _LINK_MODE and not first.issym():  # Podman follows the link
         first.type, first.size = tarfile.SYMTYPE, 0
-        first.linkname = posixpath.relpath(stat["linkTarget"], posixpath.dirname(root))
+        first.linkname = posixpath.relpath(about["linkTarget"], posixpath.dirname(root))
         yield Member(root, first, stream)
         return
 

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 
 from asyncjobx import BackendRefusedError, OutputError
-from asyncjobx.plugins import OutputFile, Outputs, dict_at, parse_json, place_outputs
+from asyncjobx.plugins import INPUTS_FOLDER, OutputFile, Outputs, dict_at, parse_json, place_outputs
 from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.daemon import NotFoundError
 from asyncjobx_docker.api.formats import parse_time, reading
@@ -77,15 +77,15 @@ class RunOutputs(Outputs):
         exists = await self._exists(self._outputs)
         return f"the Docker volume {self._outputs.name}" if exists else None
 
-    async def keep(self, containers: Sequence[Container]) -> bool:
+    async def keep(self, containers: Sequence[Container], *, launched: bool) -> bool:
         """Copy what the stopped run changed into its output folder. Returns whether that has files.
 
         The names of the copies are stored first, so that after an interruption they are not taken
-        for files that the job put there.
+        for files that the job put there. The inputs of a run that was never launched do not count.
         """
         containers = [replace(c, ended=True) for c in containers]  # listed before their stop
         if not (changed := await self._changed(containers)):
-            return await self._has_files()
+            return await self._has_files(launched)
         own = await self._own(containers, changed)
         copies = place_outputs([*own, *changed])[len(own) :]
         names = json.dumps({file.path: str(file.ref.source) for file in copies}).encode()
@@ -101,14 +101,15 @@ class RunOutputs(Outputs):
     async def _exists(self, volume: Volume) -> bool:
         return await self._daemon.volume(volume.name) is not None
 
-    async def _has_files(self) -> bool:
+    async def _has_files(self, count_inputs: bool) -> bool:
         if await self._exists(self._outputs):
             async with (
                 mounted(self._daemon, self._outputs) as container,
                 archive.download(self._daemon, container, OUTPUT_DIR) as members,
             ):
                 async for member in members:
-                    if not member.info.isdir():
+                    is_input = member.path.startswith(f"{OUTPUT_DIR}/{INPUTS_FOLDER}/")
+                    if not member.info.isdir() and (count_inputs or not is_input):
                         return True
         return False
 

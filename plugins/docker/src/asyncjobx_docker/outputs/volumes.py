@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import tarfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import anyio
 
 from asyncjobx import BackendError, BackendRefusedError, Workspace
+from asyncjobx.plugins import INPUTS_FOLDER
 from asyncjobx_docker.api import archive, images
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 
@@ -49,11 +50,25 @@ def workspace_folder(workspace: Workspace | None) -> str | None:
     return f"{_WORKSPACES}/{workspace.digest}" if workspace and workspace.directory else None
 
 
-async def make_output_folder(daemon: Daemon, container: str) -> None:
-    parent, _, name = OUTPUT_DIR.rpartition("/")
-    fields = {"type": tarfile.DIRTYPE, "mode": 0o777, "mtime": daemon.now()}
-    folders = [archive.header(folder, **fields) for folder in (name, END_MARK)]
-    await archive.upload(daemon, container, parent, b"".join([*folders, archive.END]))
+async def make_output_folder(daemon: Daemon, container: str, inputs: Mapping[str, bytes]) -> None:
+    parent, _, outputs = OUTPUT_DIR.rpartition("/")
+    now = daemon.now()
+
+    def folder(path: str) -> bytes:
+        return archive.header(path, type=tarfile.DIRTYPE, mode=0o777, mtime=now)
+
+    async def tar() -> AsyncIterator[bytes]:
+        yield folder(outputs) + (folder(f"{outputs}/{INPUTS_FOLDER}") if inputs else b"")
+        for name, content in inputs.items():
+            yield archive.header(f"{outputs}/{INPUTS_FOLDER}/{name}", size=len(content), mtime=now)
+            for piece in archive.pieces(content):
+                yield piece
+        yield folder(END_MARK) + archive.END
+
+    await archive.upload(daemon, container, parent, tar())
+    # Podman may report success for a copy that failed.
+    if inputs and not await archive.stat(daemon, container, f"{parent}/{END_MARK}"):
+        raise BackendRefusedError("its inputs were not stored; is the daemon's disk full?")
 
 
 async def copy_workspace(daemon: Daemon, container: str, workspace: Workspace) -> None:

@@ -118,7 +118,9 @@ class Launch:
                 self.warnings |= await control.create(others)
             run = submission.app_id, submission.uid
             if container := self._mounting(volumes.output_volume(*run)):
-                await volumes.make_output_folder(self._daemon, container)
+                await volumes.make_output_folder(self._daemon, container, submission.inputs)
+            elif submission.inputs:
+                raise BackendRefusedError("it has inputs, but no container mounts its outputs")
             if container := self._mounting(volumes.workspace_volume(*run)):
                 workspaces = (role.workspace for role in submission.app.roles)
                 for workspace in {w.digest: w for w in workspaces if w and w.directory}.values():
@@ -139,7 +141,7 @@ class Launch:
             with contextlib.suppress(BackendError):
                 await self._store.purge(self._submission.app_id)
                 outputs = RunOutputs(self._store, self._submission.app_id, self._submission.uid)
-                await outputs.remove_volumes(keep_outputs=await outputs.keep([]))
+                await outputs.remove_volumes(keep_outputs=await outputs.keep([], launched=False))
             if isinstance(error, WorkspaceError):
                 raise
             raise BackendRefusedError(f"Docker refused the app: {error}") from error

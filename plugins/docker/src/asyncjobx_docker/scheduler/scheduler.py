@@ -63,6 +63,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
         secrets=True,
         uids=True,
         outputs="own",
+        inputs=True,
         retry_policies=tuple(RetryPolicy),
         elastic=True,
         time_limit=True,

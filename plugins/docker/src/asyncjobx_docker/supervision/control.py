@@ -123,9 +123,12 @@ class Control:
         runs: dict[str, list[Container]] = {uid: []} if uid else {}
         for container in containers:
             runs.setdefault(container.uid or uid or containers[0].id[:12], []).append(container)
-        outputs = {RunOutputs(self._store, app_id, run): own for run, own in runs.items()}
+        kept = {}
         try:
-            kept = {each: await each.keep(own) for each, own in outputs.items()}
+            for run, own in runs.items():
+                outputs = RunOutputs(self._store, app_id, run)
+                launched = run == uid or not all(container.waiting for container in own)
+                kept[outputs] = await outputs.keep(own, launched=launched)
         except BackendRefusedError as error:
             problem = f"cannot keep the outputs of {app_id}, so it was not deleted: {error}"
             raise OutputError(problem) from error
