@@ -114,8 +114,8 @@ def fatal(real):
     return call
 armed, os.read, os.splice = {str(Path.cwd() / "armed")!r}, fatal(os.read), fatal(os.splice)
 """)
-    handle = await started(lab, "hold armed; seq 40000")
-    Path("armed").touch()
+    handle = await started(lab, "hold go; touch armed; seq 40000")
+    Path("go").touch()
     assert (await lab.wait(handle)).msg == ""
     assert not Path("armed").exists()
     assert await lab.lines(handle) == ["up", *FLOOD]
