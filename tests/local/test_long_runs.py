@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from asyncjobx import AppDef, AppState, Checkpoint, Reason
-from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records import journal, owners
 from asyncjobx.builtin.local.status import status_of
 from asyncjobx.gang import processes
 
@@ -69,12 +69,31 @@ async def test_a_program_that_ignores_the_signal_is_stopped_and_continued(lab):
     assert (status.end_time - status.start_time).total_seconds() > 0.79  # a fresh limit each time
 
 
+async def canary(lab, handle):
+    marker = f"supervisor:canary-{lab.records(handle)[0]['owner']['id']}"
+    (pid,) = await lab.until(
+        lambda: [pid for pid in processes.table() if owners.marker_of(pid) == marker]
+    )
+    return pid
+
+
+async def test_a_success_after_a_stray_signal_to_the_supervisor_is_a_success(lab):
+    handle = await lab.start("echo $$ >> pids; hold go")
+    await lab.pids("pids")
+    for pid in lab.supervisor_and_standby(handle):
+        os.kill(pid, signal.SIGTERM)
+    watcher = await canary(lab, handle)
+    Path("go").touch()
+    (await lab.wait(handle)).raise_for_status()
+    await lab.until(lambda: not lab.is_alive(watcher))
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 async def test_a_shutdown_is_no_success(lab, number):
     script = "trap 'exit 0' TERM HUP; echo $$ >> pids; hold never"
     handle = await lab.start(script, max_retries=1)
-    later = await lab.start("true", after=handle)
-    for pid in [*lab.supervisor_and_standby(handle), *await lab.pids("pids")]:
+    later, jobs = await lab.start("true", after=handle), await lab.pids("pids")
+    for pid in [*lab.supervisor_and_standby(handle), await canary(lab, handle), *jobs]:
         os.kill(pid, number)
     status = await lab.wait(handle)
     assert (status.reason, status.num_restarts) == (Reason.INTERRUPTED, 0)

@@ -27,7 +27,7 @@ def main(directory: str, owner_id: str) -> None:
     gc.enable()
     socket, lock = os.dup(0), owners.lock_path(directory, owner_id)
     _reset_inheritance(lock)
-    shutdown = Shutdown()
+    shutdown = Shutdown(owner_id)
     owners.hold_lock(os.open(lock, os.O_RDWR))
     is_reaper, standby, environments = processes.become_subreaper(), os.getpid(), Environments()
     owner, reaper = {"id": owner_id, **owners.this_host()}, standby if is_reaper else None
@@ -89,7 +89,7 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
             busy_at = clock()
         if channel and channel.lines:
             until = 0.0
-        elif not engine.apps and engine.shutdown.interrupts(started):
+        elif not engine.apps and engine.shutdown.may_have_begun(started):
             return  # do not keep the system waiting
         elif channel and channel.is_open and clock() < busy_at + _IDLE_EXIT:
             readers.append(channel.descriptor)

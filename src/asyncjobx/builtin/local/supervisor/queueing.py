@@ -77,7 +77,7 @@ class Queue:
             error = f"cannot use the queue in {self._file.path}: {problem.strerror}"
             self.next_round = min(self.next_round, clock() + 1)
         ledger = self._file.ledger
-        if not self._shutdown.interrupts(0.0):  # the system would only kill what starts now
+        if not self._shutdown.may_have_begun(0.0):  # the system would only kill what starts now
             for ticket, devices in ledger.holders.items():
                 if app := self.waiting.pop(ticket.token, None):
                     app.note("")
