@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from asyncjobx.builtin.local.exec import replica_context, run_beside
 from asyncjobx.builtin.local.request import LocalOptions, check_submission
 from asyncjobx.builtin.local.scheduler import LocalScheduler
 from asyncjobx.home.layout import Home, Place, default_home
 
-__all__ = ["LocalOptions", "LocalScheduler", "apps_folder", "check_submission", "portable_sources"]
+__all__ = [
+    "LocalOptions",
+    "LocalScheduler",
+    "apps_folder",
+    "check_submission",
+    "portable_sources",
+    "replica_context",
+    "run_beside",
+]
 
 # These must run on Python 3.10, and import nothing else at the top.
 _PORTABLE = (

@@ -5,12 +5,8 @@ import sys
 from asyncjobx._lazy import lazy_exports
 
 if "pytest" in sys.modules:  # a failed check then shows its values
-    sys.modules["pytest"].register_assert_rewrite(
-        *(
-            f"{__name__}.{suite}"
-            for suite in ("life_cycle", "safety", "schedulers", "subject", "trackers", "workspaces")
-        )
-    )
+    _SUITES = "access functions life_cycle safety schedulers subject trackers workspaces"
+    sys.modules["pytest"].register_assert_rewrite(*(f"{__name__}.{s}" for s in _SUITES.split()))
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

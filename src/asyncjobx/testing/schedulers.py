@@ -36,6 +36,7 @@ from asyncjobx import (
     parse_handle,
 )
 from asyncjobx.gang import Gang, Restart
+from asyncjobx.testing.access import AccessChecks
 from asyncjobx.testing.life_cycle import LifeCycleChecks
 from asyncjobx.testing.safety import SafetyChecks
 from asyncjobx.testing.scenarios import SCENARIOS, Scenario
@@ -63,7 +64,7 @@ asyncio.run(main())
 
 @pytest.mark.asyncio
 @pytest.mark.filterwarnings("ignore::asyncjobx.PlanWarning")
-class SchedulerConformance(SafetyChecks, LifeCycleChecks):
+class SchedulerConformance(SafetyChecks, LifeCycleChecks, AccessChecks):
     """Inherit it in a class named `Test...`, with a fixture `subject` that gives a `Subject`.
 
     A test is skipped where the scheduler refuses its app or warns about it, as the promises allow.

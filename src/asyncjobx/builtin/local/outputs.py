@@ -12,11 +12,16 @@ import stat
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from asyncjobx.builtin.local.records import layout
 from asyncjobx.model.errors import OutputError
-from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, place_outputs
+from asyncjobx.plugins.contracts.outputs import (
+    INPUTS_FOLDER,
+    FolderOutputs,
+    OutputFile,
+    place_outputs,
+)
 
 _MANIFEST = "manifest.json"
 _FICLONE = 0x40049409
@@ -49,6 +54,14 @@ def copy_snapshots(snapshots: Sequence[str], folder: str, cancelled: threading.E
             manifest[name] = _signature(path)
     with open(f"{folder}/{_MANIFEST}", "w") as file:
         file.write(json.dumps(manifest))
+
+
+def write_inputs(inputs: Mapping[str, bytes], folder: str) -> None:
+    """Make what is to become the run's output folder."""
+    os.makedirs(f"{folder}/{INPUTS_FOLDER}")
+    for name, content in inputs.items():
+        with open(f"{folder}/{INPUTS_FOLDER}/{name}", "xb") as file:
+            file.write(content)
 
 
 def _copy_file(source: str, path: str) -> None:

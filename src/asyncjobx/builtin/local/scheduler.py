@@ -8,19 +8,20 @@ import shutil
 import threading
 import time
 import warnings
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from asyncjobx.builtin.local import inotify, store
 from asyncjobx.builtin.local.changes import Changes
 from asyncjobx.builtin.local.client import Client
 from asyncjobx.builtin.local.disk import Disk
 from asyncjobx.builtin.local.logs import LogReader, sources_of
-from asyncjobx.builtin.local.outputs import RunOutputs, SharedSnapshot, copy_snapshots
+from asyncjobx.builtin.local.outputs import RunOutputs, SharedSnapshot, copy_snapshots, write_inputs
 from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.builtin.local.records.state import Record, State
 from asyncjobx.builtin.local.request import LocalOptions, Machine, render, snapshots_of
 from asyncjobx.builtin.local.sweep import Sweep
+from asyncjobx.home.layout import home_errors
 from asyncjobx.model.app import AppDef, RetryPolicy
 from asyncjobx.model.errors import (
     AppExistsError,
@@ -48,6 +49,9 @@ from asyncjobx.plugins.contracts.scheduler import (
     new_uid,
 )
 
+if TYPE_CHECKING:
+    from asyncjobx.plugins.contracts.exec import ExecRequest
+
 _Replies = dict[str, AppStatus | AsyncJobXError]
 _APPS_PER_TRIP = 200
 _LONG_CALLS = 2  # copies, or deletes, at a time: the loop's threads are shared with other work
@@ -71,6 +75,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
         keeps_records=True,
         uids=True,
         outputs="own",
+        inputs=True,
         secrets=True,
         sidecars=True,
         checkpoints=True,
@@ -105,23 +110,29 @@ class LocalScheduler(Scheduler[LocalOptions]):
         return render(submission, self._machine, self._directory)
 
     async def submit(self, submission: Submission[LocalOptions], request: Any) -> str:
-        if not (snapshots := snapshots_of(submission)):
+        if not ((snapshots := snapshots_of(submission)) or submission.inputs):
             return await self._send(submission, request)
         if earlier := await self._state(submission.app_id):  # so there is nothing to copy
             if earlier.app["fingerprint"] != submission.fingerprint:
                 raise AppExistsError(submission.handle)
             return earlier.token
-        name = journal.DRAFT + new_uid()
-        draft = layout.workspace_folder(self._directory, name)
+        parts = {"draft": snapshots, "inputs": submission.inputs}
+        names = {kind: journal.DRAFT + new_uid() for kind, part in parts.items() if part}
+        drafts = {kind: layout.workspace_folder(self._directory, names[kind]) for kind in names}
         try:
-            await self._copy(snapshots, draft)
-            uid = await self._send(submission, request, draft=name)
+            if snapshots:
+                await self._copy(snapshots, drafts["draft"])
+            if submission.inputs:
+                with home_errors("store the app's inputs"):
+                    await asyncio.to_thread(write_inputs, submission.inputs, drafts["inputs"])
+            uid = await self._send(submission, request, **names)
         except SubmitUnknownError:
-            raise  # a supervisor may yet take the draft; if not, a later clean-up removes it
+            raise  # a supervisor may yet take the drafts; if not, a later clean-up removes them
         except AsyncJobXError:
-            await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+            await _remove(drafts.values())
             raise
-        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)  # left after a repeat
+        if uid != submission.uid or not submission.id_is_new:  # a repeat leaves them
+            await _remove(drafts.values())
         return uid
 
     async def _copy(self, snapshots: Sequence[str], draft: str) -> None:
@@ -236,6 +247,13 @@ class LocalScheduler(Scheduler[LocalOptions]):
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)
 
+    async def exec(self, request: ExecRequest) -> int:
+        from asyncjobx.builtin.local.exec import replica_context, run_beside
+
+        place = self._directory, request.app_id, request.status.uid, request.role, request.replica
+        env, cwd = await asyncio.to_thread(replica_context, *place)
+        return await run_beside(request.console, request.command, env, cwd)
+
     async def close(self) -> None:
         for part in (self._client, self._files, self._supervisors, self._events, self._disk):
             await part.close()
@@ -294,3 +312,8 @@ class LocalScheduler(Scheduler[LocalOptions]):
         why = answer["detail"] if answer else "it ended too"
         problem = BackendUnavailableError(f"the supervisor is gone, and a new one failed: {why}")
         return replies | dict.fromkeys(lost, problem)
+
+
+async def _remove(folders: Iterable[str]) -> None:
+    for folder in folders:
+        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

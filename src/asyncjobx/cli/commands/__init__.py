@@ -14,6 +14,7 @@ GROUPS = {
         "list": "List apps",
         "results": "Rank the trials of a sweep by their metrics",
         "describe": "Print an app as it was submitted",
+        "exec": "Run a command or a shell where a replica runs",
         "pull": "Copy the outputs of apps to this machine",
         "tracker": "Query what apps have recorded",
     },

@@ -45,7 +45,7 @@ async def run(args: argparse.Namespace) -> int:
     async with open_session(args) as (runner, _):
         selection, streams, handles = Selection(runner), [], set()
         filters = {key: getattr(args, key) for key in ("regex", "last", "since", "until")}
-        for word, role, replicas in map(_split, dict.fromkeys(args.apps)):
+        for word, role, replicas in map(split_path, dict.fromkeys(args.apps)):
             found = await selection.try_resolve(word)
             if args.state:
                 selection.handles, states = found, parse_states(args.state)
@@ -83,7 +83,7 @@ async def run(args: argparse.Namespace) -> int:
         return max(selection.exit_code, view.exit_code, *unread)
 
 
-def _split(word: str) -> tuple[str, str | None, list[int] | None]:
+def split_path(word: str) -> tuple[str, str | None, list[int] | None]:
     if not (parts := _PATH.fullmatch(word)):
         raise UsageError(f"expected APP, APP/ROLE or APP/ROLE/0,1, not {word!r}")
     return parts[1], parts[2], _replicas(parts[3]) if parts[3] else None

@@ -7,7 +7,9 @@ import contextlib
 import errno
 import os
 import select
+import signal
 import termios
+import threading
 import tty
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -47,14 +49,13 @@ class Console:
             *argv, env=env, cwd=cwd, stdin=self.stdin, stdout=self.stdout, stderr=self.stderr
         )
         try:
-            code = await process.wait()
+            with self._interrupts_left_to_command():
+                code = await process.wait()
         except asyncio.CancelledError:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
-                try:
-                    await asyncio.wait_for(process.wait(), _STOP_TIMEOUT)
-                except TimeoutError:
-                    process.kill()
+                await asyncio.wait([asyncio.create_task(process.wait())], timeout=_STOP_TIMEOUT)
+                process.kill()
             raise
         return code if code >= 0 else 128 - code
 
@@ -109,6 +110,18 @@ class Console:
             if error.errno != errno.EIO:  # the terminal has hung up
                 raise
             return b""
+
+    @contextlib.contextmanager
+    def _interrupts_left_to_command(self) -> Iterator[None]:
+        """A terminal sends Ctrl-C to both processes, and a prompt such as Python's survives it."""
+        if not self.size or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGINT, lambda *_: None)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     @contextlib.contextmanager
     def _raw_mode(self) -> Iterator[None]:

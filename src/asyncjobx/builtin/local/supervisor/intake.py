@@ -109,19 +109,23 @@ class Intake:
         if secrets:
             app.secrets, in_memory = secrets, self._environments.in_memory
             claim["secrets"] = self._environments.store(secrets) if in_memory else None
-        draft, workspace = None, layout.workspace_folder(engine.directory, state.token)
+        places = {
+            "draft": layout.workspace_folder(engine.directory, state.token),
+            "inputs": claim["outputs"],
+        }
+        placed = {}
         try:
-            if "draft" in message:
-                draft = _place(
-                    layout.workspace_folder(engine.directory, message["draft"]), workspace
-                )
+            for kind in places.keys() & message.keys():
+                draft = layout.workspace_folder(engine.directory, message[kind])
+                if _place(draft, places[kind]):
+                    placed[draft] = places[kind]
             spawning.launch_if_ready(app)
             claimed = app.writer.claim(journal.encode(claim) + line + b"\n", engine.owner["id"])
         finally:
             if not claimed and claim.get("secrets"):
                 self._environments.erase(claim["secrets"])
-            if not claimed and draft:
-                os.rename(workspace, draft)  # for the Runner to remove, which may take long
+            for draft in [] if claimed else placed:
+                os.rename(placed[draft], draft)  # for the Runner to remove, which may take long
             if not claimed and "logs" in claim:
                 os.rmdir(claim["logs"])
         if not claimed:
@@ -143,12 +147,13 @@ def _make_log_folder(log_dir: str, app_id: str) -> str:
             folder = os.path.join(log_dir, f"{app_id}~{count}")
 
 
-def _place(draft: str, folder: str) -> str | None:
-    """Move the Runner's copy of the workspaces into place, unless an earlier try's is there."""
+def _place(draft: str, folder: str) -> bool:
+    """Move a folder that the Runner has filled into place, unless an earlier try's is there."""
     if os.path.isdir(folder):
-        return None
+        return False
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
     os.rename(draft, folder)
-    return draft
+    return True
 
 
 def _check(request: Record) -> None:

@@ -86,7 +86,7 @@ def _search_path(app: App, replica: Replica) -> list[str]:
     return folders + [folder for folder in request["extra_path"] if folder not in folders]
 
 
-def _spawn(run: Run, program: str, file_actions: Actions) -> int:
+def environment_of(run: Run) -> dict[str, str]:
     app, replica = run.app, run.replica
     role = app.state.roles[replica.role]
     env = {
@@ -107,6 +107,12 @@ def _spawn(run: Run, program: str, file_actions: Actions) -> int:
     env["ASYNCJOBX_OUTPUT_DIR"] = app.state.claim["outputs"]
     env["ASYNCJOBX_ATTEMPT"] = str(replica.attempt)
     env[MARKER] = run.marker
+    return env
+
+
+def _spawn(run: Run, program: str, file_actions: Actions) -> int:
+    app, replica, env = run.app, run.replica, environment_of(run)
+    role = app.state.roles[replica.role]
     os.chdir(role["cwd"])  # posix_spawn has no other way, and this process has one thread
     try:
         arguments = [app.fill(word, replica) for word in role["command"]]
