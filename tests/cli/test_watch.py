@@ -137,6 +137,19 @@ def test_the_table_fits_and_accounts_for_every_app(columns, height):
         assert lines[-1] == "  … 95 failed, 95 running, 100 succeeded"
 
 
+def test_rows_of_equal_state_are_in_natural_order():
+    board = Board(lambda text, style: text)
+    for number in [17, 100, 24, 1, 20, 9, 3, 10, 2]:
+        for state in [AppState.PENDING, AppState.RUNNING if number % 2 else AppState.FAILED]:
+            board.update(AppStatus(state, handle=f"local:///job-{number}"), "")
+
+    def numbers(height):
+        return [int(line.split()[1][4:]) for line in board.render(80, height) if "job-" in line]
+
+    assert numbers(20) == [2, 10, 20, 24, 100, 1, 3, 9, 17]
+    assert numbers(6) == [2, 10, 1, 3]  # the latest failures, and the first that run
+
+
 def test_the_demo_ends_by_itself():
     demo = Path(__file__).parents[2] / "examples/demo.py"
     out = subprocess.check_output([sys.executable, demo], text=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from itertools import islice
 from asyncjobx.cli.output import BOLD, CYAN, DIM, GREEN, RED, YELLOW, one_line, width
 from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.values import plural, run_time
-from asyncjobx.cli.views.cells import clip, fit_name, glimpse
+from asyncjobx.cli.views.cells import clip, fit_name, glimpse, natural_key
 from asyncjobx.model.status import AppState, AppStatus
 
 Paint = Callable[[str, str | None], str]
 Span = tuple[str, str | None]
+SortKey = tuple[str, str]
 
 # Each group's sign and colour, in the table's order.
 GROUPS = {
@@ -50,6 +52,8 @@ class Board:
         self._paint = paint
         self._group_of: dict[str, str] = {}
         self._groups: dict[str, dict[str, Row]] = {group: {} for group in GROUPS}
+        # The handles of unfinished apps, kept sorted so that no frame has to sort them all.
+        self._order: dict[str, list[SortKey]] = {g: [] for g in GROUPS if g not in _ENDED}
         self._counts: Counter[str] = Counter()
         self._schedulers: set[str] = set()
 
@@ -60,6 +64,8 @@ class Board:
             self.remove(handle)
             self._group_of[handle] = group
             self._counts[group] += 1
+            if group in self._order:
+                insort(self._order[group], _sort_key(handle))
         reused_id = old and old.group in _ENDED and old.status.submit_time != status.submit_time
         output = old.output if old and not reused_id else ""
         members = self._groups[group]
@@ -72,6 +78,8 @@ class Board:
         if group := self._group_of.pop(handle, None):
             self._groups[group].pop(handle, None)
             self._counts[group] -= 1
+            if order := self._order.get(group):
+                del order[bisect_left(order, _sort_key(handle))]
 
     def set_output(self, handle: str, text: str) -> None:
         if row := self._row(handle):
@@ -92,13 +100,19 @@ class Board:
         return self._groups[group].get(handle) if group else None
 
     def _choose(self, room: int) -> list[Row]:
-        """Failures first, the latest on top, but they leave half the room to what still runs."""
+        """Failures first, but they leave half the room to what still runs.
+
+        Each group is in the natural order of its ids. Of ended apps, the latest are shown.
+        """
         going = sum(len(rows) for group, rows in self._groups.items() if group not in _ENDED)
         chosen: list[Row] = []
         for group, members in self._groups.items():
             share = room - (min(going, room // 2) if group == "failed" else len(chosen))
-            rows = reversed(members.values()) if group in _ENDED else members.values()
-            chosen += islice(rows, max(0, share))
+            if group in _ENDED:
+                keys = sorted(map(_sort_key, islice(reversed(members), max(0, share))))
+            else:
+                keys = self._order[group][: max(0, share)]
+            chosen += (members[handle] for _, handle in keys)
         return chosen
 
     def _header(self, columns: int) -> list[Span]:
@@ -171,6 +185,10 @@ def _replicas(status: AppStatus) -> str:
     well = states.count(AppState.RUNNING) + states.count(AppState.SUCCEEDED)
     share = f"{well}/{len(states)}" if len(states) > 1 else ""
     return f"{share} ↻{status.num_restarts}".strip() if status.num_restarts else share
+
+
+def _sort_key(handle: str) -> SortKey:
+    return natural_key(app_id(handle)), handle
 
 
 def _scheduler(handle: str) -> str:
