@@ -43,6 +43,7 @@ from asyncjobx_hpc.scripts.rendering import job_files, snapshots_of, submit_func
 from asyncjobx_hpc.scripts.sources import with_source
 from asyncjobx_hpc.status import never_started
 from asyncjobx_hpc.storage.folders import JobFolders
+from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.storage.logs import LogFiles, sources_of
 from asyncjobx_hpc.storage.outputs import ClusterOutputs
 from asyncjobx_hpc.storage.records import app_line
@@ -118,7 +119,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
 
     async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> str:
         request = self._completed(submission, request, await self._poll_dependencies([submission]))
-        return self._uid(submission, await self._send(submission, request.command, request.files))
+        async with Inputs(self._folders, [submission]) as inputs:
+            return self._uid(submission, await self._send(submission, request, inputs))
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
         return (await self._poller.poll(app_ids)).statuses
@@ -171,12 +173,13 @@ class BatchScheduler(BatchSystem[OptionsT]):
         await self._shells.close()
 
     async def _send(
-        self, submission: Submission[OptionsT], command: Sequence[str], files: dict[str, str]
+        self, submission: Submission[OptionsT], request: BatchRequest, inputs: Inputs
     ) -> Result:
-        """Run `submit` on the login node, and upload the workspaces if it asks for them."""
+        """Run `submit` on the login node, and upload workspaces and inputs if it asks for them."""
         snapshots = snapshots_of(submission)
         arguments = [submission.app_id, submission.fingerprint, self.accepted, self.in_doubt]
-        functions = submit_functions(submission, command, files)
+        writes = inputs.writes(submission)
+        functions = submit_functions(submission, request.command, request.files, writes)
         script = f"{functions}\nsubmit {shlex.join([*arguments, submission.uid, *snapshots])}"
         for _ in range(UPLOAD_TRIES):
             try:
@@ -185,6 +188,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
                 raise SubmitUnknownError(submission.handle, str(error)) from error
             if result.code != NO_UPLOAD:
                 return result
+            await inputs.upload()
             for digest, directory in snapshots.items():
                 await self._folders.upload(digest, directory)
         raise BackendUnavailableError("the uploaded workspace keeps being removed")

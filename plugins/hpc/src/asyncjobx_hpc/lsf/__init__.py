@@ -37,7 +37,7 @@ cancel_job() {
 
 class Lsf(BatchScheduler[LsfOptions]):
     Options = LsfOptions
-    capabilities = replace(BatchScheduler.capabilities, checkpoints=True)
+    capabilities = replace(BatchScheduler.capabilities, checkpoints=True, inputs=True)
 
     name = "lsf"
     program = "bsub"

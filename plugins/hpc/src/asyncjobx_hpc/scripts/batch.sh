@@ -106,6 +106,10 @@ copy_workspaces() { # so that a job cannot change what other jobs run; see uploa
   done <"$dir/uploads"
 }
 
+place_inputs() { # see storage/inputs.py
+  [ ! -d "$dir/.asyncjobx" ] || [ -e "$outputs/.asyncjobx" ] || mv "$dir/.asyncjobx" "$outputs"
+}
+
 check_awaited() { # Slurm counts an array task that was cancelled in the queue as a success.
   local run state success='^[0-9]* end succeeded'
   [ -e "$dir/state/awaits" ] && [ ! -s "$dir/state/batch" ] || return 0
@@ -136,7 +140,7 @@ main() {
   record begin
   own_path=$PATH started=$(($(date +%s) - SECONDS)) log_start=$(wc -c <"$dir/batch.log")
   [ -n "$checkpoint" ] || ((time_limit == 0)) || deadline=$((started + time_limit))
-  cd "$dir" && mkdir -p -m 700 "$outputs" && copy_workspaces &&
+  cd "$dir" && mkdir -p -m 700 "$outputs" && place_inputs && copy_workspaces &&
     run_setup && set +eu && keep_tools && cd "$dir" && find_hosts ||
     { set +eu; keep_tools; [ -z "$ending" ] || exit_stopped; finish failed "$(log_tail)"; }
   [ -z "$ending" ] || exit_stopped

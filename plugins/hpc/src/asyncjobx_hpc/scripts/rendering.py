@@ -56,11 +56,11 @@ def snapshots_of(submission: Submission[Any]) -> dict[str, str]:
 
 
 def submit_functions(
-    submission: Submission[Any], command: Sequence[str], files: Mapping[str, str]
+    submission: Submission[Any], command: Sequence[str], files: Mapping[str, str], inputs: str
 ) -> str:
     """Bash that defines `write_files`, `write_secrets` and `send`, for `submit` in login.sh."""
     return (
-        f"write_files() {{ {_writes(files)}; }}\n"
+        f"write_files() {{ {inputs} && {_writes(files)}; }}\n"
         f"write_secrets() {{ {secret_writes(submission)}; }}\n"
         f"send() {{ {hide_secrets([submission])}exec {shlex.join(command)}; }}"
     )

@@ -16,6 +16,7 @@ from asyncjobx_hpc.slurm import replies, request
 from asyncjobx_hpc.slurm.arrays import Trial
 from asyncjobx_hpc.slurm.groups import GroupSender
 from asyncjobx_hpc.slurm.options import SlurmOptions
+from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import Result
 
 _COMMANDS = r"""
@@ -50,6 +51,7 @@ class Slurm(BatchScheduler[SlurmOptions]):
         BatchScheduler.capabilities,
         overlays="slurm",
         checkpoints=True,
+        inputs=True,
         limits=True,
         max_batch=5000,
     )
@@ -86,7 +88,8 @@ class Slurm(BatchScheduler[SlurmOptions]):
                 trials.append(Trial(submission, completed.command, completed.files))
             except AsyncJobXError as error:
                 results[submission.app_id] = error
-        results |= await self._groups.send(trials, cast("Group", submissions[0].group))
+        async with Inputs(self._folders, submissions) as inputs:
+            results |= await self._groups.send(trials, cast("Group", submissions[0].group), inputs)
         return [self._outcome(submission, results[submission.app_id]) for submission in submissions]
 
     @cached_property

@@ -13,6 +13,7 @@ from typing import Any
 from asyncjobx.plugins import Submission
 from asyncjobx_hpc import scripts
 from asyncjobx_hpc.scripts.rendering import hide_secrets, secret_writes, snapshots_of
+from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import Result
 
 _LOG_FLAGS = {
@@ -39,14 +40,14 @@ def max_array_size(config: str) -> int:
     return min(int(size[1]) if size else 0, int(tasks[1]) if tasks else sys.maxsize)
 
 
-def prepare_script(trials: Sequence[Trial], group: str) -> str:
+def prepare_script(trials: Sequence[Trial], group: str, inputs: Inputs) -> str:
     lines = [f"{name}={shlex.quote(text)}" for name, text in _COMMON.items()]
     for trial in trials:
         submission = trial.submission
         writes = " &&\n".join(_write(path, text) for path, text in trial.files.items())
         words = [submission.app_id, submission.fingerprint, submission.uid, group]
         lines += [
-            f"write_files() {{ {writes}; }}",
+            f"write_files() {{ {inputs.writes(submission)} && {writes}; }}",
             f"said=$(prepare {shlex.join([*words, *snapshots_of(submission)])} 2>&1)",
             f'report {submission.app_id} $? "$said"',
         ]

@@ -19,6 +19,7 @@ from asyncjobx_hpc.scripts.rendering import snapshots_of
 from asyncjobx_hpc.slurm import arrays
 from asyncjobx_hpc.slurm.arrays import Trial
 from asyncjobx_hpc.storage.folders import JobFolders
+from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result
 
 _UNSENT = 49  # see `prepare` in arrays.sh
@@ -32,13 +33,13 @@ class GroupSender:
         self._shells = asyncio.Semaphore(system.capabilities.max_concurrent_submits)
 
     async def send(
-        self, trials: Sequence[Trial], group: Group
+        self, trials: Sequence[Trial], group: Group, inputs: Inputs
     ) -> dict[str, Result | AsyncJobXError]:
         """By id, what `submit` in login.sh would have answered for each."""
         size = await self._max_array_size() if len(trials) > 1 else 1
         results: dict[str, Result | AsyncJobXError] = {}
         parts = (trials[n : n + _CLAIMED_AT_ONCE] for n in range(0, len(trials), _CLAIMED_AT_ONCE))
-        for prepared in await asyncio.gather(*(self._prepare(part, group) for part in parts)):
+        for prepared in await asyncio.gather(*(self._prepare(p, group, inputs) for p in parts)):
             results |= prepared
         if unsent := [t for t in trials if _has_code(results[t.submission.app_id], _UNSENT)]:
             patterns = self._system.in_doubt, self._system.accepted
@@ -53,7 +54,7 @@ class GroupSender:
         return arrays.max_array_size(config.text)
 
     async def _prepare(
-        self, trials: Sequence[Trial], group: Group
+        self, trials: Sequence[Trial], group: Group, inputs: Inputs
     ) -> dict[str, Result | AsyncJobXError]:
         results: dict[str, Result | AsyncJobXError] = {}
         error: AsyncJobXError = BackendUnavailableError(
@@ -62,12 +63,14 @@ class GroupSender:
         try:
             async with self._shells:
                 for _ in range(UPLOAD_TRIES):
-                    results |= await self._run(arrays.prepare_script(trials, group.name), trials)
+                    script = arrays.prepare_script(trials, group.name, inputs)
+                    results |= await self._run(script, trials)
                     trials = [
                         t for t in trials if _has_code(results[t.submission.app_id], NO_UPLOAD)
                     ]
                     if not trials:
                         break
+                    await inputs.upload()
                     missing = {d: p for t in trials for d, p in snapshots_of(t.submission).items()}
                     for digest, directory in missing.items():
                         await self._folders.upload(digest, directory)

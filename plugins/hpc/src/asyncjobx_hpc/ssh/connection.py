@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import warnings
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any
 
 from anyio.streams.buffered import BufferedByteReceiveStream
@@ -31,9 +31,13 @@ class Connection:
     def is_open(self) -> bool:
         return not self._lost
 
-    async def call(self, method: str, *arguments: object) -> Any:
-        with self._calling(method, arguments) as call:
+    async def call(self, method: str, *arguments: object, data: bytes = b"") -> Any:
+        with self._calling(method, arguments, data) as call:
             return (await self._next(call)).value
+
+    def tell(self, method: str, *arguments: object) -> None:
+        """A call whose reply is dropped."""
+        self._send(Message(next(self._numbers), method, arguments))
 
     async def stream(
         self, method: str, *arguments: object, window: int = wire.WINDOW
@@ -55,12 +59,14 @@ class Connection:
         await self._pipe.aclose()
 
     @contextlib.contextmanager
-    def _calling(self, method: str, arguments: tuple[object, ...]) -> Iterator[int]:
+    def _calling(
+        self, method: str, arguments: Sequence[object], data: bytes = b""
+    ) -> Iterator[int]:
         if self._lost:
             raise BackendUnavailableError(self._lost)
         call = next(self._numbers)
         try:
-            self._send(Message(call, method, arguments))
+            self._send(Message(call, method, arguments, data))
         except TypeError as error:
             raise UsageError(f"the request must be JSON: {error}") from None
         self._replies[call] = asyncio.Queue()

@@ -34,6 +34,7 @@ from asyncjobx.plugins import (
 )
 from asyncjobx_hpc.ssh.bootstrap import agent_code, start_agent
 from asyncjobx_hpc.ssh.connection import Connection
+from asyncjobx_hpc.ssh.inputs import Inputs
 from asyncjobx_hpc.ssh.options import SshOptions
 from asyncjobx_hpc.ssh.workspaces import Workspaces
 from asyncjobx_hpc.transport import choose_transport
@@ -55,6 +56,7 @@ class Ssh(Scheduler[SshOptions]):
         self._location = Location.parse(context.location)
         self._transport = choose_transport(self._location, context.options.for_login())
         self._workspaces = Workspaces(self._transport, self._location)
+        self._inputs = Inputs()
         self._code = agent_code()
         self._agent = SharedConnection(self._connect, Connection.is_open)
         self._unfinished: set[str] = set()
@@ -77,10 +79,11 @@ class Ssh(Scheduler[SshOptions]):
         has_workspace = any(role.workspace for role in submission.app.roles)
         try:
             on_host = await self._on_host(submission, request)
-            try:
-                uid, said = await agent.call("submit", on_host, request["setup"])
-            except ReplyLostError as error:
-                raise SubmitUnknownError(submission.handle, str(error)) from error
+            async with self._inputs.sent(agent, submission.inputs) as inputs:
+                try:
+                    uid, said = await agent.call("submit", on_host, request["setup"], inputs)
+                except ReplyLostError as error:
+                    raise SubmitUnknownError(submission.handle, str(error)) from error
         except (SubmitUnknownError, BackendUnavailableError):
             raise
         except AsyncJobXError:
@@ -195,7 +198,9 @@ class Ssh(Scheduler[SshOptions]):
                 role.workspace = Workspace({folder: ""}, digest)
             roles.append(role)
         options: Any = submission.options.for_host()
-        return replace(submission, app=replace(submission.app, roles=roles), options=options)
+        digests = {name: replace(i, content=None) for name, i in submission.app.inputs.items()}
+        app = replace(submission.app, roles=roles, inputs=digests)
+        return replace(submission, app=app, options=options, inputs={})
 
 
 class _Outputs(Outputs):

@@ -9,14 +9,14 @@ import os
 import shlex
 import tarfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import IO
 
 import anyio
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import Reply, Result, Shells
+from asyncjobx_hpc.transport.shells import CHUNK, Reply, Result, Shells
 
 _NO_FOLDER = 44  # see `enter` in scripts/login.sh
 
@@ -69,9 +69,14 @@ class JobFolders:
     @contextlib.asynccontextmanager
     async def stream(self, command: str, stdin: bytes) -> AsyncIterator[Reply]:
         """Run a command with much output among the job folders."""
-        source = anyio.wrap_file(io.BytesIO(stdin))
+        source = _chunks(anyio.wrap_file(io.BytesIO(stdin)))
         async with self._streams, self._shells.stream(self._inside(command), source) as reply:
             yield reply
+
+    async def send(self, command: str, stdin: AsyncIterable[bytes]) -> Result:
+        """Run a command with much input among the job folders, which must exist."""
+        async with self._uploading, self._shells.stream(self._inside(command), stdin) as reply:
+            return await reply.result()
 
     async def upload(self, digest: str, directory: str) -> None:
         """Put a snapshot on the cluster, unless it is there.
@@ -84,10 +89,15 @@ class JobFolders:
                 return
             size = await anyio.to_thread.run_sync(_pack, directory, archive.wrapped)
             command = f"receive_upload {self._uploads} {name} {os.urandom(8).hex()} {size} 2>&1"
-            async with self._shells.stream(command, archive) as reply:
+            async with self._shells.stream(command, _chunks(archive)) as reply:
                 result = await reply.result()
         if result.code:
             raise WorkspaceError(f"cannot upload the workspace: {result.complaint}")
+
+
+async def _chunks(file: anyio.AsyncFile[bytes]) -> AsyncIterator[bytes]:
+    while data := await file.read(CHUNK):
+        yield data
 
 
 def _pack(directory: str, archive: IO[bytes]) -> int:

@@ -11,7 +11,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -130,12 +130,12 @@ class Shells:
         return await asyncio.shield(task)
 
     @contextlib.asynccontextmanager
-    async def stream(self, command: str, stdin: anyio.AsyncFile[bytes]) -> AsyncIterator[Reply]:
+    async def stream(self, command: str, stdin: AsyncIterable[bytes]) -> AsyncIterator[Reply]:
         """Run a command in a shell of its own. It must read all of `stdin` before it writes."""
         async with await self._transport.spawn() as pipe:
             reply = Reply(pipe, command)
             await _log_in(pipe, b"%s{\n%s}; exit\n" % (self._preamble, reply.script), reply)
-            while data := await stdin.read(CHUNK):
+            async for data in stdin:
                 await pipe.send(data)
             yield reply
 

@@ -47,14 +47,19 @@ class Methods:
         self._home = home
         self._local = LocalScheduler(context)
         self._environments = Environments()
+        self._inputs: dict[int, bytearray] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._local, name)
 
     async def submit(
-        self, submission: Submission[LocalOptions], setup: Sequence[str]
+        self, submission: Submission[LocalOptions], setup: Sequence[str], inputs: dict[str, Any]
     ) -> tuple[str, list[str]]:
         """The run's uid, and the warnings that only this machine can give."""
+        submission.inputs = {
+            name: self._inputs[given] if isinstance(given, int) else given
+            for name, given in inputs.items()
+        }
         apps_folder(self._home, create=True)
         known = len(submission.warnings)
         async with self._environments.after(setup):
@@ -62,6 +67,12 @@ class Methods:
             request["extra_path"].append(str(_BIN))
             uid = await self._local.submit(submission, request)
         return uid, submission.warnings[known:]
+
+    async def put_input(self, key: int, offset: int, data: bytes) -> None:
+        self._inputs.setdefault(key, bytearray())[offset:] = data
+
+    async def drop_input(self, key: int) -> None:
+        self._inputs.pop(key, None)
 
     async def changes(self) -> Items:
         yield [], b""  # a poll that comes after this is followed up
@@ -133,9 +144,9 @@ class Server:
         self._say_alive()
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                call, kind, value, _ = await wire.receive(reader.readexactly)
+                call, kind, value, data = await wire.receive(reader.readexactly)
                 if kind not in (wire.CREDIT, wire.STOP):
-                    self._start(call, kind, value)
+                    self._start(call, kind, [*value, data] if data else value)
                 elif call in self._tasks and kind == wire.STOP:
                     self._tasks[call].cancel()
                 elif call in self._tasks:

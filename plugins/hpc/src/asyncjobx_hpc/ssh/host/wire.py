@@ -1,11 +1,13 @@
 """The messages between a launcher and its agent. Both run the same code, so there is no version.
 
 A frame is two lengths, a JSON list `[call number, kind, value]`, and raw bytes. A launcher sends a
-method's name with its arguments, `CREDIT` and `STOP`. An agent sends the other kinds.
+method's name with its arguments, of which any raw bytes are the last, and `CREDIT` and `STOP`. An
+agent sends the other kinds.
 """
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 import json
@@ -67,6 +69,8 @@ def _pack(value: Any) -> Any:
         return [_pack(item) for item in value]
     elif isinstance(value, Mapping):
         kind, content = "dict", _pack(list(value.items()))
+    elif isinstance(value, bytes):
+        content = base64.b64encode(value).decode()
     elif isinstance(value, datetime):
         content = value.isoformat()
     elif isinstance(value, AsyncJobXError):
@@ -75,7 +79,7 @@ def _pack(value: Any) -> Any:
         content = [_pack(getattr(value, field.name)) for field in dataclasses.fields(value)]
     else:
         raise TypeError(f"{kind} is not a type of JSON's")
-    if kind not in ("dict", "datetime"):
+    if kind not in ("dict", "bytes", "datetime"):
         _public_class(kind)
     return {"type": kind, "value": content}
 
@@ -85,6 +89,8 @@ def _unpack(packed: dict[str, Any]) -> Any:
     kind, content = packed["type"], packed["value"]
     if kind == "dict":
         return dict(content)
+    if kind == "bytes":
+        return base64.b64decode(content)
     if kind == "datetime":
         return datetime.fromisoformat(content)
     cls = _public_class(kind)
