@@ -6,6 +6,8 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from asyncjobx.functions.outcomes import FunctionError as FunctionError
+    from asyncjobx.functions.packing import function_app as function_app
     from asyncjobx.model.app import AppDef as AppDef
     from asyncjobx.model.app import Checkpoint as Checkpoint
     from asyncjobx.model.app import Input as Input
@@ -74,6 +76,8 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "asyncjobx.functions.outcomes": "FunctionError",
+            "asyncjobx.functions.packing": "function_app",
             "asyncjobx.model.app": "AppDef Checkpoint Input Plan Resource RetryPolicy Role",
             "asyncjobx.model.errors": (
                 "AdmissionError AppExistsError AsyncJobXError BackendError BackendRefusedError "

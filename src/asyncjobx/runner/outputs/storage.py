@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import posixpath
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from asyncjobx.model.errors import OutputError, UnknownAppError, UnsupportedError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.contracts.outputs import FolderOutputs, OutputFile, Outputs, Piece
+from asyncjobx.plugins.contracts.outputs import (
+    INPUTS_FOLDER,
+    FolderOutputs,
+    OutputFile,
+    Outputs,
+    Piece,
+)
+from asyncjobx.plugins.kit.pacing import retrying
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.tasks import plugin_errors
 
@@ -58,6 +66,33 @@ class RunOutputs:
             async with contextlib.aclosing(self._storage().read(files)) as pieces:
                 async for piece in pieces:
                     yield piece
+
+    async def inputs(self) -> dict[str, OutputFile]:
+        """The files of `INPUTS_FOLDER`, by name."""
+        files: dict[str, OutputFile] = {}
+        for file in await self.list():
+            folder, _, name = file.path.partition("/")
+            if folder == INPUTS_FOLDER and file.target is None:
+                files.setdefault(name, file)  # the output folder's comes before the workspace's
+        return files
+
+    async def content(
+        self, file: OutputFile, is_wanted: Callable[[bytes], bool] = lambda start: True
+    ) -> io.BytesIO:
+        """The whole file, or only its first piece if `is_wanted` says no to that."""
+
+        async def download() -> io.BytesIO:
+            content = io.BytesIO()
+            async with contextlib.aclosing(self.read([file])) as pieces:
+                async for _, data in pieces:
+                    is_first = not content.tell()
+                    content.write(data)
+                    if is_first and not is_wanted(data):
+                        break
+            content.seek(0)
+            return content
+
+        return await retrying(download)
 
     async def remove(self) -> None:
         if self.backend.capabilities.outputs == "own" or self.status.output_dir:

@@ -1,0 +1,192 @@
+"""What a function's job runs. It travels with the call, and imports as little as it can.
+
+The syntax is that of Python 3.6, so that an old interpreter can still report the mismatch.
+
+The file `call` has a line with the submitter's interpreter, a line with its version, and two
+pickles: where its modules are, and the call. An outcome has a line with its kind and the version.
+A `value` goes on with a pickle, an `error` with a line of JSON and maybe a pickle, and a `problem`
+with a line of text.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import IO, Any
+
+PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
+PROTOCOL = 5
+MODULE = "_asyncjobx_job"
+"""This module's name in the job."""
+
+_class_keys: "dict[int, str]" = {}
+
+
+def main() -> None:
+    call, outcome = sys.argv[1:]
+    del sys.argv[1:]
+    with open(call, "rb") as file:
+        file.readline()
+        wanted = file.readline().decode().strip()
+        if wanted != PYTHON:
+            problem = (
+                f"the function was pickled by {wanted}, and the job runs {PYTHON} "
+                f"({sys.executable}); use the same version, or name one in ASYNCJOBX_PYTHON"
+            )
+            _write(outcome, "problem", problem)
+            sys.exit("error: " + problem)
+        sys.exit(_run(file, outcome))
+
+
+def _run(file: "IO[bytes]", outcome: str) -> int:
+    pid = os.getpid()
+    note = "The job could not load the function or its arguments."
+    try:
+        function, args, kwargs = _load(file)
+        note = ""
+        value = function(*args, **kwargs)
+        if type(value).__name__ == "coroutine":
+            import asyncio
+
+            value = asyncio.run(value)
+        if os.getpid() == pid and os.environ["ASYNCJOBX_REPLICA_ID"] == "0":
+            note = "The function returned, but its value could not be saved."
+            _write(outcome, "value", None, lambda out: _dump(value, out))
+    except SystemExit as stop:
+        if os.getpid() == pid and not stop.code:
+            _write(outcome, "problem", "the function called sys.exit and returned no value")
+        raise
+    except BaseException as error:
+        if os.getpid() != pid:  # the function forked, and this is the child
+            raise
+        _report(error, note, outcome)
+        return 1
+    return 0
+
+
+def _load(file: "IO[bytes]") -> "Any":
+    import pickle
+
+    sys.path[1:1] = _folders(*pickle.load(file))
+    call, definitions = pickle.load(file)
+    file.close()
+    for key, item in definitions.items():
+        if isinstance(item, type):
+            _class_keys[id(item)] = key
+        # Plain pickle, as in `torch.save` or a process pool, looks a definition up by name.
+        if item.__module__ == "__main__" and item.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], item.__qualname__, item)
+    sys.modules["__main__"].__dict__["_definitions"] = definitions  # their ids must stay theirs
+    return call
+
+
+def _folders(cwd: str, folders: "dict[str, list[str]]") -> "list[str]":
+    """Where the submitter's own modules are here: in a copy of its workspace, or as they were.
+
+    `folders` has a few of the names in each. The workspace may begin at any folder above them.
+    """
+    copies, here = [], os.getcwd()
+    for folder, names in folders.items() if here != cwd else ():
+        parts = folder.split("/")
+        places = [os.path.join(here, *parts[start:]) for start in range(len(parts), 0, -1)]
+        found = [
+            (sum(os.path.exists(os.path.join(place, name)) for name in names), place)
+            for place in places
+            if os.path.isdir(place)
+        ]
+        count, place = max(found, key=lambda pair: pair[0])
+        if count:
+            copies.append(place)
+    return copies + [folder for folder in folders if here == cwd or folder not in sys.path]
+
+
+def _report(error: BaseException, note: str, outcome: str) -> None:
+    import json
+    import time
+    import traceback
+
+    if note and isinstance(error, ModuleNotFoundError):
+        note += " Give it a workspace that holds the module, or install that for " + sys.executable
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    report = {
+        "time": time.time(),
+        "summary": traceback.format_exception_only(type(error), error),
+        "traceback": text,
+        "note": note,
+    }
+    try:
+        pickled = _pickled_error(error)
+        _write(outcome, "error", json.dumps(report), lambda out: out.write(pickled))
+    finally:
+        print(note + "\n" + text if note else text, end="", file=sys.__stderr__)
+
+
+def _pickled_error(error: BaseException) -> bytes:
+    """Empty if it cannot be rebuilt. Pickle calls its class with `args`, which often goes wrong."""
+    import io
+    import pickle
+
+    class WithoutInit:
+        def __reduce__(self) -> "Any":
+            return new_error, (type(error), error.args), vars(error)
+
+    for form in (error, WithoutInit()):
+        try:
+            out = io.BytesIO()
+            _dump(form, out)
+            if str(pickle.loads(out.getvalue())) == str(error):
+                return out.getvalue()
+        except Exception:
+            continue
+    return b""
+
+
+def new_error(kind: "type[BaseException]", args: "tuple[Any, ...]") -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def known_class(key: str, pickled: bytes) -> "Any":
+    """A class that came with the call. A reader that has the original uses that instead."""
+    import pickle
+
+    return pickle.loads(pickled)
+
+
+def _dump(value: object, out: "IO[bytes]") -> None:
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        import pickle
+
+        return pickle.dump(value, out, PROTOCOL)
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: object) -> "Any":
+            if id(item) in _class_keys:
+                return known_class, (_class_keys[id(item)], cloudpickle.dumps(item))
+            return super().reducer_override(item)
+
+    Pickler(out, PROTOCOL).dump(value)
+
+
+def _write(
+    outcome: str, kind: str, line: "str | None", rest: "Callable[[IO[bytes]], object] | None" = None
+) -> None:
+    draft = f"{outcome}.{os.urandom(4).hex()}-draft"
+    try:
+        with open(draft, "wb") as out:
+            out.write(f"{kind} {PYTHON}\n".encode())
+            if line is not None:
+                out.write(line.encode(errors="replace") + b"\n")
+            if rest:
+                rest(out)
+        os.replace(draft, outcome)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)

@@ -1,0 +1,76 @@
+"""Tells the user's own modules from installed ones, and where a job is to look for them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import os
+import sys
+from types import ModuleType
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_SAMPLE = 20
+
+
+def own_folders() -> dict[str, list[str]]:
+    """The script's folder and the others that the user put on `sys.path`, with some of their names.
+
+    By those the job finds each folder in its copy of the workspace.
+    """
+    paths = (os.path.abspath(path) for path in sys.path if isinstance(path, str))
+    return {path: _some_names(path) for path in paths if not _is_installed(path)}
+
+
+def own_file(module: ModuleType) -> str | None:
+    path = vars(module).get("__file__")
+    return path if isinstance(path, str) and not _is_installed(path) else None
+
+
+def file_digest(path: str) -> str:
+    try:
+        info = os.stat(path)
+        return _file_digest(path, info.st_size, info.st_mtime_ns)
+    except OSError:  # it is in an archive, or gone
+        return ""
+
+
+def is_importable(module: ModuleType) -> bool:
+    """False for a module that was loaded from a path, as test runners and plugin loaders do."""
+    top = module.__name__.partition(".")[0]
+    return _can_find(top, getattr(sys.modules.get(top), "__file__", None), tuple(sys.path))
+
+
+@functools.lru_cache(256)
+def _can_find(name: str, file: str | None, search_path: tuple[str, ...]) -> bool:
+    specs = (finder.find_spec(name, None) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    return spec is not None and (file is None or spec.origin == file)
+
+
+@functools.lru_cache(256)
+def _file_digest(path: str, size: int, mtime: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_installed(path: str) -> bool:
+    return (
+        f"{path}/".startswith(f"{_STANDARD_LIBRARY}/")
+        or not {"site-packages", "dist-packages"}.isdisjoint(path.split("/"))
+        or (path.endswith(".zip") and os.path.dirname(path) == os.path.dirname(_STANDARD_LIBRARY))
+    )
+
+
+@functools.lru_cache(256)
+def _some_names(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            names = (
+                entry.name
+                for entry in entries
+                if entry.name.endswith(".py") or (entry.name.isidentifier() and entry.is_dir())
+            )
+            return [*itertools.islice((name for name in names if name != "__pycache__"), _SAMPLE)]
+    except OSError:
+        return []

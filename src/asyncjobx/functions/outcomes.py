@@ -1,0 +1,81 @@
+"""Reads what a function's job wrote; `job` has the format. Nothing else unpickles."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+from typing import Any
+
+from asyncjobx.functions import job
+from asyncjobx.functions.packing import sent_classes
+from asyncjobx.model.errors import AsyncJobXError
+
+
+class FunctionError(AsyncJobXError):
+    """A function's value or exception cannot be handed over as it is. The message says why."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of a function's exception: its traceback in the job."""
+
+
+class Outcome:
+    """Of one attempt of one replica. `kind` is `value`, `error` or `problem`."""
+
+    def __init__(self, handle: str, replica: str, content: io.BytesIO) -> None:
+        self._handle, self._replica, self._content = handle, replica, content
+        self.kind, _, self._python = content.readline().decode().strip().partition(" ")
+        self.text = "" if self.kind == "value" else content.readline().decode().strip()
+        self._report = json.loads(self.text) if self.kind == "error" else {}
+        self.time: float = self._report.get("time", 0.0)
+
+    def value(self) -> Any:
+        """It blocks, as does `error`."""
+        try:
+            return self._load()
+        except Exception as error:
+            raise FunctionError(
+                f"the value of {self._handle} cannot be unpickled here: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def error(self) -> Exception:
+        try:
+            error = self._load()
+        except Exception:
+            error = None
+        # Raised here, these would end the caller's program, task or loop, and not report a failure.
+        if not isinstance(error, Exception) or isinstance(error, StopIteration):
+            error = FunctionError("".join(self._report["summary"]).strip())
+        trace = self._report["traceback"].rstrip()
+        cause = RemoteTraceback(f"in {self._replica} of {self._handle}\n{trace}")
+        BaseException.__setattr__(error, "__cause__", cause)  # its class may be frozen
+        if note := self._report["note"]:
+            error.add_note(note)
+        return error
+
+    def _load(self) -> Any:
+        return _Unpickler(self._content, self._python).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, python: str) -> None:
+        super().__init__(file)
+        self._python = python
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == job.MODULE:
+            return _known_class(self._python) if name == "known_class" else getattr(job, name)
+        # Plain data loads in any version, but another version's bytecode can crash the interpreter.
+        if module.startswith("cloudpickle") and self._python != job.PYTHON:
+            raise pickle.UnpicklingError(f"it has code of {self._python}, and this is {job.PYTHON}")
+        return super().find_class(module, name)
+
+
+def _known_class(python: str) -> Any:
+    def find(key: str, pickled: bytes) -> Any:
+        known = sent_classes.get(key)
+        return _Unpickler(io.BytesIO(pickled), python).load() if known is None else known
+
+    return find

@@ -1,0 +1,157 @@
+"""Turns a call into an ordinary app, whose inputs are the pickled call and the code that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import io
+import marshal
+import os
+import pickle
+import sys
+import threading
+import zipfile
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+from weakref import WeakValueDictionary
+
+import cloudpickle
+
+from asyncjobx.functions import job
+from asyncjobx.functions.digest import Digest
+from asyncjobx.functions.modules import is_importable, own_file, own_folders
+from asyncjobx.model.app import AppDef, Input, Role
+from asyncjobx.model.errors import InvalidAppError
+from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER
+
+CALL = "call"
+SELF_CONTAINED = "whole-"
+"""Begins the digest of a call that names none of the user's own modules."""
+sent_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+"""The classes that went by value, so that a result is an instance of the caller's own class."""
+
+_RUNTIME = "runtime.zip"
+_FORMAT = "1"
+# The empty outcome marks the attempt as begun, so that an earlier one's never counts for it.
+_SCRIPT = f"""\
+set -- "$ASYNCJOBX_OUTPUT_DIR/{INPUTS_FOLDER}"
+set -- "$1" "$1/outcome.$ASYNCJOBX_ROLE.$ASYNCJOBX_REPLICA_ID.$ASYNCJOBX_ATTEMPT"
+: >"$2"
+case $ASYNCJOBX_HANDLE in
+local[:@]*) IFS= read -r _python <"$1/{CALL}" ;;
+*) _python=python3; command -v python3 >/dev/null || _python=python ;;
+esac
+exec "${{ASYNCJOBX_PYTHON:-$_python}}" -u -c 'import sys; sys.path.insert(0, sys.argv.pop(1))
+import {job.MODULE} as job; job.main()' "$1/{_RUNTIME}" "$1/{CALL}" "$2"
+"""
+_registering = threading.RLock()
+
+
+def function_app(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AppDef:
+    """An app, with one role named `main`, that calls `function(*args, **kwargs)`.
+
+    `Runner.result` gives the value. The call is pickled now, and `InvalidAppError` names a part
+    that cannot be. The job needs this minor version of Python, and the modules that the call uses.
+    """
+    if not callable(function):
+        raise InvalidAppError("function", f"expected a callable, not {function!r:.80}")
+    try:
+        call = _pack(function, args, kwargs)
+    except Exception as error:
+        problem = f"it cannot be pickled: {type(error).__name__}: {error}"
+        raise InvalidAppError(_at_fault(function, args, kwargs), problem) from error
+    role = Role("main", entrypoint="sh", args=["-c", _SCRIPT, "function"])
+    inputs = {CALL: call, _RUNTIME: Input(_FORMAT, _runtime())}
+    return AppDef(_name(function), [role], inputs=inputs)
+
+
+def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Input:
+    out = io.BytesIO()
+    out.write(os.fsencode(f"{sys.executable}\n{job.PYTHON}\n"))
+    pickle.dump((os.getcwd(), own_folders()), out, job.PROTOCOL)
+    pickler = cloudpickle.Pickler(out, job.PROTOCOL)
+    with _by_value() as register:
+
+        def reduce(item: Any) -> Any:
+            register(item)
+            return _reduce(pickler, item)
+
+        walk = Digest(reduce)
+        digest = walk.of((function, args, sorted(kwargs.items())))[:32]
+        definitions = {f"{digest}-{n}": item for n, item in enumerate(walk.definitions)}
+        prefix = "" if walk.imports_own_code else SELF_CONTAINED
+        del walk  # it holds on to what it has seen, copies of large arguments too
+        pickler.dump(((function, args, kwargs), definitions))
+    sent_classes.update({key: item for key, item in definitions.items() if isinstance(item, type)})
+    return Input(prefix + digest, out.getvalue())
+
+
+def _reduce(pickler: Any, item: Any) -> Any:
+    """What the pickler would make of the object, or None if it would store its name."""
+    if (reduced := pickler.reducer_override(item)) is not NotImplemented:
+        return reduced
+    if isinstance(item, type | FunctionType):
+        return None
+    reducer = pickler.dispatch_table.get(type(item))
+    return reducer(item) if reducer else item.__reduce_ex__(job.PROTOCOL)
+
+
+@contextlib.contextmanager
+def _by_value() -> Iterator[Callable[[Any], None]]:
+    """Gives a function that has an object's module pickled by value, if no job could import it."""
+
+    def register(item: Any) -> None:
+        module = sys.modules.get(item.__module__) if isinstance(item, type | FunctionType) else item
+        if (
+            isinstance(module, ModuleType)
+            and module.__name__ != "__main__"
+            and sys.modules.get(module.__name__) is module
+            and own_file(module)
+            and not is_importable(module)
+            and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+
+    with _registering, contextlib.ExitStack() as undo:
+        yield register
+
+
+def _at_fault(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    parts = {f"args[{index}]": value for index, value in enumerate(args)}
+    for name, value in (parts | {f"kwargs.{key}": value for key, value in kwargs.items()}).items():
+        try:
+            _pack(None, (value,), {})
+        except Exception:
+            return name
+    return "function"
+
+
+def _name(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>") or "function"
+
+
+@functools.cache
+def _runtime() -> bytes:
+    """The job's module and the installed cloudpickle, compiled: that saves each job 20 ms."""
+    modules = {
+        f"{job.MODULE}.pyc": job.__name__,
+        "cloudpickle/__init__.pyc": "cloudpickle",
+        "cloudpickle/cloudpickle.pyc": "cloudpickle.cloudpickle",
+        "cloudpickle/cloudpickle_fast.pyc": "cloudpickle.cloudpickle_fast",
+    }
+    # The flag says that the bytecode is not to be compared with its source.
+    head = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as archive:
+        for path, name in modules.items():
+            if spec := importlib.util.find_spec(name):
+                loader: Any = spec.loader
+                archive.writestr(path, head + marshal.dumps(loader.get_code(name)))
+                if name == job.__name__:  # for another version of Python, to report the mismatch
+                    archive.writestr(path.removesuffix("c"), loader.get_source(name))
+    return out.getvalue()

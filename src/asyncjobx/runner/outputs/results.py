@@ -1,0 +1,99 @@
+"""Chooses the outcome that stands for a function's app, and hands over its value or exception."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from dataclasses import replace
+from typing import Any
+
+from asyncjobx.functions.outcomes import Outcome
+from asyncjobx.functions.packing import CALL
+from asyncjobx.model.errors import OutputError, UsageError
+from asyncjobx.model.status import AppState, AppStatus, AppStatusError, Reason
+from asyncjobx.plugins.contracts.outputs import OutputFile
+from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.outputs.storage import RunOutputs
+
+_OUTCOME = re.compile(r"outcome\.(.+)\.(\d+)\.(\d+)")
+_NAMED_REPLICA = re.compile(r"[\w.-]+\[\d+\]")
+# With any other reason the app was stopped, and an exception is only an effect of that.
+_OWN_FAILURES = (None, Reason.ERROR, Reason.OUT_OF_MEMORY)
+# A network file system or a mounted bucket may show a file some time after it was written.
+_DELAYS = (0.2, 1, 2, 4, 8, 16, 32)
+
+
+async def read_result(backend: Backend, app_id: str, status: AppStatus) -> Any:
+    """`status` is final. Only an app that succeeded has a value, whatever its replicas wrote."""
+    failed = status.state is AppState.FAILED and status.reason in _OWN_FAILURES
+    if not (failed or status.state is AppState.SUCCEEDED):
+        raise AppStatusError(status)
+    run = await RunOutputs.of(backend, app_id, status)
+    if failed:
+        raise await _failure(run)
+    outcome = await _first_outcome(run)
+    if outcome and outcome.kind == "value":
+        return await asyncio.to_thread(outcome.value)
+    if outcome and outcome.kind == "error":  # an elastic app went on without replica 0
+        raise await asyncio.to_thread(outcome.error)
+    text = outcome.text if outcome else "replica 0 ended before the function returned"
+    raise AppStatusError(replace(status, msg=text))
+
+
+async def _first_outcome(run: RunOutputs) -> Outcome | None:
+    """That of replica 0, in an app that succeeded."""
+    files = await run.inputs() if run.status.output_dir else {}
+    if CALL not in files:
+        if CALL in (await run.backend.describe(run.app_id)).inputs:
+            raise OutputError(f"the result of {run.handle} is gone from {run.status.output_dir}")
+        raise UsageError(f"{run.handle} was not made by function_app, so it has no result")
+    delays = iter(_DELAYS if run.backend.capabilities.remote else ())
+    while True:
+        latest = _latest(files, run.status).items()
+        first = next(((name, file) for name, file in latest if name.endswith("[0]")), None)
+        outcome = await _read(run, *first) if first else None
+        if outcome or (delay := next(delays, None)) is None:
+            return outcome
+        await asyncio.sleep(delay)
+        files = await run.inputs()
+
+
+async def _failure(run: RunOutputs) -> Exception:
+    """The exception that was raised first: those of other replicas often follow from it."""
+    status = run.status
+    latest = _latest(await run.inputs(), status) if status.output_dir else {}
+    outcomes = {name: await _read(run, name, file, values=False) for name, file in latest.items()}
+    failures = {name: found for name, found in outcomes.items() if found and found.kind != "value"}
+    blamed = _NAMED_REPLICA.search(status.msg)
+    if not failures or (blamed and blamed[0] not in failures):  # it was killed, or it crashed
+        return AppStatusError(status)
+    first = min(failures.values(), key=lambda outcome: outcome.time)
+    if first.kind == "error":
+        return await asyncio.to_thread(first.error)
+    return AppStatusError(replace(status, msg=first.text))
+
+
+def _latest(files: dict[str, OutputFile], status: AppStatus) -> dict[str, OutputFile]:
+    """The file of each replica's last attempt, by `ROLE[REPLICA]`, in the order of the roles."""
+    replicas = {f"{r.role}[{r.id}]": r for role in status.roles for r in role.replicas}
+    found = [(match, file) for name, file in files.items() if (match := _OUTCOME.fullmatch(name))]
+    latest = {}
+    for match, file in sorted(found, key=lambda pair: int(pair[0][3])):
+        replica = replicas.get(name := f"{match[1]}[{match[2]}]")
+        if replica is None or int(match[3]) >= replica.attempt:
+            latest[name] = file
+    return {name: latest[name] for name in (*replicas, *latest) if name in latest}
+
+
+async def _read(
+    run: RunOutputs, replica: str, file: OutputFile, *, values: bool = True
+) -> Outcome | None:
+    """None if the attempt left nothing. Without `values`, a value is not downloaded."""
+    if not file.size:
+        return None
+    content = await run.content(file, lambda start: values or not start.startswith(b"value"))
+    try:
+        outcome = Outcome(run.handle, replica, content)
+    except ValueError as error:
+        raise OutputError(f"the result of {run.handle} is damaged: {error}") from None
+    return outcome if outcome.kind else None
