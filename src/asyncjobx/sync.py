@@ -291,11 +291,20 @@ class Runner:
         weakref.finalize(lines, self._portal.start, stream.__aexit__).atexit = False
         return lines
 
-    def list(self, scheduler: str | None = None, cfg: Cfg = None) -> builtins.list[ListAppResponse]:
-        """The scheduler's apps; with none named, this home's apps on all of them."""
+    def list(
+        self,
+        scheduler: str | None = None,
+        cfg: Cfg = None,
+        *,
+        metadata: Mapping[str, str] | None = None,
+    ) -> builtins.list[ListAppResponse]:
+        """The scheduler's apps; with none named, this home's apps on all of them.
+
+        `metadata` keeps the apps that have all those values.
+        """
         return [
             ListAppResponse(parse_handle(s.handle).app_id, s.state, s.handle, s.name)
-            for s in self._portal.call(lambda: self._runner.list(scheduler, cfg))
+            for s in self._portal.call(lambda: self._runner.list(scheduler, cfg, metadata=metadata))
         ]
 
     def scheduler_backends(self) -> builtins.list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 
@@ -57,7 +57,10 @@ class Notice:
 
 @dataclass(frozen=True, slots=True)
 class CallEvent:
-    """A finished Runner call. `api` is the method's name and `duration` is in seconds."""
+    """A finished Runner call. `api` is the method's name and `duration` is in seconds.
+
+    `name` and `metadata` are the app's, if the call concerns one app and got to know it.
+    """
 
     api: str
     scheduler: str | None
@@ -65,3 +68,5 @@ class CallEvent:
     start_time: datetime
     duration: float
     error: BaseException | None
+    name: str | None = None
+    metadata: dict[str, str] = field(default_factory=dict, hash=False)

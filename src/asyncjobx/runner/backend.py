@@ -25,6 +25,7 @@ from asyncjobx.model.status import AppState, AppStatus, other_run, provenance_fi
 from asyncjobx.plugins.contracts.scheduler import Scheduler, Submission
 from asyncjobx.plugins.kit.pacing import Backoff, retrying
 from asyncjobx.runner.records import Records
+from asyncjobx.runner.statuses.filters import text_metadata
 from asyncjobx.runner.statuses.observer import Observer
 from asyncjobx.runner.statuses.provenance import with_provenance
 from asyncjobx.runner.statuses.sightings import Sighting
@@ -52,6 +53,8 @@ class Backend:
         self.submit_slots = asyncio.Semaphore(self.capabilities.max_concurrent_submits)
         self.output_urls: dict[str | None, str] = {}
         """The values of `output_url` that the user has given, by their `output_root`."""
+        self.unused_options: set[str] = set()
+        """The options of which a listing has warned that they do not narrow it."""
 
     async def call(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """A call that is safe to repeat. Only our own errors come out."""
@@ -88,6 +91,7 @@ class Backend:
         await self.records.accept(begun, uid)
         name, now = submission.app.name, datetime.now(UTC)
         accepted = AppStatus(AppState.SUBMITTED, name=name, submit_time=now, uid=uid)
+        accepted.metadata = text_metadata(submission.app.metadata)
         is_repeat = other_run(uid, submission.uid) or (uid is None and earlier)
         if not is_repeat:
             vars(accepted).update(provenance_fields(submission.provenance))
@@ -216,8 +220,12 @@ class Backend:
         record = (await self.records.read([app_id])).get(app_id)
         return record if record and record.status and not other_run(record.run, uid) else None
 
-    async def listing(self) -> Mapping[str, AppStatus]:
-        found = await self.call(self.scheduler.list)
+    async def listing(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        """At least the apps that have this metadata."""
+        if metadata:
+            found = await self.call(self.scheduler.list_matching, dict(metadata))
+        else:
+            found = await self.call(self.scheduler.list)
         return await with_provenance(found, self.records, self.observer.last_status)
 
     async def provenance(self, app_id: str, uid: str | None) -> dict[str, Any] | None:

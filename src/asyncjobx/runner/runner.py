@@ -9,24 +9,23 @@ import functools
 import math
 import os
 import re
-import time
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
-from fnmatch import fnmatchcase
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError
-from asyncjobx.model.events import CallEvent
 from asyncjobx.model.options import Cfg
-from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError, parse_states
+from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
+from asyncjobx.runner.calls import Call
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery
-from asyncjobx.runner.statuses.listing import home_handles, home_statuses, home_sweeps
+from asyncjobx.runner.statuses.filters import Filter
+from asyncjobx.runner.statuses.listing import Listing, home_handles, home_trials
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.event_stream import EventStream
 from asyncjobx.runner.streams.log_stream import LogStream
@@ -105,7 +104,7 @@ class Runner:
         CANCELLED if one does not. `workspace` goes to the first role, and to the roles that
         have its image and no workspace of their own.
         """
-        async with (call := _Call(self, "submit", scheduler=scheduler)) as engine:
+        async with (call := self._call("submit", scheduler=scheduler, app=app)) as engine:
             target = await engine.router.target(scheduler, cfg)
             plan = await engine.planner.plan(app, target, app_id, workspace, after, parent_run_id)
             return await _schedule(call, plan)
@@ -122,15 +121,15 @@ class Runner:
         parent_run_id: str | None = None,
     ) -> Plan:
         """What `submit` would send. Writes nothing and asks no backend."""
-        async with (call := _Call(self, "dryrun", scheduler=scheduler)) as engine:
+        async with (call := self._call("dryrun", scheduler=scheduler, app=app)) as engine:
             target = await engine.router.target(scheduler, cfg)
             plan = await engine.planner.plan(app, target, app_id, workspace, after, parent_run_id)
-            call.handle = plan.handle
+            call.handle, call.app = plan.handle, plan.app
             return plan
 
     async def schedule(self, plan: Plan) -> str:
         """Build and push the plan's workspaces, submit its request and return the handle."""
-        async with (call := _Call(self, "schedule")):
+        async with (call := self._call("schedule")):
             return await _schedule(call, plan)
 
     async def rerun(
@@ -143,7 +142,7 @@ class Runner:
         """
         from asyncjobx.runner.submitting.rerun import plan_rerun
 
-        async with (call := _Call(self, "rerun", handle)) as engine:
+        async with (call := self._call("rerun", handle)) as engine:
             plan = await plan_rerun(engine, handle, cfg, app_id, current_code=current_code)
             return await _schedule(call, plan)
 
@@ -156,25 +155,27 @@ class Runner:
         workspace: WorkspaceLike = None,
     ) -> AppDef:
         """A copy of `app` that is pinned to its workspaces as they are now."""
-        async with _Call(self, "build_workspace", scheduler=scheduler) as engine:
+        async with self._call("build_workspace", scheduler=scheduler, app=app) as engine:
             target = await engine.router.target(scheduler, cfg, partial=True)
             return await engine.planner.build_workspace(app, target, workspace)
 
     async def status(self, handle: str, *, uid: str | None = None) -> AppStatus:
         """The status now; in an outage the last one known, marked `stale`. A refusal raises."""
-        async with _Call(self, "status", handle) as engine:
-            backend, app_id = await engine.router.route(handle)
+        async with (call := self._call("status", handle)):
+            backend, app_id = await call.route(handle, uid)
             status, _ = await backend.sight(app_id, uid, unsubmitted=True)
+            call.app = status
             return addressed(status, handle)
 
     async def wait(
         self, handle: str, timeout: float | None = None, *, uid: str | None = None
     ) -> AppStatus:
         """The final status. `WaitTimeoutError` leaves the app running."""
-        async with _Call(self, "wait", handle) as engine:
-            backend, app_id = await engine.router.route(handle)
+        async with (call := self._call("wait", handle)):
+            backend, app_id = await call.route(handle, uid)
             if timeout is None:
-                return addressed(await backend.wait(app_id, uid), handle)
+                call.app = status = await backend.wait(app_id, uid)
+                return addressed(status, handle)
             if not isinstance(timeout, int | float) or math.isnan(timeout):
                 raise UsageError(f"timeout: expected a number of seconds, not {timeout!r}")
             seen: deque[AppStatus] = deque(maxlen=1)
@@ -184,7 +185,8 @@ class Runner:
                     return addressed(seen[0], handle)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    return addressed(await backend.wait(app_id, uid, seen.append), handle)
+                    call.app = status = await backend.wait(app_id, uid, seen.append)
+                    return addressed(status, handle)
             raise WaitTimeoutError(handle, timeout, addressed(seen[0], handle) if seen else None)
 
     async def result(
@@ -197,9 +199,9 @@ class Runner:
         """
         from asyncjobx.runner.outputs.results import read_result
 
-        async with _Call(self, "result", handle) as engine:
-            status = await self.wait(handle, timeout, uid=uid)
-            return await read_result(*await engine.router.route(handle), status)
+        async with (call := self._call("result", handle)):
+            call.app = status = await self.wait(handle, timeout, uid=uid)
+            return await read_result(*await call.route(handle, uid), status)
 
     async def exec(
         self,
@@ -221,16 +223,17 @@ class Runner:
         """
         from asyncjobx.runner.executing import execute
 
-        async with _Call(self, "exec", handle) as engine:
-            backend, app_id = await engine.router.route(handle)
+        async with (call := self._call("exec", handle)):
+            backend, app_id = await call.route(handle, uid)
             streams = stdin, stdout, stderr
             return await execute(backend, app_id, uid, command, role, replica, streams)
 
     async def cancel(self, handle: str, *, uid: str | None = None) -> None:
         """Returns once the backend has accepted it. The record and the logs stay."""
-        async with _Call(self, "cancel", handle) as engine:
-            backend, app_id = await engine.router.route(handle)
+        async with (call := self._call("cancel", handle)):
+            backend, app_id = await call.route(handle, uid)
             status, _ = await backend.sight(app_id, uid, unsubmitted=True)
+            call.app = status
             await backend.cancel(app_id, status)
 
     async def delete(
@@ -243,9 +246,10 @@ class Runner:
         """
         from asyncjobx.runner import deleting
 
-        async with _Call(self, "delete", handle) as engine:
-            backend, app_id = await engine.router.route(handle)
+        async with (call := self._call("delete", handle)) as engine:
+            backend, app_id = await call.route(handle, uid)
             status, location = await deleting.delete(backend, app_id, uid, outputs=outputs)
+            call.app = status
             if cleanup := engine.planner.workspaces.cleanup:
                 await deleting.free_workspaces(cleanup, backend, app_id, status)
             return location
@@ -267,8 +271,9 @@ class Runner:
         from asyncjobx.runner.outputs.pulling import pull
         from asyncjobx.runner.outputs.storage import RunOutputs
 
-        async with _Call(self, "pull", handle) as engine:
-            run = await RunOutputs.latest(*await engine.router.route(handle), uid)
+        async with (call := self._call("pull", handle)):
+            run = await RunOutputs.latest(*await call.route(handle, uid), uid)
+            call.app = run.status
             globs = [include] if isinstance(include, str) else [*include]
             return await pull(run, Path(to).expanduser(), globs, self._progress)  # noqa: ASYNC240
 
@@ -276,14 +281,16 @@ class Runner:
         """What the job gave to `add_metadata`, and the keys of `metrics.json` in its outputs."""
         from asyncjobx.runner.outputs.metrics import read_metrics
 
-        async with _Call(self, "metrics", handle) as engine:
+        async with (call := self._call("metrics", handle)) as engine:
+            await call.route(handle)
             return await read_metrics(engine, handle)
 
     async def describe(self, handle: str) -> AppDef:
         """The app as it was submitted."""
-        async with _Call(self, "describe", handle) as engine:
-            backend, app_id = await engine.router.route(handle)
-            return await backend.describe(app_id)
+        async with (call := self._call("describe", handle)):
+            backend, app_id = await call.route(handle)
+            call.app = app = await backend.describe(app_id)
+            return app
 
     async def list(
         self,
@@ -293,35 +300,24 @@ class Runner:
         state: AppState | str | Iterable[AppState | str] | None = None,
         name: str | None = None,
         since: datetime | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> builtins.list[AppStatus]:
         """This home's apps on all schedulers, or the named scheduler's own; oldest first.
 
         `name` is an app's name, or a glob of names. `since` leaves out the apps that are known to
-        have been submitted before that time.
+        have been submitted before that time. `metadata` keeps the apps that have all those values;
+        one whose metadata cannot be read is left out, with a logged warning.
+
+        `cfg` says where to look, and never filters. Options that could be taken for a filter,
+        such as `labels`, raise `InvalidOptionError`.
         """
-        async with _Call(self, "list", scheduler=scheduler) as engine:
-            states = None if state is None else parse_states(state)
-            if scheduler or cfg:
-                target = await engine.router.target(scheduler, cfg, partial=True)
-                engine.router.use(target)
-                found = await target.backend.listing()
-                statuses = [addressed(s, target.backend.prefix + i) for i, s in found.items()]
-            else:
-                statuses = await home_statuses(engine.home, engine.router) if engine.home else []
-            chosen = [
-                status
-                for status in statuses
-                if (states is None or status.state in states)
-                and (name in (None, status.name) or fnmatchcase(status.name, str(name)))
-                and not (since and status.submit_time and status.submit_time < since.astimezone())
-            ]
-            never = datetime.fromtimestamp(0, UTC)
-            chosen.sort(key=lambda status: (status.submit_time or never, status.handle))
-            return sorted(chosen, key=lambda status: status.state is AppState.UNSUBMITTED)
+        async with self._call("list", scheduler=scheduler) as engine:
+            wanted = Filter(state=state, name=name, since=since, metadata=metadata)
+            return await (await Listing.of(engine, scheduler, cfg, wanted)).read()
 
     async def handles(self) -> builtins.list[str]:
         """The handles of this home's apps. Unlike `list`, it asks no backend."""
-        async with _Call(self, "handles") as engine:
+        async with self._call("handles") as engine:
             home, router = engine.home, engine.router
             return await asyncio.to_thread(home_handles, home, router) if home else []
 
@@ -330,20 +326,21 @@ class Runner:
 
         `sweep` is the `id_prefix` of a `map` from this home. An unknown one has no trials.
         """
-        async with _Call(self, "trials") as engine:
-            home = engine.home
-            sweeps = await asyncio.to_thread(home_sweeps, home, engine.router) if home else []
-            return {
-                prefix + trial.app_id: dict(trial.values)
-                for prefix, found in sweeps
-                if found.id == sweep
-                for trial in found.trials.values()
-            }
+        async with self._call("trials") as engine:
+            return (await home_trials(engine)).get(sweep, {})
+
+    async def sweeps(self) -> dict[str, dict[str, dict[str, str]]]:
+        """This home's sweeps by id, each as `trials` gives it."""
+        async with self._call("sweeps") as engine:
+            return await home_trials(engine)
 
     def watch(
         self,
         handles: str | Iterable[str] = (),
         *,
+        scheduler: str | None = None,
+        cfg: Cfg = None,
+        metadata: Mapping[str, str] | None = None,
         logs: bool = False,
         forever: bool = False,
         regex: str | re.Pattern[str] | None = None,
@@ -353,9 +350,20 @@ class Runner:
 
         Each app's present status comes first, and its final one after its last line; a slow
         reader may miss those between. `regex` and `last` select lines as in `logs`.
+
+        In place of `handles`, give `scheduler`, `cfg` or `metadata` to follow the apps that `list`
+        gives for them, and with `forever` new ones too. Those that had ended before the watch
+        began give only their final status.
         """
+        listing = None
+        if scheduler or cfg or metadata is not None:
+            if handles:
+                raise UsageError("watch takes handles, or scheduler, cfg and metadata; not both")
+            wanted = Filter(metadata=metadata)
+            listing = functools.partial(Listing.of, scheduler=scheduler, cfg=cfg, wanted=wanted)
         query = LogQuery(regex=regex, last=last) if logs else None
-        return EventStream(_Call(self, "watch"), handles, query, forever=forever)
+        call = self._call("watch", scheduler=scheduler)
+        return EventStream(call, handles, query, forever=forever, listing=listing)
 
     def logs(
         self,
@@ -363,6 +371,7 @@ class Runner:
         *,
         role: str | None = None,
         replica: int | Iterable[int] | None = None,
+        attempt: int | None = None,
         streams: str | Iterable[str] | None = None,
         follow: bool = False,
         regex: str | re.Pattern[str] | None = None,
@@ -370,6 +379,7 @@ class Runner:
         until: datetime | None = None,
         last: int | None = None,
         cursor: str | None = None,
+        uid: str | None = None,
     ) -> LogStream:
         """One app's lines so far; with `follow`, until it ends.
 
@@ -379,6 +389,7 @@ class Runner:
         query = LogQuery(
             role=role,
             replica=replica,
+            attempt=attempt,
             streams=streams,
             regex=regex,
             since=since,
@@ -387,7 +398,8 @@ class Runner:
         )
         if cursor:
             query.last = None
-        return LogStream(_Call(self, "logs", handle), handle, query, follow=follow, cursor=cursor)
+        call = self._call("logs", handle)
+        return LogStream(call, handle, query, follow=follow, cursor=cursor, uid=uid)
 
     def map(
         self,
@@ -416,7 +428,7 @@ class Runner:
         from asyncjobx.runner.streams.result_stream import ResultStream
 
         return ResultStream(
-            _Call(self, "map"),
+            self._call("map"),
             self.schedule,
             apps,
             scheduler,
@@ -430,6 +442,16 @@ class Runner:
             wait=wait,
         )
 
+    def _call(
+        self,
+        api: str,
+        handle: str | None = None,
+        *,
+        scheduler: str | None = None,
+        app: AppDef | None = None,
+    ) -> Call:
+        return Call(functools.partial(engine_of, self), api, handle, scheduler, app)
+
     def _check_loop(self) -> None:
         """Its tasks and connections live on the first loop, so a call on another would hang."""
         loop = asyncio.get_running_loop()
@@ -439,37 +461,6 @@ class Runner:
                 "this Runner belongs to another event loop: make one inside each `asyncio.run`, "
                 "or use asyncjobx.sync"
             )
-
-
-class _Call:
-    """Around each call: starts the Runner if need be, and reports to `asyncjobx_event`."""
-
-    __slots__ = ("_api", "_began", "_runner", "_scheduler", "engine", "handle")
-
-    def __init__(
-        self, runner: Runner, api: str, handle: str | None = None, *, scheduler: str | None = None
-    ) -> None:
-        self.handle = handle
-        self._runner = runner
-        self._api = api
-        self._scheduler = scheduler
-
-    async def __aenter__(self) -> Engine:
-        self.engine = await engine_of(self._runner)
-        self._began = time.perf_counter()
-        return self.engine
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self.engine.listeners:
-            duration = time.perf_counter() - self._began
-            start = datetime.fromtimestamp(time.time() - duration, UTC)
-            handle = self.handle
-            scheduler = handle.partition("://")[0] if isinstance(handle, str) else self._scheduler
-            self.engine.emit(CallEvent(self._api, scheduler, handle, start, duration, error))
-        if isinstance(error, asyncio.CancelledError) and self._runner._closing:
-            task = asyncio.current_task()
-            if task and not task.cancelling():
-                raise RunnerClosedError from None  # it was our task that was cancelled, not theirs
 
 
 async def engine_of(runner: Runner) -> Engine:
@@ -485,10 +476,10 @@ async def engine_of(runner: Runner) -> Engine:
     return runner._engine
 
 
-async def _schedule(call: _Call, plan: Plan) -> str:
+async def _schedule(call: Call, plan: Plan) -> str:
     if not isinstance(plan, Plan):
         raise UsageError(f"expected a Plan from dryrun, not {type(plan).__name__}")
-    call.handle = plan.handle
+    call.handle, call.app = plan.handle, plan.app
     for warning in plan.warnings:
         warnings.warn(warning, PlanWarning, stacklevel=3)
     await call.engine.planner.schedule(plan)

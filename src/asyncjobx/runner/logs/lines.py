@@ -24,6 +24,7 @@ class LogQuery:
         *,
         role: str | None = None,
         replica: int | Iterable[int] | None = None,
+        attempt: int | None = None,
         streams: str | Iterable[str] | None = None,
         regex: str | re.Pattern[str] | None = None,
         since: datetime | None = None,
@@ -44,7 +45,9 @@ class LogQuery:
         self.replicas = None if numbers is None else set(numbers)
         if not all(type(number) is int for number in self.replicas or ()):
             raise UsageError(f"replica: expected whole numbers, not {replica!r}")
-        self.role, self.last = role, last
+        if attempt is not None and (type(attempt) is not int or attempt < 0):
+            raise UsageError(f"attempt: expected a whole number from 0, not {attempt!r}")
+        self.role, self.attempt, self.last = role, attempt, last
         self.streams = wanted if len(wanted) == 1 and Stream.COMBINED not in wanted else None
         self.since_ns, self.until_ns = _nanoseconds("since", since), _nanoseconds("until", until)
 
@@ -60,7 +63,13 @@ class LogQuery:
     def _keys(self, source: LogSource) -> list[tuple[Collection[object] | None, object]]:
         stream = None if source.stream is Stream.COMBINED else source.stream
         roles = None if self.role is None else [self.role]
-        return [(roles, source.role), (self.replicas, source.replica), (self.streams, stream)]
+        attempts = None if self.attempt is None else [self.attempt]
+        return [
+            (roles, source.role),
+            (self.replicas, source.replica),
+            (attempts, source.attempt),
+            (self.streams, stream),
+        ]
 
 
 class Lines:

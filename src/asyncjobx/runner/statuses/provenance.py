@@ -1,4 +1,4 @@
-"""Adds each run's source and options, which the home has recorded, to a backend's statuses."""
+"""Adds what the home has recorded of each run to a backend's statuses."""
 
 from __future__ import annotations
 
@@ -7,18 +7,34 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
+from asyncjobx.home.index import Record
 from asyncjobx.model.errors import HomeError
 from asyncjobx.model.status import AppState, AppStatus, other_run, provenance_fields
 from asyncjobx.runner.records import Records
+from asyncjobx.runner.statuses.filters import text_metadata
 from asyncjobx.runner.statuses.sightings import addressed
 
 T = TypeVar("T")
 
 
+def with_definition(status: AppStatus, record: Record) -> AppStatus:
+    """A copy that has the recorded app's name and metadata, where the status lacks them."""
+    name = str(record.definition.get("name", ""))
+    if status.name not in ("", name):  # without uids, only this shows that the id was used again
+        return status
+    status = addressed(status, status.handle)
+    status.name = name
+    status.metadata = {**text_metadata(record.definition.get("metadata")), **status.metadata}
+    return status
+
+
 async def with_provenance(
     replies: Mapping[str, T], records: Records, last_of: Callable[[str], AppStatus | None]
 ) -> dict[str, T]:
-    """A run's record is read only if its last status cannot tell."""
+    """Add each run's source and options, and the name and metadata that its reply lacks.
+
+    A run's record is read only if its last status cannot tell.
+    """
     statuses: dict[str, AppStatus] = {i: r for i, r in replies.items() if isinstance(r, AppStatus)}
     known: dict[str, dict[str, Any]] = {}
     unread = []
@@ -27,6 +43,9 @@ async def with_provenance(
             unread.append(app_id)
             continue
         known[app_id] = vars(last)
+        if last.name and not (reply.name and reply.metadata.keys() >= last.metadata.keys()):
+            unread.append(app_id)
+            continue
         # Without uids, only a change of state can hint that another run has the id.
         may_be_new = reply.uid is None and last.state is not reply.state
         if may_be_new or (last.options is None and last.state is AppState.SUBMITTED):
@@ -35,7 +54,9 @@ async def with_provenance(
         for app_id, record in (await records.read(unread)).items():
             if not other_run(record.run, statuses[app_id].uid):
                 known[app_id] = provenance_fields(record.provenance)
-    result = dict(replies)
+                if record.status:  # else the submit may have been refused, as the id was taken
+                    statuses[app_id] = with_definition(statuses[app_id], record)
+    result = {**replies, **cast(dict[str, T], statuses)}
     for app_id, fields in known.items():
         if fields.get("options") is None:
             continue

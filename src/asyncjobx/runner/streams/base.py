@@ -10,12 +10,12 @@ import abc
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar, cast
 
 from asyncjobx.model.errors import AsyncJobXError, RunnerClosedError, UsageError
 from asyncjobx.model.events import LogLine, Notice, StatusChange
 from asyncjobx.runner.backend import Backend
+from asyncjobx.runner.calls import Call
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.lines import Lines, LogQuery
 from asyncjobx.runner.logs.outbox import Outbox, Parcel, StatusSlot
@@ -24,7 +24,7 @@ from asyncjobx.runner.tasks import Tasks
 
 T = TypeVar("T")
 TIME_SLICE = 0.005  # seconds that a reader with a backlog may keep the event loop
-Opener = AbstractAsyncContextManager[Engine]
+Opener = Call
 """Makes a stream's start one of its Runner's calls."""
 
 

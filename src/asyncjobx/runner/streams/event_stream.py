@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from asyncjobx.model.errors import (
     AsyncJobXError,
@@ -20,20 +20,29 @@ from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
-from asyncjobx.runner.logs.lines import LogQuery
+from asyncjobx.runner.logs.lines import Lines, LogQuery
 from asyncjobx.runner.logs.outbox import StatusSlot
+from asyncjobx.runner.statuses.listing import Listing
 from asyncjobx.runner.statuses.sightings import Sighting, addressed
 from asyncjobx.runner.streams.base import TIME_SLICE, LineStream, Opener
+from asyncjobx.runner.streams.discovery import Discovery
 from asyncjobx.runner.tasks import wait_shielded
 
 _DROPS_PER_ITERATION = 64  # of the event loop, as a stream of many apps closes
+_MAX_UNREAD_ENDS = 1000  # beyond these, no new apps are looked for until the reader catches up
 
 
 class EventStream(LineStream[StatusChange | Notice]):
     """The status changes, notices and log lines of many apps."""
 
     def __init__(
-        self, opener: Opener, handles: Iterable[str], query: LogQuery | None, *, forever: bool
+        self,
+        opener: Opener,
+        handles: Iterable[str],
+        query: LogQuery | None,
+        *,
+        forever: bool,
+        listing: Callable[[Engine], Awaitable[Listing]] | None = None,
     ) -> None:
         super().__init__(opener, query)
         self._with_logs = query is not None
@@ -41,6 +50,12 @@ class EventStream(LineStream[StatusChange | Notice]):
         self._apps: dict[str, _Watch | None] = {}
         self._unrouted: deque[tuple[str, str | None]] = deque()
         self._routing: asyncio.Task[None] | None = None
+        self._open_listing = listing
+        self._discovery: Discovery | None = None
+        self._failed: set[str] = set()  # listed apps that could not be followed, and are retried
+        self._unread_ends = 0
+        self.on_listed: Callable[[AppStatus, bool], bool] = lambda status, is_old: True
+        """For the command line: whether to follow a listed app, which may have ended long ago."""
         for handle in [handles] if isinstance(handles, str) else handles:
             self.add(handle)
 
@@ -67,7 +82,78 @@ class EventStream(LineStream[StatusChange | Notice]):
             await super().__aexit__(*exc_info)
 
     async def _start(self, engine: Engine) -> None:
-        self._routing = self._tasks.spawn(self._route(engine))
+        if self._open_listing:
+            await self._start_listing(Discovery(await self._open_listing(engine)))
+        if self._routing is None and not self._closed:
+            self._routing = self._tasks.spawn(self._route(engine))
+
+    async def _start_listing(self, discovery: Discovery) -> None:
+        """A refusal of the first listing raises, as it is likely a mistake and not an outage."""
+        self._discovery, is_down = discovery, False
+        try:
+            await self._take_listed(discovery, await discovery.news())
+        except BackendUnavailableError as error:
+            if not self._forever:
+                raise
+            is_down = self._report_outage(discovery, error)
+        if self._forever and not self._closed:
+            self._tasks.spawn(self._keep_listing(discovery, is_down=is_down))
+
+    async def _keep_listing(self, discovery: Discovery, *, is_down: bool) -> None:
+        while True:
+            await discovery.pause()
+            if self._unread_ends > _MAX_UNREAD_ENDS:
+                continue
+            try:
+                await self._take_listed(discovery, await discovery.news())
+                is_down = False
+            except RunnerClosedError:
+                return
+            except AsyncJobXError as error:
+                is_down = is_down or self._report_outage(discovery, error)
+
+    def _report_outage(self, discovery: Discovery, error: AsyncJobXError) -> bool:
+        prefix = discovery.listing.prefix
+        message = f"cannot list {prefix or 'the home'}: {error}"
+        self._outbox.put(Notice(prefix, "unavailable", message))
+        return True
+
+    async def _take_listed(self, discovery: Discovery, news: list[tuple[AppStatus, bool]]) -> None:
+        self._failed &= {status.handle for status, _ in news} | self._apps.keys()
+        for count, (status, is_old) in enumerate(news, 1):
+            if count % 1000 == 0:
+                await asyncio.sleep(0)
+            # If an earlier run of the id is still followed, a later listing brings this one.
+            if self._closed or status.handle in self._apps or not discovery.is_new(status):
+                continue
+            discovery.note(status)
+            if not self.on_listed(status, is_old):
+                continue
+            if is_old:
+                self._put_end(status)
+            else:
+                self.add(status.handle, uid=status.uid)
+
+    async def _next_batch(self) -> Lines | StatusChange | Notice | None:
+        item = await super()._next_batch()
+        if isinstance(item, StatusChange) and item.status.is_terminal():
+            self._unread_ends -= 1
+        return item
+
+    def _put_end(self, status: AppStatus) -> None:
+        self._unread_ends += 1
+        self._outbox.put(StatusSlot(status, open=False))
+        if self._discovery:
+            self._discovery.note(status)
+
+    def _give_up(self, notice: Notice, uid: str | None) -> None:
+        """A listed app is tried again after the next listing, without repeating the notice."""
+        if notice.handle not in self._failed:
+            self._outbox.put(notice)
+        if self._discovery:
+            self._failed.add(notice.handle)
+            self._discovery.forget((notice.handle, uid))
+        self._drop(notice.handle)
 
     async def _route(self, engine: Engine) -> None:
         slice_ends = time.monotonic() + TIME_SLICE
@@ -76,10 +162,9 @@ class EventStream(LineStream[StatusChange | Notice]):
             try:
                 backend, app_id = await engine.router.route(handle)
             except AsyncJobXError as error:
-                self._outbox.put(Notice(handle, "error", str(error)))
-                self._drop(handle)
+                self._give_up(Notice(handle, "error", str(error)), uid)
             else:
-                watch = self._apps[handle] = _Watch(self, handle, backend, app_id)
+                watch = self._apps[handle] = _Watch(self, handle, backend, app_id, uid)
                 backend.observer.subscribe(app_id, watch, uid)
             if time.monotonic() > slice_ends:
                 await asyncio.sleep(0)
@@ -102,11 +187,14 @@ class EventStream(LineStream[StatusChange | Notice]):
 class _Watch:
     """One app of an `EventStream`, as its observer's subscriber."""
 
-    __slots__ = ("_logs", "_slot", "_stream", "_troubled", "app_id", "backend", "handle")
+    __slots__ = ("_logs", "_slot", "_stream", "_troubled", "_uid", "app_id", "backend", "handle")
 
-    def __init__(self, stream: EventStream, handle: str, backend: Backend, app_id: str) -> None:
+    def __init__(
+        self, stream: EventStream, handle: str, backend: Backend, app_id: str, uid: str | None
+    ) -> None:
         self.handle, self.backend, self.app_id = handle, backend, app_id
         self._stream = stream
+        self._uid = uid
         self._slot: StatusSlot | None = None
         self._logs: AppLogs | None = None
         self._troubled = False
@@ -117,8 +205,7 @@ class _Watch:
             return
         if sighting.status is None and not isinstance(error, BackendUnavailableError):
             kind = "unknown" if isinstance(error, UnknownAppError) else "error"
-            stream._outbox.put(Notice(self.handle, kind, str(error)))
-            stream._drop(self.handle)
+            stream._give_up(Notice(self.handle, kind, str(error)), self._uid)
             return
         if sighting.status and sighting.unsubmitted:
             status = addressed(sighting.status, self.handle)
@@ -168,5 +255,5 @@ class _Watch:
             self._stream._outbox.put(self._slot)
 
     def _end(self, status: AppStatus) -> None:
-        self._stream._outbox.put(StatusSlot(status, open=False))
+        self._stream._put_end(status)
         self._stream._drop(self.handle)

@@ -23,12 +23,20 @@ class LogStream(LineStream[Notice]):
     """The log lines of one app, and notices about them."""
 
     def __init__(
-        self, opener: Opener, handle: str, query: LogQuery, *, follow: bool, cursor: str | None
+        self,
+        opener: Opener,
+        handle: str,
+        query: LogQuery,
+        *,
+        follow: bool,
+        cursor: str | None,
+        uid: str | None,
     ) -> None:
         super().__init__(opener, query)
         self._handle = handle
         self._app_id = parse_handle(handle).app_id
         self._follow = follow
+        self._uid = uid
         self._positions, self._run = decode_cursor(self._app_id, cursor) if cursor else Cursor({})
         self._current: tuple[Lines, Iterator[str]] | None = None
         self._logs: AppLogs | None = None
@@ -54,7 +62,8 @@ class LogStream(LineStream[Notice]):
 
     async def _start(self, engine: Engine) -> None:
         backend, app_id = await engine.router.route(self._handle)
-        status, first = await backend.sight(app_id, unsubmitted=self._follow)
+        status, first = await backend.sight(app_id, self._uid, unsubmitted=self._follow)
+        self._opener.app = status
         _check_selection(addressed(status, self._handle), self._query)
 
         def subscriber(sighting: Sighting) -> None:
