@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import abc
 import os
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
@@ -128,6 +128,9 @@ class SchedulerContext(Generic[OptionsT]):
     """The reader's configuration. Rely on `connection` options only; required ones may be None."""
     directory: Path | None
     """This scheduler and location's folder in the home. It may not exist; None without a home."""
+    locate_outputs: Callable[[str, AppStatus], Awaitable[str]] | None = None
+    """With `outputs="root"`: the path or URL at which this machine reads the output folder of
+    a run, given its app's id and status. It raises `OutputError` if that is not known."""
 
 
 @dataclass(frozen=True)
