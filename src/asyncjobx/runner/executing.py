@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Sequence
 
 from asyncjobx.model.errors import UnsupportedError, UsageError, suggestion
@@ -42,7 +43,10 @@ async def execute(
             command=[*command] or _SHELL,
             console=Console(nothing.fileno() if stdin is None else stdin, stdout, stderr),
         )
-        return await backend.scheduler.exec(request)
+        try:
+            return await backend.scheduler.exec(request)
+        except BrokenPipeError:  # the output's reader has gone, which would end a local command too
+            return 128 + signal.SIGPIPE
 
 
 def _running_role(handle: str, status: AppStatus, role: str | None, replica: int) -> str:

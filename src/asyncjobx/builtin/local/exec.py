@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 
 from asyncjobx.builtin.local import store
 from asyncjobx.builtin.local.records import owners
-from asyncjobx.builtin.local.records.state import RUNNING
+from asyncjobx.builtin.local.records.state import RUNNING, STARTING
 from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.builtin.local.supervisor.spawning import environment_of
 from asyncjobx.gang import ERROR_FILE_ENV, processes
 from asyncjobx.model.errors import UnsupportedError, UsageError
 from asyncjobx.plugins.contracts.exec import Console
 
+_START_TIMEOUT = 10.0
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as in a shell
 
 
@@ -22,18 +24,20 @@ def replica_context(
 ) -> tuple[dict[str, str], str]:
     """The environment and the folder that a running replica was started with. It blocks."""
     folder = f"{directory}/{app_id}"
-    entry = store.read_entry(folder)
-    state = entry.state if entry and entry.status.uid == uid else None
-    running = {
-        (found.role_name, found.number): index
-        for index, found in enumerate(state.replicas if state else ())
-        if found.phase == RUNNING
-    }
-    if not state or (role, replica) not in running:
+    deadline = time.monotonic() + _START_TIMEOUT
+    while True:
+        entry = store.read_entry(folder)
+        state = entry.state if entry and entry.status.uid == uid else None
+        replicas = state.replicas if state else []
+        found = next((r for r in replicas if (r.role_name, r.number) == (role, replica)), None)
+        if not (found and found.phase == STARTING and time.monotonic() < deadline):
+            break
+        time.sleep(0.02)  # a status says RUNNING from just before the process starts
+    if not (state and found and found.phase == RUNNING):
         raise UsageError(f"{role}[{replica}] of {app_id} is no longer running")
     if not owners.is_here(state.owner, owners.this_host()):
         raise UnsupportedError(f"{app_id} runs on {state.owner['host']}: use exec on that machine")
-    run = Run(App(folder, state, dict(os.environ)), running[role, replica])
+    run = Run(App(folder, state, dict(os.environ)), replicas.index(found))
     entries = os.fsdecode(processes.read(f"/proc/{run.pid}/environ")).split("\0")
     env = dict(entry.split("=", 1) for entry in entries if "=" in entry[1:])
     if env.get(owners.MARKER) != run.marker:
