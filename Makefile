@@ -3,7 +3,7 @@ PYTHON ?= python3
 SCRIPTS := scripts/docs scripts/pack-torchrun scripts/pin scripts/screenshot scripts/setup scripts/test
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint bench services venv
+.PHONY: demo test lint docs bench services venv
 
 demo:
 	@$(PYTHON) scripts/setup --core
@@ -17,6 +17,9 @@ lint: venv
 	.venv/bin/ruff format --check . $(SCRIPTS)
 	.venv/bin/mypy --strict src $(wildcard plugins/*/src)
 	.venv/bin/lint-imports
+
+docs: venv
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build
 
 bench: venv
 	@.venv/bin/python benchmarks/run.py

@@ -30,5 +30,5 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: make lint
+      - run: make lint docs
       - run: make test
