@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 CORE_NEEDS = "anyio idna typing_extensions argcomplete pluggy PyYAML fsspec"
 CORE_NEEDS += " rich markdown-it-py mdurl pygments"
+BUILD_NEEDS = "hatchling packaging pathspec trove-classifiers tomlkit"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 UV = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
 
@@ -38,7 +39,7 @@ def repository(tmp_path_factory):
         shutil.copytree(
             ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "tests")
         )
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("all.txt", "pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
@@ -64,10 +65,11 @@ def environment(folder, packages):
     return folder / "bin"
 
 
-def install(tool, bin_folder, *requirements):
+def install(tool, bin_folder, *requirements, **options):
     python = ["--python", bin_folder / "python"]
     command = [*PIP, *python, "install"] if tool == "pip" else [*UV, "pip", "install", *python]
-    run(*command, "--no-index", "--no-deps", "--no-build-isolation", "--no-compile", *requirements)
+    flags = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
+    run(*command, *flags, *requirements, **options)
 
 
 def main_job(bin_folder):
@@ -98,8 +100,7 @@ def test_the_core_needs_no_backend_and_every_wheel_installs(tool, wheels, tmp_pa
 
 @pytest.mark.parametrize("tool", ["pip", "uv"])
 def test_a_git_url_installs(tool, repository, tmp_path):
-    build_needs = "hatchling packaging pathspec trove-classifiers tomlkit"
-    bin_folder = environment(tmp_path / "venv", f"{CORE_NEEDS} {build_needs}")
+    bin_folder = environment(tmp_path / "venv", f"{CORE_NEEDS} {BUILD_NEEDS}")
     url = f"file://localhost{repository}"  # older pips want a host
     install(
         tool,
@@ -108,6 +109,14 @@ def test_a_git_url_installs(tool, repository, tmp_path):
         f"asyncjobx-hpc @ git+{url}#subdirectory=plugins/hpc",
     )
     assert main_job(bin_folder) == {"asyncjobx", "asyncjobx-hpc"}
+
+
+def test_one_command_installs_every_plugin(repository, tmp_path):
+    bin_folder = environment(tmp_path / "venv", f"{CORE_NEEDS} {BUILD_NEEDS}")
+    install("pip", bin_folder, "-r", "all.txt", cwd=repository)
+    assert "asyncjobx-hpc" in main_job(bin_folder)
+    found = {path.name.partition("-")[0] for path in tmp_path.glob("venv/lib/*/*/asyncjobx_*-info")}
+    assert found == {f"asyncjobx_{name}" for name in PLUGINS if name != "example"}
 
 
 def test_plugins_import_only_public_names():
