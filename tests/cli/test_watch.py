@@ -155,3 +155,4 @@ def test_the_demo_ends_by_itself():
     out = subprocess.check_output([sys.executable, demo], text=True)
     assert "evaluate SUCCEEDED" in out
     assert "download/worker/0#1 done" in out
+    assert out.partition("--sort loss\n")[2].splitlines()[1].startswith("0.3 ")
