@@ -19,12 +19,14 @@ class PluginPolicy:
     """Rules are distributions or `KIND:NAME`, where NAME may be a glob.
 
     `allow` has one list per file, and a provider must pass each: so a file can only narrow.
-    A `KIND:NAME` rule says nothing of other kinds.
+    A `KIND:NAME` rule says nothing of other kinds. Neither list applies to admission policies.
+    `require` has the distributions without which nothing is submitted.
     """
 
     allow: Sequence[Sequence[str]] = ()
     block: Sequence[str] = ()
     pins: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    require: Sequence[str] = ()
 
     def offers(self, kind: str, names: Collection[str], distribution: str) -> bool:
         def matches(rule: str) -> bool:

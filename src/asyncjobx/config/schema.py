@@ -68,7 +68,8 @@ class _Reader:
                 yield from (((section, name, key), value) for key, value in options.items())
 
     def _plugins(self, content: object) -> _Values:
-        for key, value in self.table(("plugins",), content, ("allow", "block", "pin")).items():
+        known = ("allow", "block", "require", "pin")
+        for key, value in self.table(("plugins",), content, known).items():
             at = ("plugins", key)
             if key == "pin":
                 for kind, pins in self.table(at, value, KINDS).items():
@@ -76,7 +77,8 @@ class _Reader:
             elif isinstance(value, list | tuple):
                 yield at, [self._rule(at, rule) for rule in value]
             else:
-                raise self._fault(at, 'expected a list, such as ["acme-jobs", "schedulers:lsf"]')
+                more = "" if key == "require" else ', "schedulers:lsf"'
+                raise self._fault(at, f'expected a list, such as ["acme-jobs"{more}]')
 
     def _pins(self, at: Key, pins: object, parts: Key) -> _Values:
         """TOML reads an unquoted `gpu.big` as two keys, so join them into one name again."""
@@ -90,6 +92,8 @@ class _Reader:
     def _rule(self, at: Key, value: object) -> str:
         rule = self._name(at, value)
         kind, colon, name = (part.strip() for part in rule.partition(":"))
+        if colon and at[-1] == "require":
+            raise self._fault(at, f"{rule!r} is not the name of a distribution")
         kinds = (*KINDS, "events")
         if colon and kind not in kinds and f"{kind}s" not in kinds:
             hint = suggestion(kind, kinds) or f"; there are: {', '.join(kinds)}"

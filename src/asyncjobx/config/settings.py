@@ -84,6 +84,7 @@ class Config:
             allow=[setting.value for _, setting in self._settings(("plugins", "allow"))],
             block=[rule for _, s in self._settings(("plugins", "block")) for rule in s.value],
             pins=pins,
+            require=[name for _, s in self._settings(("plugins", "require")) for name in s.value],
         )
 
 

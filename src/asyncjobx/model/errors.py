@@ -71,8 +71,9 @@ class UnknownPluginError(UsageError):
 class AdmissionError(AsyncJobXError):
     """A policy refused the app, or a required policy cannot be loaded. Nothing was submitted."""
 
-    def __init__(self, policy: str, message: str) -> None:
-        super().__init__(f"refused by policy {policy}: {message}")
+    def __init__(self, policy: str, message: str, distribution: str | None = None) -> None:
+        source = f" of {distribution}" if distribution else ""
+        super().__init__(f"refused by policy {policy}{source}: {message}")
         self.policy = policy
         self.message = message
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.outputs import OutputFile as OutputFile
     from asyncjobx.plugins.contracts.outputs import Outputs as Outputs
     from asyncjobx.plugins.contracts.outputs import place_outputs as place_outputs
+    from asyncjobx.plugins.contracts.policy import AdmissionRequest as AdmissionRequest
     from asyncjobx.plugins.contracts.scheduler import Capabilities as Capabilities
     from asyncjobx.plugins.contracts.scheduler import Group as Group
     from asyncjobx.plugins.contracts.scheduler import Scheduler as Scheduler
@@ -98,6 +99,7 @@ else:
             "asyncjobx.plugins.contracts.outputs": (
                 "INPUTS_FOLDER OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs"
             ),
+            "asyncjobx.plugins.contracts.policy": "AdmissionRequest",
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.kit.rendering": (
                 "RANK0_ENV ShellExpression replica_env shell_word short_name"

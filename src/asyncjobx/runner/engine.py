@@ -43,6 +43,7 @@ class Engine:
             config, home=self.home.path if self.home else None, profile=profile
         )
         self.registry = Registry(self.config.plugins, plugins)
+        self.registry.check_objects()
         self.listeners = self.registry.hooks("asyncjobx_event")
         self._faulty_listeners: set[str] = set()
         self.tracking = Tracking(self.config, self.registry, self.home)

@@ -42,6 +42,8 @@ class Target(NamedTuple):
     """Every option's value, secrets masked."""
     connection: dict[str, Any]
     """The caller's own connection options, but for secrets: later readers need them too."""
+    is_partial: bool
+    """Required options may be missing. A submit's target is partial until policies have run."""
 
 
 class Router:
@@ -61,16 +63,25 @@ class Router:
         self._loads = SharedCalls()
         self._loading = asyncio.Lock()
         self._closed = False
-        self._targets: dict[tuple[str, str, bool], Target] = {}
+        self._targets: dict[tuple[str, str, bool | None], Target] = {}
         self._backends: dict[tuple[Place, str], Backend] = {}
         self._readers: dict[Place, Backend] = {}
         self._routes: dict[str, Place | None] = {}
         """By a handle's text before the id. None where the place depends on the app."""
 
     async def target(self, scheduler: str | None, cfg: Cfg, *, partial: bool = False) -> Target:
+        """Unless `partial`, it is for a submit, and raises if a policy cannot be loaded."""
         name, values = scheduler or self._config.scheduler, read_cfg(cfg)
         if not isinstance(name, str):
             raise UsageError(f"expected a scheduler's name, not {name!r}")
+        return await self._target(name, values, partial or None)
+
+    async def edited(self, target: Target, changes: Mapping[str, Any], *, partial: bool) -> Target:
+        """The same scheduler, with a policy's changes to its options."""
+        name = f"{target.name}@{target.place.distribution}"
+        return await self._target(name, {**target.resolved.explicit, **changes}, partial)
+
+    async def _target(self, name: str, values: Mapping[str, Any], partial: bool | None) -> Target:
         key = (name, repr(dict(values)) if values else "", partial)
         target = self._targets.get(key)
         if target is None:
@@ -103,8 +114,7 @@ class Router:
 
     def prefix(self, place: Place) -> str:
         """Handles name the distribution only where the name alone would not settle it. Blocks."""
-        offers = self._registry.offers("schedulers").get(place.scheduler, ())
-        alone = [entry.distribution for entry in offers] == [place.distribution]
+        alone = self._registry.distributions("schedulers", place.scheduler) == {place.distribution}
         return str(
             Handle(place.scheduler, place.location, "", None if alone else place.distribution)
         )
@@ -128,7 +138,9 @@ class Router:
             raise RunnerClosedError
         return await self._loads.call(key, load)
 
-    def _make_target(self, name: str, cfg: Mapping[str, Any], partial: bool) -> Target:
+    def _make_target(self, name: str, cfg: Mapping[str, Any], partial: bool | None) -> Target:
+        if partial is None:  # a policy may yet set a required option
+            partial = bool(self._registry.policies())
         entry = self._registry.find("schedulers", name)
         cls: type[Scheduler[Any]] = entry.load_class(Scheduler)
         resolved = resolve_options(self._config, self._registry, entry, cfg)
@@ -144,14 +156,22 @@ class Router:
         connection |= _learn_output_url(backend, resolved)
         shown = {**resolved.values, **specs.dump(options)}
         capabilities = backend.scheduler.capabilities_for(options)
+        resolved.warnings += self._registry.warnings()
         return Target(
-            entry.provider.name, backend, capabilities, place, options, resolved, shown, connection
+            place.scheduler,
+            backend,
+            capabilities,
+            place,
+            options,
+            resolved,
+            shown,
+            connection,
+            partial,
         )
 
     def _usual_place(self, handle: Handle) -> Place | None:
         """The place of every app with this name and location, if there is just one."""
-        offered = self._registry.offers("schedulers").get(handle.scheduler, ())
-        providers = {entry.distribution for entry in offered}
+        providers = self._registry.distributions("schedulers", handle.scheduler)
         providers |= {place.distribution for place in self._earlier_places(handle)}
         return self._present_place(handle) if handle.distribution or len(providers) < 2 else None
 
@@ -203,7 +223,18 @@ class Router:
             own_records = cls.capabilities.keeps_records
             if own_records and folder is None:
                 raise UsageError(f"scheduler {place.scheduler} needs a home, and home is False")
-            context = SchedulerContext(location=place.location, options=options, directory=folder)
+
+            async def locate_outputs(app_id: str, status: AppStatus) -> str:
+                from asyncjobx.runner.outputs.storage import RunOutputs
+
+                return (await RunOutputs.of(self._backends[key], app_id, status)).url()
+
+            context = SchedulerContext(
+                location=place.location,
+                options=options,
+                directory=folder,
+                locate_outputs=locate_outputs,
+            )
             index = Index(folder) if folder and not own_records else None
             deleted = DeletedRuns(self._home, place) if self._home else None
             records = Records(index, deleted, Sweeps(self._home, place) if self._home else None)

@@ -20,7 +20,7 @@ from asyncjobx.model.status import masked_options
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.options import option_sets
 
-_CUMULATIVE = (("plugins", "allow"), ("plugins", "block"))
+_CUMULATIVE = (("plugins", "allow"), ("plugins", "block"), ("plugins", "require"))
 
 
 class _Row(NamedTuple):

@@ -1,7 +1,8 @@
-"""List every name that a plugin offers, and its state.
+"""List every name that a plugin offers and every policy, with its state.
 
 active: in use. shadowed: reached only as NAME@DISTRIBUTION. conflict: tied with another.
-blocked: by the [plugins] configuration. broken: it failed to load.
+blocked: by the [plugins] configuration. broken: it failed to load. off: a policy that is idle.
+While a policy is broken, nothing is submitted.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from asyncjobx.plugins.contracts.hooks import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--kind", choices=KINDS, help="only names of this kind")
+    parser.add_argument("--kind", choices=[*KINDS, "policy"], help="only names of this kind")
     add_json_flag(parser, "print a list")
 
 

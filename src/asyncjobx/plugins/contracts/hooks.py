@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from asyncjobx.model.events import CallEvent, StatusChange
 
 PROJECT = "asyncjobx"
+POLICY_GROUP = "asyncjobx.policy"
+ADMIT = "asyncjobx_admit"
+"""A policy's hook; see `AdmissionRequest`. The Runner calls it itself, as it may be async."""
 KINDS = ("schedulers", "workspaces", "trackers", "components", "named_resources", "commands")
 
 hookimpl = pluggy.HookimplMarker(PROJECT)

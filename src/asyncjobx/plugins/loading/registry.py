@@ -14,6 +14,7 @@ from asyncjobx._torchx.hints import BRIDGE, how_to_install, is_torchx_app, torch
 from asyncjobx.config.policy import PluginPolicy, normalize_distribution
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import (
+    AdmissionError,
     AsyncJobXError,
     PluginConflictError,
     PluginError,
@@ -105,7 +106,10 @@ class Row(NamedTuple):
 class Registry:
     def __init__(self, policy: PluginPolicy, objects: Iterable[object] = ()) -> None:
         self._policy = policy
-        self._plugins = find_plugins(objects)
+        found = find_plugins(objects)
+        self._plugins = [plugin for plugin in found if plugin.origin != "policy"]
+        # `allow` and `block` are any user's to set, so they never apply to a policy.
+        self._policies = [plugin for plugin in found if plugin.origin != "hooks"]
         self._admitted = [p for p in self._plugins if not policy.shuts_out(p.distribution)]
         self._offers: dict[str, dict[str, list[Entry]]] = {}
 
@@ -130,6 +134,10 @@ class Registry:
         name, _, given = reference.partition("@")
         wanted = normalize_distribution(given) or self._policy.pinned(kind, name)
         entries = [e for e in self.offers(kind).get(name, ()) if wanted in (None, e.distribution)]
+        for distribution, cause in self._failed_takeovers(kind, name).items():
+            if wanted in (None, distribution):
+                owner = f"the {_noun(kind)} {name!r} belongs to {distribution}"
+                raise PluginError(f"{owner}, which is broken: {cause}")
         if not entries:
             raise self._explain_miss(kind, name, wanted)
         best = max(map(_rank, entries))
@@ -142,6 +150,37 @@ class Registry:
                 f'  [plugins.pin.{kind}]\n  "{name}" = "{rivals[0]}"'
             )
         return winners[0]
+
+    def distributions(self, kind: str, name: str) -> set[str]:
+        """Those that offer the name, or would if they were not broken."""
+        offered = {entry.distribution for entry in self.offers(kind).get(name, ())}
+        return offered | self._failed_takeovers(kind, name).keys()
+
+    def check_objects(self) -> None:
+        """Raise for a faulty plugin object, which unlike an installed one is the caller's own."""
+        for plugin in self._plugins:
+            if plugin.origin == "object" and (error := plugin.load_error()):
+                raise PluginError(f"the plugin {plugin.name} is broken: {error}")
+
+    def policies(self) -> list[Plugin]:
+        """In the order in which they run. Raises `AdmissionError` if nothing may be submitted."""
+        for plugin in self._policies:
+            if error := plugin.load_error():
+                raise plugin.refusal(f"it cannot be loaded: {error}")
+        for distribution, problem in self._unmet_requirements().items():
+            raise AdmissionError(distribution, problem)
+        active = (plugin for plugin in self._policies if plugin.admit)
+        return sorted(active, key=lambda plugin: (plugin.priority, plugin.distribution))
+
+    def warnings(self) -> list[str]:
+        """For every plan: a broken plugin that declares no name may have meant to take over any."""
+        return [
+            f"the plugin {plugin.distribution} is broken, and may have changed how this app "
+            f"runs: {error}"
+            for plugin in self._admitted
+            if not plugin.declared
+            for error in list(plugin.errors.values())[:1]
+        ]
 
     def hooks(self, name: str) -> list[tuple[str, Callable[..., object]]]:
         """Each plugin's implementation of a hook that offers no names, with its distribution."""
@@ -176,10 +215,58 @@ class Registry:
                 rows.append(
                     Row(kind or "plugin", plugin.name, plugin.distribution, 0, state, error)
                 )
-        order = [*KINDS, "plugin"]
+        rows += self._takeover_rows() + self._policy_rows()
+        order = [*KINDS, "policy", "plugin"]
         return sorted(
             rows, key=lambda r: (order.index(r.kind), r.name, -r.priority, r.distribution)
         )
+
+    def _failed_takeovers(self, kind: str, name: str) -> dict[str, str]:
+        """The cause for each distribution that declares the name, and has failed to offer it."""
+        failed: dict[str, list[Plugin]] = {}
+        offered = {entry.distribution for entry in self.offers(kind).get(name, ())}
+        for plugin in self._admitted:
+            if (kind, name) in plugin.declared and plugin.distribution not in offered:
+                failed.setdefault(plugin.distribution, []).append(plugin)
+        return {
+            distribution: _first_error(plugins, ["", kind]) or "its hook does not offer that name"
+            for distribution, plugins in failed.items()
+            if self._policy.offers(kind, [name], distribution)
+            and not any(name in entry.names for entry in _entries(kind, plugins))
+        }
+
+    def _unmet_requirements(self) -> dict[str, str]:
+        problems = {}
+        for name in map(normalize_distribution, self._policy.require):
+            own = [plugin for plugin in self._plugins if plugin.distribution == name]
+            if not own and not any(plugin.distribution == name for plugin in self._policies):
+                problems[name] = "it is not installed, or has no entry point for asyncjobx"
+            elif own and self._policy.shuts_out(name):
+                problems[name] = "`allow` or `block` shuts it out"
+            else:
+                for kind in KINDS:  # so that a hook that fails is known
+                    list(_entries(kind, own))
+                if error := _first_error(own, ["", *KINDS]):
+                    problems[name] = f"it is broken: {error}"
+        return {name: f"[plugins] require names it, but {why}" for name, why in problems.items()}
+
+    def _takeover_rows(self) -> list[Row]:
+        return [
+            Row(kind, name, distribution, 0, "broken", cause)
+            for kind, name in {pair for plugin in self._admitted for pair in plugin.declared}
+            for distribution, cause in self._failed_takeovers(kind, name).items()
+        ]
+
+    def _policy_rows(self) -> list[Row]:
+        unmet = self._unmet_requirements()
+        rows = [Row("policy", name, name, 0, "broken", why) for name, why in unmet.items()]
+        for plugin in self._policies:
+            error = plugin.load_error()
+            if plugin.admit or plugin.origin == "policy":
+                state = "broken" if error else "active" if plugin.admit else "off"
+                name, source = plugin.name, plugin.distribution
+                rows.append(Row("policy", name, source, plugin.priority, state, error or ""))
+        return rows
 
     def _row(self, entry: Entry) -> Row:
         kind, name = entry.kind, entry.provider.name
@@ -189,6 +276,8 @@ class Registry:
             return row("blocked")
         try:
             entry.check()
+            if not self._policy.pinned(kind, name) and (lost := self._failed_takeovers(kind, name)):
+                return row("shadowed", f"by {min(lost)}")
             winner = self.find(kind, name)
         except PluginConflictError as error:
             if _rank(entry) < max(map(_rank, rivals)):
@@ -240,6 +329,10 @@ def _entries(kind: str, plugins: Iterable[Plugin]) -> Iterator[Entry]:
         for provider in plugin.providers(kind):
             distribution = provider.distribution and normalize_distribution(provider.distribution)
             yield Entry(kind, provider, distribution or plugin.distribution)
+
+
+def _first_error(plugins: Iterable[Plugin], kinds: list[str]) -> str | None:
+    return next((p.errors[kind] for p in plugins for kind in kinds if kind in p.errors), None)
 
 
 def _rank(entry: Entry) -> tuple[int, bool]:

@@ -8,7 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import (
@@ -22,7 +22,7 @@ from asyncjobx.model.options import Cfg
 from asyncjobx.model.serial import app_to_dict
 from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.plugins.contracts.scheduler import Group, new_uid
-from asyncjobx.runner.backend import Submit
+from asyncjobx.runner.backend import Backend, Submit
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.statuses.sightings import addressed
@@ -31,6 +31,9 @@ from asyncjobx.runner.submitting.batches import Batches
 from asyncjobx.runner.submitting.planner import Launch, WorkspaceLike
 from asyncjobx.runner.submitting.trials import Trials
 from asyncjobx.runner.submitting.workspaces import Shared
+
+if TYPE_CHECKING:
+    from asyncjobx.runner.submitting.admission import Admitted
 
 K = TypeVar("K")
 Result = tuple[K, AppStatus | AsyncJobXError]
@@ -76,6 +79,12 @@ class ResultStream(Stream[Result[K]]):
         self._limit = limit
         self._trials: Trials | None = None
         self._batches: Batches | None = None
+        self._admitted: dict[Any, Admitted | AsyncJobXError] = {}
+        """What the policies said of the apps that they saw before the launch began."""
+        self._first: Target | None = None
+        """Where the first admitted app goes."""
+        self._has_one_place = False
+        self._backend_limits = False
         self._destination = scheduler, cfg
         self._prefix = id_prefix
         self._warned = False
@@ -119,8 +128,11 @@ class ResultStream(Stream[Result[K]]):
         return self._results.popleft()
 
     async def _start(self, engine: Engine) -> None:
-        target = await engine.router.target(*self._destination)
+        target = requested = await engine.router.target(*self._destination)
         is_finite = isinstance(self._apps, Mapping)
+        if requested.is_partial:  # a policy may choose the location, where the sweep is recorded
+            await self._admit_first(engine, requested)
+            target = self._first or requested
         # An iterator may be endless, so a caller that waits draws from it only as apps end.
         by_backend = target.capabilities.limits and (is_finite or not self._wait)
         if self._limit and not by_backend:
@@ -134,14 +146,42 @@ class ResultStream(Stream[Result[K]]):
             self._starting = asyncio.Semaphore(size)
         name = self._prefix if self._prefix and is_app_id(self._prefix) else new_uid()
         self._plan_arguments["group"] = Group(name, self._limit if by_backend else None)
-        if self._prefix is not None:
+        self._has_one_place = self._backend_limits = bool(self._limit and by_backend)
+        all_refused = self._admitted and not self._first
+        if self._prefix is not None and not all_refused:
             self._trials = Trials(target, self._prefix, rerun_failed=self._rerun_failed)
             if isinstance(self._apps, Mapping) and name == self._prefix:
+                self._has_one_place = True
                 await self._trials.record(self._apps, self.values, self.how_to_resume)
                 # Trials that may still be running count towards the limit before new ones do.
                 order = sorted(self._apps.items(), key=lambda item: not self.was_reused(item[0]))
                 self._apps = dict(order)
-        self._tasks.spawn(self._launch_all(engine, target))
+        self._tasks.spawn(self._launch_all(engine, requested))
+
+    async def _admit_first(self, engine: Engine, target: Target) -> None:
+        for key, app in self._apps.items() if isinstance(self._apps, Mapping) else ():
+            try:
+                self._admitted[key] = await self._admit(engine, target, key, app)
+            except AsyncJobXError as error:
+                self._admitted[key] = error
+            else:
+                return
+
+    async def _admit(self, engine: Engine, target: Target, key: K, app: AppDef) -> Admitted:
+        admitted = self._admitted.pop(key, None)
+        if isinstance(admitted, AsyncJobXError):
+            raise admitted
+        workspace = self._plan_arguments["workspace"]
+        admitted = admitted or await engine.planner.admit(app, target, workspace)
+        first = self._first = self._first or admitted.target
+        if self._has_one_place and admitted.target.place != first.place:
+            raise UsageError(
+                f"a policy sends this app to {admitted.target.backend.prefix} and others to "
+                f"{first.backend.prefix}, but a sweep and its limit are kept at one location"
+            )
+        if self._backend_limits and not admitted.target.capabilities.limits:
+            raise UsageError(f"with a policy's options, {target.name} cannot enforce the limit")
+        return admitted
 
     def _stop(self) -> None:
         self._shared.holds.close()
@@ -180,10 +220,9 @@ class ResultStream(Stream[Result[K]]):
     async def _run(
         self, engine: Engine, target: Target, key: K, app: AppDef, join_batch: Submit | None
     ) -> None:
-        backend = target.backend
         try:
             try:
-                app_id, uid = await self._launch(engine, target, key, app, join_batch)
+                backend, app_id, uid = await self._launch(engine, target, key, app, join_batch)
             finally:
                 self._starting.release()
                 if self._batches:
@@ -206,22 +245,37 @@ class ResultStream(Stream[Result[K]]):
 
     async def _launch(
         self, engine: Engine, target: Target, key: K, app: AppDef, join_batch: Submit | None
-    ) -> tuple[str, str | None]:
-        """Submit one app, and return its id and uid."""
+    ) -> tuple[Backend, str, str | None]:
+        """Submit one app, and return its backend, id and uid."""
+        admitted = await self._admit(engine, target, key, app) if target.is_partial else None
+        if admitted:
+            target = admitted.target
+            join_batch = join_batch if self._fits_batch(target) else None
         backend, trials = target.backend, self._trials
-        app_id = await trials.app_id(key) if trials else None
+        app_id = await trials.app_id(key, target) if trials else None
         if trials and app_id and await trials.is_withdrawn(app_id):
-            return app_id, None
+            return backend, app_id, None
         succeeded = await self._succeeded_dependencies(target)
         plan = await engine.planner.plan(
-            app, target, app_id=app_id, succeeded=succeeded, **self._plan_arguments
+            app,
+            target,
+            app_id=app_id,
+            succeeded=succeeded,
+            admitted=admitted,
+            **self._plan_arguments,
         )
         self.on_plan(plan)
         plan._launch.join_batch = join_batch
         app_id = (await self._submit(plan)).removeprefix(backend.prefix)
         if trials and await trials.is_withdrawn(app_id):  # during the submit
             await backend.cancel(app_id, await backend.status(app_id, plan._launch.uid))
-        return app_id, plan._launch.uid
+        return backend, app_id, plan._launch.uid
+
+    def _fits_batch(self, target: Target) -> bool:
+        """A scheduler expects the apps of a batch to share options, which a policy may vary."""
+        first, batches = self._first, self._batches
+        same_options = first is not None and first.options == target.options
+        return same_options and batches is not None and batches.go_to(target.backend.scheduler)
 
     async def _succeeded_dependencies(self, target: Target) -> list[str]:
         """Later apps wait for the same runs as the first, which may have been deleted by then."""
@@ -259,9 +313,18 @@ class ResultStream(Stream[Result[K]]):
 
 async def is_same_app(plan: Plan) -> bool:
     """Whether the app that has the plan's id differs from it at most in its workspaces."""
-    submission = plan._launch.submission
-    earlier = app_to_dict(await plan._launch.target.backend.describe(submission.app_id))
-    return _without_workspaces(earlier) == _without_workspaces(submission.definition)
+    submission, backend = plan._launch.submission, plan._launch.target.backend
+    app_id, requested = submission.app_id, submission.provenance.get("requested")
+    earlier = _without_workspaces(app_to_dict(await backend.describe(app_id)))
+    is_same = earlier == _without_workspaces(submission.definition)
+    if is_same and not requested:
+        return True
+    # A policy's edits do not count, and only the provenance has the app as it was before them.
+    if (then := await backend.provenance(app_id, (await backend.status(app_id)).uid)) is None:
+        return is_same
+    if "requested" in then:
+        earlier = _without_workspaces(then["requested"]["app"])
+    return earlier == _without_workspaces(requested["app"] if requested else submission.definition)
 
 
 def _without_workspaces(definition: dict[str, Any]) -> dict[str, Any]:

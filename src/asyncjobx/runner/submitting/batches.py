@@ -40,6 +40,9 @@ class Batches:
         self._expected += 1
         return functools.partial(self._join, next(self._places))
 
+    def go_to(self, scheduler: Scheduler[Any]) -> bool:
+        return scheduler is self._scheduler
+
     def release(self) -> None:
         self._expected -= 1
         self._send_if_complete()

@@ -20,6 +20,7 @@ from asyncjobx.model.errors import (
     SubmitUnknownError,
     UnsupportedError,
     UsageError,
+    WorkspaceError,
 )
 from asyncjobx.model.handles import generate_app_id, parse_handle
 from asyncjobx.model.macros import MACRO
@@ -44,6 +45,7 @@ from asyncjobx.runner.tracking import Tracking
 if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.workspace import Progress
     from asyncjobx.runner.backend import Submit
+    from asyncjobx.runner.submitting.admission import Admission, Admitted
     from asyncjobx.runner.submitting.workspaces import Build, Shared, Workspaces
 
 WorkspaceLike = Workspace | str | os.PathLike[str] | None
@@ -62,6 +64,8 @@ class Launch:
     parent_run_id: str | None
     originals: dict[str, str]
     """The snapshot of each role that gets a copy for this run alone."""
+    admitted: Admitted | None
+    """None where there is no policy."""
     join_batch: Submit | None = None
     """Replaces the scheduler's `submit` where a `map` sends its apps in batches."""
     sent: bool = False
@@ -100,6 +104,21 @@ class Planner:
             self._workspaces = Workspaces(self._registry, self._home, self._progress)
         return self._workspaces
 
+    @functools.cached_property
+    def _admission(self) -> Admission:
+        """Made on first use, so that a site without policies is spared its imports."""
+        from asyncjobx.runner.submitting.admission import Admission
+
+        return Admission(self._registry.policies(), self._router)
+
+    async def admit(self, app: AppDef, target: Target, workspace: WorkspaceLike) -> Admitted:
+        """Run the policies. `plan` does so itself, unless it is given the result."""
+        await self._throttle.wait()
+        app = await self._own_copy(app, workspace)
+        if target.capabilities.overlays:
+            await read_overlay_files(app, target.capabilities.overlays)
+        return await self._admission.admit(app, target)
+
     async def plan(
         self,
         app: AppDef,
@@ -112,15 +131,21 @@ class Planner:
         succeeded: Collection[str] = (),
         group: Group | None = None,
         same_code: str | None = None,
+        admitted: Admitted | None = None,
     ) -> Plan:
         """`succeeded` are the ids in `after` that the scheduler need not wait for any more."""
+        if target.is_partial and not admitted:
+            admitted = await self.admit(app, target, workspace)
         await self._throttle.wait()
         if self._creating_home:
             # Beside a burst of plans, that thread would wait for the GIL after every system call.
             await self._creating_home.join()
             await self._throttle.wait()
+        if admitted:
+            app, target = admitted.app, admitted.target
+        else:
+            app = await self._own_copy(app, workspace)
         backend, capabilities = target.backend, target.capabilities
-        app = await self._own_copy(app, workspace)
         if app_id is not None:
             check_app_id(app_id, target.name, capabilities)
         warnings = [*target.resolved.warnings, *self._tracking.warnings]
@@ -130,9 +155,14 @@ class Planner:
         if capabilities.overlays:
             await read_overlay_files(app, capabilities.overlays)
         has_workspace = _has_workspace(app)
-        builds = await self.workspaces.plan(app, target, shared) if has_workspace else {}
+        reads = self.workspaces.reads(shared) if has_workspace else shared
+        builds = await self.workspaces.plan(app, target, reads) if has_workspace else {}
 
         definition = app_to_dict(app)
+        if admitted:
+            identity = await self._identity_before_policies(admitted, builds, reads)
+        else:
+            identity = _by_content(definition, builds), _cfg(target)
         secrets = take_secrets(app, target.name, capabilities)
         own_id = app_id or generate_app_id(app.name, capabilities.max_id_length)
         submission = Submission(
@@ -140,7 +170,7 @@ class Planner:
             app_id=own_id,
             handle=backend.prefix + own_id,
             options=target.options,
-            fingerprint=fingerprint(_by_content(definition, builds), _cfg(target), after_ids),
+            fingerprint=fingerprint(*identity, after_ids),
             definition=definition,
             after=[other for other in after_ids if other not in succeeded],
             id_is_new=app_id is None,
@@ -151,6 +181,8 @@ class Planner:
         )
         if same_code:
             submission.provenance["same_code"] = same_code
+        if admitted:
+            admitted.record(submission.provenance, definition)
         submission.output_dir = _output_dir(submission, target)
         originals = {}
         if has_workspace:
@@ -179,10 +211,14 @@ class Planner:
 
         listed = {role: list(build.plan.files) for role, build in builds.items()}
         shown = with_secrets(app, submission.secrets)
-        launch = Launch(self, target, submission, builds, shared, parent_run_id, originals)
+        launch = Launch(
+            self, target, submission, builds, shared, parent_run_id, originals, admitted
+        )
         plan = Plan(submission.handle, shown, dict(target.shown), request, warnings, listed, launch)
         for name, build in builds.items():
             plan.sizes[name], plan.left_out[name] = build.plan.size, build.left_out
+        if admitted:
+            return await self._admission.check_new_plan(admitted, plan)
         for role in app.roles:
             plan = role.pre_proc(target.name, plan)
         return plan
@@ -192,6 +228,8 @@ class Planner:
         if not isinstance(launch, Launch) or launch.planner is not self:
             raise UsageError("schedule takes a Plan from the same Runner's dryrun")
         submission, request = launch.submission, plan.request
+        if admitted := launch.admitted:
+            request = await self._admission.request_to_send(admitted, plan, again=launch.sent)
         if launch.sent:  # the first run may have been deleted, and the next needs its own uid
             from asyncjobx.runner.submitting.renewal import renewed
 
@@ -242,6 +280,17 @@ class Planner:
         copy = checked_copy(app)
         _assign_workspace(copy, workspace)
         return copy
+
+    async def _identity_before_policies(
+        self, admitted: Admitted, builds: dict[str, Build], reads: Shared | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The app and the options to hash. A workspace's digest may depend on an edited image."""
+        app, target = admitted.requested_app, admitted.requested_target
+        if _has_workspace(app):
+            # Without the policies' edits there may be nothing that can be built.
+            with contextlib.suppress(UsageError, WorkspaceError):
+                builds = await self.workspaces.plan(app, target, reads)
+        return _by_content(app_to_dict(app), builds), _cfg(target)
 
     async def _create_home(self) -> None:
         if self._home and not self._home.exists:

@@ -5,6 +5,7 @@ source       the fields of a `Source`
 workspaces   by role: its `projects` and `base_image`, and their `digest`, `image` and `directory`
 parent       the `parent_run_id`
 host         added by a scheduler whose jobs run in a folder of that machine, not of the launcher
+requested    the `app` and `options` as the caller gave them, if a policy edited either
 same_code    for a rerun in place, the digest that the code must have when it starts
 """
 

@@ -41,7 +41,7 @@ class Trials:
 
         async def choose(key: object) -> None:
             try:
-                self._chosen[f"{key}"] = await self.app_id(key)
+                self._chosen[f"{key}"] = await self.app_id(key, self._target)
             except AsyncJobXError as error:
                 self._chosen[f"{key}"] = error
 
@@ -65,11 +65,11 @@ class Trials:
         if trials:
             self._journal = await asyncio.to_thread(sweeps.begin, self._sweep_id, trials, resume)
 
-    async def app_id(self, key: object) -> str:
+    async def app_id(self, key: object, target: Target) -> str:
         """The id of the key's latest run, or of its next one if that failed and is to be rerun."""
         if isinstance(chosen := self._chosen.pop(f"{key}", None), AsyncJobXError):
             raise chosen
-        return chosen or await self._choose(key)
+        return chosen or await self._choose(key, target)
 
     async def is_withdrawn(self, app_id: str) -> bool:
         """Whether someone has cancelled or deleted the trial since it was recorded."""
@@ -88,8 +88,7 @@ class Trials:
         before = self._earlier.trials.get(f"{key}")
         return self._earlier.reruns(before) if before else 0
 
-    async def _choose(self, key: object) -> str:
-        target = self._target
+    async def _choose(self, key: object, target: Target) -> str:
         check_app_id(run_id(self._sweep_id, key), target.name, target.capabilities)
 
         async def state(reruns: int) -> AppState | None:

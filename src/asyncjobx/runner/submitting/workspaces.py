@@ -75,18 +75,25 @@ class Workspaces:
         self._calls = SharedCalls()
         self.cleanup = Cleanup(self._folder / ".uses", self._remove) if self._folder else None
 
+    def reads(self, shared: Shared | None) -> Shared:
+        """What one submit's calls of `plan` share.
+
+        Joining another submit's reading of the sources could miss an edit made since.
+        """
+        return Shared() if shared is None else shared
+
     async def plan(self, app: AppDef, target: Target, shared: Shared | None) -> dict[str, Build]:
         """What is to be built, by role."""
         builds, secret_files = {}, files_of_secrets(app)
-        # Joining another submit's reading of the sources could miss an edit made since.
-        shared = Shared() if shared is None else shared
+        shared = self.reads(shared)
         for index, role in enumerate(app.roles):
             if not role.workspace:
                 continue
             if target.resolved.builder is None:
                 raise UnsupportedError(f"roles[{index}].workspace: {target.name} takes none")
             if role.workspace.digest is None:
-                key = (id(shared), role.image, tuple(role.workspace.projects.items()))
+                projects = tuple(role.workspace.projects.items())
+                key = (id(shared), role.image, projects, _builder_options(target))
                 builds[role.name] = await self._once(shared, key, self._plan, role, target)
                 await check_scripts(role, builds[role.name].plan)
                 if secret_files:
@@ -285,3 +292,9 @@ class Workspaces:
             context = WorkspaceContext(options=options, remote=remote, directory=folder, home=home)
             self._builders.setdefault(key, cls(context))
         return self._builders[key]
+
+
+def _builder_options(target: Target) -> str:
+    """A policy may give the apps of one `map` different builders or builder options."""
+    own = option_set(type(target.options))
+    return repr(sorted(item for item in target.resolved.values.items() if not own.find(item[0])))
