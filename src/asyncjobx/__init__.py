@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from asyncjobx import futures as futures
     from asyncjobx.functions.outcomes import FunctionError as FunctionError
     from asyncjobx.functions.packing import function_app as function_app
     from asyncjobx.model.app import AppDef as AppDef
@@ -73,7 +74,7 @@ if TYPE_CHECKING:
     from asyncjobx.runner.streams.log_stream import LogStream as LogStream
     from asyncjobx.runner.streams.result_stream import ResultStream as ResultStream
 else:
-    __getattr__ = lazy_exports(
+    _export = lazy_exports(
         __name__,
         {
             "asyncjobx.functions.outcomes": "FunctionError",
@@ -103,3 +104,8 @@ else:
             "asyncjobx.runner.runner": "Runner",
         },
     )
+
+    def __getattr__(name):
+        if name == "futures":  # so that `import asyncjobx` is enough for `asyncjobx.futures`
+            return __import__("asyncjobx.futures", fromlist=["Executor"])
+        return _export(name)

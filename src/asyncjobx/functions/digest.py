@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
-from asyncjobx.functions.modules import file_digest, own_file
+from asyncjobx.functions.modules import file_digest, own_file, own_imports
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
 _NO_SHARING = 2  # the last version of marshal that writes equal objects alike
@@ -71,7 +71,8 @@ class Digest:
         if kind is frozenset:
             return self._add_all("frozenset", self._sorted(item))
         if kind is CodeType:
-            return self._add_all("code", [getattr(item, field) for field in _CODE_FIELDS])
+            sources = tuple(map(self._source, own_imports(item)))
+            return self._add_all("code", [*(getattr(item, f) for f in _CODE_FIELDS), sources])
         if seen := self._seen.get(id(item)):
             return self._add(("seen", seen[0]))
         self._seen[id(item)] = len(self._seen), item  # kept, so that its id is not used again
@@ -91,11 +92,8 @@ class Digest:
         reduced = self._reduce(item)
         if reduced is None or isinstance(reduced, str):
             module = getattr(item, "__module__", None)
-            return [
-                module,
-                reduced or item.__qualname__,
-                self._source(sys.modules.get(module or "")),
-            ]
+            source = self._source(own_file(sys.modules.get(module or "")))
+            return [module, reduced or item.__qualname__, source]
         make, args, state, values, pairs = [*reduced, None, None, None][:5]
         if isinstance(item, FunctionType):
             self.definitions.append(item)
@@ -108,15 +106,15 @@ class Digest:
                 state = [*map(_essential, state)]
         elif isinstance(item, ModuleType):
             if len(args) == 1:
-                return [item.__name__, self._source(item)]
+                return [item.__name__, self._source(own_file(item))]
             args = [{name: value for name, value in args[1].items() if name[:2] != "__"}]
         elif isinstance(item, set | frozenset) and args == ([*item],):
             args = self._sorted(item)
         return [make, tuple(args), state, tuple(values or ()), tuple(pairs or ())]
 
-    def _source(self, module: ModuleType | None) -> str:
-        """The job imports the user's own modules from their files, so those are part of the call."""
-        if not (path := module and own_file(module)):
+    def _source(self, path: str | None) -> str:
+        """The job imports the user's own modules from their files, so those count too."""
+        if not path:
             return ""
         self.imports_own_code = True
         return file_digest(path)

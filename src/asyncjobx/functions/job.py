@@ -3,13 +3,14 @@
 The syntax is that of Python 3.6, so that an old interpreter can still report the mismatch.
 
 The file `call` has a line with the submitter's interpreter, a line with its version, and two
-pickles: where its modules are, and the call. An outcome has a line with its kind and the version.
-A `value` goes on with a pickle, an `error` with a line of JSON and maybe a pickle, and a `problem`
-with a line of text.
+pickles: where its modules are, and the call. Each replica has one outcome file, which starts with
+the line `KIND ATTEMPT VERSION`. A `value` goes on with a pickle, an `error` with a line of JSON and
+maybe a pickle, and a `problem` with a line of text. Each attempt first resets the file to `begun`.
 """
 
 import os
 import sys
+import types
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ PROTOCOL = 5
 MODULE = "_asyncjobx_job"
 """This module's name in the job."""
 
+# Read now, as the function may change its environment.
+_ATTEMPT = os.environ.get("ASYNCJOBX_ATTEMPT", "0")
+_IS_FIRST_REPLICA = os.environ.get("ASYNCJOBX_REPLICA_ID") == "0"
 _class_keys: "dict[int, str]" = {}
 
 
@@ -47,11 +51,11 @@ def _run(file: "IO[bytes]", outcome: str) -> int:
         function, args, kwargs = _load(file)
         note = ""
         value = function(*args, **kwargs)
-        if type(value).__name__ == "coroutine":
+        if isinstance(value, types.CoroutineType):
             import asyncio
 
             value = asyncio.run(value)
-        if os.getpid() == pid and os.environ["ASYNCJOBX_REPLICA_ID"] == "0":
+        if os.getpid() == pid and _IS_FIRST_REPLICA:
             note = "The function returned, but its value could not be saved."
             _write(outcome, "value", None, lambda out: _dump(value, out))
     except SystemExit as stop:
@@ -181,12 +185,16 @@ def _write(
     draft = f"{outcome}.{os.urandom(4).hex()}-draft"
     try:
         with open(draft, "wb") as out:
-            out.write(f"{kind} {PYTHON}\n".encode())
+            out.write(f"{kind} {_ATTEMPT} {PYTHON}\n".encode())
             if line is not None:
                 out.write(line.encode(errors="replace") + b"\n")
             if rest:
                 rest(out)
-        os.replace(draft, outcome)
+        # On a node that was given up for lost, an attempt may outlive the start of the next.
+        with open(outcome, "rb") as current:
+            words = current.readline(100).split()
+        if words[1:2] == [_ATTEMPT.encode()]:
+            os.replace(draft, outcome)
     finally:
         if os.path.exists(draft):
             os.unlink(draft)

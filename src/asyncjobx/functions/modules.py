@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import hashlib
 import itertools
 import os
 import sys
-from types import ModuleType
+from importlib.machinery import PathFinder
+from types import CodeType, ModuleType
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _SAMPLE = 20
+_IMPORT = dis.opmap["IMPORT_NAME"]
 
 
 def own_folders() -> dict[str, list[str]]:
@@ -22,9 +25,24 @@ def own_folders() -> dict[str, list[str]]:
     return {path: _some_names(path) for path in paths if not _is_installed(path)}
 
 
-def own_file(module: ModuleType) -> str | None:
-    path = vars(module).get("__file__")
+def own_file(module: ModuleType | None) -> str | None:
+    path = getattr(module, "__dict__", {}).get("__file__")
     return path if isinstance(path, str) and not _is_installed(path) else None
+
+
+def own_imports(code: CodeType) -> list[str]:
+    """The files of the user's own modules that this code imports when it runs."""
+    if _IMPORT not in code.co_code[::2]:
+        return []
+    files = []
+    for name in (step.argval for step in dis.get_instructions(code) if step.opcode == _IMPORT):
+        folders = None
+        for part in name.split("."):
+            if not (spec := part and PathFinder.find_spec(part, folders)):
+                break
+            files.append(spec.origin)
+            folders = [os.path.join(folder, part) for folder in folders or sys.path]
+    return [file for file in files if file and not _is_installed(file)]
 
 
 def file_digest(path: str) -> str:

@@ -21,11 +21,12 @@ class RemoteTraceback(Exception):
 
 
 class Outcome:
-    """Of one attempt of one replica. `kind` is `value`, `error` or `problem`."""
+    """Of one attempt of one replica. `kind` is `begun`, `value`, `error` or `problem`."""
 
     def __init__(self, handle: str, replica: str, content: io.BytesIO) -> None:
         self._handle, self._replica, self._content = handle, replica, content
-        self.kind, _, self._python = content.readline().decode().strip().partition(" ")
+        self.kind, attempt, *version = content.readline().decode().split()
+        self.attempt, self._python = int(attempt), " ".join(version)
         self.text = "" if self.kind == "value" else content.readline().decode().strip()
         self._report = json.loads(self.text) if self.kind == "error" else {}
         self.time: float = self._report.get("time", 0.0)

@@ -1,4 +1,4 @@
-"""Turns a call into an ordinary app, whose inputs are the pickled call and the code that runs it."""
+"""Turns a call into an ordinary app, whose inputs are the pickled call and code to run it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import sys
 import threading
 import zipfile
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,18 +27,17 @@ from asyncjobx.model.errors import InvalidAppError
 from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER
 
 CALL = "call"
-SELF_CONTAINED = "whole-"
-"""Begins the digest of a call that names none of the user's own modules."""
 sent_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 """The classes that went by value, so that a result is an instance of the caller's own class."""
 
 _RUNTIME = "runtime.zip"
 _FORMAT = "1"
-# The empty outcome marks the attempt as begun, so that an earlier one's never counts for it.
+_WHOLE = "whole-"  # begins the digest of a call that names none of the user's own modules
+# The shell resets the outcome, so an earlier attempt's never counts even if Python does not start.
 _SCRIPT = f"""\
 set -- "$ASYNCJOBX_OUTPUT_DIR/{INPUTS_FOLDER}"
-set -- "$1" "$1/outcome.$ASYNCJOBX_ROLE.$ASYNCJOBX_REPLICA_ID.$ASYNCJOBX_ATTEMPT"
-: >"$2"
+set -- "$1" "$1/outcome.$ASYNCJOBX_ROLE.$ASYNCJOBX_REPLICA_ID"
+echo "begun $ASYNCJOBX_ATTEMPT" >"$2" || exit
 case $ASYNCJOBX_HANDLE in
 local[:@]*) IFS= read -r _python <"$1/{CALL}" ;;
 *) _python=python3; command -v python3 >/dev/null || _python=python ;;
@@ -67,11 +66,17 @@ def function_app(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return AppDef(_name(function), [role], inputs=inputs)
 
 
+def holds_its_code(app: AppDef, role: Role) -> bool:
+    """Whether the role runs a function, and all of the user's code for that is in the pickle."""
+    call = app.inputs.get(CALL)
+    return bool(call and call.digest.startswith(_WHOLE) and role.args[2:] == ["function"])
+
+
 def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Input:
     out = io.BytesIO()
     out.write(os.fsencode(f"{sys.executable}\n{job.PYTHON}\n"))
     pickle.dump((os.getcwd(), own_folders()), out, job.PROTOCOL)
-    pickler = cloudpickle.Pickler(out, job.PROTOCOL)
+    pickler = _Pickler(out, job.PROTOCOL)
     with _by_value() as register:
 
         def reduce(item: Any) -> Any:
@@ -81,11 +86,21 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
         walk = Digest(reduce)
         digest = walk.of((function, args, sorted(kwargs.items())))[:32]
         definitions = {f"{digest}-{n}": item for n, item in enumerate(walk.definitions)}
-        prefix = "" if walk.imports_own_code else SELF_CONTAINED
+        prefix = "" if walk.imports_own_code else _WHOLE
         del walk  # it holds on to what it has seen, copies of large arguments too
         pickler.dump(((function, args, kwargs), definitions))
     sent_classes.update({key: item for key, item in definitions.items() if isinstance(item, type)})
     return Input(prefix + digest, out.getvalue())
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, item: object) -> Any:
+        if type(item) is not CodeType:
+            return super().reducer_override(item)
+        # Some versions of cloudpickle drop the file name, which the job's tracebacks need.
+        make, args = self.dispatch_table[CodeType](item)
+        is_name = [type(arg) is str and arg == "<dynamic-code>" for arg in args]
+        return make, tuple(item.co_filename if y else a for a, y in zip(args, is_name, strict=True))
 
 
 def _reduce(pickler: Any, item: Any) -> Any:

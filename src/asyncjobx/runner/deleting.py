@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 
 from asyncjobx.home.deleted import KeptOutputs
-from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError
+from asyncjobx.model.errors import AsyncJobXError, BackendError, OutputError, UnknownAppError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.outputs.storage import RunOutputs
@@ -40,8 +40,9 @@ async def delete(
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_TIMEOUT):
                 status = await backend.wait(app_id, status.uid)
-    status = as_deleted(status)
+    has_ended, status = status.is_terminal(), as_deleted(status)
     run = await RunOutputs.of(backend, app_id, status)
+    has_inputs = not outputs and await _has_inputs(run)
 
     if outputs:  # first, so that it makes room on a full disk
         await run.remove()
@@ -56,7 +57,9 @@ async def delete(
         location = None
         await records.forget_outputs(app_id, status.uid)
     elif backend.capabilities.outputs != "own":
-        location = status.output_dir if await _may_have_files(run) else None
+        location = await _kept(run, status.output_dir, tidy=has_ended)
+    elif has_inputs:
+        location = await _kept(run, location, tidy=has_ended)
     if location:
         await records.add_outputs(app_id, KeptOutputs(status, location, run.connection))
     await records.remove(app_id, status.uid, journals, is_latest=not sighting.deleted)
@@ -91,10 +94,29 @@ async def _remove_kept_outputs(backend: Backend, app_id: str, uid: str | None) -
     return bool(kept)
 
 
-async def _may_have_files(run: RunOutputs) -> bool:
-    if not run.status.output_dir:
+async def _has_inputs(run: RunOutputs) -> bool:
+    """It spares other apps a listing of their outputs, which can be slow."""
+    backend = run.backend
+    if not backend.capabilities.inputs:
         return False
+    if record := await backend.record(run.app_id, run.status.uid):
+        return "inputs" in record.definition
+    with contextlib.suppress(AsyncJobXError):
+        app = await backend.call(backend.scheduler.describe, run.app_id)
+        return bool(app and app.inputs)
+    return False
+
+
+async def _kept(run: RunOutputs, location: str | None, *, tidy: bool) -> str | None:
+    """`location`, unless the job left nothing there. Then `tidy` removes the launcher's files."""
+    if not location:
+        return None
     try:
-        return bool(await run.list())
-    except OutputError:  # this machine cannot look
-        return True
+        files = await run.list()
+        if files and not (tidy and all(file.is_internal for file in files)):
+            return location
+        if files:
+            await run.remove()
+    except (OutputError, BackendError):  # this machine cannot look, or cannot write there
+        return location
+    return None

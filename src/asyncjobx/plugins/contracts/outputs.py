@@ -39,6 +39,11 @@ class OutputFile:
     ref: Any = field(default=None, compare=False)
     """For the scheduler's own use."""
 
+    @property
+    def is_internal(self) -> bool:
+        """Whether it is in `INPUTS_FOLDER`, and so none of the job's own outputs."""
+        return self.path.startswith(f"{INPUTS_FOLDER}/")
+
 
 Piece = tuple[OutputFile, bytes]
 

@@ -77,4 +77,5 @@ def _chosen(files: Sequence[OutputFile], include: Sequence[str]) -> list[OutputF
         paths = {"/".join(names[:depth]) for depth in range(1, len(names) + 1)}
         return any(fnmatch.filter({*names, *paths}, glob) for glob in globs)
 
-    return [file for file in place_outputs(files) if not globs or matches(file)]
+    own = place_outputs(file for file in files if not file.is_internal)
+    return [file for file in own if not globs or matches(file)]

@@ -10,12 +10,12 @@ from typing import Any
 from asyncjobx.functions.outcomes import Outcome
 from asyncjobx.functions.packing import CALL
 from asyncjobx.model.errors import OutputError, UsageError
-from asyncjobx.model.status import AppState, AppStatus, AppStatusError, Reason
+from asyncjobx.model.status import AppState, AppStatus, AppStatusError, Reason, ReplicaStatus
 from asyncjobx.plugins.contracts.outputs import OutputFile
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.outputs.storage import RunOutputs
 
-_OUTCOME = re.compile(r"outcome\.(.+)\.(\d+)\.(\d+)")
+_OUTCOME = re.compile(r"outcome\.(.+)\.(\d+)")
 _NAMED_REPLICA = re.compile(r"[\w.-]+\[\d+\]")
 # With any other reason the app was stopped, and an exception is only an effect of that.
 _OWN_FAILURES = (None, Reason.ERROR, Reason.OUT_OF_MEMORY)
@@ -49,10 +49,10 @@ async def _first_outcome(run: RunOutputs) -> Outcome | None:
         raise UsageError(f"{run.handle} was not made by function_app, so it has no result")
     delays = iter(_DELAYS if run.backend.capabilities.remote else ())
     while True:
-        latest = _latest(files, run.status).items()
-        first = next(((name, file) for name, file in latest if name.endswith("[0]")), None)
+        found = _by_replica(files, run.status).items()
+        first = next(((name, file) for name, file in found if name.endswith("[0]")), None)
         outcome = await _read(run, *first) if first else None
-        if outcome or (delay := next(delays, None)) is None:
+        if outcome or not (delay := next(delays, 0)):
             return outcome
         await asyncio.sleep(delay)
         files = await run.inputs()
@@ -61,8 +61,8 @@ async def _first_outcome(run: RunOutputs) -> Outcome | None:
 async def _failure(run: RunOutputs) -> Exception:
     """The exception that was raised first: those of other replicas often follow from it."""
     status = run.status
-    latest = _latest(await run.inputs(), status) if status.output_dir else {}
-    outcomes = {name: await _read(run, name, file, values=False) for name, file in latest.items()}
+    files = _by_replica(await run.inputs(), status) if status.output_dir else {}
+    outcomes = {name: await _read(run, name, file, values=False) for name, file in files.items()}
     failures = {name: found for name, found in outcomes.items() if found and found.kind != "value"}
     blamed = _NAMED_REPLICA.search(status.msg)
     if not failures or (blamed and blamed[0] not in failures):  # it was killed, or it crashed
@@ -73,27 +73,31 @@ async def _failure(run: RunOutputs) -> Exception:
     return AppStatusError(replace(status, msg=first.text))
 
 
-def _latest(files: dict[str, OutputFile], status: AppStatus) -> dict[str, OutputFile]:
-    """The file of each replica's last attempt, by `ROLE[REPLICA]`, in the order of the roles."""
-    replicas = {f"{r.role}[{r.id}]": r for role in status.roles for r in role.replicas}
-    found = [(match, file) for name, file in files.items() if (match := _OUTCOME.fullmatch(name))]
-    latest = {}
-    for match, file in sorted(found, key=lambda pair: int(pair[0][3])):
-        replica = replicas.get(name := f"{match[1]}[{match[2]}]")
-        if replica is None or int(match[3]) >= replica.attempt:
-            latest[name] = file
-    return {name: latest[name] for name in (*replicas, *latest) if name in latest}
+def _replicas(status: AppStatus) -> dict[str, ReplicaStatus]:
+    return {f"{r.role}[{r.id}]": r for role in status.roles for r in role.replicas}
+
+
+def _by_replica(files: dict[str, OutputFile], status: AppStatus) -> dict[str, OutputFile]:
+    """The outcome files by `ROLE[REPLICA]`, in the order of the roles."""
+    found = {
+        f"{m[1]}[{m[2]}]": file for name, file in files.items() if (m := _OUTCOME.fullmatch(name))
+    }
+    return {name: found[name] for name in (*_replicas(status), *found) if name in found}
 
 
 async def _read(
-    run: RunOutputs, replica: str, file: OutputFile, *, values: bool = True
+    run: RunOutputs, name: str, file: OutputFile, *, values: bool = True
 ) -> Outcome | None:
-    """None if the attempt left nothing. Without `values`, a value is not downloaded."""
-    if not file.size:
-        return None
+    """None if the last attempt left nothing. Without `values`, a value is not downloaded."""
     content = await run.content(file, lambda start: values or not start.startswith(b"value"))
     try:
-        outcome = Outcome(run.handle, replica, content)
-    except ValueError as error:
-        raise OutputError(f"the result of {run.handle} is damaged: {error}") from None
-    return outcome if outcome.kind else None
+        outcome = Outcome(run.handle, name, content)
+    except ValueError:  # the attempt was killed as it began
+        return None
+    # An attempt that never started has not reset the file. One that succeeded has, whatever
+    # number it was told: some backends tell every attempt that it is the first.
+    replica = _replicas(run.status).get(name)
+    is_old = (
+        replica and replica.state is not AppState.SUCCEEDED and replica.attempt > outcome.attempt
+    )
+    return None if is_old or outcome.kind == "begun" else outcome

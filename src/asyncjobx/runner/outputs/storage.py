@@ -13,7 +13,6 @@ from typing import Any
 from asyncjobx.model.errors import OutputError, UnknownAppError, UnsupportedError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.outputs import (
-    INPUTS_FOLDER,
     FolderOutputs,
     OutputFile,
     Outputs,
@@ -71,9 +70,9 @@ class RunOutputs:
         """The files of `INPUTS_FOLDER`, by name."""
         files: dict[str, OutputFile] = {}
         for file in await self.list():
-            folder, _, name = file.path.partition("/")
-            if folder == INPUTS_FOLDER and file.target is None:
-                files.setdefault(name, file)  # the output folder's comes before the workspace's
+            if file.is_internal and file.target is None:
+                # The output folder's comes before the workspace's.
+                files.setdefault(file.path.partition("/")[2], file)
         return files
 
     async def content(
@@ -99,12 +98,16 @@ class RunOutputs:
             await self.backend.call(lambda: self._storage().remove())
 
     def _storage(self) -> Outputs:
-        kind, folder = self.backend.capabilities.outputs, self.status.output_dir
+        kind = self.backend.capabilities.outputs
         if kind == "own":
             return self.backend.scheduler.outputs(self.app_id, self.status)
         if kind is None:
             raise UnsupportedError(f"{self.handle}: this scheduler keeps no outputs")
-        if not folder:
+        return FolderOutputs(self.url())
+
+    def url(self) -> str:
+        """With `outputs="root"`: where this machine reads the run's folder."""
+        if not (folder := self.status.output_dir):
             raise UnsupportedError(
                 f"{self.handle} has no output folder, so what it writes goes when it ends. "
                 "Submit it with the options output_root, a "
@@ -125,4 +128,4 @@ class RunOutputs:
                 f'output_root = "{root}" and output_url, the path or URL at which this machine '
                 f"reads that folder, under [schedulers.{self.handle.partition('://')[0]}]"
             )
-        return FolderOutputs(f"{url.rstrip('/')}/{name}")
+        return f"{url.rstrip('/')}/{name}"

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from typing import Any
 
+from asyncjobx.model.app import Input
 from asyncjobx.plugins.contracts.scheduler import Submission, new_uid
 
 
@@ -14,6 +15,8 @@ def renewed(submission: Submission[Any], request: Any) -> tuple[Submission[Any],
     old, new = submission.uid, new_uid()
 
     def renew(value: Any) -> Any:
+        if isinstance(value, Input):  # the caller's data
+            return value
         if isinstance(value, str):
             return type(value)(value.replace(old, new)) if old in value else value
         if isinstance(value, bytes):

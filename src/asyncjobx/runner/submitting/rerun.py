@@ -8,13 +8,15 @@ import re
 from typing import Any
 
 from asyncjobx.gang.source import Sources, files_of, scripts_of
-from asyncjobx.model.app import AppDef, Plan, Role
-from asyncjobx.model.errors import UsageError, WorkspaceError
+from asyncjobx.model.app import AppDef, Input, Plan, Role
+from asyncjobx.model.errors import OutputError, UnknownAppError, UsageError, WorkspaceError
 from asyncjobx.model.options import Cfg, read_cfg
-from asyncjobx.model.status import AppStatus, Source
+from asyncjobx.model.serial import app_from_dict
+from asyncjobx.model.status import AppStatus, Source, other_run
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.options import resolve_options
+from asyncjobx.runner.outputs.storage import RunOutputs
 
 _CURRENT = "give --current-code (current_code=True) to run today's code"
 _RUN_NO_CODE = frozenset(
@@ -31,9 +33,13 @@ async def plan_rerun(
     *,
     current_code: bool,
     change_folder: bool = False,
+    uid: str | None = None,
 ) -> Plan:
     backend, old_id = await engine.router.route(handle)
-    status, app = await backend.status(old_id), await backend.describe(old_id)
+    status, app = await backend.status(old_id, uid), await backend.describe(old_id)
+    # `describe` goes by the id, so the run must still have it afterwards.
+    if other_run(uid, status.uid) or other_run((await backend.status(old_id)).uid, status.uid):
+        raise UnknownAppError(handle, f"that run of {handle} was deleted, and another has its id")
     # A backend's own record serves for a run that another home submitted.
     stored = await backend.call(backend.scheduler.provenance, old_id, status.uid)
     provenance = await backend.provenance(old_id, status.uid) or stored
@@ -48,13 +54,9 @@ async def plan_rerun(
     scheduler = backend.prefix.partition("://")[0]
     options = cfg
     if provenance:
-        options = await asyncio.to_thread(_options, engine, scheduler, provenance["options"], cfg)
+        given = provenance.get("requested", provenance)["options"]
+        options = await asyncio.to_thread(_options, engine, scheduler, given, cfg)
     target = await engine.router.target(scheduler, options)
-    if not cfg and target.backend.prefix != backend.prefix:
-        raise UsageError(
-            f"the options of {handle} now lead to {target.backend.prefix}; choose the place "
-            "with -cfg"
-        )
     same_code = None
     roles, then = [role for role in app.roles if role.workspace is None], status.source
     if roles and then and then.directory:
@@ -63,14 +65,23 @@ async def plan_rerun(
         if is_here and (then.digest or not then.workspace):
             await asyncio.to_thread(_enter, handle, then.directory, current_code, change_folder)
         if not current_code:
-            await asyncio.to_thread(_check_in_place, handle, roles, status, then, is_here)
+            await asyncio.to_thread(_check_in_place, handle, app, roles, status, then, is_here)
             same_code = then.digest
+    if "requested" in recorded:  # the policies make their edits again
+        app = app_from_dict(recorded["requested"]["app"])
+    if app.inputs:
+        await _restore_inputs(app, await RunOutputs.of(backend, old_id, status))
     workspaces = recorded.get("workspaces", {})
     await asyncio.to_thread(_restore_workspaces, handle, app, workspaces, current_code)
     plan = await engine.planner.plan(
         app, target, app_id, parent_run_id=recorded.get("parent"), same_code=same_code
     )
-    submission = plan._launch.submission
+    submission, target = plan._launch.submission, plan._launch.target  # a policy may choose it
+    if not cfg and target.backend.prefix != backend.prefix:
+        raise UsageError(
+            f"the options of {handle} now lead to {target.backend.prefix}; choose the place "
+            "with -cfg"
+        )
     if workspaces and not current_code:  # a pinned app no longer says where its code came from
         submission.provenance |= {"workspaces": workspaces, "source": recorded["source"]}
     if same_code and then:  # so that it is known even if this run never starts
@@ -99,7 +110,7 @@ def _enter(handle: str, folder: str, current_code: bool, change_folder: bool) ->
 
 
 def _check_in_place(
-    handle: str, roles: list[Role], status: AppStatus, then: Source, is_here: bool
+    handle: str, app: AppDef, roles: list[Role], status: AppStatus, then: Source, is_here: bool
 ) -> None:
     """Code on another machine is compared there, when the rerun starts."""
     if not (then.digest or status.start_time):
@@ -117,6 +128,10 @@ def _check_in_place(
     if is_known and not then.commit:  # the digest may be of a configuration file alone
         scripts = {path for command in commands for path in scripts_of(command)}
         is_known = any(not is_here or os.path.isfile(os.path.join(folder, s)) for s in scripts)
+    if app.inputs:
+        from asyncjobx.functions.packing import holds_its_code
+
+        commands = [[r.entrypoint, *r.args] for r in roles if not holds_its_code(app, r)]
     if not is_known and any(map(_may_run_code, commands)):
         raise WorkspaceError(
             f"{handle} ran in place, and its code was not recorded, so it may have changed; "
@@ -130,6 +145,14 @@ def _may_run_code(command: list[str]) -> bool:
         parts = [part.split() for part in re.split(r"[;|\n(`]|(?<!>)&", command[2])]
         return any(words[0] not in _RUN_NO_CODE for words in parts if words)
     return program not in _RUN_NO_CODE
+
+
+async def _restore_inputs(app: AppDef, run: RunOutputs) -> None:
+    files = await run.inputs()
+    for name, given in app.inputs.items():
+        if name not in files:
+            raise OutputError(f"the input {name} of {run.handle} is gone from its output folder")
+        app.inputs[name] = Input(given.digest, (await run.content(files[name])).getvalue())
 
 
 def _restore_workspaces(

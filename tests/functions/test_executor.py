@@ -1,0 +1,98 @@
+import asyncio
+import concurrent.futures
+import os
+import queue
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from asyncjobx import AppState, InvalidAppError, UnknownPluginError
+from asyncjobx.futures import Executor
+from asyncjobx.sync import get_runner
+
+
+def states():
+    with get_runner() as runner:
+        return sorted(runner.status(app.app_handle).state for app in runner.list("local"))
+
+
+async def test_it_is_a_standard_executor():
+    with Executor("local", env={"N": "7"}) as pool:
+        futures = [pool.submit(pow, 2, n) for n in range(3)] + [pool.submit(divmod, 1, 0)]
+        assert set(concurrent.futures.as_completed(futures)) == set(futures)
+        assert [future.result() for future in futures[:3]] == [1, 2, 4]
+        assert isinstance(futures[3].exception(), ZeroDivisionError)
+        assert await asyncio.get_running_loop().run_in_executor(pool, os.getenv, "N") == "7"
+        assert list(pool.map(pow, [2, 3, 4], [2, 2, 2, 2], chunksize=2)) == [4, 9, 16]
+        with pytest.raises(InvalidAppError):
+            pool.submit(print, threading.Lock())
+
+        more = queue.SimpleQueue()
+        pool.submit(abs, -1).add_done_callback(lambda f: more.put(pool.submit(str, f.result())))
+        assert more.get(timeout=120).result() == "1"
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pool.submit(print)
+    with Executor("nowhere") as pool, pytest.raises(UnknownPluginError):
+        pool.submit(print)
+
+
+def test_the_limit_covers_submit_and_map_together():
+    def alone(n):
+        os.mkdir("running")
+        time.sleep(0.1)
+        os.rmdir("running")
+        return n
+
+    with Executor("local", limit=1) as pool:
+        first, values, last = pool.submit(alone, 0), pool.map(alone, [1, 2]), pool.submit(alone, 3)
+    assert [first.result(), *values, last.result()] == [0, 1, 2, 3]
+
+
+def test_cancel_stops_the_job_and_frees_its_slot():
+    with Executor("local", limit=1) as pool, get_runner() as runner:
+        running, held, last = pool.submit(signal.pause), pool.submit(print), pool.submit(abs, -1)
+        assert not runner.status(running.handle).is_terminal()
+        assert (running.running(), held.running()) == (True, False)
+        assert runner.status(held.handle) is None
+        assert held.cancel()
+        assert running.cancel()
+        assert not concurrent.futures.wait([running, held, last], 120).not_done
+        assert (last.result(), last.cancel(), running.cancelled()) == (1, False, True)
+    assert states() == [AppState.SUCCEEDED, AppState.CANCELLED]
+
+
+def test_a_timeout_of_map_shutdown_and_ctrl_c_cancel_what_is_left():
+    with Executor("local") as pool:
+        values = pool.map(time.sleep, [900, 900], timeout=0)
+        assert pool.submit(abs, 1).result() == 1
+        with pytest.raises(TimeoutError):
+            next(values)
+    pool = Executor("local")
+    assert pool.submit(signal.pause).handle
+    pool.shutdown(cancel_futures=True)
+    with pytest.raises(KeyboardInterrupt), Executor("local") as pool:
+        assert pool.submit(signal.pause).handle
+        raise KeyboardInterrupt
+    assert states() == [AppState.SUCCEEDED, *[AppState.CANCELLED] * 4]
+
+
+def test_python_exits_once_every_call_is_sent_and_the_jobs_go_on(script):
+    text = """
+        import os, time, asyncjobx
+
+        def gated():
+            while not os.path.exists("go"):
+                time.sleep(0.02)
+            return "done"
+
+        pool = asyncjobx.futures.Executor("local", limit=1)
+        pool.submit(abs, 1)
+        print(pool.submit(gated).handle)
+    """
+    handle = script(text).strip()
+    Path("go").touch()
+    with get_runner() as runner:
+        assert runner.result(handle) == "done"
