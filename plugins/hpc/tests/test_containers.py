@@ -3,12 +3,13 @@
 import json
 import os
 import shlex
+import signal
 import tarfile
 
 import pytest
 from asyncjobx_hpc.scripts import containers
 
-from asyncjobx import BindMount, Role, UnsupportedError
+from asyncjobx import BindMount, Checkpoint, Role, UnsupportedError
 from asyncjobx.testing import SchedulerConformance, Subject
 
 # The checks in which the container plays a part. ASYNCJOBX_TEST_ALL_CHECKS=1 runs the others too.
@@ -21,6 +22,7 @@ CHECKS = {
     "test_arguments_and_env_arrive_byte_for_byte",
     "test_attempts_share_the_output_folder",
     "test_every_replica_knows_its_place",
+    "test_exec_runs_where_the_replica_does",
     "test_opening_dev_stderr_loses_no_line",
     "test_outputs_outlast_delete",
 }
@@ -91,6 +93,21 @@ async def test_a_role_starts_in_its_images_workdir(
     expected = {"flag": "/etc", "no workdir": str(job_dir / "slurm/boxed")}.get(kind, "/usr")
     assert outcome.said("in") == [expected], outcome
     assert outcome.said("sees") == ["/in/layer.tar"]
+
+
+async def test_a_checkpoint_signal_waits_for_its_container(bench_for, local_cfg, lsf, shims):
+    """Like Apptainer at some points of its start, this one drops the signal."""
+    shims.add(
+        "apptainer",
+        'trap : USR1; until ls "${@: -5:1}"/tokens/*save; do sleep 0.1; done 2>&-; sleep 1; '
+        'exec sh "${@: -6}"',
+    )
+    flags = ["--pwd=/"]
+    bench = await bench_for("lsf", local_cfg, container="apptainer", container_flags=flags)
+    app = bench.app("exec sleep 900", image="/image.sif")
+    app.time_limit, app.checkpoint = 61, Checkpoint("USR1", before=60, max_continuations=0)
+    status = await bench.wait(await bench.submit(app))
+    assert status.roles[0].replicas[0].exit_code == -signal.SIGUSR1
 
 
 @pytest.mark.service("slurm", "apptainer")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncjobx import AppDef, AppState, Resource, Role, Runner, UnsupportedError, set_overlay
+from asyncjobx import AppDef, Resource, Role, Runner, UnsupportedError, set_overlay
 
 slurm = pytest.mark.service("slurm")
 
@@ -34,11 +34,13 @@ async def test_roles_that_would_inherit_from_each_other_are_refused():
 @pytest.mark.parametrize("names", ["a", "ab"])
 async def test_a_program_may_run_its_own_srun(bench_for, local_cfg, names):
     bench = await bench_for("slurm", local_cfg)
-    script, resource = "timeout 60 srun -n1 echo hi", Resource(2, 1, 64)
+    say = "echo ran $ASYNCJOBX_ROLE $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES"
+    script, resource = f"timeout 60 srun -n1 sh -c '{say}'", Resource(2, 1, 64)
     roles = [bench.role(script, name=name, resource=resource) for name in names]
+    for number, role in enumerate(roles, 1):
+        set_overlay(role, "slurm", "sbatch", {"nodelist": f"n{number}"})
     outcome = await bench.run(AppDef("nested", roles))
-    # The two steps may take turns, and then srun prints that it waits.
-    assert (outcome.status.state, outcome.texts.count("hi")) == (AppState.SUCCEEDED, len(names))
+    assert sorted(outcome.said("ran")) == ["a n1 0", "b n2 0"][: len(names)], outcome
 
 
 @slurm

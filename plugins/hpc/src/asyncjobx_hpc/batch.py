@@ -85,11 +85,10 @@ class BatchScheduler(BatchSystem[OptionsT]):
         super().__init__(context)
         options, self._location = context.options, Location.parse(context.location)
         self._is_here = self._location.is_here(options)
-        profile = f"command -v {shlex.quote(self.program)} || {_LOAD_PROFILE}"
-        self._shells = Shells(
-            choose_transport(self._location, options),
-            "\n".join([profile, scripts.LOGIN, self.commands]),
-        )
+        self._profile = f"command -v {shlex.quote(self.program)} || {_LOAD_PROFILE}"
+        self._transport = choose_transport(self._location, options)
+        preamble = "\n".join([self._profile, scripts.LOGIN, self.commands])
+        self._shells = Shells(self._transport, preamble)
         self._folders = JobFolders(self._shells, self._location, self.name)
         self._poller = Poller(self, self._folders)
         self._logs = LogFiles(self._folders, min(0.5, options.poll_interval / 2))

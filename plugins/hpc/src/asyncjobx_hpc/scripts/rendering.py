@@ -29,7 +29,7 @@ _NOT_EXPORTABLE = re.compile(
 )
 # replica.sh reads the file $5, so link that to the role's own.
 _OWN_ERROR_FILE = (
-    f'(file=${ERROR_FILE_ENV}; [ -z "${{file##/*}}" ] || file=$PWD/$file; '
+    f'[ -n "$7" ] || (file=${ERROR_FILE_ENV}; [ -z "${{file##/*}}" ] || file=$PWD/$file; '
     'command -p ln -s "$file" "$5")'
 )
 # Undoes `keep_tools` in batch.sh.
@@ -197,9 +197,11 @@ def _array(name: str, values: Iterable[object]) -> str:
 def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> str:
     """With `cwd` None, a role that has no workspace starts where its container does."""
     lines = [
-        "# Arguments: the job's folder, replica, attempt, rank 0's host, error file.",
+        "# Arguments: the job's folder, replica, attempt, rank 0's host, error file, [command].",
         _OWN_PATH,
     ]
+    if cwd is None:  # see `find_program` in signals.sh
+        lines.append(f'[ -n "$6" ] || true >"$1"/tokens/{shlex.quote(role.name)}"@$2@$3@up"')
     digest, root = snapshot_digest(role), _image_folder(role) if cwd else None
     if place := f'"$1"/work-{digest}' if digest else cwd:
         lines.append(f"cd {place} || exit 126")
@@ -211,7 +213,7 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
         "rank0_env": RANK0_ENV,
         "img_root": root if root and not digest else ShellExpression("${6}"),
     }
-    lines.append('set -- "$@" "$PWD"')
+    lines.append('set -- "$1" "$2" "$3" "$4" "$5" "$PWD" "$6"')
     env = {
         "PYTHONUNBUFFERED": '"${PYTHONUNBUFFERED-1}"',
         ERROR_FILE_ENV: '"$5"',
@@ -230,7 +232,10 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
             f"role {role.name}: an entrypoint with '=' cannot be given variables with odd names"
         )
     prefix: Sequence[str] = ["/usr/bin/env", "--", *odd] if odd else []
-    return "\n".join([*lines, " ".join(["exec", *prefix, *command]), ""])
+    start = " ".join(["exec", *prefix, ""])
+    # The command of `exec` comes as quoted words. Its errors must not be taken for the replica's.
+    lines.append(f'[ -z "$7" ] || {{ unset {ERROR_FILE_ENV}; eval {shlex.quote(start)}"$7"; }}')
+    return "\n".join([*lines, start + " ".join(command), ""])
 
 
 def _secret_lines(submission: Submission[Any], role: Role) -> list[str]:

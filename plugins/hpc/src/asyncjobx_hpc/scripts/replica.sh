@@ -45,7 +45,8 @@ run_program() { # prints shell code that sets _code and _relays
 exec_program() {
   trap - $_signals
   exec </dev/null >&3 2>&5 3>&- 4>&- 5>&-
-  read -r _pid _ </proc/self/stat && record pid "$_pid" 2>/dev/null
+  read -r _pid _ </proc/self/stat &&
+    record pid $$ "${_rank0:--}" "${SLURMD_NODENAME:--}" "$_pid" 2>/dev/null
   cd "$_start" || exit 126
   exec /bin/sh "$_dir/role-$_role.sh" "$_dir" "$_replica" "$_attempt" "$_rank0" "$_dir/$_log.json"
 }

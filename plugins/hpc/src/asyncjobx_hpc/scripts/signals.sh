@@ -36,7 +36,8 @@ obey() { # ORDER: once
   esac && _obeyed="$_obeyed $1 "
 }
 
-find_program() {
+find_program() { # fails while its container is starting, as the runtime would drop a signal
+  [ ! -e "container-$_role.sh" ] || [ -e "tokens/$_role@$_replica@$_attempt@up" ] || return
   _pid=$(grep -a "^[0-9]* $_attempt pid " "$_journal") && _pid=${_pid##* }
 }
 

@@ -26,10 +26,11 @@ def with_source(
     named = {path for role in roles for path in source.files_of([role.entrypoint, *role.args])}
     digest = submission.provenance.get("same_code", "")
     read = shlex.join([sys.executable, "-IS", source.__file__, directory, digest, *sorted(named)])
-    record = f'[ "$2" != 0 ] || {{ {read} >>"$1"/state/source; }} </dev/null 2>/dev/null'
+    # With $6 the script runs a command of `exec`, which must record and check nothing.
+    record = f'[ "$2$6" != 0 ] || {{ {read} >>"$1"/state/source; }} </dev/null 2>/dev/null'
     # `replica.sh` takes a complaint of the script's own for a failed start, and does not retry.
     fail = f'echo "$0:" {shlex.quote(source.CHANGED)} >&2; exit 126'
-    check = f'[ "$3" != 0 ] || {read} </dev/null >/dev/null 2>&1 || {{ {fail}; }}'
+    check = f'[ "$3$6" != 0 ] || {read} </dev/null >/dev/null 2>&1 || {{ {fail}; }}'
     files = {**files, "state/source": json.dumps({"directory": directory}) + "\n"}
     for role in roles:
         lines = [check] if digest else []

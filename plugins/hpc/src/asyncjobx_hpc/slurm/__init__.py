@@ -9,23 +9,24 @@ from importlib.resources import files
 from typing import cast
 
 from asyncjobx import AsyncJobXError, BackendRefusedError
-from asyncjobx.plugins import Capabilities, Group, Submission
+from asyncjobx.plugins import Capabilities, ExecRequest, Group, Submission
 from asyncjobx_hpc.batch import BatchScheduler
 from asyncjobx_hpc.contract import BatchRequest
-from asyncjobx_hpc.slurm import replies, request
+from asyncjobx_hpc.slurm import exec, replies, request
 from asyncjobx_hpc.slurm.arrays import Trial
 from asyncjobx_hpc.slurm.groups import GroupSender
 from asyncjobx_hpc.slurm.options import SlurmOptions
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import Result
 
-_COMMANDS = r"""
+_CLEAN_ENVIRONMENT = r"""
 # Inside a job these describe that job, and the others would filter or redirect our commands.
 for name in ${!SLURM_*} ${!SLURMD_*} ${!SRUN_*} ${!SQUEUE_*} ${!SACCT_*} ${!SCANCEL_*} \
   ${!SBATCH_MEM_*} ${!SBATCH_ARRAY_*} SBATCH_CLUSTERS SBATCH_WAIT; do
   case $name in SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;; *) unset "$name" ;; esac
 done
-
+"""
+_COMMANDS = r"""
 # Text, since the shape of `--json` changes with each release. What may hold `|` comes last.
 list_jobs() { squeue --me --all --array --states=all --format='%i|%T|%r|%j|%Z'; }
 
@@ -43,6 +44,7 @@ cancel_job() {
   return 1
 }
 """
+_ARRAYS = (files(__package__) / "arrays.sh").read_text()
 
 
 class Slurm(BatchScheduler[SlurmOptions]):
@@ -58,7 +60,7 @@ class Slurm(BatchScheduler[SlurmOptions]):
 
     name = "slurm"
     program = "sbatch"
-    commands = _COMMANDS + (files(__package__) / "arrays.sh").read_text()
+    commands = "\n".join([_CLEAN_ENVIRONMENT, _COMMANDS, _ARRAYS, exec.COMMANDS])
     accepted = "^([0-9]+)(;.*)?$"
     in_doubt = "timed out|Zero Bytes|(send|receive|shutdown) failure|Unexpected message|[Ii]nsane"
     unavailable = (
@@ -91,6 +93,10 @@ class Slurm(BatchScheduler[SlurmOptions]):
         async with Inputs(self._folders, submissions) as inputs:
             results |= await self._groups.send(trials, cast("Group", submissions[0].group), inputs)
         return [self._outcome(submission, results[submission.app_id]) for submission in submissions]
+
+    async def exec(self, request: ExecRequest) -> int:
+        prelude = f"{{\n{self._profile}\n{_CLEAN_ENVIRONMENT}}} </dev/null >/dev/null 2>&1"
+        return await exec.execute(request, self._folders, self._transport, prelude)
 
     @cached_property
     def _groups(self) -> GroupSender:

@@ -15,6 +15,27 @@ find_hosts() {
   return 0
 }
 
+describe_step() { # ROLE HET_GROUP [RUNTIME]: stores srun's flags for `find_replica` in exec.sh
+  local flags="--jobid=$SLURM_JOB_ID${2:+ --het-group=$2}"
+  [ "$3" != pyxis ] || flags=pyxis
+  echo "$flags" >"$dir/tokens/$1@step"
+} 2>/dev/null
+
+# A program's own srun would run in the first component, and no variable can name another. So the
+# PATH that this prints starts with an srun that adds the flag.
+path_for_group() { # HET_GROUP
+  local folder=$dir/tokens/group-$1 srun
+  srun=$(type -P srun) && mkdir -p "$folder" && printf '#!/bin/bash
+for word; do
+  case $word in --het-group* | --pack-group* | --jobid* | :) exec %q "$@" ;; esac
+done
+[ "$SLURM_JOB_ID" != %q ] || set -- --het-group=%q "$@"
+exec %q "$@"
+' "$srun" "$SLURM_JOB_ID" "$1" "$srun" >"$folder/new" && chmod +x "$folder/new" &&
+    mv "$folder/new" "$folder/srun" && printf %s "$folder:"
+  printf %s "$PATH"
+}
+
 show_job() { # sets said. The signal that ends the job would end scontrol too.
   said=$(trap '' TERM; SLURM_TIME_FORMAT=%s scontrol show job "$job" 2>/dev/null)
 }

@@ -102,7 +102,10 @@ def launch(submission: Submission[SlurmOptions]) -> Launch:
         if gpus := _unbound_gpus(role, allocation | step):
             srun.append(shlex.join(["/bin/sh", "-c", _SHARE_GPUS, str(gpus)]))
         srun.append('/bin/sh "$dir/replica.sh" "${@:2}" SLURM_PROCID')
-        cases.append(f"    {index}) {' '.join(srun)} & ;;")
+        het_group = group if len(app.roles) > 1 else "''"
+        described = f'describe_step "$2" {het_group} {runtime if role.image and runtime else ""}'
+        path = f"PATH=$(path_for_group {group}) " if group else ""
+        cases.append(f"    {index}) {described.strip()}; {path}{' '.join(srun)} & ;;")
     function = "\n".join(["launch() {", "  case $1 in", *cases, "  esac", "  track $!", "}"])
     return Launch(
         command=command,

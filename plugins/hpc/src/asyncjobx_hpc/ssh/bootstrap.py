@@ -36,7 +36,8 @@ class Code(NamedTuple):
 def agent_code() -> Code:
     """It blocks."""
     package = files("asyncjobx_hpc")
-    names = [f"ssh/host/{name}.py" for name in ("__init__", "agent", "environments", "wire")]
+    modules = ("__init__", "agent", "commands", "environments", "wire")
+    names = [f"ssh/host/{module}.py" for module in modules]
     sources = portable_sources() | {"bin/python": _PYTHON}
     for name in (*names, "scripts/setup.sh"):
         sources[f"asyncjobx_hpc/{name}"] = (package / name).read_text("utf-8")

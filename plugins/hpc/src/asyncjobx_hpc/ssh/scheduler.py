@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import warnings
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from asyncjobx import (
 )
 from asyncjobx.local import LocalScheduler, check_submission
 from asyncjobx.plugins import (
+    ExecRequest,
     LogChunk,
     LogItem,
     LogRequest,
@@ -39,7 +41,7 @@ from asyncjobx_hpc.ssh.options import SshOptions
 from asyncjobx_hpc.ssh.workspaces import Workspaces
 from asyncjobx_hpc.transport import choose_transport
 from asyncjobx_hpc.transport.location import Location, locate
-from asyncjobx_hpc.transport.shells import ReplyLostError
+from asyncjobx_hpc.transport.shells import ReplyLostError, terminal_type
 
 _PAUSE_AFTER_REFUSAL = 300  # sites lock an account after a few failed logins
 _PULL_WINDOW = 8 << 20
@@ -161,6 +163,20 @@ class Ssh(Scheduler[SshOptions]):
         async with contextlib.aclosing(agent.stream("logs", request, handle)) as items:
             async for _, _, value, data in items:
                 yield LogChunk(data, value) if isinstance(value, int) else value
+
+    async def exec(self, request: ExecRequest) -> int:
+        agent, key, console = await self._agent.get(), os.urandom(8).hex(), request.console
+        fields = {name: value for name, value in vars(request).items() if name != "console"}
+        items = agent.stream("exec", key, fields, terminal_type(console), console.size)
+        async with contextlib.aclosing(items):
+            await anext(items)
+            async with console.relaying(
+                lambda data: agent.call("exec_write", key, data=data),
+                lambda size: agent.call("exec_resize", key, size),
+            ):
+                while isinstance((item := await anext(items)).value, str):
+                    await console.write(item.data, stderr=item.value == "stderr")
+        return int(item.value)
 
     async def close(self) -> None:
         if agent := await self._agent.release():

@@ -73,6 +73,15 @@ class JobFolders:
         async with self._streams, self._shells.stream(self._inside(command), source) as reply:
             yield reply
 
+    @contextlib.asynccontextmanager
+    async def holding(self, take: str, release: str) -> AsyncIterator[None]:
+        """Run `take` now, and `release` when the block ends or this process or its link does."""
+        held = f"({self._inside(take)}) 2>&1; printf '\\0'; cat >/dev/null\n{self._inside(release)}"
+        async with self._shells.stream(held, _chunks(anyio.wrap_file(io.BytesIO()))) as reply:
+            if said := await reply.receive_until(b"\0", CHUNK):
+                raise BackendRefusedError(Result(1, said).complaint)
+            yield
+
     async def send(self, command: str, stdin: AsyncIterable[bytes]) -> Result:
         """Run a command with much input among the job folders, which must exist."""
         async with self._uploading, self._shells.stream(self._inside(command), stdin) as reply:

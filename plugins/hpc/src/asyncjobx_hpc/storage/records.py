@@ -10,8 +10,8 @@ cancel         TIME
 source         JSON, for a job in place: its folder, and then its code at each start
 batch          TIME begin | start ROLE | restart | checkpoint | interrupted CAUSE | stopped | full
                | end OUTCOME [DETAIL]
-replica.R.K    TIME ATTEMPT start HOST | pid PID | restart | error TEXT | stderr TEXT | exit CODE
-               | stop CODE
+replica.R.K    TIME ATTEMPT start HOST | pid SUPERVISOR_PID RANK0_HOST SLURM_NODE PID | restart
+               | error TEXT | stderr TEXT | exit CODE | stop CODE
 verdict        JSON: what the batch system said of a job that could not record its own end
 
 An error file's line feeds are stored as carriage returns, and those of stderr as the byte 0x1e.

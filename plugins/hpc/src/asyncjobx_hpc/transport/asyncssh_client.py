@@ -5,13 +5,14 @@ The system's `ssh`, if there is one, resolves the config, and makes the logins t
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import anyio
@@ -19,12 +20,13 @@ import asyncssh
 from anyio.abc import Process
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
-from asyncjobx.plugins import SharedConnection
+from asyncjobx.plugins import Console, SharedConnection
 from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.processes import SystemSsh, kill
-from asyncjobx_hpc.transport.shells import BASH, CHUNK, Pipe, Transport
+from asyncjobx_hpc.transport.shells import BASH, CHUNK, Pipe, RemoteScript, Transport, terminal_type
 from asyncjobx_hpc.transport.ssh_config import NeedsOpenSshError, login_arguments, proxy_command
 
+_Process = asyncssh.SSHClientProcess[bytes]
 _ALWAYS: dict[str, Any] = {
     "connect_timeout": 30,
     "keepalive_interval": 15,
@@ -55,16 +57,33 @@ class AsyncSsh(Transport):
         self._connection = SharedConnection(self._connect, lambda ssh: not ssh.is_closed())
 
     async def spawn(self) -> Pipe:
+        command = shlex.join(BASH)
+        opened = await self._open(command, stderr=asyncssh.STDOUT, request_pty=False)
+        if isinstance(opened, SystemSsh):
+            return await opened.spawn()
+        return _Channel(self._host, opened)
+
+    async def attach(self, script: str, console: Console) -> int:
+        remote, term = RemoteScript(script), terminal_type(console)
+        terminal = {"term_type": term, "term_size": tuple(console.size or ())} if term else {}
+        opened = await self._open(remote.command, request_pty=term and "force", **terminal)
+        if isinstance(opened, SystemSsh):
+            return await opened.attach(script, console)
+        with _translating(self._host), contextlib.closing(opened):
+            return await _relay(opened, remote, console)
+
+    async def _open(self, command: str, **options: Any) -> _Process | SystemSsh:
+        """A channel that runs the command, or else the system's client, which may get one."""
         if self._system is None:
-            return await self._open_channel()
+            return await self._open_channel(command, options)
         if not self._was_refused:
             try:
-                return await self._open_channel()
+                return await self._open_channel(command, options)
             except BackendRefusedError:
                 self._was_refused = True  # Sites lock an account after a few failed logins.
             except NeedsOpenSshError:
                 pass
-        return await self._system.spawn()
+        return self._system
 
     async def close(self) -> None:
         if connection := await self._connection.release():
@@ -72,19 +91,16 @@ class AsyncSsh(Transport):
             await connection.wait_closed()
         await self._stop_proxy()
 
-    async def _open_channel(self) -> Pipe:
+    async def _open_channel(self, command: str, options: dict[str, Any]) -> _Process:
         connection = await self._connection.get()
         with _translating(self._host):
             try:
-                process = await connection.create_process(
-                    shlex.join(BASH), encoding=None, stderr=asyncssh.STDOUT, request_pty=False
-                )
+                return await connection.create_process(command, encoding=None, **options)
             except asyncssh.ChannelOpenError as error:
                 if self._system:  # A low MaxSessions needs more connections.
                     raise NeedsOpenSshError from error
                 connection.abort()  # the server may be holding channels whose commands hang
                 raise
-        return _Channel(self._host, process)
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
         if self._system is None:
@@ -136,7 +152,7 @@ class AsyncSsh(Transport):
 
 
 class _Channel(Pipe):
-    def __init__(self, host: str, process: asyncssh.SSHClientProcess[bytes]) -> None:
+    def __init__(self, host: str, process: _Process) -> None:
         self._host = host
         self._process = process
 
@@ -157,6 +173,32 @@ class _Channel(Pipe):
 
     async def aclose(self) -> None:
         self._process.close()
+
+
+async def _relay(process: _Process, remote: RemoteScript, console: Console) -> int:
+    async def send(data: bytes) -> None:
+        if data:
+            process.stdin.write(data)
+            await process.stdin.drain()
+        else:
+            process.stdin.write_eof()
+
+    async def resize(size: os.terminal_size) -> None:
+        process.change_terminal_size(*size)
+
+    async def copy_stderr() -> None:
+        async for data in _chunks(process.stderr):
+            await console.write(data, stderr=True)
+
+    async with console.relaying(send, resize):
+        await asyncio.gather(remote.copy_stdout(_chunks(process.stdout), console), copy_stderr())
+        await process.wait_closed()
+    return process.exit_status if process.exit_status not in (None, -1) else 255  # as ssh does
+
+
+async def _chunks(stream: asyncssh.SSHReader[bytes]) -> AsyncIterator[bytes]:
+    while data := await stream.read(CHUNK):
+        yield data
 
 
 @contextlib.contextmanager

@@ -14,8 +14,17 @@ import anyio
 from anyio.abc import Process
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import Console
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import ANY_HOST, BASH, CHUNK, Pipe, Transport, in_time
+from asyncjobx_hpc.transport.shells import (
+    ANY_HOST,
+    BASH,
+    CHUNK,
+    Pipe,
+    RemoteScript,
+    Transport,
+    in_time,
+)
 
 Settings = dict[str, list[str]]
 """The values of each SSH setting, by its name in lower case."""
@@ -25,6 +34,9 @@ _NEEDED_BY_SSH = ("HOME", "PATH", "SSH_AUTH_SOCK")
 class Local(Transport):
     async def spawn(self) -> Pipe:
         return await _run(BASH)
+
+    async def attach(self, script: str, console: Console) -> int:
+        return await console.run([*BASH[:-1], "-c", script])
 
 
 class SystemSsh(Transport):
@@ -47,6 +59,25 @@ class SystemSsh(Transport):
         ]
 
     async def spawn(self) -> Pipe:
+        return await _run(*await self._running(shlex.join(BASH)))
+
+    async def attach(self, script: str, console: Console) -> int:
+        remote, terminal = RemoteScript(script), ["-tt", "-o", "LogLevel=QUIET"]
+        command, env = await self._running(remote.command, *(terminal if console.size else ()))
+        ssh = await anyio.open_process(command, env=env, stdin=console.stdin, stderr=console.stderr)
+        try:
+            assert ssh.stdout
+            await remote.copy_stdout(ssh.stdout, console)
+            return await ssh.wait()
+        finally:
+            if ssh.returncode is None:  # SIGTERM first, so that it restores the terminal
+                with contextlib.suppress(ProcessLookupError), anyio.move_on_after(2, shield=True):
+                    ssh.terminate()
+                    await ssh.wait()
+            await kill(ssh)
+
+    async def _running(self, remote: str, *more: str) -> tuple[list[str], dict[str, str]]:
+        """The arguments and the environment with which ssh runs a remote command."""
         flags, sent = await self._limits()
         # No flag turns SendEnv off, so ssh does not get those variables.
         env = {
@@ -54,8 +85,8 @@ class SystemSsh(Transport):
             for name, value in os.environ.items()
             if name in _NEEDED_BY_SSH or not any(fnmatchcase(name, pattern) for pattern in sent)
         }
-        flags += ["-o", "ClearAllForwardings=yes"]
-        return await _run([*self.command, *flags, *self._login, shlex.join(BASH)], env)
+        flags += ["-o", "ClearAllForwardings=yes", "-e", "none", *more]
+        return [*self.command, *flags, *self._login, remote], env
 
     async def settings(self) -> Settings:
         """What `spawn` would log in with, from the user's config and the system's."""

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import base64
 import contextlib
 import os
 import re
+import shlex
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from typing import NamedTuple, TypeVar
@@ -19,6 +21,7 @@ from anyio.abc import ObjectReceiveStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import Console
 
 T = TypeVar("T")
 ANY_HOST = "any-host.invalid"
@@ -84,8 +87,35 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     async def spawn(self) -> Pipe: ...
 
+    @abc.abstractmethod
+    async def attach(self, script: str, console: Console) -> int:
+        """Run bash with the caller's streams, and with a terminal if the caller has one."""
+
     async def close(self) -> None:  # noqa: B027
         pass
+
+
+class RemoteScript:
+    """A script as an SSH command. What the start-up files print is kept out of its stdout."""
+
+    def __init__(self, script: str) -> None:
+        self._mark = os.urandom(12).hex().encode()
+        # The account's shell reads the command, and csh or fish would misread bash's quoting.
+        text = base64.b64encode(b"printf %s\n%s" % (self._mark, os.fsencode(script))).decode()
+        self.command = shlex.join([*BASH[:-1], "-c", f'eval "$(echo {text} | base64 -d)"'])
+
+    async def copy_stdout(self, chunks: AsyncIterable[bytes], console: Console) -> None:
+        greeting: bytes | None = b""
+        async for data in chunks:
+            if greeting is not None:
+                greeting, found, data = (greeting + data).partition(self._mark)
+                greeting = None if found else greeting
+            await console.write(data)
+        await console.write(greeting or b"", stderr=True)  # it may tell why the login failed
+
+
+def terminal_type(console: Console) -> str | None:
+    return (os.environ.get("TERM") or "dumb") if console.size else None
 
 
 class Reply(BufferedByteReceiveStream):

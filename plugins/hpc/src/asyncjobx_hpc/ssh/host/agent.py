@@ -21,6 +21,8 @@ from asyncjobx import (
 )
 from asyncjobx.local import LocalOptions, LocalScheduler, apps_folder
 from asyncjobx.plugins import (
+    Console,
+    ExecRequest,
     LogChunk,
     LogIdle,
     LogRequest,
@@ -30,6 +32,7 @@ from asyncjobx.plugins import (
     Submission,
 )
 from asyncjobx_hpc.ssh.host import wire
+from asyncjobx_hpc.ssh.host.commands import Command
 from asyncjobx_hpc.ssh.host.environments import Environments
 from asyncjobx_hpc.ssh.host.wire import Message
 
@@ -48,6 +51,7 @@ class Methods:
         self._local = LocalScheduler(context)
         self._environments = Environments()
         self._inputs: dict[int, bytearray] = {}
+        self._commands: dict[str, Command] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._local, name)
@@ -112,6 +116,28 @@ class Methods:
                 return
             await idle
 
+    async def exec(
+        self, key: str, fields: dict[str, Any], term: str | None, size: list[int] | None
+    ) -> Items:
+        """`fields` are those of the request, but for its console. See `Command.run`."""
+
+        async def start(console: Console) -> int:
+            return await self._local.exec(ExecRequest(**fields, console=console))
+
+        command = self._commands[key] = Command(term, size)
+        try:
+            async with contextlib.aclosing(command.run(start)) as items:
+                async for item in items:
+                    yield item
+        finally:
+            del self._commands[key]
+
+    async def exec_write(self, key: str, data: bytes = b"") -> None:
+        await self._commands[key].write(data)
+
+    async def exec_resize(self, key: str, size: list[int]) -> None:
+        self._commands[key].resize(size)
+
     async def list_outputs(self, app_id: str, status: AppStatus) -> Sequence[OutputFile]:
         return await self._local.outputs(app_id, status).list()
 
@@ -151,10 +177,16 @@ class Server:
                     self._tasks[call].cancel()
                 elif call in self._tasks:
                     self._credits[call].put_nowait(value)
+        # The launcher is gone, so the commands that it ran must end.
+        commands = [task for task in self._tasks.values() if task.get_name() == "exec"]
+        for task in commands:
+            task.cancel()
+        await asyncio.gather(*commands, return_exceptions=True)
 
     def _start(self, call: int, method: str, arguments: list[Any]) -> None:
         self._credits[call] = asyncio.Queue()
-        self._tasks[call] = task = asyncio.create_task(self._answer(call, method, arguments))
+        answer = self._answer(call, method, arguments)
+        self._tasks[call] = task = asyncio.create_task(answer, name=method)
         task.add_done_callback(lambda _: (self._tasks.pop(call), self._credits.pop(call)))
 
     async def _answer(self, call: int, method: str, arguments: list[Any]) -> None:
