@@ -65,7 +65,7 @@ class Admission:
         for role in plan.app.roles:
             plan = role.pre_proc(admitted.target.name, plan)
         overlays = admitted.target.capabilities.overlays
-        owners = [admitted.requested_app, *admitted.requested_app.roles]
+        owners: list[AppDef | Role] = [admitted.requested_app, *admitted.requested_app.roles]
         has_overlay = any(owner.metadata.get(overlays or "") for owner in owners)
         await self._check(admitted, plan, is_edited=has_overlay)
         return plan
@@ -116,8 +116,7 @@ class Admission:
 
 
 async def _ask(policy: Plugin, request: AdmissionRequest) -> None:
-    admit = policy.admit
-    assert admit is not None
+    admit: Any = policy.admit
     try:
         if inspect.iscoroutinefunction(admit):
             result = admit(request)
