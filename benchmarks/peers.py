@@ -6,8 +6,18 @@ import sys
 import venv
 from pathlib import Path
 
-DISTRIBUTIONS = {"torchx": "torchx-nightly", "psij": "psij-python", "submitit": "submitit"}
-TITLES = {"torchx": "TorchX", "psij": "PSI/J", "submitit": "submitit"}
+DISTRIBUTIONS = {
+    "torchx": "torchx-nightly",
+    "psij": "psij-python",
+    "submitit": "submitit",
+    "executorlib": "executorlib",
+}
+TITLES = {
+    "torchx": "TorchX",
+    "psij": "PSI/J",
+    "submitit": "submitit",
+    "executorlib": "executorlib",
+}
 PINS = Path(__file__).with_name("peers.txt")
 FOLDER = Path(__file__).resolve().parent.parent / ".venv-peers"
 PYTHON = FOLDER / "bin/python"
@@ -67,3 +77,9 @@ def submitit_executor():
 
 def submitit_submit(executor, command):
     return executor.submit(subprocess.check_call, command)
+
+
+def executorlib_executor(workers):
+    import executorlib
+
+    return executorlib.SingleNodeExecutor(max_workers=workers)  # a new process for each call
