@@ -7,6 +7,7 @@ import json
 import os
 import ssl
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import aiohttp
 import pytest
@@ -194,6 +195,28 @@ class Cluster:
         schedulers = {"kubernetes": helped, "kubernetes_mcad": options}
         return Runner({"scheduler": "kubernetes", "schedulers": schedulers}, home=home)
 
+    async def launch(self, app, app_id, **cfg):
+        async with self.runner(**cfg) as launcher:
+            return await launcher.submit(app, app_id=app_id)
+
+    async def unwatched_end(self, handle):
+        """The status, which is asked for only after the cluster has ended every Job by itself."""
+        selector = f"asyncjobx/app-id={handle.rpartition('/')[2]},asyncjobx/counter!=true"
+
+        async def all_ended():
+            jobs = await self.list("jobs", "batch/v1", labelSelector=selector)
+            types = [{each["type"] for each in job["status"].get("conditions", [])} for job in jobs]
+            return all(each & {"Complete", "Failed"} for each in types)
+
+        await self.until(all_ended)
+        async with self.runner() as reader:
+            return await reader.status(handle)
+
+    async def lines(self, runner, handle):
+        async with runner.logs(handle) as lines:
+            found = [line async for line in lines if isinstance(line, LogLine)]
+        return sorted((line.role, line.replica, line.attempt, line.text) for line in found)
+
     async def ended(self, runner, handle):
         return await runner.wait(handle, DEADLINE)
 
@@ -211,6 +234,17 @@ class Cluster:
                 if not times:
                     return
         raise AssertionError(await runner.status(handle))
+
+    async def exec(self, runner, handle, *command):
+        """The exit code, stdout and stderr of a command that is given `input`."""
+        with TemporaryFile("w+") as given, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+            os.pwrite(given.fileno(), b"input", 0)
+            streams = {"stdin": given.fileno(), "stdout": out.fileno(), "stderr": err.fileno()}
+            async with asyncio.timeout(DEADLINE):
+                code = await runner.exec(handle, command, **streams)
+            out.seek(0)
+            err.seek(0)
+            return code, out.read(), err.read()
 
     async def log(self, runner, handle, **query):
         """The lines' texts, and the notices' messages."""

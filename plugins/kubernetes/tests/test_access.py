@@ -30,6 +30,7 @@ NEEDED = {
     "services": ["get", "list", "create", "patch", "delete"],
     "pods": [*READ, "patch"],
     "pods/log": ["get"],
+    "pods/exec": ["get", "create"],
     "events": ["list", "create"],
 }
 LOGIN = """#!/bin/sh
@@ -175,6 +176,9 @@ async def test_the_documented_permissions_do_and_a_reader_needs_fewer(cluster):
             await reader.cancel(handle)
         with pytest.raises(BackendRefusedError, match="forbidden"):  # rather than unknown
             await blind.status(handle)
+        assert await cluster.exec(user, handle, "cat") == (0, "input", "")
+        with pytest.raises(BackendRefusedError, match=r"403.*pods/exec"):
+            await cluster.exec(reader, handle, "cat")
         await user.cancel(handle)
         assert (await cluster.ended(user, handle)).state is AppState.CANCELLED
         assert await cluster.log(user, handle) == (["started"], [])

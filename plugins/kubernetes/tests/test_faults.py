@@ -149,6 +149,40 @@ async def test_a_long_list_is_read_to_its_end(cluster, runner, monkeypatch):
     assert {status.handle for status in await runner.list("kubernetes")} == set(handles)
 
 
+async def test_the_server_filters_by_metadata(cluster, proxy, runner):
+    await cluster.restore("jobs", cut_after=2)  # of team a, with no label for that
+    odd = {"a key/ü": "x" * 70_000, "empty": ""}
+    many = {"team": "a"} | {f"key-{n}": "" for n in range(40)}
+    apps = {"a": {"team": "a"} | odd, "b": {"team": "b"}, "many": many}
+    for app_id, metadata in apps.items():
+        app = AppDef("test", [cluster.role("true")], metadata=metadata)
+        handle = await runner.submit(app, cfg=HELD, app_id=app_id)
+    sent = set()
+
+    async def note_what_is_sent(request):
+        if request.path == cluster.path("jobs", api="batch/v1") and request.method == "GET":
+            reply = await proxy.forward(request)
+            sent.update(job["metadata"]["name"] for job in json.loads(reply.body)["items"])
+            return reply
+        return web.Response(status=403) if request.method == "DELETE" else None
+
+    proxy.intercept = note_what_is_sent
+    async with cluster.runner(kubeconfig=proxy.kubeconfig) as deleter:
+        with pytest.raises(BackendRefusedError):  # it leaves an outcome too long for the metadata
+            await deleter.delete(handle.removesuffix("many") + "a")
+    sent.clear()
+
+    async def found(metadata):
+        async with cluster.runner(kubeconfig=proxy.kubeconfig) as stranger:
+            statuses = await stranger.list("kubernetes", metadata=metadata)
+        return sorted(status.handle.rpartition("/")[2] for status in statuses)
+
+    assert await found({"team": "a"}) == ["a", "many", "old"]
+    assert await found(odd) == ["a"]
+    assert await found({"team": "a,b"}) == []
+    assert sent == {"a", "many", "old"}
+
+
 async def test_throttling_is_waited_out(cluster, proxy, runner):
     loop, refused, waits = asyncio.get_running_loop(), {}, []
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError
 from asyncjobx.plugins import Batcher, HttpRefusedError, ignoring, list_at, text_at, together
@@ -139,20 +140,24 @@ class Inventory:
                 found |= await self._collected(gone)
         return found
 
-    async def fetch(self, app_ids: Collection[str] | None = None) -> Found:
-        """Some apps, or all, straight from the server."""
+    async def fetch(
+        self, app_ids: Collection[str] | None = None, metadata: Mapping[str, str] | None = None
+    ) -> Found:
+        """Straight from the server: some apps, those that have this metadata, or all."""
         if app_ids is not None:
             app_ids = {app_id for app_id in app_ids if schema.DNS_LABEL.fullmatch(app_id)}
             if not app_ids:
                 return {}
         inaccessible: dict[Kind, AsyncJobXError] = {}
         awaited = self._awaited.copy()
-        tables = await self._list([schema.JOB, schema.POD], app_ids, inaccessible)
+        tables = await self._list([schema.JOB, schema.POD], app_ids, metadata, inaccessible)
         found = await _gather(tables, app_ids)
         if app_ids is None or (others := app_ids - found.keys()):
             wanted = None if app_ids is None else others
-            tables += await self._list(self._custom_kinds, wanted, inaccessible)
+            tables += await self._list(self._custom_kinds, wanted, metadata, inaccessible)
             found |= await _gather(tables, wanted)
+        if metadata:  # any other app may have been listed only in part
+            found = {i: app for i, app in found.items() if _has_metadata(app, metadata)}
         # The lists were made side by side, so an app may have ended between them.
         apps = {i: app for i, app in found.items() if isinstance(app, App)}
         if lagging := [
@@ -182,11 +187,18 @@ class Inventory:
         self,
         kinds: Sequence[Kind],
         app_ids: Collection[str] | None,
+        metadata: Mapping[str, str] | None,
         inaccessible: dict[Kind, AsyncJobXError],
     ) -> list[Table]:
+        selectors = _narrowed(self.selector(app_ids), metadata)
+
         async def list_kind(kind: Kind) -> Table:
             try:
-                return (await list_records(self._client, kind, self.selector(app_ids)))[0]
+                table, _ = await list_records(self._client, kind, selectors[0])
+                for selector in selectors[1:]:
+                    more, _ = await list_records(self._client, kind, selector)
+                    table |= {i: table.get(i, {}) | records for i, records in more.items()}
+                return table
             except HttpRefusedError as error:
                 if not is_inaccessible(error):
                     raise
@@ -231,6 +243,21 @@ class Inventory:
         if (app.uid == uid) if app else (uid is None and self._is_synced()):
             del self._awaited[app_id]
         return app_id in self._awaited
+
+
+def _narrowed(selector: str, metadata: Mapping[str, str] | None) -> list[str]:
+    """Selectors have no "or", so the apps without labels for their metadata take a second one."""
+    if not metadata:
+        return [selector]
+    terms = [f"{key}={value}" for key, value in schema.metadata_labels(metadata).items()]
+    labelled = ",".join([selector, *terms[: schema.MAX_METADATA_LABELS]])
+    return [labelled, f"{selector},!{schema.METADATA_LABELLED}"]
+
+
+def _has_metadata(app: App | AsyncJobXError, metadata: Mapping[str, str]) -> bool:
+    with contextlib.suppress(BackendRefusedError):  # a listing leaves out what it cannot read
+        return isinstance(app, App) and metadata.items() <= app.summary.metadata.items()
+    return False
 
 
 def _assemble(tables: Iterable[Table], app_id: str) -> App | None:

@@ -21,6 +21,7 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import (
     Capabilities,
+    ExecRequest,
     GangStopper,
     HttpRefusedError,
     JobRecord,
@@ -38,6 +39,7 @@ from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.api.location import locate
 from asyncjobx_kubernetes.deleting import Deleter
 from asyncjobx_kubernetes.events import Events
+from asyncjobx_kubernetes.executing import execute
 from asyncjobx_kubernetes.inventory import APPS_PER_YIELD, Found, Inventory
 from asyncjobx_kubernetes.logs import LogReader, log_sources
 from asyncjobx_kubernetes.options import ClusterOptions, KubernetesOptions, McadOptions
@@ -107,7 +109,10 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         return await self._statuses(await self._inventory.read(app_ids))
 
     async def list(self) -> Mapping[str, AppStatus]:
-        statuses = await self._statuses(await self._inventory.fetch())
+        return await self.list_matching({})
+
+    async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        statuses = await self._statuses(await self._inventory.fetch(metadata=metadata))
         return {i: status for i, status in statuses.items() if isinstance(status, AppStatus)}
 
     def changes(self) -> AsyncGenerator[Collection[str], None]:
@@ -150,6 +155,9 @@ class _ClusterScheduler(Scheduler[OptionsT]):
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)
+
+    async def exec(self, request: ExecRequest) -> int:
+        return await execute(self._client, await self._inventory.fetch_one(request.app_id), request)
 
     async def close(self) -> None:
         await self._inventory.fetch_one.close()

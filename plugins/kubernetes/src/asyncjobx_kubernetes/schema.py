@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from asyncjobx.plugins import short_name
@@ -16,6 +18,8 @@ FORMAT = 1
 SCHEDULER = "asyncjobx/scheduler"
 APP_ID = "asyncjobx/app-id"
 UID = "asyncjobx/uid"  # of the run; the first release wrote none
+METADATA_PREFIX = "metadata.asyncjobx/"  # see `metadata_labels`
+METADATA_LABELLED = "asyncjobx/metadata-labelled"  # the app has a label for each key of metadata
 KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
 
 # Annotations.
@@ -51,6 +55,8 @@ DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 # The container beside a program that has no supervisor. It sorts last, because kubectl shows the
 # first container's end as the pod's.
 GUARD = "zz-asyncjobx-guard"
+HELPER = "asyncjobx-helper"  # the init container that copies busybox in
+HELPER_SHELL = "/.asyncjobx/bin/sh"
 
 # How the scripts exit, for the Job's failure policy.
 EXIT_RETRY = 211
@@ -60,6 +66,8 @@ EXIT_END = 214
 EXIT_NOT_STARTED = 128  # the runtime's code for a command that it cannot start
 
 DNS_LABEL = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?")
+_LABEL_TEXT = re.compile(r"(?!sha256-)[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
+MAX_METADATA_LABELS = 32  # every pod carries them; an app with more keys gets none
 INT32_MAX = 2**31 - 1
 
 
@@ -106,6 +114,17 @@ def service_name(app_id: str) -> str:
 def service_label(name: str, max_length: int) -> str:
     """A DNS label that starts with a letter, for controllers that name a Service after it."""
     return short_name(name if name[0].isalpha() else f"n.{name}", max_length)
+
+
+def metadata_labels(metadata: Mapping[str, str]) -> dict[str, str]:
+    """A key or a value that a label cannot hold is hashed."""
+    return {METADATA_PREFIX + _as_label(key): _as_label(text) for key, text in metadata.items()}
+
+
+def _as_label(text: str) -> str:
+    if _LABEL_TEXT.fullmatch(text):
+        return text
+    return "sha256-" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def run_name(app_id: str, uid: str) -> str:

@@ -10,8 +10,9 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
+from urllib.parse import urlencode
 
 from asyncjobx import BackendError, BackendRefusedError
 from asyncjobx.plugins import (
@@ -158,6 +159,41 @@ class Client:
                 if time.monotonic() - since < _DENIAL_GRACE:
                     raise HttpUnavailableError(str(error), status) from error
             raise
+
+    async def connect(
+        self, path: str, query: Sequence[tuple[str, str]], protocols: Sequence[str]
+    ) -> aiohttp.ClientWebSocketResponse:
+        """A websocket, which the caller closes."""
+        login = await self._authenticator.login()
+        try:
+            return await self._upgrade(login, path, query, protocols)
+        except HttpRefusedError as error:
+            if error.status != 401:
+                raise
+        login = await self._authenticator.login(rejected=login)
+        return await self._upgrade(login, path, query, protocols)
+
+    async def _upgrade(
+        self, login: Login, path: str, query: Sequence[tuple[str, str]], protocols: Sequence[str]
+    ) -> aiohttp.ClientWebSocketResponse:
+        """The library's own websocket client has no proxy, and no protocol that can end stdin."""
+        import aiohttp
+
+        settings = login.api.configuration
+        session: aiohttp.ClientSession = login.api.rest_client.pool_manager
+        token = text_at(await settings.auth_settings(), "BearerToken", "value")
+        with http_errors(f"the API server {self.server}"):
+            try:
+                async with asyncio.timeout(_READ_TIMEOUTS["call"]):
+                    return await session.ws_connect(
+                        f"{settings.host}{path}?{urlencode(query)}",
+                        protocols=protocols,
+                        headers={"Authorization": token} if token else {},
+                        proxy=settings.proxy,
+                        server_hostname=settings.tls_server_name,
+                    )
+            except aiohttp.WSServerHandshakeError as error:  # it quotes the token, and has no body
+                raise failure(self.server, error.status, b"no websocket", error.headers) from None
 
     async def close(self) -> None:
         await self._authenticator.close()

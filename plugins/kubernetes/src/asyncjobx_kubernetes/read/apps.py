@@ -64,6 +64,10 @@ class App:
         return schema.run_uid(self.roots[0].run, self.roots[0].uid)
 
     @property
+    def summary(self) -> JobRecord:
+        return read_summary(self.roots[0].summary)
+
+    @property
     def owner(self) -> Workload | None:
         return None if self.roots[0].kind is schema.JOB else self.roots[0]
 
@@ -122,11 +126,11 @@ class App:
 
     def status(self) -> AppStatus:
         """Raises if the app was stored in a format that this release cannot read."""
-        summary = read_summary(self.roots[0].summary)
+        summary = self.summary
         for root in self.roots:
             # While an app is being deleted, its remaining objects would give a wrong status.
             if root.outcome and (outcome := read_outcome(root.outcome)) and outcome.uid == self.uid:
-                return outcome
+                return replace(outcome, metadata=dict(summary.metadata))
         owner, latest = self.owner, self._latest_pods()
         state, msg = self._verdict()
         status = AppStatus(
@@ -197,7 +201,7 @@ class App:
         if (owner and owner.stopped) or (self.roots[0].rules and self.cancelled):
             return None
         if verdict := self.gang_verdict:
-            places = read_summary(self.roots[0].summary).replicas()
+            places = self.summary.replicas()
             return verdict_failure(verdict, places, self._latest_pods())
         for job in self.jobs:
             if job.rules and (job.failed_indexes or (job.failing and not job.stopped)):
@@ -276,7 +280,7 @@ class App:
         if self.owner:
             return []
         present = {job.role for job in self.jobs}
-        return [role for role in read_summary(self.roots[0].summary).roles if role not in present]
+        return [role for role in self.summary.roles if role not in present]
 
     def _is_launching(self) -> bool:
         """Jobs are created suspended, but Kueue may admit one before the next exists."""
@@ -312,7 +316,7 @@ class App:
             replica.state, replica.exit_code = AppState.SUCCEEDED, 0
         elif app.is_terminal():
             # Its pod is gone. If it was the only replica, the app's state is its state.
-            alone = sum(read_summary(self.roots[0].summary).roles.values()) == 1
+            alone = sum(self.summary.roles.values()) == 1
             replica.state = app.state if alone else _state_without_pod(app.state, self.owner)
         job = self.roots[0]
         if job.rules and job.failing and job.completions == len(self.jobs) == 1:

@@ -12,12 +12,15 @@ _MAX_LENGTH = 64 * 1024  # a quarter of what an object's annotations may hold
 
 
 def write_outcome(status: AppStatus) -> str:
-    """A status that is too long is stored without its replicas and metadata."""
+    """A status that is too long loses its replicas, and if need be its metadata too.
+
+    A workload has the metadata in its summary as well, so a listing always has it.
+    """
     whole = {"format": schema.FORMAT, **status.to_json()}
-    stored = json.dumps(whole, separators=(",", ":"))
-    return (
-        stored if len(stored) <= _MAX_LENGTH else json.dumps(whole | {"roles": [], "metadata": {}})
-    )
+    for kept in (whole, whole | {"roles": []}, whole | {"roles": [], "metadata": {}}):
+        if len(stored := json.dumps(kept, separators=(",", ":"))) <= _MAX_LENGTH:
+            break
+    return stored
 
 
 def read_outcome(stored: str) -> AppStatus | None:

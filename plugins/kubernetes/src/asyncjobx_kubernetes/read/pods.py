@@ -35,6 +35,8 @@ def read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None
     keys = schema.JOB_ATTEMPT, schema.JOB_IGNORED, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT
     pod.attempt = sum(annotated_number(notes, key) or 0 for key in keys)
     pod.container = text_at(notes, schema.CONTAINER)
+    if any(text_at(each, "name") == schema.HELPER for each in list_at(spec, "initContainers")):
+        pod.shell = schema.HELPER_SHELL
     pod.grace_period = count_at(spec, "terminationGracePeriodSeconds")
     if (host := text_at(spec, "hostname")) and (subdomain := text_at(spec, "subdomain")):
         pod.hostname = f"{host}.{subdomain}.{namespace}.svc"

@@ -44,6 +44,8 @@ class Pod(Record):
     replica: int = 0
     attempt: int = 0
     container: str = ""
+    shell: str = "/bin/sh"
+    """The helper's, if the pod has that."""
     hostname: str = ""
     exit_code: int | None = None
     reason: Reason = Reason.ERROR

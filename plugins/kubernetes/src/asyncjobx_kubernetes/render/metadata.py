@@ -50,7 +50,12 @@ class Draft:
 
     @property
     def run_labels(self) -> dict[str, str]:
-        return {**self.selector, schema.UID: self.submission.uid}
+        """Every object needs them, as each kind is listed with the same selector."""
+        labels = {**self.selector, schema.UID: self.submission.uid}
+        metadata = JobRecord.of(self.submission).metadata
+        if len(metadata) <= schema.MAX_METADATA_LABELS:
+            labels |= {schema.METADATA_LABELLED: "true", **schema.metadata_labels(metadata)}
+        return labels
 
     def rank0_host(self, hostname: str) -> str:
         """A lone pod has its bare name in /etc/hosts, and so need not wait for DNS."""

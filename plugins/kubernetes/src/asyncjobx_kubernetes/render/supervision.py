@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import math
 import zlib
-from importlib import resources
 
 from asyncjobx import InvalidAppError, Role, UnsupportedError
 from asyncjobx.plugins import dict_at, int_at, list_at
@@ -18,6 +17,7 @@ from asyncjobx_kubernetes.options import KubernetesOptions
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.secrets import secret_names
 from asyncjobx_kubernetes.schema import Json
+from asyncjobx_kubernetes.shell import script
 
 _WORK, _POD_INFO = "/.asyncjobx", "/.asyncjobx-pod"  # the scripts name these too
 _INSTALL = 'mkdir -p "$0"; cp /bin/busybox "$0"; "$0/busybox" --install -s "$0"'
@@ -27,16 +27,7 @@ _DEADLINE_SLACK = 10  # seconds by which a guard may misjudge the age of its pod
 _SILENCE = 15  # seconds, after which the leader takes a replica's pod for dead
 _REPORTS_PER_SECOND = 25  # each costs the leader two processes
 _NOBODY = 65534
-
-
-def _script(name: str) -> str:
-    """Without comments and indents, as every pod carries a copy."""
-    text = resources.files("asyncjobx_kubernetes").joinpath(f"shell/{name}.sh").read_text()
-    lines = (line.strip() for line in text.splitlines())
-    return "".join(f"{line}\n" for line in lines if line and line != "#" and line[:2] != "# ")
-
-
-_GUARD, _LAUNCH, _LEADER, _REPLICA = map(_script, ("guard", "launch", "leader", "replica"))
+_GUARD, _LAUNCH, _LEADER, _REPLICA = map(script, ("guard", "launch", "leader", "replica"))
 
 
 def needs_supervisor(draft: Draft, options: KubernetesOptions) -> bool:
@@ -73,14 +64,14 @@ def add_guard_container(spec: Json, helper_image: str = "") -> Json:
         pod["shareProcessNamespace"] = True
     if helper_image:
         guard, shell = _busybox(pod, main, helper_image), ["/bin/busybox", "sh"]
-        script = 'sleep() { /bin/busybox sleep "$1"; }\n' + _GUARD
+        text = 'sleep() { /bin/busybox sleep "$1"; }\n' + _GUARD
     else:
         guard = _copied(main, "image", "imagePullPolicy", "securityContext")
-        shell, script = ["/bin/sh"], _GUARD
+        shell, text = ["/bin/sh"], _GUARD
     nothing = {"cpu": "0", "memory": "0"}  # a quota wants these stated
     guard |= {
         "name": schema.GUARD,
-        "command": [*shell, "-c", script.replace("$", "$$"), "guard", main["name"]],
+        "command": [*shell, "-c", text.replace("$", "$$"), "guard", main["name"]],
         "resources": {"requests": nothing, "limits": dict(nothing)},
     }
     pod["containers"].append(guard)  # kubelet starts containers in order
@@ -97,7 +88,7 @@ def add_supervisor(
         _check_network(pod, draft, role)
     if draft.replicas > 1 or options.always_use_helper:
         pod["initContainers"] = [*list_at(pod, "initContainers"), _helper(pod, main, options)]
-        shell = f"{_WORK}/bin/sh"
+        shell = schema.HELPER_SHELL
     if not main.get("command"):
         raise UnsupportedError(f"role {role.name}: its overlay leaves no command to supervise")
     grace = pod.get("terminationGracePeriodSeconds", _DEFAULT_GRACE)
@@ -199,7 +190,7 @@ def _helper(pod: Json, main: Json, options: KubernetesOptions) -> Json:
             "so it could hang; set helper_image to a static busybox, or use jobset or queue"
         )
     return _busybox(pod, main, options.helper_image) | {
-        "name": "asyncjobx-helper",
+        "name": schema.HELPER,
         "command": ["/bin/busybox", "sh", "-ec", _INSTALL, f"{_WORK}/bin"],
         "volumeMounts": [{"name": "asyncjobx", "mountPath": _WORK}],
     }

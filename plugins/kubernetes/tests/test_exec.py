@@ -1,0 +1,90 @@
+"""`exec` on the real cluster, beyond the conformance suite."""
+
+import asyncio
+import os
+import termios
+
+import pytest
+
+from asyncjobx import JOIN, AppState, BindMount, set_overlay
+
+pytestmark = pytest.mark.service("kubernetes")
+
+
+async def running(cluster, runner, app, **cfg):
+    handle = await runner.submit(app, cfg=cfg)
+    await cluster.printed(runner, handle, "started")
+    await cluster.seen(runner, handle, lambda status: status.state is AppState.RUNNING)
+    return handle
+
+
+async def test_a_command_gets_the_programs_environment_and_ends_with_its_caller(cluster, runner):
+    script = "[ $ASYNCJOBX_ATTEMPT = 1 ] || exit 1; env >/tmp/env; echo started; sleep 900"
+    app = cluster.app(script, max_retries=1)
+    container = {"name": "main", "workingDir": "/etc"}
+    set_overlay(app, "kubernetes", "V1Pod", {"spec": {JOIN("containers", on="name"): [container]}})
+    handle = await running(cluster, runner, app)
+
+    async def environment(command):
+        code, printed, _ = await cluster.exec(runner, handle, "sh", "-c", command)
+        assert code == 0
+        return {line for line in printed.splitlines() if not line.startswith(("SHLVL=", "_="))}
+
+    own = await environment("env")
+    assert own == await environment("cat /tmp/env")
+    assert {"ASYNCJOBX_ATTEMPT=1", "PWD=/etc"} <= own
+    assert (await cluster.exec(runner, handle, "sh", "-c", "kill -9 $$"))[0] == 137
+
+    async def sleeps():
+        return "sleep 777" in (await cluster.exec(runner, handle, "ps"))[1]
+
+    call = asyncio.create_task(cluster.exec(runner, handle, "sh", "-c", "sleep $((776 + 1)); :"))
+    await cluster.until(sleeps)
+    call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    assert not await sleeps()
+    assert (await runner.status(handle)).state is AppState.RUNNING
+
+
+async def test_a_terminal_is_resized_and_passes_on_ctrl_c(cluster, runner):
+    handle = await running(cluster, runner, cluster.app("echo started; sleep 900"))
+    keyboard, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (30, 100))
+    os.set_blocking(keyboard, False)
+    screen = bytearray()
+    asyncio.get_running_loop().add_reader(keyboard, lambda: screen.extend(os.read(keyboard, 4096)))
+
+    async def shown(text):
+        async def holds():
+            return text in screen or call.done()
+
+        await cluster.until(holds)
+        assert text in screen
+
+    script = "trap 'exit 5' INT; while :; do stty size; sleep 0.2; done"
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    call = asyncio.create_task(runner.exec(handle, ["sh", "-c", script], **streams))
+    try:
+        await shown(b"30 100\r\n")
+        termios.tcsetwinsize(terminal, (40, 120))
+        await shown(b"40 120\r\n")
+        os.write(keyboard, b"\x03")
+        assert await asyncio.wait_for(call, 120) == 5
+        assert b"asyncjobx" not in screen
+    finally:
+        asyncio.get_running_loop().remove_reader(keyboard)
+        os.close(keyboard)
+        os.close(terminal)
+
+
+async def test_a_command_needs_no_shell(cluster, runner, tmp_path):
+    (tmp_path / "empty").mkdir()
+    image, hidden = os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"], str(tmp_path / "empty")
+    app = cluster.app("", image=image, mounts=[BindMount(hidden, "/bin")])
+    app.roles[0].entrypoint = "python3"
+    app.roles[0].args = ["-c", "import time; print('started'); time.sleep(900)"]
+    handle = await running(cluster, runner, app)
+    program = "import sys; print(sys.stdin.read()); sys.exit('bye')"
+    assert await cluster.exec(runner, handle, "python3", "-c", program) == (1, "input\n", "bye\n")
+    assert await cluster.exec(runner, handle, "sh") == (127, "", "sh: not found\n")
