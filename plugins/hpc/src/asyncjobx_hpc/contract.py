@@ -87,8 +87,8 @@ class Launch:
     containers: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By role, shell words that run a command in its container; empty if `launch` does that.
 
-    The container must see `$dir` at its own path. If it does not see `$outputs` likewise, its
-    outputs stay in `$dir` until the app is deleted.
+    The container must see `$dir` at its own path, and may write there. If it does not see
+    `$outputs` likewise, its outputs stay in `$dir` until the app is deleted.
     """
 
 
