@@ -88,6 +88,18 @@ async def test_a_job_that_is_not_ours_is_left_alone(aws, bench):
     assert aws.sagemaker.jobs["theirs"]["TrainingJobStatus"] == "InProgress"
 
 
+async def test_a_filter_warns_of_a_job_that_a_policy_hides(aws, bench, caplog):
+    aws.sagemaker.run_jobs = False
+    app = bench.app("true")
+    app.metadata = {"team": "vision"}
+    handles = {await bench.submit(app, app_id=name) for name in ("one", "two")}
+    aws.script["DescribeTrainingJob"].append(AwsError("AccessDeniedException", "Not this one"))
+    async with bench.stranger() as stranger:
+        [listed] = await stranger.list("aws_sagemaker", metadata=app.metadata)
+    [hidden] = handles - {listed.handle}
+    assert f"metadata cannot be read: {hidden}" in caplog.text
+
+
 async def test_the_logs_of_an_earlier_job_of_that_name_are_left_out(aws, bench):
     stream = "/aws/sagemaker/TrainingJobs", "again/algo-1-1000"
     aws.logs.writer(*stream)("old")

@@ -33,7 +33,8 @@ async def test_a_running_job_of_the_last_release_is_read_whole(gcp, bench, until
     await start()
     async with bench.stranger() as other:
         await bench.until_line(handle, "up", other)
-        [listed] = await other.list(name, bench.subject.cfg)
+        [listed] = await other.list(name, bench.subject.cfg, metadata={"team": "vision"})
+        assert await other.list(name, bench.subject.cfg, metadata={"team": "audio"}) == []
     status = await bench.runner.status(handle)
     assert (status.state, status.name) == (AppState.RUNNING, "old")
     assert (status.metadata, status.output_dir) == ({"team": "vision"}, None)

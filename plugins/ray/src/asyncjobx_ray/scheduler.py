@@ -9,6 +9,7 @@ from typing import Any
 from asyncjobx import (
     AppDef,
     AppExistsError,
+    AppState,
     AppStatus,
     AsyncJobXError,
     BackendError,
@@ -110,7 +111,10 @@ class RayScheduler(Scheduler[RayOptions]):
         jobs = await self._client.jobs()
         ours = {i: job for i, job in jobs.items() if replies.read_record(job).fingerprint}
         statuses = await asyncio.to_thread(self._statuses, ours)
-        return {i: status for i, status in statuses.items() if isinstance(status, AppStatus)}
+        return {
+            i: s if isinstance(s, AppStatus) else AppStatus(AppState.UNKNOWN, msg=str(s))
+            for i, s in statuses.items()
+        }
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
         reply = await self._client.call_on_run("POST", app_id, uid, "/stop")

@@ -135,6 +135,9 @@ class BridgedScheduler(Scheduler[Any]):
     async def list(self) -> Mapping[str, AppStatus]:
         return await self._call("list", self._list)
 
+    async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        return await self._call("list", self._list, metadata)
+
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         if not self.native.overrides("log_iter"):
             raise UnsupportedError(f"TorchX scheduler {self.native.name} has no logs")
@@ -220,7 +223,7 @@ class BridgedScheduler(Scheduler[Any]):
             if (present.job_id, present.record.uid) == (entry.job_id, entry.record.uid):
                 self._ledger.remove(app_id)
 
-    def _list(self) -> Mapping[str, AppStatus]:
+    def _list(self, metadata: Mapping[str, str] | None = None) -> Mapping[str, AppStatus]:
         entries = sorted(
             self._ledger.entries().items(), key=lambda item: item[1].record.fingerprint
         )
@@ -228,7 +231,11 @@ class BridgedScheduler(Scheduler[Any]):
         statuses = {}
         for job in self.native.list_jobs(to_cfg(self.native, self.context.options)):
             app_id, entry = by_job.get(job.app_id) or (job.app_id, Entry(job_id=job.app_id))
-            statuses[app_id] = read_status(job, entry)
+            status = statuses[app_id] = read_status(job, entry)
+            matches = not metadata or metadata.items() <= status.metadata.items()
+            if not (matches or entry.record.fingerprint):
+                # Only its submitter's home has its metadata. With no name, the Runner says so.
+                status.name, status.metadata = "", {}
         return statuses
 
     def _sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:

@@ -27,7 +27,11 @@ def read_status(reply: Any, entry: Entry) -> AppStatus:
             for role in getattr(reply, "roles_statuses", None) or ()
         ],
         name=entry.record.name or getattr(reply, "name", ""),
-        metadata={**(getattr(reply, "metadata", None) or {}), "torchx.app_id": str(entry.job_id)},
+        metadata={
+            **(getattr(reply, "metadata", None) or {}),
+            **entry.record.metadata,
+            "torchx.app_id": str(entry.job_id),
+        },
         submit_time=datetime.fromtimestamp(entry.submitted, UTC) if entry.submitted else None,
         uid=entry.run_uid,
         native_id=entry.job_id,

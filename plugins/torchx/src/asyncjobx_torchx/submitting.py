@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from asyncjobx import AppExistsError, BackendError, HomeError, UnsupportedError
-from asyncjobx.plugins import Submission
+from asyncjobx.plugins import JobRecord, Submission
 from asyncjobx_torchx.apps import Request
 from asyncjobx_torchx.ledger import Ledger
 from asyncjobx_torchx.native import Native, is_outage
@@ -59,6 +59,7 @@ def submit_once(
             app_id,
             fingerprint=submission.fingerprint,
             name=submission.app.name,
+            metadata=JobRecord.of(submission).metadata,
             roles={role.name: role.num_replicas for role in request.app.roles},
             submitted=time.time(),
             uid=submission.uid,

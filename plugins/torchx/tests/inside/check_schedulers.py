@@ -238,6 +238,20 @@ async def test_jobs_from_torchx_are_listed_and_their_handles_work(runner, output
     assert [status.handle for status in await runner.list("acme", CFG)] == [new]
 
 
+async def test_a_filter_knows_this_homes_metadata_and_warns_of_other_jobs(runner, tmp_path, caplog):
+    app = sh("true")
+    await runner.submit(app, "acme", CFG)
+    app.metadata = {"team": "vision"}
+    handle = await runner.submit(app, "acme", CFG)
+    assert [status.handle for status in await runner.list("acme", metadata=app.metadata)] == [
+        handle
+    ]
+    assert "cannot be read" not in caplog.text
+    async with Runner(home=tmp_path / "other") as stranger:
+        assert await stranger.list("acme", metadata=app.metadata) == []
+    assert "cannot be read: acme:///" in caplog.text
+
+
 async def test_it_builds_a_workspace_from_our_snapshot(runner, output, tmp_path):
     for name in ("kept", "left", ".torchxignore"):
         (tmp_path / "code").mkdir(exist_ok=True)

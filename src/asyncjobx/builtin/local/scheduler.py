@@ -202,7 +202,10 @@ class LocalScheduler(Scheduler[LocalOptions]):
 
     async def list(self) -> Mapping[str, AppStatus]:
         replies = await self.poll(await self._disk.in_thread(store.app_ids, self._directory))
-        return {app_id: reply for app_id, reply in replies.items() if isinstance(reply, AppStatus)}
+        return {
+            app_id: r if isinstance(r, AppStatus) else AppStatus(AppState.UNKNOWN, msg=str(r))
+            for app_id, r in replies.items()
+        }
 
     async def delete(self, app_id: str, uid: str | None = None) -> str | None:
         if uid is None:  # an id is claimed in one step, so an interrupted submit holds none

@@ -117,6 +117,20 @@ class BatchScheduler(Scheduler[BatchOptions]):
         readings = await self._read(await self._jobs.all())
         return {app_id: reading.status for app_id, reading in readings.items()}
 
+    async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        """Batch cannot list by tags. Without its record, a job comes with no name or metadata."""
+        jobs = await self._jobs.all()
+        records = {app_id: status.record_of(job) for app_id, job in jobs.items()}
+        wanted = {
+            app_id: jobs[app_id]
+            for app_id, record in records.items()
+            if metadata.items() <= record.metadata.items() or not record.name
+        }
+        return {
+            app_id: dataclasses.replace(reading.status, name=records[app_id].name)
+            for app_id, reading in (await self._read(wanted)).items()
+        }
+
     async def delete(self, app_id: str, uid: str | None = None) -> None:
         """Batch cannot delete a job, so we tag it as deleted, which frees its name."""
         own = (await self._jobs.find([app_id])).get(app_id)

@@ -144,13 +144,15 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
                 raise
 
     async def list(self) -> Mapping[str, AppStatus]:
-        # Each job must be described to see if it is ours, so a longer history would take hours.
-        versions = await self._versions(datetime.now(UTC) - timedelta(days=_LISTED_DAYS))
-        found = await self._statuses([*versions], versions)
-        errors = [error for error in found.values() if isinstance(error, AsyncJobXError)]
-        if errors and len(errors) == len(versions):  # A policy may hide some jobs.
-            raise errors[0]
+        found = await self._recent_jobs()
         return {name: status for name, status in found.items() if isinstance(status, AppStatus)}
+
+    async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        """A job that we may not describe could match, so it comes without a name or metadata."""
+        return {
+            name: s if isinstance(s, AppStatus) else AppStatus(AppState.UNKNOWN, msg=str(s))
+            for name, s in (await self._recent_jobs()).items()
+        }
 
     async def delete(self, app_id: str, uid: str | None = None) -> None:
         if uid is None:  # a submit is one call, so an interrupted one leaves nothing
@@ -224,6 +226,15 @@ class SageMakerScheduler(Scheduler[SageMakerOptions]):
         if not text_at(job, "TrainingJobStatus"):
             raise BackendUnavailableError(f"{self._client.title} gave no state for {name}")
         return job
+
+    async def _recent_jobs(self) -> dict[str, AppStatus | AsyncJobXError]:
+        # Each job must be described to see if it is ours, so a longer history would take hours.
+        versions = await self._versions(datetime.now(UTC) - timedelta(days=_LISTED_DAYS))
+        found = await self._statuses([*versions], versions)
+        errors = [error for error in found.values() if isinstance(error, AsyncJobXError)]
+        if errors and len(errors) == len(versions):  # A policy may hide some jobs.
+            raise errors[0]
+        return found
 
     async def _statuses(
         self, names: Sequence[str], versions: Mapping[str, tuple[object, ...]]
