@@ -215,9 +215,11 @@ def _fold(
             if current and same_app and not other_run(current.run, record.uid):
                 current.uid = current.uid or record.uid
                 return current
+            metadata = dict(record.definition.get("metadata") or ())
             record.status = AppStatus(
                 AppState.SUBMITTED,
                 name=str(record.definition["name"]),
+                metadata={key: value for key, value in metadata.items() if isinstance(value, str)},
                 submit_time=datetime.fromtimestamp(min(max(at, 0), 2**33), UTC),
                 uid=record.uid,
                 **provenance_fields(record.provenance),

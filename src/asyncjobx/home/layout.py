@@ -65,6 +65,13 @@ class Home:
             )
         self.exists = True
 
+    def plugin_folder(self, name: str) -> Path:
+        folder = self.path / "plugins" / name
+        with home_errors("make a plugin's folder"):
+            self.create()
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        return folder
+
     def create(self) -> None:
         with home_errors("create the home"):
             self.path.mkdir(0o700, parents=True, exist_ok=True)

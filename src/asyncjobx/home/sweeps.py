@@ -37,6 +37,7 @@ class Trial:
     name: str
     values: dict[str, str]
     cancelled: bool = False
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -147,7 +148,7 @@ def _apply(sweep: Sweep, entry: dict[str, Any]) -> None:
         case "begin":
             if entry["format"] > _FORMAT:
                 raise HomeError(f"a newer release recorded the sweep {sweep.id}; upgrade asyncjobx")
-            sweep.trials |= {row[0]: Trial(*row[:5]) for row in entry["trials"]}
+            sweep.trials |= {row[0]: Trial(*row[:6]) for row in entry["trials"]}
             sweep.resume = entry["resume"]
         case "end":
             sweep.last_attended = float(entry["at"])

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Self
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError
+from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.options import Cfg
 from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
 from asyncjobx.runner.calls import Call
@@ -133,7 +134,13 @@ class Runner:
             return await _schedule(call, plan)
 
     async def rerun(
-        self, handle: str, cfg: Cfg = None, *, app_id: str | None = None, current_code: bool = False
+        self,
+        handle: str,
+        cfg: Cfg = None,
+        *,
+        app_id: str | None = None,
+        current_code: bool = False,
+        uid: str | None = None,
     ) -> str:
         """Submit the run's app again, with its options and its code, and return the new handle.
 
@@ -143,7 +150,7 @@ class Runner:
         from asyncjobx.runner.submitting.rerun import plan_rerun
 
         async with (call := self._call("rerun", handle)) as engine:
-            plan = await plan_rerun(engine, handle, cfg, app_id, current_code=current_code)
+            plan = await plan_rerun(engine, handle, cfg, app_id, current_code=current_code, uid=uid)
             return await _schedule(call, plan)
 
     async def build_workspace(
@@ -158,6 +165,22 @@ class Runner:
         async with self._call("build_workspace", scheduler=scheduler, app=app) as engine:
             target = await engine.router.target(scheduler, cfg, partial=True)
             return await engine.planner.build_workspace(app, target, workspace)
+
+    async def default_workspace(self, scheduler: str | None = None, cfg: Cfg = None) -> str | None:
+        """The folder that `asyncjobx run` sends when no workspace is named, if any."""
+        engine = await engine_of(self)
+        target = await engine.router.target(scheduler, cfg, partial=True)
+        if not (capabilities := target.backend.capabilities).workspace:
+            return None
+        here = None if capabilities.in_place else os.getcwd()
+        return engine.config.run_defaults.get("workspace", here) or None
+
+    async def plugin_folder(self, name: str) -> Path | None:
+        """A private folder in the home for a plugin's own records. None without a home."""
+        if not (isinstance(name, str) and is_app_id(name)):
+            raise UsageError(f"name: expected letters, digits, '_', '.' and '-', not {name!r}")
+        home = (await engine_of(self)).home
+        return await asyncio.to_thread(home.plugin_folder, name) if home else None
 
     async def status(self, handle: str, *, uid: str | None = None) -> AppStatus:
         """The status now; in an outage the last one known, marked `stale`. A refusal raises."""

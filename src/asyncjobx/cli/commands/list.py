@@ -7,9 +7,10 @@ import re
 from collections import Counter
 
 from asyncjobx.cli import values
-from asyncjobx.cli.flags import add_scheduler_flags, merged_cfg
+from asyncjobx.cli.filtering import add_filter_flags, word_matcher
+from asyncjobx.cli.flags import merged_cfg
 from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, say
-from asyncjobx.cli.selection import add_apps, matcher
+from asyncjobx.cli.selection import add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.model.status import AppState, AppStatus
 
@@ -18,7 +19,7 @@ _HEADERS = ("APP HANDLE", "APP NAME", "APP STATUS", "SUBMITTED", "RUN TIME", "ME
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_apps(parser, "*", "all")
-    add_scheduler_flags(parser)
+    add_filter_flags(parser)
     parser.add_argument(
         "--state", type=values.names, action="extend", help="such as failed,running"
     )
@@ -32,11 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(args: argparse.Namespace) -> None:
     async with open_session(args) as (runner, engine):
         scheduler = args.scheduler or engine.config.list_scheduler
-        filters = {key: getattr(args, key) for key in ("state", "name", "since")}
+        filters = {key: getattr(args, key) for key in ("state", "name", "since", "metadata")}
         found = await runner.list(scheduler, merged_cfg(args), **filters)
-        trials = {handle for word in args.apps for handle in await runner.trials(word)}
-    wanted = matcher(args.apps)
-    statuses = [status for status in found if wanted(status.handle) or status.handle in trials]
+        wanted = await word_matcher(runner, args.apps)
+    statuses = [status for status in found if wanted(status.handle)]
     if args.json:
         for status in statuses:
             print_json(status.to_json())

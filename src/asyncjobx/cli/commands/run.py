@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from asyncjobx.cli.filtering import add_metadata_flag
 from asyncjobx.cli.flags import add_launch_flags
 from asyncjobx.cli.interrupts import on_interrupt
 from asyncjobx.cli.launching.app_source import (
@@ -31,6 +32,7 @@ from asyncjobx.cli.session import open_session
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] WHAT"
     add_launch_flags(parser, "the app's id; running the same under it again starts nothing")
+    add_metadata_flag(parser, "the app's metadata, by which `list` and others can filter")
     parser.add_argument("--stdin", action="store_true", help="read the request as JSON from stdin")
     add_json_flag(parser, "print the handle, id, scheduler and state")
 

@@ -13,6 +13,7 @@ import asyncio
 from typing import Any
 
 from asyncjobx.cli import values
+from asyncjobx.cli.filtering import add_metadata_flag
 from asyncjobx.cli.flags import add_launch_flags
 from asyncjobx.cli.interrupts import on_interrupt
 from asyncjobx.cli.launching import grid
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=values.count, metavar="N", help="at most N trials unfinished at a time")
     add("--rerun-failed", action="store_true", help="run failed and cancelled trials once more")
     add_launch_flags(parser, "what the trials' ids begin with")
+    add_metadata_flag(parser, "each trial's metadata, by which `list` and others can filter")
     add_json_flag(parser, "print one line a trial")
 
 
@@ -107,9 +109,8 @@ async def _make_apps(
     apps, used = {}, set[str]()
     loaded: dict[str, dict[str, Any]] = {}
     for key, trial in trials.items():
-        flags = {
-            name: getattr(args, name) for name in ("words", "name", "image", "env", *SIZE_FLAGS)
-        }
+        names = ("words", "name", "image", "env", "metadata", *SIZE_FLAGS)
+        flags = {name: getattr(args, name) for name in names}
         filled = argparse.Namespace(**{**vars(args), **grid.fill(flags, trial, used)})
         if len(filled.words) == 1 and is_app_file(path := filled.words[0]):
             if path not in loaded:

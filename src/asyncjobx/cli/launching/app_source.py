@@ -87,6 +87,7 @@ def apply_flags(app: AppDef, args: argparse.Namespace, registry: Registry) -> Ap
         role.image = args.image or role.image
     app = checked_copy(app)
     app.name = args.name or app.name
+    app.metadata |= args.metadata
     apply_sizes(app, args, registry)
     if args.time_limit is not None:
         app.time_limit = args.time_limit

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
-import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,10 +49,7 @@ async def prepare(args: argparse.Namespace, session: Session, apps: Collection[A
 
     workspace = args.workspace
     if workspace is None and all(role.workspace is None for app in apps for role in app.roles):
-        default = None if capabilities.in_place else os.getcwd()
-        workspace = (
-            config.run_defaults.get("workspace", default) if capabilities.workspace else None
-        )
+        workspace = await session.runner.default_workspace(args.scheduler, cfg)
     if args.workspace == "":
         for role in (role for app in apps for role in app.roles):
             role.workspace = None

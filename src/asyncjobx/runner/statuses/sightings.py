@@ -98,7 +98,7 @@ class Evidence:
 
 def of_trial(handle: str, sweep: Sweep, trial: Trial, polled_at: float) -> Sighting:
     """Of a trial that the backend did not have at the Unix time `polled_at`."""
-    status, error = AppStatus(AppState.UNSUBMITTED, name=trial.name), None
+    status, error = AppStatus(AppState.UNSUBMITTED, name=trial.name, metadata=trial.metadata), None
     if trial.cancelled:
         msg = "it was cancelled before it was submitted"
         status = _ended(status, AppState.CANCELLED, Reason.CANCELLED, msg)

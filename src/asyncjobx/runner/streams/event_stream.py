@@ -54,8 +54,8 @@ class EventStream(LineStream[StatusChange | Notice]):
         self._discovery: Discovery | None = None
         self._failed: set[str] = set()  # listed apps that could not be followed, and are retried
         self._unread_ends = 0
-        self.on_listed: Callable[[AppStatus, bool], bool] = lambda status, is_old: True
-        """For the command line: whether to follow a listed app, which may have ended long ago."""
+        self.on_listed: Callable[[AppStatus, bool], None] | None = None
+        """Lets the command line `add` listed runs itself. The flag marks those that had ended."""
         for handle in [handles] if isinstance(handles, str) else handles:
             self.add(handle)
 
@@ -127,9 +127,9 @@ class EventStream(LineStream[StatusChange | Notice]):
             if self._closed or status.handle in self._apps or not discovery.is_new(status):
                 continue
             discovery.note(status)
-            if not self.on_listed(status, is_old):
-                continue
-            if is_old:
+            if self.on_listed:
+                self.on_listed(status, is_old)
+            elif is_old:
                 self._put_end(status)
             else:
                 self.add(status.handle, uid=status.uid)

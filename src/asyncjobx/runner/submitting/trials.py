@@ -11,6 +11,7 @@ from asyncjobx.home.sweeps import Sweep, Trial, run_id
 from asyncjobx.model.errors import AsyncJobXError, InvalidHandleError, UnknownAppError
 from asyncjobx.model.status import AppState
 from asyncjobx.runner.routing import Target
+from asyncjobx.runner.statuses.filters import text_metadata
 from asyncjobx.runner.submitting.capabilities import check_app_id
 
 _RERUN = (AppState.FAILED, AppState.CANCELLED)
@@ -59,9 +60,9 @@ class Trials:
             )
             cancelled = bool(before and before.cancelled and before.app_id == app_id)
             shown, name = dict(values.get(key, {"key": f"{key}"})), str(getattr(app, "name", ""))
-            trials.append(
-                Trial(f"{key}", app_id, name, shown, cancelled and not self._rerun_failed)
-            )
+            cancelled = cancelled and not self._rerun_failed
+            metadata = text_metadata(getattr(app, "metadata", None))
+            trials.append(Trial(f"{key}", app_id, name, shown, cancelled, metadata))
         if trials:
             self._journal = await asyncio.to_thread(sweeps.begin, self._sweep_id, trials, resume)
 
