@@ -1,9 +1,9 @@
-"""A training service that can be killed at any moment. See docs/service.md.
+"""A training service that can run as several copies, and be killed at any moment.
 
     uvicorn --app-dir examples service:app --host 127.0.0.1
 
-It stores nothing itself: the Runner's home knows the jobs, and each client its place in a log.
-It has no authentication, so keep it on loopback.
+It stores nothing itself: the scheduler knows the jobs, and each client its place in a log.
+It has no authentication, so keep it on loopback. See docs/service.md.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, Header, HTTPException, Request
+from fastapi import Depends, FastAPI, Header, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -22,7 +22,10 @@ from pydantic import BaseModel, Field
 from asyncjobx import (
     AppDef,
     AppExistsError,
+    AppState,
+    AppStatus,
     AsyncJobXError,
+    EventStream,
     LogLine,
     LogStream,
     Role,
@@ -35,6 +38,9 @@ from asyncjobx import (
 
 # Clients choose numbers, never the command.
 TRAIN = "for epoch in $(seq $1); do echo epoch $epoch on replica ${replica_id}; sleep 1; done"
+EVALUATE = "echo evaluating the run $1"
+SCHEDULER = os.environ.get("SERVICE_SCHEDULER", "local")
+OURS = {"service": "training"}  # tells this service's jobs from the others on the scheduler
 
 
 class Training(BaseModel, extra="forbid"):
@@ -42,31 +48,41 @@ class Training(BaseModel, extra="forbid"):
     replicas: int = Field(1, ge=1, le=8)
 
 
+log = logging.getLogger(__name__)
 runner = Runner(home=os.environ.get("SERVICE_HOME", "service-home"))
-events = runner.watch(forever=True)
-handles: dict[str, str] = {}  # by id
 table: dict[str, dict[str, Any]] = {}  # by id
 
 
-def remember(handle: str) -> None:
-    handles[parse_handle(handle).app_id] = handle
-    events.add(handle)
+def shell_app(name: str, script: str, argument: object, replicas: int = 1) -> AppDef:
+    args = ["-c", script, "sh", str(argument)]
+    image = os.environ.get("SERVICE_IMAGE", "")
+    role = Role("worker", image, entrypoint="sh", args=args, num_replicas=replicas)
+    return AppDef(name, [role], metadata={"service": name})
 
 
-async def keep_table() -> None:
+async def evaluate(trained: AppStatus) -> None:
+    """Every copy sees the run end and submits this. The id holds the uid, so one job runs."""
+    evaluation = shell_app("evaluation", EVALUATE, trained.uid)
+    try:
+        await runner.submit(evaluation, SCHEDULER, app_id=f"evaluate-{trained.uid}")
+    except AsyncJobXError as error:  # another copy, or the next start, submits it again
+        log.warning("cannot evaluate %s: %s", trained.handle, error)
+
+
+async def keep_table(events: EventStream) -> None:
     async for event in events:
         if isinstance(event, StatusChange):
             table[parse_handle(event.handle).app_id] = event.status.to_json()
+            if event.status.state is AppState.SUCCEEDED:
+                await evaluate(event.status)
         else:
-            logging.getLogger(__name__).warning("%s", event)
+            log.warning("%s", event)
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with runner, events:
-        for handle in await runner.handles():
-            remember(handle)
-        keeper = asyncio.create_task(keep_table())
+    async with runner, runner.watch(scheduler=SCHEDULER, metadata=OURS, forever=True) as events:
+        keeper = asyncio.create_task(keep_table(events))
         yield
         keeper.cancel()
 
@@ -83,28 +99,28 @@ async def explain(request: Request, error: AsyncJobXError) -> JSONResponse:
     return JSONResponse({"detail": str(error)}, code)
 
 
-async def find(job_id: str) -> str:
-    if job_id not in handles:
-        raise HTTPException(404, f"no job {job_id}")
-    return handles[job_id]
+async def find(job_id: str) -> AppStatus:
+    """Asks the scheduler, as another copy may have submitted the job a moment ago."""
+    plan = await runner.dryrun(shell_app("training", TRAIN, 1), SCHEDULER, app_id=job_id)
+    job = await runner.status(plan.handle)
+    if not OURS.items() <= job.metadata.items():
+        raise UnknownAppError(plan.handle)
+    return job
 
 
 async def open_logs(
-    handle: Annotated[str, Depends(find)], last_event_id: Annotated[str | None, Header()] = None
+    job: Annotated[AppStatus, Depends(find)], last_event_id: Annotated[str | None, Header()] = None
 ) -> AsyncIterator[LogStream]:
     """A dependency, so that a bad cursor is refused before the response has begun."""
-    async with runner.logs(handle, follow=True, cursor=last_event_id) as lines:
+    async with runner.logs(job.handle, uid=job.uid, follow=True, cursor=last_event_id) as lines:
         yield lines
 
 
 @app.put("/jobs/{job_id}")
 async def submit(job_id: str, training: Training) -> dict[str, str]:
     """Safe to repeat: a client that got no answer asks again, and one job runs."""
-    args = ["-c", TRAIN, "sh", str(training.epochs)]
-    role = Role("worker", entrypoint="sh", args=args, num_replicas=training.replicas)
-    handle = await runner.submit(AppDef("training", [role]), app_id=job_id)
-    remember(handle)
-    return {"handle": handle}
+    job = shell_app("training", TRAIN, training.epochs, training.replicas)
+    return {"handle": await runner.submit(job, SCHEDULER, app_id=job_id)}
 
 
 @app.get("/jobs")
@@ -113,8 +129,8 @@ async def jobs() -> dict[str, dict[str, Any]]:
 
 
 @app.put("/jobs/{job_id}/cancel", status_code=202)
-async def cancel(handle: Annotated[str, Depends(find)]) -> None:
-    await runner.cancel(handle)
+async def cancel(job: Annotated[AppStatus, Depends(find)]) -> None:
+    await runner.cancel(job.handle, uid=job.uid)
 
 
 @app.get("/jobs/{job_id}/logs", response_class=EventSourceResponse)

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from asyncjobx import Runner
+from asyncjobx import AppDef, Role, Runner
 
 # A job that prints its second half only once the test lets it.
 GATED = """
@@ -59,13 +59,14 @@ class Service:
 
 @pytest.fixture
 async def serve(tmp_path, monkeypatch):
-    monkeypatch.delenv("SERVICE_HOME", raising=False)
+    for name in ("HOME", "SCHEDULER", "IMAGE"):
+        monkeypatch.delenv(f"SERVICE_{name}", raising=False)
     (tmp_path / "gated.py").write_text(f"import service\nservice.TRAIN = {GATED!r}\n")
     with contextlib.ExitStack() as stack:
 
-        def serve(target):
+        def serve(target, folder=tmp_path):
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            service = Service(tmp_path, listener, target)
+            service = Service(folder, listener, target)
             stack.enter_context(service.http)
             service.start()
             stack.callback(service.kill)
@@ -157,3 +158,56 @@ def test_submits_that_a_kill_cut_short_can_be_repeated(serve, tmp_path):
         submit(job_id)
     until(lambda: service.states() == dict.fromkeys(job_ids, "SUCCEEDED"))
     assert sorted((tmp_path / "starts").read_text().splitlines()) == [f"{i} 0" for i in job_ids]
+
+
+@pytest.mark.service("sshd")
+async def test_two_copies_share_only_the_scheduler(serve, tmp_path, monkeypatch):
+    """Each copy has its own folder and home, and reaches the jobs' machine through SSH."""
+    config = f"""
+        [schedulers.ssh]
+        host = 'lab'
+        ssh_config = '{os.environ["ASYNCJOBX_TEST_SSH_CONFIG"]}'
+        job_dir = '{tmp_path}/host'
+    """
+    marks = tmp_path / "evaluated"
+    train = f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.05; done"
+    monkeypatch.setenv("SERVICE_SCHEDULER", "ssh")
+    copies = []
+    for folder in (tmp_path / "one", tmp_path / "two"):
+        folder.mkdir()
+        (folder / "asyncjobx.toml").write_text(config)
+        scripts = f"service.TRAIN, service.EVALUATE = {train!r}, 'echo $1 >> {marks}'"
+        quick = "from asyncjobx.runner.statuses.listing import Listing; Listing.interval = 0.2"
+        (folder / "copy_.py").write_text(f"import service\n{scripts}\n{quick}\n")
+        copies.append(serve("copy_:service.app", folder))
+    one, two = copies
+
+    async with Runner(tmp_path / "one/asyncjobx.toml", tmp_path / "admin") as admin:
+        try:
+            await admin.submit(AppDef("x", [Role("x", entrypoint="true")]), "ssh", app_id="theirs")
+            handle = one.http.put("/jobs/a", json={}).json()["handle"]
+            with contextlib.closing(two.events("a")) as events:
+                assert next(events)["data"]["text"] == "up"
+            assert two.http.put("/jobs/a", json={}).json() == {"handle": handle}
+            assert two.http.put("/jobs/theirs/cancel").status_code == 404
+            (tmp_path / "go").touch()
+            first = (await admin.wait(handle)).uid
+            until(lambda: one.states() == two.states() == {"a": "SUCCEEDED"})
+
+            await admin.delete(handle)
+            two.http.put("/jobs/a", json={}).raise_for_status()
+            second = (await admin.wait(handle)).uid
+            for copy in copies:
+                row = {"uid": second, "state": "SUCCEEDED"}.items()
+                until(lambda: row <= copy.http.get("/jobs").json()["a"].items())  # noqa: B023
+            # A copy takes its events in order, so by `b` it has submitted both evaluations.
+            (tmp_path / "go").unlink()
+            one.http.put("/jobs/b", json={}).raise_for_status()
+            two.http.put("/jobs/b/cancel").raise_for_status()
+            until(lambda: one.states() == two.states() == {"a": "SUCCEEDED", "b": "CANCELLED"})
+            for job in await admin.list("ssh", metadata={"service": "evaluation"}):
+                await admin.wait(job.handle)
+            assert sorted(marks.read_text().split()) == sorted([first, second])
+        finally:
+            for job in await admin.list("ssh"):
+                await admin.cancel(job.handle)
