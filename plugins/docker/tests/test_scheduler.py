@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -153,6 +154,23 @@ async def test_an_outcome_outlasts_its_container_and_a_lost_one_is_no_success(la
     assert (lost.reason, "outcome is lost" in lost.msg) == (Reason.LOST, True)
 
 
+async def test_a_stop_that_nobody_saw_is_no_success_but_a_signal_decides_nothing(lab):
+    script = "trap 'exit 0' TERM HUP; echo up; sleep 900 & wait"
+    app, handles = lab.app(script), {}
+    app.max_interruptions = 0
+    other = copy.copy(lab)
+    async with Runner() as other.runner:  # an open one would revive the supervisor
+        for how in "stop", "kill", "kill --signal HUP":
+            handle = await other.runner.submit(app, "docker")
+            await other.until_line(handle, "up")
+            handles[how] = handle, (await other.runner.status(handle)).native_id
+    await lab.kill_the_supervisor()
+    for how, (_, name) in handles.items():
+        lab.podman(*how.split(), name)
+    ends = [await lab.wait(handle) for handle, _ in handles.values()]
+    assert [end.reason for end in ends] == [Reason.INTERRUPTED, Reason.INTERRUPTED, None]
+
+
 async def test_a_crash_is_explained_where_the_daemon_has_no_events(lab, intercept, monkeypatch):
     async def no_events(daemon, line, send):
         if line == "GET events":
@@ -210,24 +228,30 @@ async def test_the_daemons_events_tell_of_a_change(lab, monkeypatch):
     await lab.until(lambda: lab.id in heard)
 
 
-async def test_a_poll_of_many_apps_is_two_lists(lab, intercept):
+async def test_a_poll_of_many_apps_is_two_lists_and_a_filtered_one_carries_no_other(lab, intercept):
+    apps = [lab.app("true") for _ in range(5)]
+    for app in apps[1:]:
+        app.metadata = {"a=b, *": lab.id}
     async with Runner() as runner:
-        handles = await asyncio.gather(
-            *(runner.submit(lab.app("true"), "docker") for _ in range(5))
-        )
+        handles = await asyncio.gather(*(runner.submit(app, "docker") for app in apps))
         await asyncio.gather(*map(runner.wait, handles))
-    paths = []
+    paths, replies = [], []
 
     async def counted(daemon, line, send):
         paths.append(line.removeprefix("GET "))
-        return await send()
+        replies.append(await (reply := await send()).text())
+        return reply
 
     async with Runner(home=False) as reader:
         await reader.status(handles[0])
         intercept(counted)
         statuses = await asyncio.gather(*map(reader.status, handles))
-    assert {status.state for status in statuses} == {AppState.SUCCEEDED}
-    assert paths == ["volumes", "containers/json"]
+        assert {status.state for status in statuses} == {AppState.SUCCEEDED}
+        assert paths == ["volumes", "containers/json"]
+        replies.clear()
+        found = await reader.list("docker", metadata=apps[1].metadata)
+    assert {s.handle: s.roles for s in found} == {s.handle: s.roles for s in statuses[1:]}
+    assert statuses[0].uid not in "".join(replies)
 
 
 async def test_a_context_with_tls_and_a_client_certificate(lab, monkeypatch):

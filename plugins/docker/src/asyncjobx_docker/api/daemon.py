@@ -6,6 +6,7 @@ on the aiohttp session that we hand to aiodocker, since aiodocker has no call th
 - Logs: it decodes them to text, and drops the daemon's error frames.
 - Archives: it reads a download into memory whole, and has no HEAD, export, changes or import.
 - Events: it hides a subscription's errors in a task of its own.
+- A command's streams: it cannot end their input. `attach` has a connection of its own.
 - A new container: it drops the reply's warnings.
 - Builds, pulls and pushes: it reads a build's files on the event loop and sends it no logins, and
   takes the first part of a name such as `team/image` for the registry of a login.
@@ -61,7 +62,8 @@ class Daemon:
         self.trusted = trusted
         self.importing = anyio.Lock()
         self.is_podman = False
-        """Known after the first call."""
+        self.major_version = 0
+        """Both are known after the first call."""
         self._connection = SharedConnection(self._connect)
         self._calls = anyio.Semaphore(_CALLS_AT_ONCE)
         self._clock_offset = 0.0
@@ -92,9 +94,12 @@ class Daemon:
     async def remove_container(self, container: str) -> None:
         await self.remove(lambda api: api.containers.container(container), force=True, v=True)
 
-    async def volumes(self, label: str) -> dict[str, dict[str, str]]:
-        """Their labels, by name. Of several labels, Docker would match all and Podman any."""
-        reply = await self.call(lambda api: api.volumes.list(filters={"label": [label]}))
+    async def volumes(self, wanted: str, by: str = "label") -> dict[str, dict[str, str]]:
+        """Their labels, by name. Of several filters, Docker would match all and Podman any.
+
+        `by` may also be "name", which takes a regular expression.
+        """
+        reply = await self.call(lambda api: api.volumes.list(filters={by: [wanted]}))
         with reading("the list of volumes"):
             return {volume["Name"]: volume["Labels"] or {} for volume in reply["Volumes"] or ()}
 
@@ -190,6 +195,8 @@ class Daemon:
                 api = aiodocker.Docker(url, connector, session, timeout=session.timeout)
                 version = await api.version()  # also sets `api_version`
                 self.is_podman = "Podman" in str(version.get("Components"))
+                major = text_at(version, "Version").partition(".")[0]
+                self.major_version = int(major) if major.isdecimal() else 0
         except BaseException:
             await session.close()
             raise

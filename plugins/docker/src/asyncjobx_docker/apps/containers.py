@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +50,12 @@ class Container:
 
     def belongs_to(self, uid: str | None) -> bool:
         return self.uid in (None, uid)
+
+
+def metadata_labels(metadata: Mapping[str, str]) -> dict[str, str]:
+    """A label for each pair. It is a hash, as a filter cannot carry every text."""
+    digests = (hashlib.sha256(json.dumps(pair).encode()).hexdigest() for pair in metadata.items())
+    return {f"asyncjobx.metadata-{digest[:32]}": "1" for digest in digests}
 
 
 def read_containers(reply: Any) -> list[Container]:

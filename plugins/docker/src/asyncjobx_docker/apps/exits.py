@@ -2,6 +2,10 @@
 
 Only the daemon's events tell a stop from outside from an exit, as the program may trap the signal
 and exit 0. dockerd forgets them when it shuts down, so those that were heard live are kept too.
+
+Podman logs a stop only if it notices the end before the container's monitor does. Podman 5 also
+says `StoppedByUser`. In Podman 4 the stop cleans up after the container, as the monitor does after
+every end, so a stop shows as two `cleanup` events.
 """
 
 from __future__ import annotations
@@ -23,7 +27,7 @@ from asyncjobx.gang import (
     hide_secrets,
     shorten_error,
 )
-from asyncjobx.plugins import text_at
+from asyncjobx.plugins import text_at, value_at
 from asyncjobx_docker.api import archive, logs
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 from asyncjobx_docker.api.formats import parse_time, reading
@@ -33,6 +37,8 @@ from asyncjobx_docker.apps.state import Rules
 _CONTAINERS_KEPT = 10_000
 _SETTLING = 0.25  # seconds: the daemon logs a stop just after the end that it caused
 _KILL_DELAY = 5  # seconds, past the grace period, that a stop's signal may precede the end
+_CLEANUP_DELAY = 5  # seconds that Podman may take to clean up after an end
+_CLEANUP_PAUSES = (0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1, 1)
 _RECORDS_SEARCHED = 1000  # for the end of stderr
 _LINUX_SIGNALS = {"HUP": 1, "INT": 2, "USR1": 10, "USR2": 12, "TERM": 15}  # macOS's differ
 _ENDED_BY_DAEMON = (137, 255)  # after the grace period, and after a crash
@@ -73,7 +79,8 @@ class Exits:
             return None
         if not has_ended(inspection):  # someone started it again by hand
             return replace(container, ended=False, exit_code=None)
-        container = await self._with_interruption(with_details(container, inspection), rules)
+        container = with_details(container, inspection)
+        container = await self._with_interruption(container, inspection, rules)
         if container.exit_code:
             with contextlib.suppress(BackendError):  # a status never waits for these
                 names = await secret_names(container.role) if rules.has_secrets else []
@@ -81,16 +88,24 @@ class Exits:
         _keep(self._examined, container.id, container)
         return container
 
-    async def _with_interruption(self, container: Container, rules: Rules) -> Container:
+    async def _with_interruption(
+        self, container: Container, inspection: Any, rules: Rules
+    ) -> Container:
         def without_code(reason: Reason, cause: str) -> Container:
             return replace(container, exit_code=None, reason=reason, cause=cause)
 
         since = max(0, container.end_time - rules.grace_period - _KILL_DELAY)
+        await self._settle(container.end_time, _SETTLING)
         events = await self._past_events(container, since)
         events += self._heard.get(container.id, ())
         stop_signal = _LINUX_SIGNALS[rules.checkpoint.signal if rules.checkpoint else "TERM"]
         fatal = str(stop_signal), "9"  # other signals are messages for the program
-        if any(e.time >= since and (e.action == "stop" or e.signal in fatal) for e in events):
+        stopped = any(e.time >= since and (e.action == "stop" or e.signal in fatal) for e in events)
+        if self._daemon.is_podman and not stopped:
+            killed = any(e.time >= since and e.action == "kill" for e in events)
+            stopped = killed and container.exit_code in (137, 128 + stop_signal)
+            stopped = stopped or await self._podman_stopped(container, inspection)
+        if stopped:
             return without_code(Reason.INTERRUPTED, "its container was stopped from outside")
         if events or not await self._daemon_restarted_after(container.end_time):
             return container
@@ -101,9 +116,36 @@ class Exits:
             return without_code(Reason.LOST, lost)
         return container
 
+    async def _podman_stopped(self, container: Container, inspection: Any) -> bool:
+        if value_at(inspection, "State", "StoppedByUser"):
+            # Any signal sets it too, however long ago.
+            return all(e.action != "kill" for e in await self._past_events(container, 1))
+        if self._daemon.major_version >= 5:
+            return False
+        end = container.end_time
+        for pause in _CLEANUP_PAUSES:
+            read_at, events = self._daemon.now(), await self._past_events(container, end - 1)
+            match sorted(e.time for e in events if e.action == "cleanup"):
+                case [first, second, *_]:
+                    return second - first < _CLEANUP_DELAY  # a later stop found it ended
+                case [first]:
+                    # The second waits for the first one's lock. On a busy machine both are slow.
+                    patience = min(max(_SETTLING, first - end), _CLEANUP_DELAY)
+                    if read_at >= first + patience:
+                        break
+                    await self._settle(first, patience)
+                case _ if not events or read_at >= end + _CLEANUP_DELAY:
+                    break
+                case _:
+                    await anyio.sleep(pause)
+        return False
+
+    async def _settle(self, time: float, seconds: float) -> None:
+        """Wait until `seconds` after the daemon's `time`, and no longer if its clock is ahead."""
+        await anyio.sleep(min(max(0, time + seconds - self._daemon.now()), seconds))
+
     async def _past_events(self, container: Container, since: float) -> list[_Event]:
         until = container.end_time + _SETTLING
-        await anyio.sleep(min(max(0, until - self._daemon.now()), _SETTLING))
         params: dict[str, Any] = {"since": f"{since:.9f}", "filters": {"container": [container.id]}}
         # Podman answers with nothing if `until` has passed.
         params |= {"stream": False} if self._daemon.is_podman else {"until": f"{until:.9f}"}
@@ -155,7 +197,8 @@ class Exits:
 def _event(event: Any) -> _Event:
     with reading("an event"):
         signal = text_at(event, "Actor", "Attributes", "signal")
-        return _Event(float(event["time"]), str(event["Action"]), signal)
+        time = float(event.get("timeNano") or 0) / 1e9 or float(event["time"])
+        return _Event(time, str(event["Action"]), signal)
 
 
 def _keep(cache: dict[str, Any], key: str, value: Any) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
-from asyncjobx.plugins import text_at
+from asyncjobx.plugins import dict_at, parse_json, text_at
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.api.tasks import all_of
@@ -18,6 +19,7 @@ from asyncjobx_docker.apps.containers import (
     APP_LABEL,
     UID_LABEL,
     Container,
+    metadata_labels,
     network_name,
     read_containers,
 )
@@ -32,6 +34,9 @@ _TOMBSTONE_LIFETIME = 3600  # seconds
 _TOMBSTONES_KEPT = 300  # Podman has 2,048 locks for all its volumes and containers
 _EXPIRY_INTERVAL = 10  # seconds, so that a burst of deletes lists the tombstones only once
 _LISTED_APART = 3  # up to this many apps are asked for by name; for more, all are listed
+_MOST_NAMED = 50  # apps in one filter by name, which has to fit into a URL
+# The first release set no labels for metadata. Only its uids have 12 digits.
+_UNLABELLED = r"^asyncjobx\..*\.submission-[0-9a-f]{12}$"
 _REPLAY = 2  # seconds of past events, to cover the time that subscribing takes
 _CHANGES = ("start", "die", "died", "cleanup", "destroy", "remove")  # with Podman's names
 
@@ -48,6 +53,31 @@ class Store:
             return await self._read(None, None if app_ids is None else set(app_ids))
         parts = await all_of(map(self._read, app_ids))
         return {app_id: app for part in parts for app_id, app in part.items()}
+
+    async def read_matching(self, metadata: Mapping[str, str]) -> dict[str, App | AsyncJobXError]:
+        """The apps that have all of this metadata, which is not empty."""
+        wanted = metadata_labels(metadata)
+        label = next(iter(wanted))
+        launches = (await self.daemon.volumes(label)).values()
+        ids = {found.get(APP_LABEL, "") for found in launches if wanted.keys() <= found.keys()}
+        unlabelled = set()
+        for labels in (await self.daemon.volumes(_UNLABELLED, by="name")).values():
+            stored = dict_at(
+                parse_json(labels.get(_SUBMISSION_LABEL, "")), "definition", "metadata"
+            )
+            if metadata.items() <= stored.items():
+                unlabelled.add(labels.get(_OWNER_LABEL, ""))
+        if unlabelled or not 0 < len(ids) <= _MOST_NAMED:
+            return await self.read(ids | unlabelled)
+        # By name, as an older release's supervisor may have written some of the steps.
+        names = rf"^asyncjobx\.({'|'.join(map(re.escape, sorted(ids)))})\.(launch|step-)"
+        if not (steps := await self.daemon.volumes(names, by="name")):
+            return await self.read(ids)  # this daemon may match only whole names
+        # Another run may have taken an id since the first list.
+        ids = {
+            found.get(APP_LABEL, "") for found in steps.values() if wanted.keys() <= found.keys()
+        }
+        return await self._with_containers(steps, label, ids)
 
     async def read_one(self, app_id: str, uid: str | None = None) -> App | None:
         """With `uid`, None also if another run has the id."""
@@ -81,7 +111,7 @@ class Store:
         labels = {_SUBMISSION_LABEL: json.dumps(submission), _OWNER_LABEL: app_id}
         await self._create(_volume(app_id, f"submission-{rules.uid}"), labels)
         first = Step(0, rules.time, [0] * len(rules.replicas))
-        labels = state.step_labels(app_id, rules, first)
+        labels = state.step_labels(app_id, rules, first) | metadata_labels(rules.metadata)
         if await self._create(_volume(app_id, "launch"), labels) != labels:
             raise BackendUnavailableError(f"another process submitted {app_id} meanwhile")
 
@@ -145,11 +175,17 @@ class Store:
     async def _read(
         self, app_id: str | None, wanted: set[str] | None = None
     ) -> dict[str, App | AsyncJobXError]:
+        label = _filter(app_id)
+        return await self._with_containers(await self.daemon.volumes(label), label, wanted)
+
+    async def _with_containers(
+        self, steps: Mapping[str, Any], label: str, wanted: set[str] | None
+    ) -> dict[str, App | AsyncJobXError]:
         # Steps first: a step is written after its containers are made, so one that is missing
         # from the later list was removed.
-        apps = state.read_records((await self.daemon.volumes(_filter(app_id))).values())
+        apps = state.read_records(steps.values())
         apps = {key: app for key, app in apps.items() if wanted is None or key in wanted}
-        for container in await self.containers(app_id) if apps else ():
+        for container in read_containers(await self.daemon.containers(label)) if apps else ():
             app = apps.get(container.app_id)
             # Another run may have taken the id between the two lists.
             if isinstance(app, App) and container.belongs_to(app.rules.uid):

@@ -13,7 +13,12 @@ from asyncjobx import AppExistsError, BackendError, BackendRefusedError, Workspa
 from asyncjobx.plugins import Submission
 from asyncjobx_docker.api import images
 from asyncjobx_docker.api.tasks import all_of
-from asyncjobx_docker.apps.containers import REPLICA_LABEL, ROLE_LABEL, container_name
+from asyncjobx_docker.apps.containers import (
+    REPLICA_LABEL,
+    ROLE_LABEL,
+    container_name,
+    metadata_labels,
+)
 from asyncjobx_docker.apps.state import App, Replica, RoleRules, Rules
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.options import DockerOptions
@@ -32,7 +37,13 @@ class Launch:
         self._store = store
         self._daemon = store.daemon
         self._submission = submission
-        self._network, self._bodies = request["network"], request["containers"]
+        self._network = request["network"]
+        self._metadata = {k: v for k, v in submission.app.metadata.items() if isinstance(v, str)}
+        # Not part of the request: a listing would take a container without them for lost.
+        labels = metadata_labels(self._metadata)
+        self._bodies = [
+            {**body, "Labels": body["Labels"] | labels} for body in request["containers"]
+        ]
         self.warnings: set[str] = set()
 
     async def existing(self) -> App | None:
@@ -86,7 +97,7 @@ class Launch:
             uid=submission.uid,
             fingerprint=submission.fingerprint,
             name=app.name,
-            metadata={key: value for key, value in app.metadata.items() if isinstance(value, str)},
+            metadata=self._metadata,
             time=self._daemon.now(),
             time_limit=app.time_limit,
             grace_period=submission.options.grace_period,

@@ -27,6 +27,7 @@ from asyncjobx import (
 )
 from asyncjobx.plugins import (
     Capabilities,
+    ExecRequest,
     LogItem,
     LogRequest,
     LogSource,
@@ -46,6 +47,7 @@ from asyncjobx_docker.apps.state import App
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.options import DockerOptions
 from asyncjobx_docker.outputs.run import RunOutputs
+from asyncjobx_docker.scheduler.exec import run_command
 from asyncjobx_docker.scheduler.launch import Launch
 from asyncjobx_docker.scheduler.logs import Logs
 from asyncjobx_docker.scheduler.request import render
@@ -124,10 +126,14 @@ class DockerScheduler(Scheduler[DockerOptions]):
         return earlier.rules.uid if earlier else submission.uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
-        return await self._statuses(app_ids)
+        return await self._statuses(await self._store.read(app_ids))
 
     async def list(self) -> Mapping[str, AppStatus]:
-        statuses = await self._statuses(None)
+        return await self.list_matching({})
+
+    async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
+        apps = await (self._store.read_matching(metadata) if metadata else self._store.read(None))
+        statuses = await self._statuses(apps)
         return {
             app_id: s if isinstance(s, AppStatus) else AppStatus(AppState.UNKNOWN, msg=str(s))
             for app_id, s in statuses.items()
@@ -189,11 +195,16 @@ class DockerScheduler(Scheduler[DockerOptions]):
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)
 
+    async def exec(self, request: ExecRequest) -> int:
+        return await run_command(self._store, request)
+
     async def close(self) -> None:
         await self._daemon.close()
 
-    async def _statuses(self, ids: Sequence[str] | None) -> dict[str, AppStatus | AsyncJobXError]:
-        apps: dict[str, App | AsyncJobXError | None] = {**await self._store.read(ids)}
+    async def _statuses(
+        self, found: Mapping[str, App | AsyncJobXError]
+    ) -> dict[str, AppStatus | AsyncJobXError]:
+        apps: dict[str, App | AsyncJobXError | None] = {**found}
 
         async def record_verdict(app: App) -> None:
             """An app whose containers have all ended needs no supervisor for its verdict."""
