@@ -1,0 +1,1 @@
+"""The Hydra launcher of asyncjobx. Hydra finds it in `hydra_plugins.asyncjobx_launcher`."""

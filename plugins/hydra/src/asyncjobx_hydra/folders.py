@@ -1,0 +1,57 @@
+"""Keeps the sweep dir: marks it as the launcher's own, and fills it with what trials wrote."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from asyncjobx_hydra.job import REMOTE_SWEEP_DIR
+from asyncjobx_hydra.record import Entry
+
+_OURS = ".asyncjobx-sweeps"
+_SWEEPER_FILE = "multirun.yaml"
+
+
+def prepare(sweep_dir: Path, sweep_id: str) -> Path:
+    """Make the folder by which a job recognizes the sweep dir, and in which pulls arrive."""
+    sweep_dir.mkdir(parents=True, exist_ok=True)
+    if _is_unused(sweep_dir):
+        # Otherwise each later workspace would take this sweep's checkpoints to the cluster.
+        (sweep_dir / ".gitignore").write_text("# Keeps results out of asyncjobx workspaces.\n*\n")
+    marker = sweep_dir / _OURS / sweep_id
+    marker.mkdir(parents=True, exist_ok=True)
+    return marker
+
+
+def redirect(new: Path, old: Path) -> None:
+    """Make the sweep dir that Hydra chose at a restart a link to the resumed sweep's.
+
+    A sweeper writes its summary there at the end, so it cannot simply be removed.
+    """
+    with suppress(OSError):
+        if not new.samefile(old) and _is_unused(new):
+            shutil.rmtree(new)
+            new.symlink_to(os.path.relpath(old.resolve(), new.parent.resolve()))
+
+
+def place_outputs(pulled: Path, entry: Entry) -> None:
+    """Move what a job wrote to its own sweep dir into ours, and the rest to the trial's folder."""
+    names = os.listdir(pulled) if pulled.is_dir() else []
+    for name in sorted(names, key=lambda name: name == REMOTE_SWEEP_DIR):
+        is_sweep_dir = name == REMOTE_SWEEP_DIR
+        _merge(pulled / name, Path(entry.sweep_dir) if is_sweep_dir else entry.folder / name)
+
+
+def _is_unused(sweep_dir: Path) -> bool:
+    return set(os.listdir(sweep_dir)) <= {_SWEEPER_FILE} and not sweep_dir.samefile(".")
+
+
+def _merge(source: Path, target: Path) -> None:
+    """A file replaces that of an earlier sweep, as it would if the trial had written it here."""
+    if source.is_dir() and not source.is_symlink() and target.is_dir():
+        for child in source.iterdir():
+            _merge(child, target / child.name)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        shutil.move(source, target)

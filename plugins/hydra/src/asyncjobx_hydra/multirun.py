@@ -1,0 +1,193 @@
+"""One `--multirun` command: a single asyncjobx sweep, however many batches the sweeper makes."""
+
+import asyncio
+import copy
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus, setup_globals
+from hydra.errors import CompactHydraException
+from hydra.experimental.callback import Callback
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from asyncjobx import AppStatus, AsyncJobXError, HomeError, Runner
+from asyncjobx_hydra import configs, folders, resuming
+from asyncjobx_hydra.batch import Batch
+from asyncjobx_hydra.options import SWEEP_OPTIONS
+from asyncjobx_hydra.record import Header, Record
+from asyncjobx_hydra.report import Report
+from asyncjobx_hydra.sources import source_digests
+from asyncjobx_hydra.trials import Trial, singletons_for_jobs
+
+_INTERRUPTED = 130  # a shell's exit code for Ctrl-C
+
+
+class Multirun(Callback):
+    """It is one of Hydra's callbacks too, as nothing else tells which batch was the last."""
+
+    def __init__(
+        self, context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._task_function = task_function
+        self._context = HydraContext(context.config_loader, copy.copy(context.callbacks))
+        context.callbacks.callbacks = [*context.callbacks.callbacks, self]
+        self._sweeper_config, self._config = config, copy.deepcopy(config)
+        configs.remove_scheduler_cfg(config)
+        self._report = Report()
+        self._record: Record | None = None
+        self._id = ""
+        self._earlier: dict[str, AppStatus] = {}
+        """The runs of the launcher that this one resumes, by key."""
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        self._close(finished=True)
+
+    def run_batch(self, overrides: Sequence[Sequence[str]], first_num: int) -> list[JobReturn]:
+        try:
+            trials = self._compose(overrides, first_num)
+            with self._report.batch(len(trials)):
+                returns = asyncio.run(self._run(trials))
+        except KeyboardInterrupt:
+            self._close(finished=False)
+            if self._id:
+                self._report.say(
+                    "\nInterrupted. Trials that were submitted go on.\n"
+                    "  To resume the sweep: run the same command again\n"
+                    f"  To stop it:          asyncjobx cancel {self._id}"
+                )
+            raise SystemExit(_INTERRUPTED) from None
+        except BaseException as error:
+            self._close(finished=False)
+            if isinstance(error, AsyncJobXError):
+                raise CompactHydraException(f"error: {error}") from error
+            raise
+        if failed := sum(one.status is JobStatus.FAILED for one in returns):
+            # Most sweepers now raise, with no callback. One that goes on reopens the record.
+            self._close(finished=True)
+            self._report.say(f"{failed} of {len(returns)} trials failed.")
+        return returns
+
+    def _close(self, *, finished: bool) -> None:
+        if self._record:
+            self._record.close(finished=finished)
+
+    def _compose(self, overrides: Sequence[Sequence[str]], first_num: int) -> list[Trial]:
+        setup_globals()
+        if not self._id:
+            with configs.as_current(self._sweeper_config):
+                self._sweep_dir = Path(os.path.abspath(self._sweeper_config.hydra.sweep.dir))
+            OmegaConf.copy_cache(self._sweeper_config, self._config)
+            self._options = configs.launcher_options(self._config)
+        load = self._context.config_loader.load_sweep_config
+        return [
+            Trial(num, each, load(self._config, list(each)))
+            for num, each in enumerate(overrides, first_num)
+        ]
+
+    async def _run(self, trials: list[Trial]) -> list[JobReturn]:
+        async with Runner() as runner:
+            record = await self._open_record(runner)
+            if not self._id:
+                await self._begin(runner, record, trials)
+            for trial in trials:
+                self._assign(record, trial)
+            record.save(*(trial.entry for trial in trials))
+            apps, singletons = {}, singletons_for_jobs()
+            for trial in trials:
+                marker = folders.prepare(Path(trial.entry.sweep_dir), self._id)
+                app = trial.app(self._task_function, self._context, singletons, marker)
+                apps[trial.entry.key] = app
+                await asyncio.sleep(0)  # lets Ctrl-C through
+            batch = Batch(runner, self._id, record, self._report, trials, self._swept(trials))
+            await batch.run(apps, self._options, self._earlier)
+        if batch.errors:
+            raise CompactHydraException(
+                f"error: {len(batch.errors)} of {len(trials)} trials could not be submitted or "
+                f"collected: {batch.errors[min(batch.errors)]}\n"
+                "The same command tries those again, and repeats no trial that has run."
+            )
+        return [batch.returns[trial.num] for trial in trials]
+
+    async def _open_record(self, runner: Runner) -> Record:
+        if self._record is None:
+            if (folder := await runner.plugin_folder("hydra")) is None:
+                raise HomeError("the Hydra launcher needs a home")
+            self._record = Record(folder / configs.command_digest(self._config))
+        if not (self._record.open() or self._id or self._options.resume is False):
+            raise CompactHydraException(
+                "The same command is running in another process. To start a second sweep beside "
+                "it, add hydra.launcher.resume=false"
+            )
+        return self._record
+
+    async def _begin(self, runner: Runner, record: Record, trials: list[Trial]) -> None:
+        """Take up the sweep that the record names, or start one."""
+        old, say = record.header, self._report.say
+        outputs = [self._sweep_dir, *([Path(old.folder)] if old else [])]
+        new = Header(
+            id=_new_id(self._config.hydra.job.name),
+            folder=str(self._sweep_dir),
+            times=configs.saved_times(self._config),
+            config=configs.config_digest(self._config),
+            sources=source_digests(outputs),
+        )
+        earlier = await resuming.submitted_trials(runner, old.id) if old else {}
+        if old and resuming.can_resume(
+            old, new, record.entries, [*earlier.values()], trials, self._options.resume, say
+        ):
+            header, self._earlier = old, earlier
+            for config in (self._config, *(trial.config for trial in trials)):
+                configs.restore_times(config, old.times)
+            folders.redirect(self._sweep_dir, Path(old.folder))
+            say(f"Resuming the sweep {old.id}, which has submitted {len(earlier)} trials")
+        else:
+            record.begin(header := new)
+            say(f"Starting the sweep {new.id}")
+        self._id = header.id
+        say(f"  Outputs:   {header.folder}\n  Live logs: asyncjobx watch {header.id}")
+
+    def _assign(self, record: Record, trial: Trial) -> None:
+        """Give the trial the id and folder that it had before, if it is still the same trial."""
+        entry = record.entries.get(trial.num)
+        if entry is None or entry.key not in self._earlier:
+            entry = trial.new_entry(self._id)
+        elif entry.overrides != trial.overrides_digest or (
+            entry.config != trial.config_digest and not self._options.resume
+        ):
+            entry = trial.new_entry(self._id, f"-{trial.config_digest[:6]}")
+            self._report.say(
+                f"#{trial.num} differs from the earlier one; it runs in {entry.folder}"
+            )
+        trial.assign(self._id, entry)
+        own = configs.launcher_options(trial.config)
+        for name in SWEEP_OPTIONS:
+            if getattr(own, name) != getattr(self._options, name):
+                raise CompactHydraException(
+                    f"hydra.launcher.{name} is for the whole sweep, but #{trial.num} changes it"
+                )
+
+    def _swept(self, trials: list[Trial]) -> dict[str, dict[str, str]]:
+        """Each trial's swept values. The fixed overrides are left out, as one may be a password."""
+        typed = configs.plain(self._config.hydra.overrides)["task"]
+        parsed = OverridesParser.create().parse_overrides(typed)
+        fixed = {one.get_key_element() for one in parsed if not one.is_sweep_override()}
+        return {
+            trial.entry.key: {
+                name.lstrip("+"): value
+                for name, _, value in (override.partition("=") for override in trial.overrides)
+                if name not in fixed
+            }
+            for trial in trials
+        }
+
+
+def _new_id(job_name: str) -> str:
+    """A short DNS label, which every scheduler accepts."""
+    stem = re.sub(r"[^a-z0-9]+", "-", job_name.lower()).lstrip("-0123456789")[:24].rstrip("-")
+    return f"{stem or 'hydra'}-{secrets.token_hex(4)}"
