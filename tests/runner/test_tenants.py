@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 
 import pytest
 
@@ -258,3 +259,22 @@ async def test_logs_can_be_of_one_attempt_and_one_run(runner, fake):
     fake[await submit(runner, "a")].write("later\n")
     async with runner.logs(handle, uid=job.submission.uid) as lines:
         assert [notice.kind async for notice in lines] == ["gap"]
+
+
+async def test_a_rerun_can_be_of_one_run(runner):
+    uid = (await runner.status(handle := await submit(runner, "a", team="a"))).uid
+    assert (await runner.status(await runner.rerun(handle, uid=uid))).metadata == A
+    await runner.delete(handle)
+    await submit(runner, "a", team="b")
+    with pytest.raises(UnknownAppError):
+        await runner.rerun(handle, uid=uid)
+
+
+async def test_what_a_launcher_asks_of_the_runner(runner, stranger, tmp_path):
+    assert await runner.default_workspace() == os.getcwd()
+    assert await runner.default_workspace("local") is None
+    folder = await runner.plugin_folder("acme")
+    assert (folder, folder.stat().st_mode & 0o777) == (tmp_path / "home/plugins/acme", 0o700)
+    assert await stranger.plugin_folder("acme") is None
+    with pytest.raises(UsageError):
+        await runner.plugin_folder("../apps")

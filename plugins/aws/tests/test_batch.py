@@ -293,3 +293,13 @@ async def test_a_full_queue_is_one_clear_error(aws, bench):
 async def test_listing_needs_a_queue(bench):
     with pytest.raises(InvalidOptionError, match="queue is required"):
         await bench.runner.list("aws_batch")
+
+
+async def test_a_filter_warns_of_a_job_that_has_lost_its_record(aws, bench, caplog):
+    aws.batch.run_jobs = False
+    handle = await bench.submit(bench.app("true"))
+    [job] = aws.batch.jobs.values()
+    job["parameters"] = {}
+    async with bench.stranger() as stranger:
+        assert await stranger.list("aws_batch", bench.subject.cfg, metadata={"team": "a"}) == []
+    assert f"metadata cannot be read: {handle}" in caplog.text
