@@ -37,6 +37,7 @@ from asyncjobx import (
 )
 from asyncjobx.gang import Gang, Restart
 from asyncjobx.testing.access import AccessChecks
+from asyncjobx.testing.functions import FunctionChecks
 from asyncjobx.testing.life_cycle import LifeCycleChecks
 from asyncjobx.testing.safety import SafetyChecks
 from asyncjobx.testing.scenarios import SCENARIOS, Scenario
@@ -64,7 +65,7 @@ asyncio.run(main())
 
 @pytest.mark.asyncio
 @pytest.mark.filterwarnings("ignore::asyncjobx.PlanWarning")
-class SchedulerConformance(SafetyChecks, LifeCycleChecks, AccessChecks):
+class SchedulerConformance(SafetyChecks, LifeCycleChecks, AccessChecks, FunctionChecks):
     """Inherit it in a class named `Test...`, with a fixture `subject` that gives a `Subject`.
 
     A test is skipped where the scheduler refuses its app or warns about it, as the promises allow.
