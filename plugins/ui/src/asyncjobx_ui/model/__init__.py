@@ -1,0 +1,1 @@
+"""What the UI knows and does. Nothing here imports Textual."""

@@ -1,0 +1,47 @@
+"""Makes a job's text safe for a terminal, and words for numbers and times."""
+
+from __future__ import annotations
+
+import re
+
+_ESCAPES = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours, cursor moves and modes
+    r"|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)"  # titles, links and the clipboard
+    r"|\x1b[ -/]*[0-~]"
+)
+# Control characters, line separators, marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NUMBER = re.compile(r"0*([0-9]+)")
+
+
+def plain(text: str) -> str:
+    """One line that a terminal shows and does not obey."""
+    if text.isprintable():
+        return text
+    return _UNSAFE.sub("\ufffd", _ESCAPES.sub("", text).expandtabs().replace("\n", " "))
+
+
+def plain_lines(text: str) -> str:
+    return "\n".join(map(plain, text.splitlines()))
+
+
+def natural_key(name: str) -> str:
+    """Sorts `job-2` before `job-10`: each number gets its length in front."""
+    return _NUMBER.sub(lambda number: f"{len(number[1]):03}{number[1]}", name)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float, *, short: bool = False) -> str:
+    """Such as `2h05m`, or if `short`, `2h`."""
+    for unit, size, smaller, smaller_size in (
+        ("d", 86400, "h", 3600),
+        ("h", 3600, "m", 60),
+        ("m", 60, "s", 1),
+    ):
+        whole, rest = divmod(int(seconds), size)
+        if whole > 0:
+            return f"{whole}{unit}" + ("" if short else f"{rest // smaller_size:02}{smaller}")
+    return f"{max(0, int(seconds))}s"
