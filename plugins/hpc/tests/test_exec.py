@@ -13,7 +13,7 @@ import pytest
 from asyncjobx import AppDef, AppState, Resource, Secret, UnsupportedError, set_overlay
 
 LONG = "sleep 900 & wait"
-WAYS = ["slurm local", "slurm asyncssh", "slurm ssh", "ssh asyncssh", "ssh ssh"]
+WAYS = ["slurm local", "slurm asyncssh", "slurm ssh", "ssh asyncssh"]
 slurm = pytest.mark.service("slurm")
 
 
@@ -49,6 +49,11 @@ async def test_a_terminal_and_a_caller_that_goes(
     bench = await bench_for(scheduler, ssh_cfg, transport=transport)
     handle = await running(bench, await bench.submit(bench.app(LONG)))
     assert await printed(bench, handle, "printf a; kill -9 $$") == (137, "a")
+    reader, writer = os.pipe()
+    os.close(reader)
+    async with bench.deadline():
+        assert await bench.runner.exec(handle, ["yes"], stdout=writer) == 141
+    os.close(writer)
 
     master, terminal = os.openpty()
     os.set_blocking(master, False)

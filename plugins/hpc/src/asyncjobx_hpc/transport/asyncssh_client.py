@@ -69,8 +69,8 @@ class AsyncSsh(Transport):
         opened = await self._open(remote.command, request_pty=term and "force", **terminal)
         if isinstance(opened, SystemSsh):
             return await opened.attach(script, console)
-        with _translating(self._host), contextlib.closing(opened):
-            return await _relay(opened, remote, console)
+        with contextlib.closing(opened):
+            return await _relay(self._host, opened, remote, console)
 
     async def _open(self, command: str, **options: Any) -> _Process | SystemSsh:
         """A channel that runs the command, or else the system's client, which may get one."""
@@ -175,7 +175,7 @@ class _Channel(Pipe):
         self._process.close()
 
 
-async def _relay(process: _Process, remote: RemoteScript, console: Console) -> int:
+async def _relay(host: str, process: _Process, remote: RemoteScript, console: Console) -> int:
     async def send(data: bytes) -> None:
         if data:
             process.stdin.write(data)
@@ -186,19 +186,19 @@ async def _relay(process: _Process, remote: RemoteScript, console: Console) -> i
     async def resize(size: os.terminal_size) -> None:
         process.change_terminal_size(*size)
 
+    async def chunks(stream: asyncssh.SSHReader[bytes]) -> AsyncIterator[bytes]:
+        with _translating(host):
+            while data := await stream.read(CHUNK):
+                yield data
+
     async def copy_stderr() -> None:
-        async for data in _chunks(process.stderr):
+        async for data in chunks(process.stderr):
             await console.write(data, stderr=True)
 
     async with console.relaying(send, resize):
-        await asyncio.gather(remote.copy_stdout(_chunks(process.stdout), console), copy_stderr())
+        await asyncio.gather(remote.copy_stdout(chunks(process.stdout), console), copy_stderr())
         await process.wait_closed()
     return process.exit_status if process.exit_status not in (None, -1) else 255  # as ssh does
-
-
-async def _chunks(stream: asyncssh.SSHReader[bytes]) -> AsyncIterator[bytes]:
-    while data := await stream.read(CHUNK):
-        yield data
 
 
 @contextlib.contextmanager

@@ -36,7 +36,11 @@ class Local(Transport):
         return await _run(BASH)
 
     async def attach(self, script: str, console: Console) -> int:
-        return await console.run([*BASH[:-1], "-c", script])
+        if console.size:
+            return await console.run([*BASH[:-1], "-c", script])
+        # Through a pipe of ours, since srun would run on after its reader has gone, as `head` does.
+        remote = RemoteScript(script)
+        return await _attach(shlex.split(remote.command), None, remote, console)
 
 
 class SystemSsh(Transport):
@@ -64,17 +68,7 @@ class SystemSsh(Transport):
     async def attach(self, script: str, console: Console) -> int:
         remote, terminal = RemoteScript(script), ["-tt", "-o", "LogLevel=QUIET"]
         command, env = await self._running(remote.command, *(terminal if console.size else ()))
-        ssh = await anyio.open_process(command, env=env, stdin=console.stdin, stderr=console.stderr)
-        try:
-            assert ssh.stdout
-            await remote.copy_stdout(ssh.stdout, console)
-            return await ssh.wait()
-        finally:
-            if ssh.returncode is None:  # SIGTERM first, so that it restores the terminal
-                with contextlib.suppress(ProcessLookupError), anyio.move_on_after(2, shield=True):
-                    ssh.terminate()
-                    await ssh.wait()
-            await kill(ssh)
+        return await _attach(command, env, remote, console)
 
     async def _running(self, remote: str, *more: str) -> tuple[list[str], dict[str, str]]:
         """The arguments and the environment with which ssh runs a remote command."""
@@ -119,6 +113,22 @@ class SystemSsh(Transport):
             key, _, value = line.partition(" ")
             settings.setdefault(key, []).append(value)
         return settings
+
+
+async def _attach(
+    command: Sequence[str], env: Mapping[str, str] | None, script: RemoteScript, console: Console
+) -> int:
+    process = await anyio.open_process(command, env=env, stdin=console.stdin, stderr=console.stderr)
+    try:
+        assert process.stdout
+        await script.copy_stdout(process.stdout, console)
+        return await process.wait()
+    finally:
+        if console.size and process.returncode is None:  # so that it can restore the terminal
+            with contextlib.suppress(ProcessLookupError), anyio.move_on_after(2, shield=True):
+                process.terminate()
+                await process.wait()
+        await kill(process)
 
 
 async def _read_all(program: _Program) -> bytes:
