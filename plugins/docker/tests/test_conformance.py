@@ -8,6 +8,27 @@ from asyncjobx_docker.api.daemon import Daemon
 
 from asyncjobx.testing import SchedulerConformance, Subject, WorkspaceConformance
 
+# dockerd runs these, and the named file has a test of what Podman adds to them.
+COVERED_ON_PODMAN = {
+    "test_faults.py": """
+        a_cancelled_submit_can_be_repeated a_failed_replica_stops_the_rest
+        a_job_outlives_its_launcher an_id_starts_one_job an_outage_changes_no_state
+        n_retries_are_n_plus_one_attempts""",
+    "test_outputs.py": "a_changed_workspace_is_an_output outputs_outlast_delete",
+    "test_runs.py": """
+        a_late_call_leaves_the_next_run_alone a_run_has_one_uid_for_everyone
+        a_waiter_stays_with_its_run delete_stops_the_job_and_frees_its_id""",
+    "test_scheduler.py": """
+        a_failure_names_its_replica_and_exit_code a_listing_is_filtered_by_metadata
+        an_unfinished_last_line_arrives every_replica_knows_its_place
+        opening_dev_stderr_loses_no_line""",
+    "test_secrets.py": "a_secret_reaches_the_job_alone",
+}
+# The daemon plays no part of its own in these.
+THE_SAME_ON_PODMAN = """
+    a_dry_run_starts_nothing a_function_gives_its_value_or_its_exception it_is_a_good_guest
+    no_status_has_a_secret_that_the_job_printed"""
+
 
 @pytest.fixture
 def subject_on(busybox, control):
@@ -41,6 +62,10 @@ async def dump():
 @pytest.mark.slow_subject
 class TestDockerd(SchedulerConformance):
     @pytest.fixture
+    def python_image(self):
+        return os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
+
+    @pytest.fixture
     def subject(self, subject_on, dockerd, intercept):
         replies = []
 
@@ -65,11 +90,17 @@ class TestDockerd(SchedulerConformance):
 @pytest.mark.second_subject
 class TestPodman(SchedulerConformance):
     @pytest.fixture
-    def subject(self, subject_on, control):
-        """With no `interrupt`, as Podman 4.3 often logs no event for a stop."""
+    def subject(self, subject_on, control, podman):
         return subject_on(
-            "podman", cut_streams=lambda: asyncio.to_thread(control, "restart", "podman")
+            "podman",
+            cut_streams=lambda: asyncio.to_thread(control, "restart", "podman"),
+            interrupt=lambda status: asyncio.to_thread(podman, "stop", status.native_id),
         )
+
+
+if os.environ.get("ASYNCJOBX_TEST_ALL_CHECKS") != "1":
+    for name in " ".join([*COVERED_ON_PODMAN.values(), THE_SAME_ON_PODMAN]).split():
+        setattr(TestPodman, f"test_{name}", None)
 
 
 @pytest.mark.service("dockerd")

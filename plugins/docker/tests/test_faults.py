@@ -6,6 +6,7 @@ import pickle
 import re
 import signal
 import sys
+import time
 
 import pytest
 from asyncjobx_docker.api.daemon import Daemon
@@ -212,16 +213,18 @@ async def test_a_lock_outlasts_its_lease_only_while_it_is_renewed(lab, intercept
     monkeypatch.setattr(lock, "_LEASE", 6)
     daemon, leases = Daemon(os.environ["DOCKER_HOST"]), []
 
-    async def renew_three_times(daemon, line, send):
+    async def renew_once(daemon, line, send):
         if line.startswith("POST volumes/create"):
-            if len(leases) == 4:
+            if len(leases) == 2:
                 raise BackendUnavailableError("down")
             leases.append(line)
         return await send()
 
-    intercept(renew_three_times)
+    intercept(renew_once)
+    started = time.monotonic()
     with pytest.raises(BackendUnavailableError, match="too long"):
         async with asyncio.timeout(120), lock.app_lock(daemon, lab.id):
             await asyncio.Event().wait()
     await daemon.close()
-    assert (len(leases), lab.traces()) == (4, [])
+    assert (len(leases), lab.traces()) == (2, [])
+    assert time.monotonic() - started > 5.9, "the first lease alone is given up after 4.5 seconds"

@@ -19,7 +19,7 @@ SCRIPT = (
     "[ $ASYNCJOBX_ATTEMPT = 1 ] && exec sleep 900"
 )
 ROLE = {"entrypoint": "sh", "args": ["-c", SCRIPT], "max_retries": 1, "env": {"A": "b"}}
-APP = AppDef("old", [Role("w", "localhost/busybox:1", **ROLE)])
+APP = AppDef("old", [Role("w", "localhost/busybox:1", **ROLE)], {"team": "released"})
 
 
 async def test_it_is_read_retried_cancelled_and_deleted_with_its_files_kept(lab):
@@ -40,6 +40,8 @@ async def test_it_is_read_retried_cancelled_and_deleted_with_its_files_kept(lab)
         assert [(await anext(lines)).text for _ in range(2)] == ["up 0", "up 1"]
     assert await runner.describe(handle) == APP
     assert await lab.submit(APP) == handle
+    found = await runner.list("docker", metadata=APP.metadata)
+    assert [status.handle for status in found] == [handle]
     assert len(lab.containers()) == 2
     # The released code may be reading too, and knows only its own format.
     steps = lab.podman("volume", "inspect", "asyncjobx.released.step-61e0fa5d6bb1-1")

@@ -60,9 +60,14 @@ class Exits:
         self._heard: dict[str, list[_Event]] = {}
 
     def hear(self, event: Any) -> None:
-        if event.get("Action") in ("kill", "stop", "die"):
+        if event.get("Action") in ("start", "kill", "stop", "die"):
             container = text_at(event, "Actor", "ID")
             _keep(self._heard, container, [*self._heard.get(container, [])[-8:], _event(event)])
+
+    def has_died(self, container: Container) -> bool:
+        """Whether its end was heard, which dockerd announces before its lists show it."""
+        actions = [e.action for e in self._heard.get(container.id, ())]
+        return [action for action in actions if action in ("start", "die")][-1:] == ["die"]
 
     async def examine(
         self,
@@ -97,7 +102,7 @@ class Exits:
         since = max(0, container.end_time - rules.grace_period - _KILL_DELAY)
         await self._settle(container.end_time, _SETTLING)
         events = await self._past_events(container, since)
-        events += self._heard.get(container.id, ())
+        events += [e for e in self._heard.get(container.id, ()) if e.action != "start"]
         stop_signal = _LINUX_SIGNALS[rules.checkpoint.signal if rules.checkpoint else "TERM"]
         fatal = str(stop_signal), "9"  # other signals are messages for the program
         stopped = any(e.time >= since and (e.action == "stop" or e.signal in fatal) for e in events)

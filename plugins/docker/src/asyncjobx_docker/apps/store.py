@@ -92,7 +92,7 @@ class Store:
         return found.rules.uid if isinstance(found, App) else None
 
     async def containers(self, app_id: str | None) -> list[Container]:
-        return read_containers(await self.daemon.containers(_filter(app_id)))
+        return await self._listed(_filter(app_id))
 
     async def changes(self) -> AsyncGenerator[set[str], None]:
         """The ids of apps, as their containers start and end."""
@@ -185,7 +185,7 @@ class Store:
         # from the later list was removed.
         apps = state.read_records(steps.values())
         apps = {key: app for key, app in apps.items() if wanted is None or key in wanted}
-        for container in read_containers(await self.daemon.containers(label)) if apps else ():
+        for container in await self._listed(label) if apps else ():
             app = apps.get(container.app_id)
             # Another run may have taken the id between the two lists.
             if isinstance(app, App) and container.belongs_to(app.rules.uid):
@@ -193,6 +193,15 @@ class Store:
         undecided = [a for a in apps.values() if isinstance(a, App) and a.step.verdict is None]
         apps |= {app.id: app for app in await all_of(map(self._with_details, undecided))}
         return apps
+
+    async def _listed(self, label: str) -> list[Container]:
+        containers = read_containers(await self.daemon.containers(label))
+        if not (late := [c.id for c in containers if c.running and self._exits.has_died(c)]):
+            return containers
+        # No further event would come. An inspection waits until the daemon has recorded the end.
+        with contextlib.suppress(NotFoundError):
+            await all_of(map(self.daemon.inspect, late))
+        return read_containers(await self.daemon.containers(label))
 
     async def _with_details(self, app: App) -> App:
         ended = [container for container in app.current() if container and container.ended]
