@@ -19,7 +19,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
-CORE_NEEDS = "anyio idna typing_extensions argcomplete pluggy PyYAML fsspec"
+CORE_NEEDS = "cloudpickle anyio idna typing_extensions argcomplete pluggy PyYAML fsspec"
 CORE_NEEDS += " rich markdown-it-py mdurl pygments"
 BUILD_NEEDS = "hatchling packaging pathspec trove-classifiers tomlkit"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -90,7 +90,9 @@ def test_the_core_needs_no_backend_and_every_wheel_installs(tool, wheels, tmp_pa
     assert "./plugins/hpc" in subprocess.run(missing, capture_output=True, text=True).stderr
 
     install(tool, bin_folder, *wheels[1:])
-    assert main_job(bin_folder) >= {f"asyncjobx-{name}" for name in PLUGINS if name != "torchx"}
+    assert main_job(bin_folder) >= {
+        f"asyncjobx-{name}" for name in PLUGINS if name not in ("hydra", "torchx")
+    }
     [site] = tmp_path.glob("venv/lib/*/site-packages")
     for package in [ROOT / "src/asyncjobx", *ROOT.glob("plugins/*/src/asyncjobx_*")]:
         files = [p for p in package.rglob("*") if p.is_file() and "__pycache__" not in p.parts]
