@@ -15,6 +15,25 @@ PATIENCE = 180
 FAST = {"poll_interval": 0.1, "grace_period": 2}
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leave out the conformance checks that a subject would only repeat.
+
+    Its class names those to run in `only`, or in `repeats` those that other tests cover. Most of
+    those tests need Slurm, so without it nothing is left out for them.
+    """
+    if os.environ.get("ASYNCJOBX_TEST_ALL_CHECKS") == "1":
+        return
+    has_slurm = "slurm" in os.environ.get("ASYNCJOBX_TEST_SERVICES", "").split()
+
+    def is_repeat(item):
+        subject, name = getattr(item, "cls", None), item.name.removeprefix("test_")
+        left = getattr(subject, "repeats", ()) if has_slurm else ()
+        return name in left or name not in getattr(subject, "only", [name])
+
+    config.hook.pytest_deselected(items=[*filter(is_repeat, items)])
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
 class Lab:
     """The real Slurm and sshd."""
 
@@ -36,6 +55,19 @@ class Lab:
 
     async def jobs_named(self, name):
         return (await self.run("squeue", "-h", "-t", "all", "-n", name, "-o", "%i")).split()
+
+    async def hurry(self, job):
+        """Shorten the wait of a job that is being requeued."""
+        while (state := await self.run("squeue", "-h", "-j", job, "-o", "%t")) == "CG\n":
+            await asyncio.sleep(0.1)
+        # Not `now`: a node refuses a job that starts again within the second in which its first
+        # run's credential was revoked. It fails if the job has started meanwhile.
+        if state == "PD\n":
+            await self.run("sh", "-c", f"scontrol update job={job} StartTime=now+2; :")
+
+    async def requeue(self, job):
+        await self.run("scontrol", "requeue", job)
+        await self.hurry(job)
 
     def sshd_log(self):
         return Path(os.environ["ASYNCJOBX_TEST_LAB"], "log/sshd.log").read_text()

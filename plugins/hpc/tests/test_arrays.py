@@ -113,6 +113,7 @@ async def test_a_task_is_a_job_like_any_other(
     waiting = await bench.until(requeued, lambda status: status.state is AppState.PENDING)
     assert waiting.msg.startswith("the job was requeued")
     assert "CANCELLED AT" in (job_dir / "slurm/like-0/batch.log").read_text()
+    await lab.hurry(trials[0].native_id)
     gates[1].touch()
     ends = [await bench.wait(handle) for handle in (requeued, plain, follower)]
     assert [(s.state.name, s.num_restarts) for s in ends] == [("SUCCEEDED", n) for n in (1, 0, 0)]

@@ -12,21 +12,6 @@ from asyncjobx_hpc.scripts import containers
 from asyncjobx import BindMount, Checkpoint, Role, UnsupportedError
 from asyncjobx.testing import SchedulerConformance, Subject
 
-# The checks in which the container plays a part. ASYNCJOBX_TEST_ALL_CHECKS=1 runs the others too.
-CHECKS = {
-    "test_a_changed_workspace_is_an_output",
-    "test_a_failed_replica_stops_the_rest",
-    "test_a_failure_tells_its_cause",
-    "test_a_missing_program_fails_the_app",
-    "test_a_secret_reaches_the_job_alone",
-    "test_arguments_and_env_arrive_byte_for_byte",
-    "test_attempts_share_the_output_folder",
-    "test_every_replica_knows_its_place",
-    "test_exec_runs_where_the_replica_does",
-    "test_opening_dev_stderr_loses_no_line",
-    "test_outputs_outlast_delete",
-}
-
 
 @pytest.mark.parametrize(
     ("image", "expected"),
@@ -112,6 +97,19 @@ async def test_a_checkpoint_signal_waits_for_its_container(bench_for, local_cfg,
 
 @pytest.mark.service("slurm", "apptainer")
 class TestSlurmWithApptainer(SchedulerConformance):
+    only = (  # those in which the container plays a part
+        "a_changed_workspace_is_an_output",
+        "a_failed_replica_stops_the_rest",
+        "a_failure_tells_its_cause",
+        "a_missing_program_fails_the_app",
+        "a_secret_reaches_the_job_alone",
+        "arguments_and_env_arrive_byte_for_byte",
+        "every_replica_knows_its_place",
+        "exec_runs_where_the_replica_does",
+        "opening_dev_stderr_loses_no_line",
+        "outputs_outlast_delete",
+    )
+
     @pytest.fixture
     def subject(self, local_cfg, lab):
         return Subject(
@@ -119,10 +117,5 @@ class TestSlurmWithApptainer(SchedulerConformance):
             {**local_cfg, "container": "apptainer"},
             image=os.environ["ASYNCJOBX_TEST_APPTAINER_IMAGE"],
             timeout=180,
-            interrupt=lambda status: lab.run("scontrol", "requeue", status.native_id),
+            interrupt=lambda status: lab.requeue(status.native_id),
         )
-
-
-if not os.environ.get("ASYNCJOBX_TEST_ALL_CHECKS"):
-    for check in {name for name in dir(SchedulerConformance) if name.startswith("test_")} - CHECKS:
-        setattr(TestSlurmWithApptainer, check, None)

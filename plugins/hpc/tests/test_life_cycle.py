@@ -18,6 +18,7 @@ from asyncjobx import AppState, Checkpoint, Reason, Resource, UnsupportedError
 from asyncjobx.components.dist import ddp
 
 slurm = pytest.mark.service("slurm")
+KEYBOARD_SIGNALS = signal.SIGINT, signal.SIGQUIT
 # Says which signals it gets, and leaves with 0 a while after the first.
 LISTENER = """
 import os, signal, subprocess, sys, time
@@ -51,7 +52,8 @@ async def start_task(folder, program, settings=""):
     (folder / "role-main.sh").write_text(program)
     return await asyncio.create_subprocess_exec(
         *("sh", folder / "replica.sh", "main", "0", "0", "ROLE", "0", "host", "0", "0"),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        # A suite that is run in the background has these ignored.
+        preexec_fn=lambda: [signal.signal(s, signal.SIG_DFL) for s in KEYBOARD_SIGNALS],
     )
 
 
@@ -100,22 +102,32 @@ async def test_a_signal_reaches_the_program_once_and_decides_nothing(bench_for, 
 
 
 @slurm
-async def test_a_preemption_sends_the_checkpoint_signal_and_says_so(bench_for, local_cfg):
+async def test_a_preemption_signals_requeues_and_says_so(bench_for, local_cfg, lab):
     spare = await bench_for("slurm", local_cfg, partition="spare", sbatch_flags=["--nodelist=n2"])
     main = await bench_for("slurm", local_cfg, sbatch_flags=["--nodelist=n2"])
     saver, last = listener(spare), listener(spare)
     saver.checkpoint, last.max_interruptions = Checkpoint("USR1"), 0
-    handles = [await spare.submit(app) for app in (saver, last)]
+    # With no checkpoint it gets SIGTERM, and leaving with 0 is then no success.
+    first = "trap 'echo saved; exit 0' TERM; echo started; sleep 900 & wait"
+    plain = spare.app(f"[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 3; {first}")
+    handles = [await spare.submit(app) for app in (saver, last, plain)]
     for handle in handles:
         await spare.until_line(handle, "started")
+    watching = asyncio.create_task(spare.outcome(handles[2]))
     await main.submit(main.app("true", resource=Resource(32, 0, 64)))
     waiting = await spare.until(handles[0], lambda status: status.state is AppState.PENDING)
     assert waiting.msg.startswith("the job was preempted; waiting to run again")
-    saved, failed = [await spare.outcome(handle) for handle in handles]
+    for handle in handles:
+        await lab.hurry((await spare.runner.status(handle)).native_id)
+    saved, failed = [await spare.outcome(handle) for handle in handles[:2]]
     assert (saved.status.state, saved.status.num_restarts) == (AppState.SUCCEEDED, 1)
     assert saved.said("got") == ["SIGUSR1 child alive"]
     assert (failed.status.reason, failed.status.num_restarts) == (Reason.INTERRUPTED, 0)
     assert failed.status.msg == "main[0] was interrupted: the job was preempted"
+    again = await watching
+    assert (again.status.msg, again.status.num_restarts) == ("main[0] exited with code 3", 1)
+    assert again.status.roles[0].replicas[0].attempt == 1
+    assert [(line.text, line.attempt) for line in again.lines] == [("started", 0), ("saved", 0)]
 
 
 @slurm
@@ -143,7 +155,10 @@ async def test_a_job_that_requeues_itself_is_requeued_once(bench_for, local_cfg,
         "trap 'scontrol requeue $SLURM_JOB_ID; exit 0' USR1; sleep 900 & wait"
     )
     app.checkpoint, app.max_interruptions = Checkpoint("USR1", before=50), 0
-    status = await bench.wait(await bench.submit(app))
+    handle = await bench.submit(app)
+    waiting = await bench.until(handle, lambda s: "time limit" in s.msg or s.is_terminal())
+    await lab.hurry(waiting.native_id)
+    status = await bench.wait(handle)
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
     assert shims.calls() == ["requeue"]
 
@@ -257,11 +272,14 @@ async def test_training_outlasts_a_preemption_and_its_time_limit(
     job = (await reach(20)).native_id
     node = (await lab.run("squeue", "-h", "-j", job, "-o", "%N")).strip()
     await lab.run("sbatch", "-p", "main", "-w", node, "-c", "32", "-o", os.devnull, "--wrap=true")
+    await bench.until(handle, lambda status: status.state is AppState.PENDING)
+    await lab.hurry(job)
     await reach(40)
     # Bring the limit forward, since a short one would depend on how quickly PyTorch loads.
     await lab.run("scontrol", "update", f"job={job}", "TimeLimit=2")
     await bench.until(handle, lambda status: "time limit" in status.msg)
     await lab.run("scontrol", "update", f"job={job}", "TimeLimit=60")
+    await lab.hurry(job)
     outcome = await bench.outcome(handle)
     assert (outcome.status.state, outcome.status.num_restarts) == (AppState.SUCCEEDED, 2)
     said = set(re.findall(r"resumed \d+ \d+|weight \S+", "\n".join(outcome.texts)))

@@ -1,4 +1,4 @@
-"""What watching 1,000 jobs costs the cluster, counted at its commands and at sshd."""
+"""What watching many jobs costs the cluster, counted at its commands and at sshd."""
 
 import asyncio
 
@@ -9,6 +9,7 @@ from asyncjobx import AppState, LogLine, Resource, Runner, StatusChange
 
 pytestmark = pytest.mark.service("slurm", "sshd")
 JOBS = 1000
+QUEUED = 100  # real jobs, which every later poll of the suite lists for five minutes
 
 
 @pytest.fixture
@@ -28,14 +29,13 @@ def logins_and_channels(lab):
     return log.count("Accepted publickey"), log.count("Starting session")
 
 
-@pytest.mark.timeout(900)
-async def test_watching_a_thousand_queued_jobs(ssh_cfg, sh, lab, shims, polls):
+async def test_watching_many_queued_jobs(ssh_cfg, sh, lab, shims, polls):
     # Each takes a whole node, so four run and the others queue.
     app = sh("echo started; sleep 900", resource=Resource(cpu=32, gpu=0, memMB=64))
     config = {"schedulers": {"slurm": {**ssh_cfg, "poll_interval": 1}}}
     try:
         async with Runner(config, home=False) as runner:
-            handles = await asyncio.gather(*(runner.submit(app, "slurm") for _ in range(JOBS)))
+            handles = await asyncio.gather(*(runner.submit(app, "slurm") for _ in range(QUEUED)))
         shims.count("squeue", "sacct", "scontrol", "sinfo")
         logins, channels = logins_and_channels(lab)
         states, speakers = {}, set()
@@ -45,15 +45,15 @@ async def test_watching_a_thousand_queued_jobs(ssh_cfg, sh, lab, shims, polls):
                     states[event.handle] = event.status.state
                 elif isinstance(event, LogLine):
                     speakers.add(event.handle)
-                if len(states) == JOBS and len(speakers) == 4:
+                if len(states) == QUEUED and len(speakers) == 4:
                     break
             await asyncio.gather(*map(runner.status, handles))
         calls = shims.calls()
     finally:
         await lab.run("scancel", "--me", "--state=PENDING")
         await lab.run("scancel", "--me")
-    assert list(states.values()).count(AppState.PENDING) == JOBS - 4
-    assert max(polls) == JOBS
+    assert list(states.values()).count(AppState.PENDING) == QUEUED - 4
+    assert max(polls) == QUEUED
     assert 0 < len(calls) <= len(polls) < 50
     logins_now, channels_now = logins_and_channels(lab)
     assert logins_now - logins == 1

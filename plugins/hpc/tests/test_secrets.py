@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 from asyncjobx_hpc.slurm import Slurm
 
-from asyncjobx import AppState, BackendError, Runner, Secret, UnsupportedError
+from asyncjobx import BackendError, Runner, Secret, UnsupportedError
 from asyncjobx.plugins import SchedulerContext
 
 CANARY = "canary-'$x\n-77d"
@@ -47,9 +47,7 @@ async def test_a_secret_outlasts_a_requeue_and_not_the_job(
     assert "canary-" not in await lab.run("ps", "-eww", "-o", "args")
 
     job = (await bench.runner.status(handle)).native_id
-    await lab.run("scontrol", "requeue", job)
-    await bench.until(handle, lambda status: status.state is AppState.PENDING)
-    await lab.run("scontrol", "update", f"job={job}", "StartTime=now+2")
+    await lab.requeue(job)
     await bench.until_line(handle, f"1 has {len(CANARY)} only")
     await bench.runner.aclose()  # so that only the job itself can remove it
     await lab.run("scancel", job)

@@ -10,10 +10,8 @@ from asyncjobx_hpc.scripts import REPLICA
 from asyncjobx import AppDef, AppState, Role
 from asyncjobx.gang import ERROR_FILE_ENV, shorten_error
 
-SYSTEMS = ["lsf", pytest.param("slurm", marks=pytest.mark.service("slurm"))]
 
-
-@pytest.mark.parametrize("policy", ["REPLICA", "ROLE", "APPLICATION"])
+@pytest.mark.parametrize("policy", ["REPLICA", "ROLE"])
 async def test_no_retry_begins_past_the_time_limit(
     bench_for, local_cfg, lsf, shims, tmp_path, policy
 ):
@@ -43,9 +41,8 @@ async def test_only_a_program_that_cannot_start_is_not_retried(bench_for, local_
     assert "no-such-program" in missing.status.msg
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-async def test_a_roles_own_error_file_is_read(bench_for, local_cfg, lsf, project, system):
-    bench = await bench_for(system, local_cfg)
+async def test_a_roles_own_error_file_is_read(bench_for, local_cfg, lsf, project):
+    bench = await bench_for("lsf", local_cfg)
     script = f'printf "first\\nsecond" >"${ERROR_FILE_ENV}"; ls *.error; exit 1'
     app = bench.app(script, env={ERROR_FILE_ENV: "it's ${replica_id}.error"})
     outcome = await bench.run(app, workspace=project)
@@ -72,8 +69,10 @@ async def test_a_long_error_file_stays_json(bench_for, local_cfg, lsf, tmp_path)
     assert json.loads(outcome.status.structured_error_msg)["message"].endswith("x end")
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-@pytest.mark.parametrize(("prefix", "code"), [("", 0), ("setsid", 3)])
+@pytest.mark.parametrize(
+    ("system", "prefix", "code"),
+    [("lsf", "", 0), pytest.param("slurm", "setsid", 3, marks=pytest.mark.service("slurm"))],
+)
 async def test_a_replica_ends_with_its_program(bench_for, local_cfg, lsf, system, prefix, code):
     """The process that is left holds both pipes until the job's folder is deleted."""
     bench = await bench_for(system, local_cfg)

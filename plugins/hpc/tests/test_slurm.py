@@ -81,25 +81,6 @@ async def test_the_environment_is_the_apps_own(bench_for, local_cfg, monkeypatch
     }
 
 
-async def test_a_preempted_job_is_requeued_with_its_logs(bench_for, local_cfg, job_dir, lab):
-    spare = await bench_for("slurm", local_cfg, partition="spare", sbatch_flags=["--nodelist=n1"])
-    main = await bench_for("slurm", local_cfg, sbatch_flags=["--nodelist=n1"])
-    # It leaves with 0 when asked to stop, as programs that save a checkpoint do.
-    first = "trap 'echo saved; exit 0' TERM; echo started; sleep 900 & wait"
-    handle = await spare.submit(spare.app(f"[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 3; {first}"))
-    await spare.until_line(handle, "started")
-    watching = asyncio.create_task(spare.outcome(handle))
-    await main.submit(main.app("true", resource=Resource(32, 0, 64)))
-    await spare.until(handle, lambda status: status.state is not AppState.RUNNING)
-    # Slurm would have it wait for two minutes. Not `now`: a node refuses a job that starts again
-    # within the second in which its first run's credential was revoked.
-    await lab.run("scontrol", "update", f"job={job_of(job_dir, handle)}", "StartTime=now+2")
-    outcome = await watching
-    assert (outcome.status.msg, outcome.status.num_restarts) == ("main[0] exited with code 3", 1)
-    assert outcome.status.roles[0].replicas[0].attempt == 1
-    assert [(line.text, line.attempt) for line in outcome.lines] == [("started", 0), ("saved", 0)]
-
-
 async def test_a_job_is_known_by_its_folder_once_renamed(bench_for, local_cfg, job_dir, lab):
     bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
     renamed, overtaken = [await bench.submit(bench.app("true")) for _ in range(2)]

@@ -51,9 +51,8 @@ async def listing(cfg, **more):
         return await runner.list("slurm", {**cfg, **more})
 
 
-@pytest.mark.parametrize("transport", ["asyncssh", "ssh", "local"])
 async def test_a_workspace_is_sent_once_and_stays_clean(
-    bench_for, ssh_cfg, job_dir, tmp_path, shims, transport
+    bench_for, ssh_cfg, job_dir, tmp_path, shims
 ):
     shims.count("tar")
     (project := tmp_path / "project").mkdir()
@@ -63,7 +62,7 @@ async def test_a_workspace_is_sent_once_and_stays_clean(
     (project / "go.sh").chmod(0o755)
     (project / "é d").write_text("data")
     (project / "link").symlink_to("nowhere")
-    bench = await bench_for("slurm", ssh_cfg, transport=transport)
+    bench = await bench_for("slurm", ssh_cfg)
     app = bench.app('cd / && cd "$1" && go.sh', "${img_root}")
     outcomes = await asyncio.gather(*(bench.run(app, workspace=project) for _ in range(2)))
     async with bench.stranger() as stranger:

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from asyncjobx.futures import Executor
+
+
+@pytest.mark.service("slurm")
+def test_an_executors_map_is_one_array_that_gives_its_slots_back(local_cfg):
+    def square(n):
+        return n * n, os.environ.get("SLURM_ARRAY_JOB_ID")
+
+    with Executor("slurm", local_cfg, limit=2) as pool:
+        values, later = pool.map(square, range(3)), pool.submit(square, 3)
+        squares, arrays = zip(*values, strict=True)
+    assert squares == (0, 1, 4)
+    assert len({int(array) for array in arrays}) == 1
+    assert later.result() == (9, None)
