@@ -83,6 +83,7 @@ async def test_what_cannot_be_handed_over_is_still_reported(runner):
 
     def imports_what_only_it_has():
         Path("only_there.py").write_text("class Odd(Exception): ...")
+        sys.path.append(".")
         raise __import__("only_there").Odd("boom")
 
     def interrupted():
@@ -219,8 +220,9 @@ def test_a_scripts_own_modules_come_from_the_workspace_or_from_beside_it(script,
     for name in ("helper", "late"):
         (tmp_path / f"project/scripts/{name}.py").write_text("def where(): return __file__")
     (tmp_path / "loaded.py").write_text("N = 4\ndef four(): return N")
+    Path("colorsys.py").write_text("raise SystemExit('the script would not import this')")
     text = """
-        import importlib.util, os, pickle, sys
+        import functools, importlib.util, os, pickle, sys
         import asyncjobx, helper
         from asyncjobx.sync import get_runner
 
@@ -230,8 +232,12 @@ def test_a_scripts_own_modules_come_from_the_workspace_or_from_beside_it(script,
 
         class Model: ...
 
+        @functools.cache
+        def total(n): return n and n + total(n - 1)
+
         def job():
-            import late
+            import colorsys, late
+            assert total(3) == 6
             assert four() == 4 and type(pickle.loads(pickle.dumps(Model()))) is Model
             return {os.path.dirname(file) for file in (helper.where(), late.where())}
 

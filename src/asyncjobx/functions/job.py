@@ -10,7 +10,6 @@ maybe a pickle, and a `problem` with a line of text. Each attempt first resets t
 
 import os
 import sys
-import types
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +30,8 @@ _class_keys: "dict[int, str]" = {}
 def main() -> None:
     call, outcome = sys.argv[1:]
     del sys.argv[1:]
+    if "" in sys.path:  # a file in the working directory must not hide a module
+        sys.path.remove("")
     with open(call, "rb") as file:
         file.readline()
         wanted = file.readline().decode().strip()
@@ -45,13 +46,15 @@ def main() -> None:
 
 
 def _run(file: "IO[bytes]", outcome: str) -> int:
+    from types import CoroutineType
+
     pid = os.getpid()
     note = "The job could not load the function or its arguments."
     try:
         function, args, kwargs = _load(file)
         note = ""
         value = function(*args, **kwargs)
-        if isinstance(value, types.CoroutineType):
+        if isinstance(value, CoroutineType):
             import asyncio
 
             value = asyncio.run(value)
@@ -73,7 +76,7 @@ def _run(file: "IO[bytes]", outcome: str) -> int:
 def _load(file: "IO[bytes]") -> "Any":
     import pickle
 
-    sys.path[1:1] = _folders(*pickle.load(file))
+    _find_modules(*pickle.load(file))
     call, definitions = pickle.load(file)
     file.close()
     for key, item in definitions.items():
@@ -86,24 +89,27 @@ def _load(file: "IO[bytes]") -> "Any":
     return call
 
 
-def _folders(cwd: str, folders: "dict[str, list[str]]") -> "list[str]":
-    """Where the submitter's own modules are here: in a copy of its workspace, or as they were.
+def _find_modules(cwd: str, folders: "dict[str, list[str]]", early: "list[str]") -> None:
+    """Put the submitter's own folders on the path, and before them their copies in a workspace.
 
-    `folders` has a few of the names in each. The workspace may begin at any folder above them.
+    `folders` has a few of the names in each. The `early` ones came before the standard library.
     """
-    copies, here = [], os.getcwd()
-    for folder, names in folders.items() if here != cwd else ():
-        parts = folder.split("/")
-        places = [os.path.join(here, *parts[start:]) for start in range(len(parts), 0, -1)]
-        found = [
-            (sum(os.path.exists(os.path.join(place, name)) for name in names), place)
-            for place in places
-            if os.path.isdir(place)
-        ]
-        count, place = max(found, key=lambda pair: pair[0])
-        if count:
-            copies.append(place)
-    return copies + [folder for folder in folders if here == cwd or folder not in sys.path]
+    here = os.getcwd()
+    copies = [] if here == cwd else [*(_copy_of(*item) for item in folders.items()), here]
+    sys.path[1:1] = [path for path in dict.fromkeys(copies + early) if path]
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+
+def _copy_of(folder: str, names: "list[str]") -> str:
+    """The place that has most of the names, if any. The workspace may begin above the folder."""
+    parts, best, most = folder.split("/"), "", 0
+    for start in range(len(parts), 0, -1):
+        if os.path.isdir(os.path.join(".", *parts[start:])):
+            place = os.path.join(os.getcwd(), *parts[start:])
+            count = sum(os.path.exists(os.path.join(place, name)) for name in names)
+            if count > most:
+                best, most = place, count
+    return best
 
 
 def _report(error: BaseException, note: str, outcome: str) -> None:

@@ -16,13 +16,14 @@ _SAMPLE = 20
 _IMPORT = dis.opmap["IMPORT_NAME"]
 
 
-def own_folders() -> dict[str, list[str]]:
-    """The script's folder and the others that the user put on `sys.path`, with some of their names.
+def own_folders() -> tuple[dict[str, list[str]], list[str]]:
+    """The script's folder and the user's others on `sys.path`, and those of them that come first.
 
-    By those the job finds each folder in its copy of the workspace.
+    Each has some of its names, by which the job finds it in its copy of the workspace.
     """
-    paths = (os.path.abspath(path) for path in sys.path if isinstance(path, str))
-    return {path: _some_names(path) for path in paths if not _is_installed(path)}
+    paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+    early = [*itertools.takewhile(lambda path: not _is_installed(path), paths)]
+    return {path: _some_names(path) for path in paths if not _is_installed(path)}, early
 
 
 def own_file(module: ModuleType | None) -> str | None:

@@ -45,6 +45,7 @@ esac
 exec "${{ASYNCJOBX_PYTHON:-$_python}}" -u -c 'import sys; sys.path.insert(0, sys.argv.pop(1))
 import {job.MODULE} as job; job.main()' "$1/{_RUNTIME}" "$1/{CALL}" "$2"
 """
+_CACHED = type(functools.cache(print))
 _registering = threading.RLock()
 
 
@@ -75,7 +76,7 @@ def holds_its_code(app: AppDef, role: Role) -> bool:
 def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Input:
     out = io.BytesIO()
     out.write(os.fsencode(f"{sys.executable}\n{job.PYTHON}\n"))
-    pickle.dump((os.getcwd(), own_folders()), out, job.PROTOCOL)
+    pickle.dump((os.getcwd(), *own_folders()), out, job.PROTOCOL)
     pickler = _Pickler(out, job.PROTOCOL)
     with _by_value() as register:
 
@@ -94,7 +95,9 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, item: object) -> Any:
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is _CACHED and item.__module__ == "__main__":  # else it goes by name
+            return functools.lru_cache(**item.cache_parameters()), (item.__wrapped__,)
         if type(item) is not CodeType:
             return super().reducer_override(item)
         # Some versions of cloudpickle drop the file name, which the job's tracebacks need.

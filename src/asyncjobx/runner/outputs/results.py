@@ -20,7 +20,7 @@ _NAMED_REPLICA = re.compile(r"[\w.-]+\[\d+\]")
 # With any other reason the app was stopped, and an exception is only an effect of that.
 _OWN_FAILURES = (None, Reason.ERROR, Reason.OUT_OF_MEMORY)
 # A network file system or a mounted bucket may show a file some time after it was written.
-_DELAYS = (0.2, 1, 2, 4, 8, 16, 32)
+_DELAYS = (0.2, 1, 2, 4, 8)
 
 
 async def read_result(backend: Backend, app_id: str, status: AppStatus) -> Any:
@@ -47,11 +47,16 @@ async def _first_outcome(run: RunOutputs) -> Outcome | None:
         if CALL in (await run.backend.describe(run.app_id)).inputs:
             raise OutputError(f"the result of {run.handle} is gone from {run.status.output_dir}")
         raise UsageError(f"{run.handle} was not made by function_app, so it has no result")
+    first = next((name for name in _by_replica(files, run.status) if name.endswith("[0]")), None)
+    return await _expected(run, first or next(iter(_replicas(run.status)), ""), files)
+
+
+async def _expected(run: RunOutputs, name: str, files: dict[str, OutputFile]) -> Outcome | None:
+    """The outcome of a replica whose exit code says that it wrote one."""
     delays = iter(_DELAYS if run.backend.capabilities.remote else ())
     while True:
-        found = _by_replica(files, run.status).items()
-        first = next(((name, file) for name, file in found if name.endswith("[0]")), None)
-        outcome = await _read(run, *first) if first else None
+        file = _by_replica(files, run.status).get(name)
+        outcome = await _read(run, name, file) if file else None
         if outcome or not (delay := next(delays, 0)):
             return outcome
         await asyncio.sleep(delay)
@@ -61,11 +66,17 @@ async def _first_outcome(run: RunOutputs) -> Outcome | None:
 async def _failure(run: RunOutputs) -> Exception:
     """The exception that was raised first: those of other replicas often follow from it."""
     status = run.status
-    files = _by_replica(await run.inputs(), status) if status.output_dir else {}
-    outcomes = {name: await _read(run, name, file, values=False) for name, file in files.items()}
+    files = await run.inputs() if status.output_dir else {}
+    outcomes = {
+        name: await _read(run, name, file, values=False)
+        for name, file in _by_replica(files, status).items()
+    }
+    blamed = match[0] if (match := _NAMED_REPLICA.search(status.msg)) else ""
+    replica = _replicas(status).get(blamed)
+    if CALL in files and replica and replica.exit_code == 1 and not outcomes.get(blamed):
+        outcomes[blamed] = await _expected(run, blamed, files)
     failures = {name: found for name, found in outcomes.items() if found and found.kind != "value"}
-    blamed = _NAMED_REPLICA.search(status.msg)
-    if not failures or (blamed and blamed[0] not in failures):  # it was killed, or it crashed
+    if not failures or (replica and blamed not in failures):  # it was killed, or it crashed
         return AppStatusError(status)
     first = min(failures.values(), key=lambda outcome: outcome.time)
     if first.kind == "error":
