@@ -81,16 +81,13 @@ async def test_a_role_starts_in_its_images_workdir(
 
 
 async def test_a_checkpoint_signal_waits_for_its_container(bench_for, local_cfg, lsf, shims):
-    """Like Apptainer at some points of its start, this one drops the signal."""
-    shims.add(
-        "apptainer",
-        'trap : USR1; until ls "${@: -5:1}"/tokens/*save; do sleep 0.1; done 2>&-; sleep 1; '
-        'exec sh "${@: -6}"',
-    )
+    """The signal is ordered during the start, when this stand-in drops it, as Apptainer can."""
+    order = 'touch "${@: -5:1}/tokens/main@0@send-save"'
+    shims.add("apptainer", f'trap : USR1; {order}; sleep 1.5; exec sh "${{@: -6}}"')
     flags = ["--pwd=/"]
     bench = await bench_for("lsf", local_cfg, container="apptainer", container_flags=flags)
     app = bench.app("exec sleep 900", image="/image.sif")
-    app.time_limit, app.checkpoint = 61, Checkpoint("USR1", before=60, max_continuations=0)
+    app.checkpoint = Checkpoint("USR1")
     status = await bench.wait(await bench.submit(app))
     assert status.roles[0].replicas[0].exit_code == -signal.SIGUSR1
 

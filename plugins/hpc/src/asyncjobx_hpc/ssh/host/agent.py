@@ -50,7 +50,7 @@ class Methods:
         self._home = home
         self._local = LocalScheduler(context)
         self._environments = Environments()
-        self._inputs: dict[int, bytearray] = {}
+        self._inputs: dict[int, Any] = {}  # bytearrays, which pass for bytes without a copy
         self._commands: dict[str, Command] = {}
 
     def __getattr__(self, name: str) -> Any:
