@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-COLUMNS, ROWS = 140, 30
+COLUMNS, ROWS = 140, 32
 CELL, LINE, MARGIN = 8.4, 17, 10
 BACKGROUND = "#16181f"
 TRAIN = """

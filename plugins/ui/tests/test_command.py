@@ -35,10 +35,8 @@ def test_it_runs_in_a_terminal_and_leaves_it_as_it_was(tmp_path):
 
     try:
         read_until(lambda: "[b]plain words" in "".join(screen.display))
-        os.write(ours, b"/crazy")  # typed ahead, so no letter may count as a command
-        read_until(lambda: "/crazy 0 of 1" in "".join(screen.display))
-        os.write(ours, b"\r")
-        read_until(lambda: "? help" in screen.display[-1])
+        os.write(ours, b"\t/cry/q\r")  # typed ahead, so no letter may count as a command
+        read_until(lambda: "/cry/q whole log: 0 lines" in "".join(screen.display))
         os.write(ours, b"q")
         read_until(lambda: not screen.cursor.hidden)
         assert process.wait() == 0

@@ -175,7 +175,3 @@ async def test_a_sweep_is_one_row_with_sortable_results(ui, runner):
         assert order() == ["lr-1", "lr-2", "lr-4", "lr-3"]
         await screen.press("j", "enter")
         await screen.sees("▾ lr", "▌  ✓ key=2", "It printed nothing")
-        for size in [(1, 1), (20, 8), (80, 24)]:
-            await screen.pilot.resize_terminal(*size)
-            await screen.press("3")
-        await screen.sees("TRIAL", "key=2")

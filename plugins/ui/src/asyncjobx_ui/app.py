@@ -10,7 +10,6 @@ from collections import Counter
 from typing import ClassVar
 
 from rich.text import Text
-from textual.actions import SkipAction
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal
@@ -26,6 +25,7 @@ from asyncjobx_ui.model.text import plain, plain_lines, plural
 from asyncjobx_ui.widgets.app_list import AppList
 from asyncjobx_ui.widgets.dialogs import Help
 from asyncjobx_ui.widgets.inspector import Inspector
+from asyncjobx_ui.widgets.keys import key
 from asyncjobx_ui.widgets.look import BLUE, DIM, THEME, YELLOW, key_hints, tally
 from asyncjobx_ui.widgets.results_pane import ResultsTable
 
@@ -44,22 +44,24 @@ class MainScreen(Screen[None]):
     AUTO_FOCUS = "#apps"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "app.quit"),
-        Binding("question_mark", "help"),
-        Binding("slash", "prompt", priority=True),  # so that keys typed ahead reach the prompt
-        Binding("escape", "back"),
-        Binding("tab,shift+tab", "switch"),
-        Binding("1", "tab('log')"),
-        Binding("2", "tab('details')"),
-        Binding("3", "tab('results')"),
-        Binding("f", "failures"),
-        Binding("z", "zoom"),
-        Binding("o", "choose('replica')"),
-        Binding("t", "choose('attempt')"),
-        Binding("c", "act('cancel')"),
-        Binding("r", "act('rerun')"),
-        Binding("p", "act('pull')"),
-        Binding("ctrl+r", "reload"),
+        key("q", "app.quit"),
+        key("question_mark", "help"),
+        key("slash", "prompt"),
+        key("escape", "back"),
+        key("tab,shift+tab", "switch"),
+        key("1", "tab('log')"),
+        key("2", "tab('details')"),
+        key("3", "tab('results')"),
+        key("f", "failures"),
+        key("z", "zoom"),
+        key("o", "choose('replica')"),
+        key("t", "choose('attempt')"),
+        key("c", "act('cancel')"),
+        key("r", "act('rerun')"),
+        key("p", "act('pull')"),
+        key("ctrl+r", "reload"),
+        Binding("escape", "close_prompt(False)"),
+        Binding("tab,shift+tab", "close_prompt(True)"),
     ]
 
     def __init__(self, fleet: Fleet, *, read_only: bool, words: str) -> None:
@@ -102,10 +104,15 @@ class MainScreen(Screen[None]):
     def on_input_submitted(self, event: Input.Submitted) -> None:
         self._close_prompt(event.value)
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """While the prompt is open, all keys are its text."""
+        return self._prompt.display == (action == "close_prompt")
+
+    def action_close_prompt(self, accept: bool) -> None:
+        self._close_prompt(self._input.value if accept else "")
+
     def action_prompt(self) -> None:
-        if self._prompt.display:
-            raise SkipAction  # this slash is part of the text
-        self._is_searching = self.inspector.log_pane.has_focus
+        self._is_searching = self.focused is self.inspector.log_pane
         self.query_one("#label", Static).update("Search" if self._is_searching else "Filter")
         self._input.value = "" if self._is_searching else self.apps.words
         self._input.cursor_position = len(self._input.value)
@@ -114,13 +121,11 @@ class MainScreen(Screen[None]):
 
     def action_back(self) -> None:
         log = self.inspector.log_pane
-        if self._prompt.display:
-            self._close_prompt("")
-        elif log.has_focus and log.words:
+        if self.focused is log and log.words:
             log.search("")
         elif self._is_zoomed:
             self.action_zoom()
-        elif not self.apps.has_focus:
+        elif self.focused is not self.apps:
             self._focus(on_list=True)
         elif self.apps.words:
             self._filter("")
@@ -128,12 +133,10 @@ class MainScreen(Screen[None]):
             self.action_failures()
 
     def action_switch(self) -> None:
-        if self._prompt.display:
-            self._close_prompt(self._input.value)
-        else:
-            self._focus(on_list=not self.apps.has_focus)
+        self._focus(on_list=self.focused is not self.apps)
 
     def action_tab(self, tab: str) -> None:
+        self.inspector.show(self.apps.current)
         self.inspector.choose(tab)
         if self._is_zoomed:
             self._focus(on_list=False)
@@ -146,7 +149,7 @@ class MainScreen(Screen[None]):
 
     def action_zoom(self) -> None:
         self._is_zoomed = not self._is_zoomed
-        self._focus(on_list=self.apps.has_focus)
+        self._focus(on_list=self.focused is self.apps)
 
     def action_choose(self, what: str) -> None:
         self.action_tab("log")
@@ -168,16 +171,21 @@ class MainScreen(Screen[None]):
 
         self.run_worker(reload())
 
+    def on_descendant_focus(self) -> None:
+        if self._prompt.display and self.focused is not self._input:  # a click elsewhere
+            self._show_prompt(False)
+
     def action_help(self) -> None:
         self.app.push_screen(Help())
 
     def _selected(self) -> Run | Group | None:
         results = self.inspector.results.table
-        if results.has_focus and results.current:
+        if self.focused is results and results.current:
             return results.current.run
         return self.apps.current.item if self.apps.current else None
 
     def _focus(self, *, on_list: bool) -> None:
+        self.inspector.show(self.apps.current)
         self.apps.display = on_list or not self._is_zoomed
         self.inspector.display = not on_list or not self._is_zoomed
         self.set_focus(self.apps if on_list else self.inspector.target)

@@ -7,12 +7,13 @@ from collections import Counter
 from typing import ClassVar
 
 from rich.text import Text
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 
 from asyncjobx_ui.model.fleet import Fleet
 from asyncjobx_ui.model.rows import ORDERS, Group, Row, by_cause, by_sweep, matching, unfold
 from asyncjobx_ui.model.runs import Run
 from asyncjobx_ui.model.text import duration
+from asyncjobx_ui.widgets.keys import key
 from asyncjobx_ui.widgets.look import (
     BLUE,
     COLOURS,
@@ -32,9 +33,9 @@ _STATE = 11
 
 class AppList(Table[Row]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("right,l", "fold(True)"),
-        Binding("left,h", "fold(False)"),
-        Binding("s", "sort"),
+        key("right,l", "fold(True)"),
+        key("left,h", "fold(False)"),
+        key("s", "sort"),
     ]
 
     def __init__(self, fleet: Fleet, words: str) -> None:

@@ -51,7 +51,7 @@ class Inspector(Vertical):
         tab = self.tab = tab if tab in self._available() else "log"
         for name, pane in zip(TABS, (self.log_pane, self.details, self.results), strict=True):
             pane.display = name == tab
-        if had_focus and not self.target.has_focus:
+        if had_focus and self.screen.focused is not self.target:
             self.screen.set_focus(self.target)
         item = row.item if row else None
         run = item.newest if isinstance(item, Group) else item

@@ -10,7 +10,7 @@ from typing import ClassVar
 from rich.cells import chop_cells
 from rich.text import Text
 from textual import events
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -19,6 +19,7 @@ from asyncjobx_ui.model.logs import Choice, LogWindow, first_choice, search_patt
 from asyncjobx_ui.model.runs import Run
 from asyncjobx_ui.model.text import plain, plural
 from asyncjobx_ui.widgets.dialogs import Chooser
+from asyncjobx_ui.widgets.keys import key
 from asyncjobx_ui.widgets.look import BACKGROUND, BLUE, CYAN, DIM, RED, YELLOW, colour_of
 
 _ALARMING = re.compile(r"^Traceback\b.*|\b\w*(?:Error|Exception)\b(?=:)|\b(?:ERROR|FATAL)\b")
@@ -30,15 +31,15 @@ Place = tuple[int, int]
 
 class LogPane(Widget, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "step(-1)"),
-        Binding("down,j", "step(1)"),
-        Binding("pageup,ctrl+u", "page(-1)"),
-        Binding("pagedown,ctrl+d,space", "page(1)"),
-        Binding("home,g", "start"),
-        Binding("end,G", "end"),
-        Binding("n", "find(1)"),
-        Binding("N", "find(-1)"),
-        Binding("a", "all_matches"),
+        key("up,k", "step(-1)"),
+        key("down,j", "step(1)"),
+        key("pageup,ctrl+u", "page(-1)"),
+        key("pagedown,ctrl+d,space", "page(1)"),
+        key("home,g", "start"),
+        key("end,G", "end"),
+        key("n", "find(1)"),
+        key("N", "find(-1)"),
+        key("a", "all_matches"),
     ]
 
     def __init__(self, runner: Runner) -> None:
@@ -156,7 +157,7 @@ class LogPane(Widget, can_focus=True):
         def chosen(index: int | None) -> None:
             if index is not None and self._run and self._run.identity == asked_for:
                 self._choice = options[index][1]
-                self._open(only=self.window and self.window.only)
+                self._open(only=self.window.only if self.window else None)
 
         current = next((i for i, (_, choice) in enumerate(options) if choice == self._choice), 0)
         self.app.push_screen(Chooser(title, [label for label, _ in options], current), chosen)

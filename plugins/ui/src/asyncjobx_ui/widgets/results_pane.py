@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.containers import Vertical
 from textual.message import Message
 from textual.widgets import Static
@@ -21,6 +21,7 @@ from asyncjobx_ui.model.fleet import Fleet
 from asyncjobx_ui.model.results import Cell, Metrics, Result, sort_results
 from asyncjobx_ui.model.rows import Group
 from asyncjobx_ui.model.text import plain, plural
+from asyncjobx_ui.widgets.keys import key
 from asyncjobx_ui.widgets.look import BLUE, COLOURS, DIM, RED, SIGNS, YELLOW, fit
 from asyncjobx_ui.widgets.plot import scatter
 from asyncjobx_ui.widgets.table import Table
@@ -79,10 +80,10 @@ class ResultsTable(Table[Result]):
 
 class ResultsPane(Vertical):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s", "sort"),
-        Binding("S", "reverse"),
-        Binding("x", "next_x"),
-        Binding("y", "next_y"),
+        key("s", "sort"),
+        key("S", "reverse"),
+        key("x", "next_x"),
+        key("y", "next_y"),
     ]
 
     def __init__(self, fleet: Fleet) -> None:
@@ -212,7 +213,7 @@ class ResultsPane(Vertical):
         height = min(14, self.size.height // 2)
         self._plot.display = bool(x and y) and height >= 5
         if x and y and height >= 5:
-            marked = table.current and table.current.key
+            marked = table.current.key if table.current else None
             self._plot.update(scatter(table.rows, x, y, marked, self.size.width - 2, height))
 
 

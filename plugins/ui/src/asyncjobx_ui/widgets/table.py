@@ -8,12 +8,13 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 from rich.style import Style
 from rich.text import Text
 from textual import events
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.geometry import Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
+from asyncjobx_ui.widgets.keys import key
 from asyncjobx_ui.widgets.look import BLUE, DIM, RAISED, SELECTED
 
 
@@ -27,13 +28,13 @@ R = TypeVar("R", bound=Keyed)
 
 class Table(ScrollView, Generic[R], can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)"),
-        Binding("down,j", "move(1)"),
-        Binding("pageup,ctrl+u", "page(-1)"),
-        Binding("pagedown,ctrl+d", "page(1)"),
-        Binding("home,g", "jump(0)"),
-        Binding("end,G", "jump(-1)"),
-        Binding("enter,space", "choose"),
+        key("up,k", "move(-1)"),
+        key("down,j", "move(1)"),
+        key("pageup,ctrl+u", "page(-1)"),
+        key("pagedown,ctrl+d", "page(1)"),
+        key("home,g", "jump(0)"),
+        key("end,G", "jump(-1)"),
+        key("enter,space", "choose"),
     ]
 
     class Moved(Message):
@@ -60,9 +61,9 @@ class Table(ScrollView, Generic[R], can_focus=True):
         raise NotImplementedError
 
     def set_rows(self, rows: Sequence[R], *, select: str | None = None, width: int = 0) -> None:
-        key, before = select or (self.current and self.current.key), self.cursor
+        wanted, before = select or (self.current and self.current.key), self.cursor
         was_in_view = 0 <= before - self.scroll_offset.y < self._page
-        found = (index for index, row in enumerate(rows) if row.key == key)
+        found = (index for index, row in enumerate(rows) if row.key == wanted)
         self.rows, self.cursor = rows, next(found, max(0, min(before, len(rows) - 1)))
         self.virtual_size = Size(width, len(rows) + 1)
         if self.scroll_offset.y and was_in_view:  # the cursor keeps its place on the screen
