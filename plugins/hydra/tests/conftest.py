@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+from hydra.extra.pytest_plugin import hydra_restore_singletons, hydra_sweep_runner  # noqa: F401
 
 TRAIN = """
 import logging, os, pathlib, sys, time

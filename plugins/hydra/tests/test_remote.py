@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-HIDDEN = 'mount --bind "$PWD" "$0" && cd "$0" && exec "$@"'
+# Its stderr is a file in the workspace, as under nohup.
+HIDDEN = 'mount --bind "$PWD" "$0" && cd "$0" && exec "$@" 2>stderr'
 
 
 @pytest.mark.service("slurm", "sshd")
@@ -12,7 +13,7 @@ HIDDEN = 'mount --bind "$PWD" "$0" && cd "$0" && exec "$@"'
 def test_every_trial_comes_home(scheduler, chdir, project, over_ssh, tmp_path, monkeypatch):
     (laptop := tmp_path / "laptop").mkdir()
     monkeypatch.setenv("TOKEN", "for-the-job")
-    said = project.run(
+    project.run(
         "x=raises,a,dies",
         f"hydra.job.chdir={chdir}",
         f"hydra.launcher.scheduler={scheduler}",
@@ -22,6 +23,7 @@ def test_every_trial_comes_home(scheduler, chdir, project, over_ssh, tmp_path, m
         prefix=["unshare", "--mount", "sh", "-c", HIDDEN, laptop],
         code=1,
     )
+    said = (project.folder / "stderr").read_text()
     assert "x=raises: failed: ValueError: diverged" in said
     assert "x=a: succeeded" in said
     assert "x=dies: failed" in said

@@ -7,7 +7,12 @@ import pytest
 from asyncjobx_hydra.record import Entry, Header, Record
 from asyncjobx_hydra.resuming import can_resume
 from asyncjobx_hydra.sources import source_digests
+from hydra import compose, initialize_config_module
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.errors import CompactHydraException
+from hydra.types import HydraContext
 
 from asyncjobx import AppState, AppStatus, HomeError
 
@@ -64,7 +69,8 @@ RUNNING, SUCCEEDED = AppState.RUNNING, AppState.SUCCEEDED
     "states, change, resume, expected",
     [
         ([RUNNING], None, None, True),
-        ([RUNNING], None, False, False),
+        ([AppState.UNSUBMITTED], None, None, True),
+        ([AppState.UNSUBMITTED], "code", None, False),
         ([], None, None, False),
         ([RUNNING], "config", None, "refused"),
         ([RUNNING], "trial's config", None, "refused"),
@@ -131,3 +137,34 @@ def test_code_is_the_modules_and_not_outputs_or_environments(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     assert set(source_digests([Path.cwd() / "results"])) == set(code)
+
+
+@pytest.fixture
+def launcher_for(hydra_restore_singletons, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def make(task):
+        overrides = ["hydra/launcher=asyncjobx", "hydra.sweep.dir=results"]
+        config = compose("compose", overrides, return_hydra_config=True)
+        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks())
+        return Plugins.instance().instantiate_launcher(context, task, config)
+
+    with initialize_config_module("hydra.test_utils.configs", version_base="1.3"):
+        yield make
+
+
+def test_a_later_batch_never_gets_the_result_of_other_overrides(launcher_for, tmp_path):
+    """As when a sweeper proposes the same first trial after a restart, and then another."""
+    first = launcher_for(lambda cfg: cfg.bar)
+    first.launch([["bar=1"]], 0)
+    first.launch([["bar=2"]], 1)
+    with pytest.raises(CompactHydraException):  # it stops, with the sweep unfinished
+        first.launch([["bar=3", "hydra.launcher.limit=1"]], 2)
+
+    second = launcher_for(lambda cfg: -cfg.bar)
+    [kept], [new] = second.launch([["bar=1"]], 0), second.launch([["bar=5"]], 1)
+    assert (kept.return_value, new.return_value) == (1, -5)
+    assert "bar: 2" in (tmp_path / "results/1/.hydra/config.yaml").read_text()
+    assert (
+        "bar: 5" in Path(new.hydra_cfg.hydra.runtime.output_dir, ".hydra/config.yaml").read_text()
+    )

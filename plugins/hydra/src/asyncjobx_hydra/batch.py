@@ -57,6 +57,12 @@ class Batch:
             workspace = await runner.default_workspace(options.scheduler, options.cfg)
         states = {key: earlier[key].state for key in apps if key in earlier}
         failed = {key for key, state in states.items() if state is AppState.FAILED}
+        await asyncio.gather(*(self._collect(key, earlier[key]) for key in failed))
+        # The plan is reported ahead of the submit, since stderr may be a file in the workspace,
+        # such as nohup.out, and a file that changes while it is copied fails the submit.
+        for app in list(apps.values())[:1]:
+            where = options.scheduler, options.cfg
+            self._report.plan(await runner.dryrun(app, *where, workspace=workspace or None))
         results = runner.map(
             {key: app for key, app in apps.items() if key not in failed},
             options.scheduler,
@@ -66,11 +72,9 @@ class Batch:
             rerun_failed=AppState.CANCELLED in states.values(),
             workspace=workspace or None,
         )
-        results.values, results.on_plan = self._values, self._report.plan
+        results.values = self._values
         results.how_to_resume = "run the same Hydra command again"
         async with results, asyncio.TaskGroup() as tasks:
-            for key in failed:
-                tasks.create_task(self._collect(key, earlier[key]))
             async for key, result in results:
                 tasks.create_task(self._collect(key, result))
 

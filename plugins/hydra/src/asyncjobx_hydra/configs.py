@@ -1,6 +1,5 @@
 """Reads, compares and cleans Hydra's configs."""
 
-import copy
 import hashlib
 import json
 import os
@@ -88,12 +87,10 @@ def remove_scheduler_cfg(config: DictConfig) -> None:
     hydra.overrides.hydra = [line for line in overrides if not _CFG_OVERRIDE.match(line)]
 
 
-def for_job(config: DictConfig) -> DictConfig:
-    """A copy that a job can load without the launcher's and the sweeper's packages."""
-    config = copy.deepcopy(config)
+def make_portable(config: DictConfig) -> None:
+    """Let a job load the config without the launcher's and the sweeper's packages."""
     remove_scheduler_cfg(config)
     for group in ("launcher", "sweeper"):
         values = plain(config.hydra[group])
         config.hydra[group] = None  # else the new node would keep the old one's class
         config.hydra[group] = values
-    return config

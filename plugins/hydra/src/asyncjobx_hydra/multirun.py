@@ -128,7 +128,7 @@ class Multirun(Callback):
 
     async def _begin(self, runner: Runner, record: Record, trials: list[Trial]) -> None:
         """Take up the sweep that the record names, or start one."""
-        old, say = record.header, self._report.say
+        old, resume, say = record.header, self._options.resume, self._report.say
         outputs = [self._sweep_dir, *([Path(old.folder)] if old else [])]
         new = Header(
             id=_new_id(self._config.hydra.job.name),
@@ -137,15 +137,17 @@ class Multirun(Callback):
             config=configs.config_digest(self._config),
             sources=source_digests(outputs),
         )
-        earlier = await resuming.submitted_trials(runner, old.id) if old else {}
-        if old and resuming.can_resume(
-            old, new, record.entries, [*earlier.values()], trials, self._options.resume, say
-        ):
+        if old and resume is False:  # its cluster may be out of reach, so it is not asked
+            say(f"Leaving the interrupted sweep {old.id}. To stop it: asyncjobx cancel {old.id}")
+            old = None
+        earlier = await resuming.trial_statuses(runner, old.id, self._options) if old else {}
+        statuses = [*earlier.values()]
+        if old and resuming.can_resume(old, new, record.entries, statuses, trials, resume, say):
             header, self._earlier = old, earlier
             for config in (self._config, *(trial.config for trial in trials)):
                 configs.restore_times(config, old.times)
             folders.redirect(self._sweep_dir, Path(old.folder))
-            say(f"Resuming the sweep {old.id}, which has submitted {len(earlier)} trials")
+            say(f"Resuming the sweep {old.id}")
         else:
             record.begin(header := new)
             say(f"Starting the sweep {new.id}")
@@ -155,7 +157,7 @@ class Multirun(Callback):
     def _assign(self, record: Record, trial: Trial) -> None:
         """Give the trial the id and folder that it had before, if it is still the same trial."""
         entry = record.entries.get(trial.num)
-        if entry is None or entry.key not in self._earlier:
+        if entry is None:
             entry = trial.new_entry(self._id)
         elif entry.overrides != trial.overrides_digest or (
             entry.config != trial.config_digest and not self._options.resume
@@ -165,9 +167,8 @@ class Multirun(Callback):
                 f"#{trial.num} differs from the earlier one; it runs in {entry.folder}"
             )
         trial.assign(self._id, entry)
-        own = configs.launcher_options(trial.config)
         for name in SWEEP_OPTIONS:
-            if getattr(own, name) != getattr(self._options, name):
+            if getattr(trial.options, name) != getattr(self._options, name):
                 raise CompactHydraException(
                     f"hydra.launcher.{name} is for the whole sweep, but #{trial.num} changes it"
                 )

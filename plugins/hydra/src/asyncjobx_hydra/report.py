@@ -19,6 +19,7 @@ class Report:
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._said: set[str] = set()
+        self._is_first_plan = True
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("trials"), TimeElapsedColumn()
         self._bar = Progress(
             *columns,
@@ -42,9 +43,12 @@ class Report:
             self.say(text)
 
     def plan(self, plan: Plan) -> None:
-        for role, files in plan.files.items():
+        for role, files in plan.files.items() if self._is_first_plan else ():
             size = filesize.decimal(plan.sizes.get(role) or 0)
-            self.say_once(f"Workspace: {len(files)} files, {size}")
+            self.say(f"Workspace: {len(files)} files, {size}")
+        self._is_first_plan = False
+        for warning in plan.warnings:
+            self.say_once(f"warning: {warning}")
 
     def ended(self, text: str, *, ok: bool) -> None:
         self._done += 1
@@ -58,6 +62,8 @@ class Report:
         with ExitStack() as stack:
             stack.enter_context(_library_logs_to_stderr())
             stack.enter_context(warnings.catch_warnings())
+            # Hydra's new sweep dir changes the workspace at each restart. The code was compared.
+            warnings.filterwarnings("ignore", ".* was submitted with other workspace files")
             warnings.showwarning = lambda message, *_, **__: self.say_once(f"warning: {message}")
             if not self._bar.disable:
                 stack.enter_context(self._bar)

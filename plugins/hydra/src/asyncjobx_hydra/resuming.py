@@ -9,22 +9,26 @@ from contextlib import suppress
 from hydra.errors import CompactHydraException
 
 from asyncjobx import AppState, AppStatus, Runner, UnknownAppError, parse_handle
+from asyncjobx_hydra.options import LauncherOptions
 from asyncjobx_hydra.record import Entry, Header
 from asyncjobx_hydra.trials import Trial
 
 
-async def submitted_trials(runner: Runner, sweep_id: str) -> dict[str, AppStatus]:
-    """The status of each trial that was submitted or cancelled, by its key."""
-    found = {}
+async def trial_statuses(
+    runner: Runner, sweep_id: str, options: LauncherOptions
+) -> dict[str, AppStatus]:
+    """The status of each trial that the sweep has recorded, by its key."""
+    found, handles = {}, await runner.trials(sweep_id)
+    if handles and options.cfg:
+        # This tells the Runner how to connect. The home knows that only once a submit succeeded.
+        await runner.list(options.scheduler, options.cfg)
 
     async def ask(handle: str) -> None:
         with suppress(UnknownAppError):
-            status = await runner.status(handle)
-            if status.state is not AppState.UNSUBMITTED:
-                key = parse_handle(handle).app_id.removeprefix(f"{sweep_id}-")
-                found[re.sub(r"-rerun\d+$", "", key)] = status
+            key = parse_handle(handle).app_id.removeprefix(f"{sweep_id}-")
+            found[re.sub(r"-rerun\d+$", "", key)] = await runner.status(handle)
 
-    await asyncio.gather(*map(ask, await runner.trials(sweep_id)))
+    await asyncio.gather(*map(ask, handles))
     return found
 
 
@@ -46,13 +50,13 @@ def can_resume(
         not same_trials or all(trial.config_digest == entry.config for trial, entry in pairs)
     )
     change = _change(old, new, same_config)
-    if resume is not False and same_trials and (resume or not change):
+    if same_trials and (resume or not change):
         if change:
             say(f"warning: {change}, but the trials that were submitted before that are kept")
         return True
 
     states = {status.state for status in statuses}
-    active = sum(not status.is_terminal() for status in statuses)
+    active = sum(not (s.is_terminal() or s.state is AppState.UNSUBMITTED) for s in statuses)
     has_results = AppState.SUCCEEDED in states and AppState.CANCELLED not in states
     if resume is None and change and (active or has_results):
         raise CompactHydraException(
@@ -64,7 +68,7 @@ def can_resume(
                 * bool(active)
             )
         )
-    why = "resume is false" if resume is False else change or "the sweeper chose other trials"
+    why = change or "the sweeper chose other trials"
     say(f"Not resuming the interrupted sweep {old.id}: {why}.")
     if active:
         say(f"It has {active} unfinished trials. To stop them: asyncjobx cancel {old.id}")

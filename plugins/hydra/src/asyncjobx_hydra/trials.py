@@ -26,7 +26,8 @@ cloudpickle.register_pickle_by_value(job)
 
 class Trial:
     entry: Entry
-    """Set by `assign`."""
+    options: LauncherOptions
+    """Both are set by `assign`."""
 
     def __init__(self, num: int, overrides: Sequence[str], config: DictConfig) -> None:
         self.num, self.overrides, self.config = num, list(overrides), config
@@ -53,12 +54,14 @@ class Trial:
             path.replace("${", r"\${") for path in (entry.sweep_dir, entry.subdir)
         )
         hydra.runtime.output_dir = os.path.normpath(entry.folder).replace("${", r"\${")
+        self.options = configs.launcher_options(self.config)
+        configs.make_portable(self.config)
 
     def app(
         self, task_function: TaskFunction, context: HydraContext, singletons: Any, marker: Path
     ) -> AppDef:
-        options, hydra = configs.launcher_options(self.config), self.config.hydra
-        config, place = configs.for_job(self.config), (str(marker), marker.stat().st_ino)
+        config, hydra, options = self.config, self.config.hydra, self.options
+        place = str(marker), marker.stat().st_ino
         app = function_app(job.run_trial, task_function, config, context, singletons, place)
         app.name, app.time_limit = hydra.job.name, options.time_limit
         # The record decides whether this is an earlier launcher's trial. The pickled call cannot:
@@ -76,8 +79,7 @@ class Trial:
 
     def job_return(self, status: JobStatus, value: object) -> JobReturn:
         """Made here, since the job's own has that machine's paths, and a killed job has none."""
-        config = configs.for_job(self.config)
-        hydra = config.hydra
+        config, hydra = self.config, self.config.hydra
         chdir = not version.base_at_least("1.2") if hydra.job.chdir is None else hydra.job.chdir
         task_config = copy.deepcopy(config)
         with flag_override(task_config, ["struct", "readonly"], False):
