@@ -17,6 +17,9 @@ from aiohttp import web
 from asyncjobx import AppDef, LogLine, Notice, Role, Runner, StatusChange
 
 DEADLINE = 120
+WORKERS = 6
+# These wait longest, for the Job controller's pauses before each restart.
+FIRST = ("test_interruptions", "test_life_cycle", "test_whole_way", "test_conformance")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,11 +28,29 @@ def pytest_cmdline_main(config):
     on_cluster = "kubernetes" in os.environ.get("ASYNCJOBX_TEST_SERVICES", "").split()
     chosen = getattr(config.option, "numprocesses", 0) is not None
     if on_cluster and not (chosen or config.option.usepdb or hasattr(config, "workerinput")):
-        config.option.numprocesses, config.option.maxschedchunk = 4, 1
+        config.option.numprocesses, config.option.maxschedchunk = WORKERS, 1
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+    """Long tests come first and those without a cluster last, so that the workers end together."""
+
+    def rank(item):
+        on_cluster = bool(item.get_closest_marker("service"))
+        file = FIRST.index(item.path.stem) if item.path.stem in FIRST else len(FIRST)
+        return bool(item.get_closest_marker("alone")), not on_cluster, file
+
+    def kind(item):
+        return item.callspec.params.get("controller", "") if hasattr(item, "callspec") else ""
+
+    own = [item for item in items if item.path.is_relative_to(Path(__file__).parent)]
+    ordered = sorted((item for item in own if not kind(item).startswith("v1beta")), key=rank)
+    # The tests of AppWrappers take turns at one schema. Side by side they would idle their workers.
+    wrappers = sorted((item for item in own if kind(item).startswith("v1beta")), key=kind)
+    span = sum(not rank(item)[1] for item in ordered) * 3 // 4
+    for place, item in enumerate(wrappers):
+        ordered.insert(place * span // len(wrappers), item)
+    others = set(items).difference(own)
+    items[:] = [*(item for item in items if item in others), *ordered]
 
 
 def pytest_configure(config):
@@ -133,9 +154,11 @@ class Cluster:
         return AppDef("old", roles, metadata={"team": "a"})
 
     async def until(self, probe):
+        pause = 0.1  # it grows, as the probes of long waits would keep the server busy
         async with asyncio.timeout(DEADLINE):
             while not (result := await probe()):
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.3, 1)
         return result
 
     async def until_none(self, plural, **query):
@@ -143,6 +166,13 @@ class Cluster:
             return not await self.list(plural, **query)
 
         await self.until(none)
+
+    async def until_evicted_pods_are_gone(self):
+        async def gone():
+            pods = await self.list("pods")
+            return not any("deletionTimestamp" in pod["metadata"] for pod in pods)
+
+        await self.until(gone)
 
     def write_kubeconfig(self, *, server=None, user=None):
         config = json.loads(json.dumps(self.kubeconfig))

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 from urllib.parse import urlsplit
 
 import pytest
@@ -46,6 +47,10 @@ class Wire:
 
 @pytest.mark.slow_subject
 class TestKubernetes(SchedulerConformance):
+    @pytest.fixture
+    def python_image(self):
+        return os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
+
     @pytest.fixture
     async def subject(self, cluster):
         wire = Wire(cluster.url)

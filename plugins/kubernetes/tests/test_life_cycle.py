@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from asyncjobx import JOIN, AppDef, AppState, Checkpoint, LogLine, Reason, Role, set_overlay
+from asyncjobx import JOIN, AppDef, AppState, Checkpoint, Reason, Role, set_overlay
 
 pytestmark = pytest.mark.service("kubernetes")
 WAIT = "echo started $ASYNCJOBX_ATTEMPT; sleep 900 & wait"
@@ -13,39 +13,14 @@ POLITE = f"trap 'exit 0' TERM; {WAIT}"
 NO_HELPER = {"helper_image": ""}
 
 
-async def launch(cluster, app, app_id, **cfg):
-    async with cluster.runner(**cfg) as launcher:
-        return await launcher.submit(app, app_id=app_id)
-
-
-async def unwatched_end(cluster, handle):
-    """The status, which is asked for only after the cluster has ended every Job by itself."""
-    selector = f"asyncjobx/app-id={handle.rpartition('/')[2]}"
-
-    async def all_ended():
-        jobs = await cluster.list("jobs", "batch/v1", labelSelector=selector)
-        types = [{each["type"] for each in job["status"].get("conditions", [])} for job in jobs]
-        return all(each & {"Complete", "Failed"} for each in types)
-
-    await cluster.until(all_ended)
-    async with cluster.runner() as reader:
-        return await reader.status(handle)
-
-
-async def lines_of(runner, handle):
-    async with runner.logs(handle) as lines:
-        found = [line async for line in lines if isinstance(line, LogLine)]
-    return sorted((line.role, line.replica, line.attempt, line.text) for line in found)
-
-
 async def test_a_lone_replica_survives_an_eviction_with_no_helper(cluster, runner):
     async def evicted(app_id, then, max_interruptions=10, **fields):
         app = cluster.app(f"case $ASYNCJOBX_ATTEMPT in 0) {POLITE};; {then};; esac", **fields)
         app.max_interruptions = max_interruptions
-        handle = await launch(cluster, app, app_id, grace_period=30, **NO_HELPER)
+        handle = await cluster.launch(app, app_id, grace_period=30, **NO_HELPER)
         await cluster.printed(runner, handle, "started 0")
         await cluster.evict(app_id)
-        status = await unwatched_end(cluster, handle)
+        status = await cluster.unwatched_end(handle)
         return status.state, status.reason, status.num_restarts, status.msg.partition(":")[0]
 
     interrupted = (AppState.FAILED, Reason.INTERRUPTED, 0, "main[0] was interrupted")
@@ -64,11 +39,11 @@ async def test_a_deleted_pod_is_an_interruption(cluster, runner):
     async def deleted(app_id, first, replicas, time_limit=None):
         app = cluster.app(f"[ $ASYNCJOBX_ATTEMPT = 1 ] || {{ {first}; }}", num_replicas=replicas)
         app.time_limit = time_limit
-        handle = await launch(cluster, app, app_id)
+        handle = await cluster.launch(app, app_id)
         await cluster.printed(runner, handle, "started 0", times=replicas)
         *_, pod = await cluster.list("pods", labelSelector=f"asyncjobx/app-id={app_id}")
         await cluster.call("DELETE", cluster.path("pods", pod["metadata"]["name"]))
-        status = await unwatched_end(cluster, handle)
+        status = await cluster.unwatched_end(handle)
         return status.state, status.num_restarts
 
     ends = deleted("timed", POLITE, 1, 900), deleted("deaf", f"trap '' TERM; {WAIT}", 2)
@@ -80,11 +55,11 @@ async def test_a_gang_restarts_together_and_keeps_every_log(cluster, runner):
         "echo run $ASYNCJOBX_ATTEMPT; case $ASYNCJOBX_REPLICA_ID$ASYNCJOBX_ATTEMPT in "
         "00) sleep 900;; 10) sleep 2; exit 3;; esac"
     )
-    handle = await launch(cluster, cluster.app(script, num_replicas=2, max_retries=1), "gang")
-    status = await unwatched_end(cluster, handle)
+    handle = await cluster.launch(cluster.app(script, num_replicas=2, max_retries=1), "gang")
+    status = await cluster.unwatched_end(handle)
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
     expected = [("main", k, n, f"run {n}") for k in range(2) for n in range(2)]
-    assert await lines_of(runner, handle) == expected
+    assert await cluster.lines(runner, handle) == expected
 
 
 async def test_a_failed_trainer_stops_the_server_and_tells_why(cluster, runner):
@@ -92,14 +67,14 @@ async def test_a_failed_trainer_stops_the_server_and_tells_why(cluster, runner):
     image = os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
     trainers = Role("trainer", image, entrypoint="python3", args=["-c", code], num_replicas=2)
     app = AppDef("ps", [trainers, cluster.role("echo up; sleep 900", "server")])
-    handle = await launch(cluster, app, "ps")
-    status = await unwatched_end(cluster, handle)
+    handle = await cluster.launch(app, "ps")
+    status = await cluster.unwatched_end(handle)
     assert (status.state, status.reason) == (AppState.FAILED, Reason.ERROR)
     assert status.msg.startswith("trainer[1] exited with code 1: FileNotFoundError")
     assert "Traceback" in status.structured_error_msg
     states = [replica.state.name for role in status.roles for replica in role.replicas]
     assert states == ["CANCELLED", "FAILED", "CANCELLED"]
-    up = [line[:2] for line in await lines_of(runner, handle) if line[3] == "up"]
+    up = [line[:2] for line in await cluster.lines(runner, handle) if line[3] == "up"]
     assert up == [("server", 0), ("trainer", 0), ("trainer", 1)]
 
 
@@ -107,13 +82,17 @@ async def test_a_failed_trainer_stops_the_server_and_tells_why(cluster, runner):
 async def test_an_eviction_restarts_a_gang_until_none_is_left(cluster, runner, victim):
     app = cluster.app(POLITE, num_replicas=2)
     app.max_interruptions = 1
-    handle = await launch(cluster, app, "spot", grace_period=30)
+    handle = await cluster.launch(app, "spot", grace_period=30)
     for attempt in range(2):
         await cluster.printed(runner, handle, f"started {attempt}", times=2)
         await cluster.evict("spot", replica=victim)
-    status = await unwatched_end(cluster, handle)
+    status = await cluster.unwatched_end(handle)
     assert (status.state, status.reason) == (AppState.FAILED, Reason.INTERRUPTED)
     assert (status.msg, status.num_restarts) == (f"main[{victim}] was interrupted", 1)
+    await cluster.until_evicted_pods_are_gone()
+    expected = [("main", k, n, f"started {n}") for k in range(2) for n in range(2)]
+    assert await cluster.lines(runner, handle) == expected
+    assert (await cluster.log(runner, handle))[1] == []
 
 
 async def test_a_pod_that_dies_whole_ends_its_gang(cluster, runner):
@@ -122,29 +101,37 @@ async def test_a_pod_that_dies_whole_ends_its_gang(cluster, runner):
     app = cluster.app(f"[ ${{replica_id}} = 1 ] || {{ sleep 2; {die}; }}; sleep 900")
     app.roles[0].num_replicas = 2
     set_overlay(app.roles[0], "kubernetes", "V1Pod", {"spec": {"shareProcessNamespace": True}})
-    status = await unwatched_end(cluster, await launch(cluster, app, "killed"))
+    status = await cluster.unwatched_end(await cluster.launch(app, "killed"))
     assert (status.state, status.reason, status.num_restarts) == (AppState.FAILED, Reason.ERROR, 0)
     assert status.msg == "main[0] exited with code 137"
 
 
-async def test_a_gang_that_does_not_fit_is_pending_and_then_gives_up(cluster, runner):
+@pytest.fixture
+async def room_for_one_pod(cluster):
     await cluster.create("resourcequotas", "one", spec={"hard": {"pods": "1"}})
 
     async def counted():
         return (await cluster.list("resourcequotas"))[0]["status"].get("used")
 
     await cluster.until(counted)
-    handle = await launch(cluster, cluster.app(WAIT, num_replicas=2), "tight", gang_timeout=25)
+
+
+async def test_a_gang_that_does_not_fit_is_pending(cluster, runner, room_for_one_pod):
     status = await cluster.seen(
         runner,
-        handle,
+        await cluster.launch(cluster.app(WAIT, num_replicas=2), "tight"),
         lambda s: "quota" in s.msg and s.roles[0].replicas[0].state.name == "RUNNING",
     )
     assert status.state is AppState.PENDING
-    status = await cluster.ended(runner, handle)
+
+
+async def test_a_gang_that_does_not_fit_gives_up(cluster, runner, room_for_one_pod):
+    """The second replica gets its pod once the first has given up, and so finds no leader."""
+    handle = await cluster.launch(cluster.app(WAIT, num_replicas=2), "tight", gang_timeout=1)
+    status = await cluster.unwatched_end(handle)
     assert (status.state, status.reason) == (AppState.FAILED, Reason.START_FAILED)
     assert "main[1]" in status.msg
-    assert await lines_of(runner, handle) == []
+    assert await cluster.lines(runner, handle) == []
 
 
 async def test_the_checkpoint_signal_reaches_only_the_program(cluster, runner):
@@ -158,10 +145,10 @@ async def test_the_checkpoint_signal_reaches_only_the_program(cluster, runner):
     locked = {"runAsNonRoot": True, "runAsUser": 1234, "readOnlyRootFilesystem": True}
     container = {"name": "main", "securityContext": locked}
     set_overlay(app, "kubernetes", "V1Pod", {"spec": {JOIN("containers", on="name"): [container]}})
-    handle = await launch(cluster, app, "saves", **NO_HELPER)
-    status = await unwatched_end(cluster, handle)
+    handle = await cluster.launch(app, "saves", **NO_HELPER)
+    status = await cluster.unwatched_end(handle)
     assert (status.reason, status.num_restarts) == (Reason.TIME_LIMIT, 1)
-    said = [line[2:] for line in await lines_of(runner, handle)]
+    said = [line[2:] for line in await cluster.lines(runner, handle)]
     assert said == [(n, text) for n in range(2) for text in ("as given", "saved")]
 
 

@@ -10,6 +10,7 @@ import pytest
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import failure
 from asyncjobx_kubernetes.api.mirror import Mirror
+from asyncjobx_kubernetes.log_copies import LogCopy
 from asyncjobx_kubernetes.logs import log_sources
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.fields import decode_list
@@ -312,3 +313,19 @@ def test_a_pod_whose_status_lags_is_not_deleted_with_its_log(waiting, seconds_ag
     pods = pod("0", {"waiting": {"reason": waiting}}), pod("1", {"terminated": exited})
     app = App.of([record(schema.JOB, "job", notes, spec={"completions": 2}), *pods])
     assert bool(app.jobs_to_stop()) is stopped
+
+
+def test_a_copy_stands_in_only_for_a_pod_that_is_gone():
+    """Attempt 0 failed, 1 was evicted, 2 left no copy, and kubelet has yet to report on 3."""
+
+    def pod(attempt, phase):
+        notes = {schema.ROLE: "main", schema.JOB_IGNORED: str(attempt)}
+        metadata = {"uid": str(attempt), "annotations": notes, "ownerReferences": [{"uid": "job"}]}
+        return read_object(schema.POD, {"metadata": metadata, "status": {"phase": phase}})
+
+    notes = {schema.SUMMARY: '{"format": 1, "roles": [["main", 1]]}', schema.ROLE: "main"}
+    job = read_object(schema.JOB, {"metadata": {"uid": "job", "annotations": notes}})
+    app = App.of([job, pod(0, "Failed"), pod(3, "Pending")])
+    copies = [LogCopy("main", 0, n, str(n), False, b"") for n in (0, 1, 3, 4)]
+    sources = log_sources(app, app.status(), copies)
+    assert [(s.attempt, s.ref) for s in sources] == [(0, app.pods[0]), (1, copies[1]), (2, None)]

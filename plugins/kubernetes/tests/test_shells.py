@@ -2,14 +2,17 @@
 
 import asyncio
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from importlib import resources
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from asyncjobx_kubernetes.shell import script
 
 from asyncjobx import AppDef, Checkpoint, RetryPolicy, Role, Runner
 
@@ -39,11 +42,14 @@ async def attempt(request, tmp_path, monkeypatch):
     (shell := tmp_path / "sh").symlink_to(found)
     monkeypatch.setenv("KUBECONFIG", "/nonexistent/kubeconfig")
 
-    async def run(program, failures=0, restarts=0, *, env=(), cfg=None, inbox="", **fields):
+    async def run(
+        program, failures=0, restarts=0, *, env=(), cfg=None, inbox="", count="", **fields
+    ):
         app = AppDef("a", [Role("main", "image", entrypoint="run", **{"max_retries": 1} | fields)])
         app.time_limit = 64 if program is SAVES else 900
         app.checkpoint = Checkpoint("INT", before=60, max_continuations=1)
         job = (await runner.dryrun(app, "kubernetes", cfg)).request["items"][1]
+        uid = job["metadata"]["labels"]["asyncjobx/uid"]
         script = job["spec"]["template"]["metadata"]["annotations"]["asyncjobx/script"]
         work = Path(tempfile.mkdtemp(dir=tmp_path))
         for old, new in {
@@ -54,6 +60,12 @@ async def attempt(request, tmp_path, monkeypatch):
         }.items():
             script = script.replace(old, new)
         (work / "script").write_text(script)
+        Path(f"{work}-pod").mkdir()
+        Path(f"{work}-pod/uid").write_text("abc")
+        (work / "bin").mkdir()  # its `wget` speaks for the counter
+        reply = f"case $* in *end) echo {uid} 0;; *) echo {uid} {count};; esac"
+        (work / "bin/wget").write_text(f"#!/bin/sh\n{reply}")
+        (work / "bin/wget").chmod(0o755)
         (work / "inbox").write_text(inbox)
         values = {"SHELL": shell, "FAILURES": failures, "RESTARTS": restarts or "", "REPLICA_ID": 0}
         own = {f"ASYNCJOBX_{key}": str(value) for key, value in values.items()}
@@ -91,15 +103,23 @@ async def test_an_interruption_spends_no_continuation(attempt, tmp_path):
         attempt("pass", 0, 11, max_retries=0),
         attempt(SAVES, 0, 3, env={"ASYNCJOBX_OUTPUT_DIR": str(fresh)}),
         attempt(SAVES, 0, 3, env={"ASYNCJOBX_OUTPUT_DIR": str(continued)}),
+        attempt(SAVES, 0, 3, count=0),
+        attempt(SAVES, 0, 3, count=1),
+        attempt("pass", 0, 11, count=0),
+        attempt("pass", 0, 11, count=1),
     ) == [
         (211, goes_on),
         (214, ends),
         (213, "asyncjobx waiting - INTERRUPTED:0\n"),
         (212, goes_on),
         (214, ends),
+        (212, goes_on),
+        (214, ends),
+        (213, "asyncjobx waiting - INTERRUPTED:0\n"),
+        (0, "asyncjobx succeeded 0 SUCCEEDED:\n"),
     ]
-    assert [file.read_text() for file in fresh.iterdir()] == ["attempt 3\n"]
-    assert not list(continued.iterdir())
+    assert [file.read_text() for file in fresh.glob(".continuations")] == ["attempt 3\n"]
+    assert not (continued / ".continuations").exists()
 
 
 async def test_the_termination_message_holds_no_secret(attempt):
@@ -119,8 +139,25 @@ async def test_the_termination_message_holds_no_secret(attempt):
 
 @pytest.mark.skipif(not shutil.which("busybox"), reason="there is no busybox")
 def test_the_program_starts_though_a_child_exits_meanwhile(tmp_path):
-    script = resources.files("asyncjobx_kubernetes").joinpath("shell/replica.sh").read_text()
-    [function] = [line for line in script.splitlines() if line.startswith("write_go()")]
+    [function] = [line for line in script("replica").splitlines() if line.startswith("write_go()")]
     race = "mkfifo go; sleep 0.1 & (sleep 0.3; timeout 30 cat go) & write_go echo; wait"
     command = ["busybox", "sh", "-c", f"{function}\n{race}"]
     assert subprocess.check_output(command, cwd=tmp_path, timeout=60) == b"\n"
+
+
+@pytest.mark.parametrize("client", ["wget", "bash"])
+async def test_a_lone_replica_asks_its_counter_with_its_images_tools(client, tmp_path):
+    for tool in (client, "timeout", "tail"):
+        if not (found := shutil.which(tool)):
+            pytest.skip(f"there is no {tool}")
+        (tmp_path / tool).symlink_to(found)
+
+    async def echo(request):
+        return web.Response(text=f"{request.path_qs}\n")
+
+    [function] = re.findall(r"^http_get\(\).*?^\)$", script("replica"), re.MULTILINE | re.DOTALL)
+    async with RawTestServer(echo) as server:
+        command = ["/bin/sh", "-c", f"{function}\nhttp_get 127.0.0.1 'uid?2'"]
+        env = {"PATH": str(tmp_path), "port": str(server.port)}
+        reply = await asyncio.to_thread(subprocess.check_output, command, env=env)
+    assert reply == b"/cgi-bin/uid?2\n"

@@ -157,7 +157,7 @@ class Inventory:
             tables += await self._list(self._custom_kinds, wanted, metadata, inaccessible)
             found |= await _gather(tables, wanted)
         if metadata:  # any other app may have been listed only in part
-            found = {i: app for i, app in found.items() if _has_metadata(app, metadata)}
+            found = {i: app for i, app in found.items() if _may_have(app, metadata)}
         # The lists were made side by side, so an app may have ended between them.
         apps = {i: app for i, app in found.items() if isinstance(app, App)}
         if lagging := [
@@ -254,10 +254,11 @@ def _narrowed(selector: str, metadata: Mapping[str, str] | None) -> list[str]:
     return [labelled, f"{selector},!{schema.METADATA_LABELLED}"]
 
 
-def _has_metadata(app: App | AsyncJobXError, metadata: Mapping[str, str]) -> bool:
-    with contextlib.suppress(BackendRefusedError):  # a listing leaves out what it cannot read
-        return isinstance(app, App) and metadata.items() <= app.summary.metadata.items()
-    return False
+def _may_have(app: App | AsyncJobXError, metadata: Mapping[str, str]) -> bool:
+    """An app that cannot be read may have it, so it stays in the listing, as UNKNOWN."""
+    with contextlib.suppress(BackendRefusedError):
+        return not isinstance(app, App) or metadata.items() <= app.summary.metadata.items()
+    return True
 
 
 def _assemble(tables: Iterable[Table], app_id: str) -> App | None:

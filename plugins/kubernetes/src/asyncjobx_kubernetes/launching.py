@@ -2,7 +2,7 @@
 
 The Service comes first and claims the id, for a run whose uid it carries. It gets its owners last,
 so it also tells whether the launch was completed, and goes when someone deletes the workload with
-kubectl. The Secret comes after the workloads, so that it is never without an owner.
+kubectl. The Secret and the counter come after the workloads, so that they always have an owner.
 """
 
 from __future__ import annotations
@@ -45,7 +45,9 @@ class Launch:
         if len(objects) < 2 or [self._kind(o) for o in objects].count(schema.SERVICE) != 1:
             raise UsageError("plan.request['items'] has to hold the Service and the workloads")
         self._service = next(o for o in objects if self._kind(o) is schema.SERVICE)
-        self._workloads = [o for o in objects if o is not self._service]
+        others = [o for o in objects if o is not self._service]
+        self._workloads = [o for o in others if not _label(o, schema.COUNTER)]
+        self._counters = [o for o in others if _label(o, schema.COUNTER)]
         self._secrets = secret_data(submission)
         self._uid = submission.uid
 
@@ -74,8 +76,9 @@ class Launch:
         """Continue the run that an earlier submit began. Uids are random, so replacing is safe."""
         uid = _run_uid(existing)
         if uid != self._uid and schema.DNS_LABEL.fullmatch(uid):
-            objects = json.dumps([self._service, *self._workloads]).replace(self._uid, uid)
-            self._service, *self._workloads = json.loads(objects)
+            objects = json.dumps([self._service, self._workloads, self._counters])
+            objects = objects.replace(self._uid, uid)
+            self._service, self._workloads, self._counters = json.loads(objects)
             self._uid = uid
 
     async def _validate_wrapped_jobs(self) -> None:
@@ -142,6 +145,9 @@ class Launch:
                 raise BackendRefusedError(
                     f"{self._submission.handle} was deleted during its launch"
                 )
+        for counter in self._counters:
+            owner = {"ownerReferences": [self._record(created[0]).reference()]}
+            await self._create({**counter, "metadata": counter["metadata"] | owner})
         return created
 
     async def _create_secret(self, owners: list[Json], query: dict[str, str]) -> None:
@@ -188,6 +194,8 @@ class Launch:
             raise refusal
         if existing is None or "deletionTimestamp" in dict_at(existing, "metadata"):
             raise _StillDeleting(self._submission.handle)
+        if _label(wanted, schema.COUNTER) and _run_uid(existing) != self._uid:
+            raise _StillDeleting(self._submission.handle)  # the cluster collects an earlier run's
         if _identity(existing) != _identity(wanted):
             raise AppExistsError(self._submission.handle)
         return existing

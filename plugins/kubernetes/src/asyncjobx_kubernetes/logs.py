@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from asyncjobx.plugins import (
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client, Purpose, Query
 from asyncjobx_kubernetes.inventory import Inventory
+from asyncjobx_kubernetes.log_copies import LogCopy
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.lines import StampedLines
 from asyncjobx_kubernetes.read.objects import read_object
@@ -32,22 +33,58 @@ _MAX_FOLLOWERS = 600  # further logs are polled, so that 1,024 descriptors are e
 _READ_SIZE = 64 * 1024
 _RUNTIME_LINE = 16 * 1024  # the runtime stores a longer line as several
 _MAX_TAIL = 1024 * 1024
+_MAX_GAPS = 1000  # for one replica, whatever a damaged annotation says of its attempt
 _GONE = "its pod was deleted, and any log with it"
 
 
-def log_sources(app: App | None, status: AppStatus) -> Iterator[LogSource]:
-    pods = [pod for pod in app.pods if pod.state is not AppState.PENDING] if app else []
-    order = {role.role: index for index, role in enumerate(status.roles)}
-    for pod in sorted(pods, key=lambda pod: (order.get(pod.role, 0), pod.replica)):
-        yield LogSource(pod.uid[:13], pod.role, pod.replica, pod.attempt, Stream.COMBINED, pod)
-    kept: dict[tuple[str, int], set[int]] = {}
-    for pod in pods:
-        kept.setdefault((pod.role, pod.replica), set()).add(pod.attempt)
+def log_sources(
+    app: App | None, status: AppStatus, copies: Iterable[LogCopy] = ()
+) -> list[LogSource]:
+    """A source for each attempt. Its `ref` is the pod, a copy of its log, or None if both are gone.
+
+    A copy has the key of its pod, so that a follower does not get the same lines again.
+    """
+    pods = {pod.uid: pod for pod in app.pods} if app else {}
+    refs: dict[str, Pod | LogCopy] = {
+        uid: pod for uid, pod in pods.items() if pod.state is not AppState.PENDING
+    }
+    replicas = {(each.role, each.id): each for role in status.roles for each in role.replicas}
+    for copy in sorted(copies, key=lambda copy: copy.whole):  # the last of a pod's copies counts
+        if pod := pods.get(copy.pod_uid):
+            gone = _is_going(pod)
+        else:  # or the pod is so new that we have yet to hear of it, and its copy still grows
+            now = replicas.get((copy.role, copy.replica))
+            replaced = now is not None and copy.attempt < now.attempt
+            gone = copy.whole or replaced or status.is_terminal()
+        if gone:
+            refs[copy.pod_uid] = copy
+    sources = [
+        LogSource(uid[:13], ref.role, ref.replica, ref.attempt, Stream.COMBINED, ref)
+        for uid, ref in refs.items()
+    ]
+    kept = {(source.role, source.replica, source.attempt) for source in sources}
     counted = app is not None and any(job.failed or job.succeeded for job in app.jobs)
     ran = status.is_terminal() and (counted or status.start_time is not None)
-    for replica in (replica for role in status.roles for replica in role.replicas):
-        if len(kept.get((replica.role, replica.id), ())) < replica.attempt + ran:
-            yield LogSource(f"{replica.role}.{replica.id}", replica.role, replica.id)
+    vanished = app.vanished_attempts() if app else {}
+    # An AppWrapper's pods do not count its restarts.
+    shift = app.owner.restarts if app and app.owner and app.owner.kind.name == "AppWrapper" else 0
+    for (role, k), replica in replicas.items():
+        attempts = max(replica.attempt, vanished.get((role, k), 0)) + ran
+        for attempt in range(max(0, attempts - _MAX_GAPS), attempts):
+            if (role, k, attempt - shift) not in kept:
+                sources.append(LogSource(f"{role}.{k}.{attempt}", role, k, attempt))
+    order: dict[str | None, int] = {role.role: index for index, role in enumerate(status.roles)}
+    return sorted(sources, key=lambda s: (order.get(s.role, 0), s.replica, s.attempt))
+
+
+def lacks_logs(sources: Iterable[LogSource]) -> bool:
+    """Whether the cluster no longer has the log of some attempt."""
+    return any(not isinstance(source.ref, Pod) or _is_going(source.ref) for source in sources)
+
+
+def _is_going(pod: Pod) -> bool:
+    """The Job controller keeps a deleted pod for a while, but kubelet removes its log."""
+    return pod.deleting and not pod.live
 
 
 class LogReader:
@@ -57,7 +94,13 @@ class LogReader:
         self._followers = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
-        pod = await self._refreshed(request.source.ref) if request.source.ref else None
+        ref = request.source.ref
+        if isinstance(ref, LogCopy) and not request.since_ns:  # a copy has no times
+            async with contextlib.aclosing(ref.read()) as items:
+                async for piece in items:
+                    yield piece
+            return
+        pod = await self._refreshed(ref) if isinstance(ref, Pod) else None
         if pod is None:
             await self._check_run(request)
             yield LogGap(_GONE)

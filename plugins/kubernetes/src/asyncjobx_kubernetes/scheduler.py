@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import builtins
+import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from functools import partial
@@ -12,10 +13,12 @@ from typing import Any, ClassVar, TypeVar
 
 from asyncjobx import (
     AppDef,
+    AppState,
     AppStatus,
     AsyncJobXError,
     BindMount,
     DeviceMount,
+    OutputError,
     RetryPolicy,
     VolumeMount,
 )
@@ -41,7 +44,8 @@ from asyncjobx_kubernetes.deleting import Deleter
 from asyncjobx_kubernetes.events import Events
 from asyncjobx_kubernetes.executing import execute
 from asyncjobx_kubernetes.inventory import APPS_PER_YIELD, Found, Inventory
-from asyncjobx_kubernetes.logs import LogReader, log_sources
+from asyncjobx_kubernetes.log_copies import held_copies, stored_copies
+from asyncjobx_kubernetes.logs import LogReader, lacks_logs, log_sources
 from asyncjobx_kubernetes.options import ClusterOptions, KubernetesOptions, McadOptions
 from asyncjobx_kubernetes.render.appwrapper import appwrapper
 from asyncjobx_kubernetes.render.jobs import plain_jobs
@@ -113,7 +117,12 @@ class _ClusterScheduler(Scheduler[OptionsT]):
 
     async def list_matching(self, metadata: Mapping[str, str]) -> Mapping[str, AppStatus]:
         statuses = await self._statuses(await self._inventory.fetch(metadata=metadata))
-        return {i: status for i, status in statuses.items() if isinstance(status, AppStatus)}
+        return {
+            i: status
+            if isinstance(status, AppStatus)
+            else AppStatus(AppState.UNKNOWN, msg=str(status))
+            for i, status in statuses.items()
+        }
 
     def changes(self) -> AsyncGenerator[Collection[str], None]:
         return self._inventory.changes()
@@ -151,7 +160,15 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         app = self._inventory.mirrored(app_id)
         if app is None or app.uid != status.uid or app.status().roles != status.roles:
             app = await self._inventory.fetch_one(app_id)
-        return [*log_sources(app if app and app.uid == status.uid else None, status)]
+        if app and app.uid != status.uid:
+            app = None
+        sources = log_sources(app, status, held_copies(app))
+        locate = self.context.locate_outputs
+        if app and app.roots[0].supervised and status.output_dir and locate and lacks_logs(sources):
+            with contextlib.suppress(OutputError):  # readers are told of the gaps that remain
+                stored = await stored_copies(app, await locate(app_id, status))
+                sources = log_sources(app, status, [*held_copies(app), *stored])
+        return sources
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
         return self._logs.read(request)
@@ -180,6 +197,8 @@ class _ClusterScheduler(Scheduler[OptionsT]):
                 waiting.append((app, status))
                 if app.jobs_to_stop() or app.job_to_abort():
                     stops[app_id] = partial(stopping.stop_remaining, self._client, app)
+            elif app.counter:
+                stops[app_id] = partial(stopping.remove_counter, self._client, app)
         await self._events.explain(waiting)
         return await self._stopper.stop(statuses, stops)
 

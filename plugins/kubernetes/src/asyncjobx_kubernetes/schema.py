@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from asyncjobx.plugins import short_name
+from asyncjobx.plugins import INPUTS_FOLDER, short_name
 
 Json = dict[str, Any]
 
@@ -20,6 +20,7 @@ APP_ID = "asyncjobx/app-id"
 UID = "asyncjobx/uid"  # of the run; the first release wrote none
 METADATA_PREFIX = "metadata.asyncjobx/"  # see `metadata_labels`
 METADATA_LABELLED = "asyncjobx/metadata-labelled"  # the app has a label for each key of metadata
+COUNTER = "asyncjobx/counter"  # on the Job that counts continuations, and on its pods
 KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
 
 # Annotations.
@@ -57,6 +58,8 @@ DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 GUARD = "zz-asyncjobx-guard"
 HELPER = "asyncjobx-helper"  # the init container that copies busybox in
 HELPER_SHELL = "/.asyncjobx/bin/sh"
+
+LOG_FOLDER = f"{INPUTS_FOLDER}/pod-logs"  # in the output folder
 
 # How the scripts exit, for the Job's failure policy.
 EXIT_RETRY = 211

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from datetime import UTC, datetime
 
-from asyncjobx import AppState
+from asyncjobx import AppState, BackendError
 from asyncjobx.plugins import dict_at, ignoring, list_at, text_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client
@@ -28,6 +29,14 @@ async def cancel(client: Client, app: App, *, exact: bool) -> None:
     for job in app.jobs:
         if not (job.finished or job.failing):
             await _stop_job(client, app, job, exact=exact and not owner)
+    await remove_counter(client, app)
+
+
+async def remove_counter(client: Client, app: App) -> None:
+    """The leader dismisses it too, if both are running then. It goes with the app in any case."""
+    if app.counter:
+        with contextlib.suppress(BackendError):
+            await client.delete(app.counter)
 
 
 async def stop_remaining(client: Client, app: App) -> None:

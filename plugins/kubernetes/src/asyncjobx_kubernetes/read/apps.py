@@ -34,6 +34,8 @@ class App:
     jobs: list[Workload]
     pods: list[Pod]
     """Oldest first."""
+    counter: Workload | None = None
+    """The Job that counts its continuations, while that runs."""
 
     @classmethod
     def of(cls, records: Iterable[Record]) -> App | None:
@@ -57,7 +59,8 @@ class App:
             roots = [_decided_by_jobs(root, jobs)]
         owners = {workload.uid for workload in (*roots, *jobs)}
         pods = sorted((pod for pod in pods if pod.owner in owners), key=_age)
-        return cls(roots, sorted(jobs, key=_age), pods)
+        counters = (w for w in workloads if w.is_counter and w.owner in owners and not w.finished)
+        return cls(roots, sorted(jobs, key=_age), pods, next(counters, None))
 
     @property
     def uid(self) -> str:
@@ -96,6 +99,16 @@ class App:
 
     def pods_of(self, job: Workload) -> list[Pod]:
         return [pod for pod in self.pods if pod.owner == job.uid]
+
+    def vanished_attempts(self) -> dict[tuple[str, int], int]:
+        """The last attempt of each replica that has restarted and ended, if its pod is gone."""
+        found = {}
+        for job in self.jobs:
+            ended = set(_indexes(f"{job.completed_indexes},{job.failed_indexes}", job.completions))
+            for pod in {pod.replica: pod for pod in self.pods_of(job)}.values():
+                if pod.report and not pod.verdict and pod.replica in ended:
+                    found[pod.role, pod.replica] = pod.attempt + 1
+        return found
 
     def jobs_to_stop(self) -> list[Workload]:
         """The Jobs that go on after a failure or a cancel, and that nothing else stops."""
@@ -151,7 +164,8 @@ class App:
             starts = (job.started for job in self.jobs if job.failed or job.succeeded)
             status.start_time = status.start_time or min(filter(None, starts), default=None)
         for role, count in summary.roles.items():
-            done = {i for job in self.jobs if job.role == role for i in _completed(job, count)}
+            completed = ",".join(job.completed_indexes for job in self.jobs if job.role == role)
+            done = set(_indexes(completed, count))
             replicas = [
                 self._replica(role, k, latest.get((role, k)), k in done, status)
                 for k in range(count)
@@ -383,8 +397,9 @@ def read_summary(stored: str) -> JobRecord:
     return record
 
 
-def _completed(job: Workload, count: int) -> Iterable[int]:
-    for first, last in re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", job.completed_indexes):
+def _indexes(ranges: str, count: int) -> Iterable[int]:
+    """Those below `count`, from a text such as "1,3-5"."""
+    for first, last in re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", ranges):
         yield from range(int(first), min(int(last or first) + 1, count))
 
 

@@ -36,9 +36,9 @@ class Failure(NamedTuple):
 
 
 def gang_verdict(pods: Sequence[Pod]) -> str:
-    """As `shell/leader.sh` words it. A pod that came too late to hear it has a wrong one."""
+    """As `shell/leader.sh` words it. A pod that came too late finds the leader absent."""
     verdicts = {pod.verdict for pod in pods if pod.verdict and "CANCELLED" not in pod.verdict}
-    return min(verdicts, key=lambda verdict: ("ABSENT" in verdict, verdict), default="")
+    return min(verdicts, key=lambda v: (v == "ABSENT:0", "ABSENT" in v, v), default="")
 
 
 def verdict_failure(
@@ -86,7 +86,7 @@ def _ended_by(job: Workload, code: int) -> bool:
 
 
 def count_restarts(jobs: Sequence[Workload], status: AppStatus) -> int:
-    """From each replica's attempt, as `count` in `shell/leader.sh` does."""
+    """From each replica's attempt, as `tally` in `shell/leader.sh` does."""
     rules = {job.role: job.rules for job in jobs if job.rules}
     roles = [(rules.get(r.role), [each.attempt for each in r.replicas]) for r in status.roles]
     whole = 0

@@ -71,6 +71,7 @@ def read_object(kind: Kind, data: object) -> Record:
         record.summary = text_at(notes, schema.SUMMARY)
         record.stopped = text_at(notes, schema.STOPPED)
         record.suspended = flag_at(spec, "suspend")
+        record.is_counter = schema.COUNTER in labels
         record.queue = text_at(labels, schema.KUEUE_QUEUE)
         record.output_dir = text_at(notes, schema.OUTPUT_DIR)
         record.outcome = text_at(notes, schema.OUTCOME)

@@ -16,8 +16,10 @@ def write_outcome(status: AppStatus) -> str:
 
     A workload has the metadata in its summary as well, so a listing always has it.
     """
-    whole = {"format": schema.FORMAT, **status.to_json()}
-    for kept in (whole, whole | {"roles": []}, whole | {"roles": [], "metadata": {}}):
+    whole: schema.Json = {"format": schema.FORMAT, **status.to_json()}
+    short: schema.Json = whole | {"roles": []}
+    shortest: schema.Json = short | {"metadata": {}}
+    for kept in (whole, short, shortest):
         if len(stored := json.dumps(kept, separators=(",", ":"))) <= _MAX_LENGTH:
             break
     return stored

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import re
 
 from asyncjobx import AppState, Reason
@@ -14,10 +15,16 @@ from asyncjobx_kubernetes.read.fields import (
     count_at,
     explanation,
 )
-from asyncjobx_kubernetes.read.records import TIME_LIMIT, Pod
+from asyncjobx_kubernetes.read.records import TIME_LIMIT, HeldLog, Pod
 from asyncjobx_kubernetes.schema import Json
 
 _REPORT = re.compile(r"asyncjobx ([a-z]+) (-|[0-9]{1,3}) (?:-|([A-Z_]+:[0-9]*))\n")
+# From `shell/logs.sh`. The dot ends a log, as kubelet may cut the message anywhere.
+_HELD_MARK = "\nasyncjobx-log "
+_DIGIT = "[A-Za-z0-9+/]"
+_HELD_LOG = re.compile(
+    rf"(\S+) (whole|end) ((?:{_DIGIT}{{4}})*(?:{_DIGIT}{{2}}==|{_DIGIT}{{3}}=)?)\."
+)
 _REPORTED_STATES = {
     "succeeded": AppState.SUCCEEDED,
     "failed": AppState.FAILED,
@@ -77,7 +84,13 @@ def _read_report(pod: Pod, report: re.Match[str]) -> None:
     pod.report, code, pod.verdict = report.groups("")
     pod.state = _REPORTED_STATES.get(pod.report, AppState.CANCELLED)
     pod.exit_code = None if code == "-" else int(code)
-    pod.error = error_from_stderr(report.string[report.end() :].encode(errors="replace"))
+    stderr, *held = report.string[report.end() :].split(_HELD_MARK)
+    pod.error = error_from_stderr(stderr.encode(errors="replace"))
+    pod.held_logs = tuple(
+        HeldLog(found[1], base64.b64decode(found[3]), found[2] == "whole")
+        for text in held
+        if (found := _HELD_LOG.match(text))
+    )
     reasons = {"missing": Reason.START_FAILED, "interrupted": Reason.INTERRUPTED}
     pod.reason = reasons.get(pod.report, Reason.ERROR)
 

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from asyncjobx import AppState, Reason
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.schema import Json, Kind
 
 TIME_LIMIT = "the time limit was reached"
+
+
+class HeldLog(NamedTuple):
+    """The end of an evicted pod's log, from the termination message of a peer."""
+
+    name: str
+    """INDEX.ATTEMPT.POD_UID, where the index counts the replicas of all roles."""
+    data: bytes
+    whole: bool
 
 
 @dataclass(slots=True)
@@ -56,6 +66,7 @@ class Pod(Record):
     """Its supervisor's word for how the program ended."""
     verdict: str = ""
     """How the app ended, if its supervisor knew."""
+    held_logs: tuple[HeldLog, ...] = ()
     live: bool = True
     """Whether any of its containers runs, or is yet to start."""
     grace_period: int = 0
@@ -85,6 +96,7 @@ class Workload(Record):
     running: int = 0
     """Pods, by the controller's count."""
     # The rest is for Jobs.
+    is_counter: bool = False
     failing: bool = False
     """It has failed, or will have once its pods are gone."""
     completions: int = 0

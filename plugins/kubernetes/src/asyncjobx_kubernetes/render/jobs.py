@@ -9,9 +9,11 @@ from asyncjobx import Role
 from asyncjobx.plugins import short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import KubernetesOptions
+from asyncjobx_kubernetes.render.counter import counter_host, counter_job
+from asyncjobx_kubernetes.render.guard import add_guard
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation, pod_template
-from asyncjobx_kubernetes.render.supervision import add_guard, add_supervisor, needs_supervisor
+from asyncjobx_kubernetes.render.supervision import add_supervisor, needs_supervisor
 from asyncjobx_kubernetes.schema import Json
 
 _MAX_NAME = 63 - len("-9999")  # a pod's hostname is the Job's name and an index
@@ -21,13 +23,13 @@ def plain_jobs(draft: Draft, options: KubernetesOptions) -> list[Json]:
     if len(draft.roles) > 1 and options.kueue_queue:
         draft.submission.warn("Kueue admits each role's Job on its own; a jobset goes whole")
     app, supervised = draft.submission.app, needs_supervisor(draft, options)
-    host = first_job_host(draft)
+    host, counter = first_job_host(draft), counter_host(draft, options)
     identity = PodIdentity(annotation(schema.JOB_INDEX), annotation(schema.JOB_ATTEMPT), host)
     jobs = []
     for role in draft.roles:
         spec = job_spec(draft, role, identity)
         if supervised:
-            add_supervisor(spec, draft, role, options, leader=host)
+            add_supervisor(spec, draft, role, options, leader=host, counter=counter)
         else:
             add_guard(spec, draft, role)
         if options.kueue_queue:
@@ -42,7 +44,7 @@ def plain_jobs(draft: Draft, options: KubernetesOptions) -> list[Json]:
         )
         stored = {schema.ROLE: role.name, schema.RULES: json.dumps(rules._asdict())}
         jobs.append(schema.JOB.new(draft.root_metadata(job_name(draft, role), stored), spec=spec))
-    return jobs
+    return [*jobs, counter_job(draft, options, jobs[0])] if counter else jobs
 
 
 def job_name(draft: Draft, role: Role) -> str:

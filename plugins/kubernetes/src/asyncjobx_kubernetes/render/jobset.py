@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from asyncjobx import RetryPolicy, Role
 from asyncjobx_kubernetes import schema
+from asyncjobx_kubernetes.render.guard import add_guard_container
 from asyncjobx_kubernetes.render.jobs import job_spec
 from asyncjobx_kubernetes.render.metadata import Draft
 from asyncjobx_kubernetes.render.pods import PodIdentity, annotation
-from asyncjobx_kubernetes.render.supervision import add_guard_container
 from asyncjobx_kubernetes.schema import Json
 
 # SET-ROLE-0-9999-xxxxx, a pod's name, has to fit 63 characters.

@@ -1,33 +1,43 @@
-"""Make a plain Job keep the life cycle's rules with nobody watching.
+"""Make plain Jobs keep the life cycle's rules with nobody watching.
 
-Where the Job controller can count all that an app needs, the program runs as it is, beside a guard.
-Otherwise a shell script supervises it. The scripts are in `shell/`.
+Where the Job controller can count all that an app needs, the program runs as it is, beside a guard
+(`guard.py`). Otherwise a shell script supervises it. Its parts are in `shell/`.
 """
 
 from __future__ import annotations
 
-import copy
 import math
 import zlib
 
 from asyncjobx import InvalidAppError, Role, UnsupportedError
-from asyncjobx.plugins import dict_at, int_at, list_at
+from asyncjobx.plugins import list_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import KubernetesOptions
 from asyncjobx_kubernetes.render.metadata import Draft
+from asyncjobx_kubernetes.render.parts import (
+    WORK_FOLDER,
+    annotation_field,
+    busybox_container,
+    main_container,
+    on_disruption,
+    on_exit,
+)
 from asyncjobx_kubernetes.render.secrets import secret_names
 from asyncjobx_kubernetes.schema import Json
 from asyncjobx_kubernetes.shell import script
 
-_WORK, _POD_INFO = "/.asyncjobx", "/.asyncjobx-pod"  # the scripts name these too
+_POD_INFO = "/.asyncjobx-pod"  # the scripts name it too
 _INSTALL = 'mkdir -p "$0"; cp /bin/busybox "$0"; "$0/busybox" --install -s "$0"'
 _DEFAULT_GRACE = 30
 _EXIT_SECONDS = 15  # for a supervisor's last reports, once its program is gone
-_DEADLINE_SLACK = 10  # seconds by which a guard may misjudge the age of its pod
 _SILENCE = 15  # seconds, after which the leader takes a replica's pod for dead
 _REPORTS_PER_SECOND = 25  # each costs the leader two processes
-_NOBODY = 65534
-_GUARD, _LAUNCH, _LEADER, _REPLICA = map(script, ("guard", "launch", "leader", "replica"))
+# Kubelet's limits on termination messages, in bytes. A pod's containers get equal shares.
+_MAX_MESSAGE, _MAX_POD_MESSAGES = 4096, 12 * 1024
+_TAIL_SIZE = 3000  # bytes of stderr or of the log; as base64 they still fit a message
+_MAX_HELD = 8  # logs of evicted peers in one message
+_LAUNCH = script("launch")
+_SUPERVISE = "".join(map(script, ("leader", "continuations", "logs", "replica")))
 
 
 def needs_supervisor(draft: Draft, options: KubernetesOptions) -> bool:
@@ -37,53 +47,14 @@ def needs_supervisor(draft: Draft, options: KubernetesOptions) -> bool:
     return bool(draft.replicas > 1 or two_budgets or app.checkpoint or options.always_use_helper)
 
 
-def add_guard(spec: Json, draft: Draft, role: Role) -> None:
-    """For a lone replica, whose Job then restarts it when it is interrupted."""
-    app, pod, main = draft.submission.app, spec["template"]["spec"], _main(spec)
-    guard = add_guard_container(spec)
-    on_interruption = "Count" if app.max_interruptions else "FailJob"
-    rules = [
-        _on_disruption(on_interruption),
-        _on_exit(on_interruption, schema.GUARD, "In", schema.EXIT_INTERRUPTED),
-    ]
-    if deadline := int_at(pod, "activeDeadlineSeconds"):
-        pod["volumes"] = [*list_at(pod, "volumes"), {"name": "asyncjobx", "emptyDir": {}}]
-        guard["volumeMounts"] = [{"name": "asyncjobx", "mountPath": _WORK, "readOnly": True}]
-        guard["command"].append(str(max(0, deadline - _DEADLINE_SLACK)))
-        rules.append(_on_exit("FailJob", schema.GUARD, "In", schema.EXIT_END))
-    rules.append(_on_exit("Count" if role.max_retries else "FailJob", main["name"], "NotIn", 0))
-    rules.append(_on_exit("FailJob", schema.GUARD if role.max_retries else None, "NotIn", 0))
-    budget = min(role.max_retries or app.max_interruptions, schema.INT32_MAX)
-    spec.update(podFailurePolicy={"rules": rules}, backoffLimit=budget, backoffLimitPerIndex=budget)
-
-
-def add_guard_container(spec: Json, helper_image: str = "") -> Json:
-    """It fails a pod that is stopped early. Without a helper, it runs the role's own image."""
-    pod, main = spec["template"]["spec"], _main(spec)
-    if not pod.get("hostPID"):
-        pod["shareProcessNamespace"] = True
-    if helper_image:
-        guard, shell = _busybox(pod, main, helper_image), ["/bin/busybox", "sh"]
-        text = 'sleep() { /bin/busybox sleep "$1"; }\n' + _GUARD
-    else:
-        guard = _copied(main, "image", "imagePullPolicy", "securityContext")
-        shell, text = ["/bin/sh"], _GUARD
-    nothing = {"cpu": "0", "memory": "0"}  # a quota wants these stated
-    guard |= {
-        "name": schema.GUARD,
-        "command": [*shell, "-c", text.replace("$", "$$"), "guard", main["name"]],
-        "resources": {"requests": nothing, "limits": dict(nothing)},
-    }
-    pod["containers"].append(guard)  # kubelet starts containers in order
-    spec["template"]["metadata"]["annotations"].setdefault(schema.DEFAULT_CONTAINER, main["name"])
-    return guard
-
-
 def add_supervisor(
-    spec: Json, draft: Draft, role: Role, options: KubernetesOptions, leader: str
+    spec: Json, draft: Draft, role: Role, options: KubernetesOptions, leader: str, counter: str
 ) -> None:
-    template, main = spec["template"], _main(spec)
+    """`leader` and `counter` are the hosts of the first replica and, if any, of the counter."""
+    template, main = spec["template"], main_container(spec)
     pod, shell = template["spec"], "/bin/sh"
+    if pod.get("hostNetwork") and (draft.replicas > 1 or counter):
+        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     if draft.replicas > 1:
         _check_network(pod, draft, role)
     if draft.replicas > 1 or options.always_use_helper:
@@ -97,15 +68,44 @@ def add_supervisor(
         raise InvalidAppError(f"role {role.name}: metadata.kubernetes", problem)
     # The supervisor kills the program, and must outlive it to say that the pod was interrupted.
     pod["terminationGracePeriodSeconds"] = grace + _EXIT_SECONDS
+
+    containers = len(pod["containers"]) + len(list_at(pod, "initContainers"))
+    settings = _settings(draft, role, options)
+    settings.update(leader=leader, counter=counter, grace=grace)
+    settings.update(message_size=min(_MAX_MESSAGE, _MAX_POD_MESSAGES // containers))
+    template["metadata"]["annotations"][schema.SCRIPT] = _script(main, settings)
+    _run_under_script(pod, main, shell)
+    _set_failure_policy(spec, draft, role)
+
+    # The leader keeps the time. Its clock starts anew with its pod, so the Job gets a deadline too.
+    pod.pop("activeDeadlineSeconds", None)
+    if (limit := spec.pop("activeDeadlineSeconds", 0)) and not draft.submission.app.checkpoint:
+        spec["activeDeadlineSeconds"] = min(limit + grace + 2 * _SILENCE, schema.INT32_MAX)
+
+
+def port(draft: Draft) -> int:
+    """Apps on the host's network rarely share one, and torchrun's ports are higher."""
+    return 20000 + zlib.crc32(draft.submission.app_id.encode()) % 9000
+
+
+def _script(main: Json, settings: dict[str, object]) -> str:
+    # The script masks secrets in what it stores, so it stores no output if it cannot read one.
     secrets = secret_names(main)
     readable = [name for name in secrets if name.isascii() and name.isidentifier()]
-    settings = _settings(draft, role, options)
-    settings.update(leader=leader, grace=grace, shows_tail=int(readable == secrets))
-    assignments = "set --" + "".join(f' "${name}"' for name in readable) + "\n"
-    assignments += "".join(f"{name}='{value}'\n" for name, value in settings.items())
-    template["metadata"]["annotations"][schema.SCRIPT] = _LAUNCH + assignments + _LEADER + _REPLICA
-    files = {"script": schema.SCRIPT, "stopped": schema.STOPPED}
-    items = [{"path": path, **_annotation(key)} for path, key in files.items()]
+    settings = {**settings, "can_mask": int(readable == secrets)}
+    # The secrets become its arguments first, as a setting may have the name of one.
+    arguments = "set --" + "".join(f' "${name}"' for name in readable) + "\n"
+    assignments = "".join(f"{name}='{value}'\n" for name, value in settings.items())
+    return _LAUNCH + arguments + assignments + _SUPERVISE
+
+
+def _run_under_script(pod: Json, main: Json, shell: str) -> None:
+    """The script is an annotation, which kubelet mounts as a file."""
+    items = [
+        {"path": "script", **annotation_field(schema.SCRIPT)},
+        {"path": "stopped", **annotation_field(schema.STOPPED)},
+        {"path": "uid", "fieldRef": {"fieldPath": "metadata.uid"}},
+    ]
     pod["volumes"] = [
         *list_at(pod, "volumes"),
         {"name": "asyncjobx", "emptyDir": {}},
@@ -113,69 +113,74 @@ def add_supervisor(
     ]
     main["volumeMounts"] = [
         *list_at(main, "volumeMounts"),
-        {"name": "asyncjobx", "mountPath": _WORK},
+        {"name": "asyncjobx", "mountPath": WORK_FOLDER},
         {"name": "asyncjobx-pod", "mountPath": _POD_INFO},
     ]
     main["env"] = [
         *list_at(main, "env"),
         {"name": "ASYNCJOBX_SHELL", "value": shell},
-        {"name": "ASYNCJOBX_FAILURES", "valueFrom": _annotation(schema.JOB_ATTEMPT)},
-        {"name": "ASYNCJOBX_RESTARTS", "valueFrom": _annotation(schema.JOB_IGNORED)},
+        {"name": "ASYNCJOBX_FAILURES", "valueFrom": annotation_field(schema.JOB_ATTEMPT)},
+        {"name": "ASYNCJOBX_RESTARTS", "valueFrom": annotation_field(schema.JOB_IGNORED)},
     ]
     main["command"] = [shell, f"{_POD_INFO}/script", *main["command"]]
     main.pop("terminationMessagePath", None)
 
+
+def _set_failure_policy(spec: Json, draft: Draft, role: Role) -> None:
+    """The supervisor's exit code tells the Job controller what to do with its replica."""
     # No rule fails a gang's Job, since that would delete the other pods and their logs.
     actions = {
         schema.EXIT_NOT_STARTED: "FailIndex",
-        schema.EXIT_INTERRUPTED: "FailJob",
+        schema.EXIT_INTERRUPTED: "FailJob",  # only a lone replica exits so
         schema.EXIT_END: "FailIndex",
         schema.EXIT_RETRY: "Count",
         schema.EXIT_RESTART: "Ignore",
     }
-    rules = [_on_exit(action, main["name"], "In", code) for code, action in actions.items()]
-    rules.append(_on_disruption("Ignore"))
+    container = main_container(spec)["name"]
+    rules = [on_exit(action, container, "In", code) for code, action in actions.items()]
+    rules.append(on_disruption("Ignore"))
     # A pod that was killed whole is replaced once more, since only that tells its peers.
-    per_index = role.max_retries + _spare(role) + (draft.replicas > 1)
-    if continuations := _counted_continuations(draft):
-        per_index = continuations
-        rules.append(_on_exit("FailIndex", None, "NotIn", 0))
+    max_failures = role.max_retries + _spare_replicas(role) + (draft.replicas > 1)
+    if (checkpoint := draft.submission.app.checkpoint) and continues_by_failing(draft):
+        max_failures = checkpoint.max_continuations
+        rules.append(on_exit("FailIndex", None, "NotIn", 0))  # a true failure is no continuation
     spec["podFailurePolicy"] = {"rules": rules}
     spec["backoffLimit"] = schema.INT32_MAX
-    spec["backoffLimitPerIndex"] = min(per_index, schema.INT32_MAX)
-    # The leader keeps the time, but its clock goes with its pod.
-    pod.pop("activeDeadlineSeconds", None)
-    if (limit := spec.pop("activeDeadlineSeconds", 0)) and not draft.submission.app.checkpoint:
-        spec["activeDeadlineSeconds"] = min(limit + grace + 2 * _SILENCE, schema.INT32_MAX)
+    spec["backoffLimitPerIndex"] = min(max_failures, schema.INT32_MAX)
 
 
 def _settings(draft: Draft, role: Role, options: KubernetesOptions) -> dict[str, object]:
+    """The script's variables. Times are in seconds."""
     app, checkpoint = draft.submission.app, draft.submission.app.checkpoint
     interval = math.ceil(draft.replicas / _REPORTS_PER_SECOND)
     settings: dict[str, object] = {
         "uid": draft.submission.uid,
-        # Apps on the host's network rarely share a port, and torchrun's ports are higher.
-        "port": 20000 + zlib.crc32(draft.submission.app_id.encode()) % 9000,
+        "port": port(draft),
         "replicas": draft.replicas,
         "roles": len(draft.roles),
-        "interval": interval,
+        "interval": interval,  # between a replica's reports
         "silence": _SILENCE + 2 * (interval - 1),
-        "timeout": options.gang_timeout,
-        "interruptions": app.max_interruptions + sum(map(_spare, draft.roles)),
+        "gang_timeout": options.gang_timeout,
+        "max_interruptions": app.max_interruptions + sum(map(_spare_replicas, draft.roles)),
         "time_limit": math.ceil(app.time_limit or 0),
         "signal": checkpoint.signal if checkpoint else "",
         "before": math.ceil(checkpoint.before) if checkpoint else 0,
-        "continuations": checkpoint.max_continuations if checkpoint else 0,
-        "continues_by_failing": int(_counted_continuations(draft) > 0),
+        "max_continuations": checkpoint.max_continuations if checkpoint else 0,
+        "continues_by_failing": int(continues_by_failing(draft)),
+        "log_folder": schema.LOG_FOLDER,
+        "tail_size": _TAIL_SIZE,
+        "max_held": _MAX_HELD,
         "exit_retry": schema.EXIT_RETRY,
         "exit_restart": schema.EXIT_RESTART,
         "exit_end": schema.EXIT_END,
         "exit_interrupted": schema.EXIT_INTERRUPTED,
     }
+    # Replicas are numbered through all roles. `load_role` in leader.sh reads these lines.
     first = 0
     for index, each in enumerate(draft.roles):
         size, policy = each.num_replicas, each.retry_policy.name
-        rules = first, size, size - _spare(each), each.max_retries, policy, int(each.sidecar)
+        minimum = size - _spare_replicas(each)
+        rules = first, size, minimum, each.max_retries, policy, int(each.sidecar)
         settings[f"role_{index}"] = " ".join(map(str, rules))
         if each is role:
             settings["offset"] = first
@@ -189,24 +194,14 @@ def _helper(pod: Json, main: Json, options: KubernetesOptions) -> Json:
             "without helper_image, plain Jobs cannot stop or restart an app's replicas together, "
             "so it could hang; set helper_image to a static busybox, or use jobset or queue"
         )
-    return _busybox(pod, main, options.helper_image) | {
+    return busybox_container(pod, main, options.helper_image) | {
         "name": schema.HELPER,
-        "command": ["/bin/busybox", "sh", "-ec", _INSTALL, f"{_WORK}/bin"],
-        "volumeMounts": [{"name": "asyncjobx", "mountPath": _WORK}],
+        "command": ["/bin/busybox", "sh", "-ec", _INSTALL, f"{WORK_FOLDER}/bin"],
+        "volumeMounts": [{"name": "asyncjobx", "mountPath": WORK_FOLDER}],
     }
 
 
-def _busybox(pod: Json, main: Json, image: str) -> Json:
-    helper = _copied(main, "resources", "securityContext") | {"image": image}
-    user = dict_at(pod, "securityContext") | dict_at(main, "securityContext")
-    if user.get("runAsNonRoot") and "runAsUser" not in user:  # busybox's own user is root
-        helper["securityContext"] = dict_at(helper, "securityContext") | {"runAsUser": _NOBODY}
-    return helper
-
-
 def _check_network(pod: Json, draft: Draft, role: Role) -> None:
-    if pod.get("hostNetwork"):
-        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     renamed = pod.get("subdomain") != draft.subdomain or "hostname" in pod
     if renamed or pod.get("dnsPolicy") == "Default":
         raise UnsupportedError(
@@ -215,35 +210,12 @@ def _check_network(pod: Json, draft: Draft, role: Role) -> None:
         )
 
 
-def _counted_continuations(draft: Draft) -> int:
-    """How many the Job counts as failures, which keeps them apart from interruptions."""
+def continues_by_failing(draft: Draft) -> bool:
+    """A lone replica without retries has the Job count its continuations, as failures."""
     checkpoint = draft.submission.app.checkpoint
-    unused = draft.replicas == 1 and not draft.retried
-    return checkpoint.max_continuations if checkpoint and unused else 0
+    failures_are_free = draft.replicas == 1 and not draft.retried
+    return bool(checkpoint and checkpoint.max_continuations and failures_are_free)
 
 
-def _spare(role: Role) -> int:
+def _spare_replicas(role: Role) -> int:
     return role.num_replicas - (role.min_replicas or role.num_replicas)
-
-
-def _main(spec: Json) -> Json:
-    name = spec["template"]["metadata"]["annotations"][schema.CONTAINER]
-    containers: list[Json] = spec["template"]["spec"]["containers"]
-    return next(each for each in containers if each["name"] == name)
-
-
-def _copied(container: Json, *keys: str) -> Json:
-    return {key: copy.deepcopy(container[key]) for key in keys if key in container}
-
-
-def _annotation(key: str) -> Json:
-    return {"fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
-
-
-def _on_disruption(action: str) -> Json:
-    return {"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-
-
-def _on_exit(action: str, container: str | None, operator: str, code: int) -> Json:
-    named = {"containerName": container} if container else {}
-    return {"action": action, "onExitCodes": {**named, "operator": operator, "values": [code]}}

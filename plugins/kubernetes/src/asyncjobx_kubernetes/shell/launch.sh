@@ -3,7 +3,7 @@
 export ASYNCJOBX_ATTEMPT=$((ASYNCJOBX_FAILURES + ${ASYNCJOBX_RESTARTS:-0}))
 (
   PATH=/.asyncjobx/bin:$PATH:/usr/bin:/bin
-  cd /.asyncjobx && mkfifo go stderr copy
+  cd /.asyncjobx && mkfifo go stderr stderr_copy
 ) || exit
 
 # `&` would make the program ignore SIGINT and SIGQUIT. So it is part of a pipeline instead, whose
@@ -15,6 +15,7 @@ exec 3>&1 4>&2 2>/dev/null
     trap : TERM
     $(PATH=/.asyncjobx/bin:/usr/bin:/bin:$PATH; command -v setsid) "$ASYNCJOBX_SHELL" -c '
       read -r ASYNCJOBX_SHELL </.asyncjobx/go || exit
+      [ -p /.asyncjobx/stdout ] && exec 3>/.asyncjobx/stdout
       exec >&3 3>&- 4>&- 2>/.asyncjobx/stderr
       echo $$ >/.asyncjobx/pid
       # Search PATH here, as a busybox shell may prefer its own applet to the program.

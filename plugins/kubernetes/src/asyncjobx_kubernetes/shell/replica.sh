@@ -1,12 +1,19 @@
 # Runs one attempt of one replica: reports to the leader, follows its orders, and exits with a code
 # that tells the Job controller what to do. The termination message tells readers the rest.
 # The arguments are the values of the role's secrets.
+#
+# `state` is what it reports. `code` is the program's exit code, and `pid` is set while that runs.
+# `restart_code` is set once the leader has ordered a restart, and `terminated` is the time of
+# kubelet's SIGTERM.
 PATH=/.asyncjobx/bin:$PATH:/usr/bin:/bin
 unset IFS LD_PRELOAD
 set -f
 cd /.asyncjobx || exit
 attempt=$ASYNCJOBX_ATTEMPT failures=$ASYNCJOBX_FAILURES me=$((offset + ASYNCJOBX_REPLICA_ID))
-state=waiting code=- pid= verdict= leave= stopped_at= signalled= terminated= reported= asked_at=0
+state=waiting code=- pid= verdict= restart_code= stopped_at= signalled= terminated= reported= asked_at=0
+tail_pids= handed_over_at= log_offer=-
+read -r pod_uid </.asyncjobx-pod/uid
+log_name=$me.$attempt.$pod_uid
 trap 'terminated=${terminated:-${now:-0}}' TERM
 
 read_clock() { read -r now _ </proc/uptime && now=${now%.*}; }
@@ -15,10 +22,7 @@ read_clock() { read -r now _ </proc/uptime && now=${now%.*}; }
 write_go() { until $1 >go; do sleep 0.05; done 2>/dev/null; }
 
 start() {
-  tail -c 3000 <copy >tail &
-  tail_pid=$!
-  tee copy <stderr >&2 &
-  tee_pid=$!
+  start_copying
   write_go echo
   until [ -s pid ]; do sleep 0.05; done
   read -r pid <pid
@@ -44,7 +48,7 @@ stop() {
   if [ -z "$stopped_at" ]; then
     stopped_at=$now
     # The notice of an interruption is the checkpoint's signal, for the peers too.
-    if [ -n "$signal" ] && [ $state = interrupted -o "$leave$signalled" = $exit_restart ]; then
+    if [ -n "$signal" ] && [ $state = interrupted -o "$restart_code$signalled" = $exit_restart ]; then
       send_checkpoint_signal
     else kill -s TERM $pid 2>/dev/null; fi
   elif [ $((now - stopped_at)) -gt $grace ]; then
@@ -52,22 +56,34 @@ stop() {
   fi
 }
 
+# Prints the reply of host $1 to the CGI request $2. A lone replica has only its image's own tools.
+http_get() (
+  exec 2>/dev/null
+  if command -v wget >/dev/null; then
+    timeout 5 wget -q -Y off -O - "http://$1:$port/cgi-bin/$2" # -T crashes some builds
+  else
+    timeout 5 bash -c 'exec 3<>/dev/tcp/$0/$1 && printf "GET /cgi-bin/%s HTTP/1.0\r\n\r\n" "$2" >&3 &&
+      tail -n 1 <&3' $1 $port "$2"
+  fi
+  :
+)
+
 report() {
   reported=$1 asked_at=$now
-  url="http://$leader:$port/cgi-bin/$uid?$me,$attempt,$failures,$1"
-  # The option -T crashes the wget of some builds.
-  orders=$(exec 2>/dev/null; timeout 5 wget -q -Y off -O - "$url"; :)
+  orders=$(http_get $leader "$uid?$me,$attempt,$failures,$1")
 }
 
+# `lead` in leader.sh describes the orders.
 follow_orders() {
   set -- $orders
-  [ $# = $((replicas + 4)) ] && [ "$1" = $uid ] || return
-  led_at=$now
-  eval "due=\${$((me + 5))}"
+  [ $# = $((replicas + 5)) ] && [ "$1" = $uid ] || return
+  led_at=$now log_offer=$5
+  [ $log_offer = ready ] && [ -z "$terminated" ] && take_logs
+  eval "due=\${$((me + 6))}"
   if [ "$3" != - ]; then
     verdict=$3
   elif [ "$due" -gt $attempt ]; then
-    case $4 in *,$me.$attempt,*) leave=$exit_retry ;; *) leave=$exit_restart ;; esac
+    case $4 in *,$me.$attempt,*) restart_code=$exit_retry ;; *) restart_code=$exit_restart ;; esac
   elif [ "$2" = go ] && [ $state = waiting ] && [ -z "$verdict" ]; then
     start
   elif [ "$2" = signal ]; then
@@ -77,51 +93,36 @@ follow_orders() {
 }
 
 # The leader stays until the others have left, so that none misses an order, unless kubelet is
-# about to kill it.
+# about to kill it. If the leader is evicted, the others stay until one of them has its log.
 may_exit() {
-  [ $me = 0 ] && [ $replicas != 1 ] && [ "$verdict" != CANCELLED: ] || return 0
-  [ -n "$terminated" ] && [ $((now - terminated)) -gt $((grace + 5)) ] && return
+  [ $replicas != 1 ] && [ "$verdict" != CANCELLED: ] || return 0
+  if [ $me != 0 ]; then
+    [ $log_offer = - ] || [ -n "$terminated" ] || [ $((now - led_at)) -gt $((interval + 3)) ]
+    return
+  fi
+  [ -n "$terminated" ] && [ $((now - terminated)) -gt $((grace + 10)) ] && return
+  offer_logs
+  [ $log_offer = - ] || return
   : $((leaving_0 = 0)) $((ended_0 = 1))
-  count
-  if [ -z "$verdict" ]; then [ -z "$leaving" ]; return; fi
-  [ -z "$untold" ] || [ $((now - ${ended_at:=$now})) -gt $((grace + 4 * silence)) ]
+  tally
+  if [ -z "$verdict" ]; then [ -z "$any_leaving" ]; return; fi
+  [ -z "$any_untold" ] || [ $((now - ${ended_at:=$now})) -gt $((grace + 4 * silence)) ]
 }
 
-# Prints the end of stderr with *** for each line of the secrets, which are the arguments.
-masked_tail() (
-  [ $# = 0 ] && exec cat tail
-  export LC_ALL=C
-  # A first line that was cut may start in the middle of a secret.
-  text=$(if [ $(wc -c <tail) -lt 3000 ]; then cat tail; else tail -n +2 tail; fi)
-  IFS=$(printf '\n\r')
-  # The longest come first, as one may contain another.
-  lines=$(for line in $*; do printf '%s %s\n' ${#line} "$line"; done | sort -rn) || exit
-  for line in $lines; do
-    secret=${line#* } rest=$text text=
-    while case $rest in *"$secret"*) ;; *) false ;; esac; do
-      text=$text${rest%%"$secret"*}*** rest=${rest#*"$secret"}
-    done
-    text=$text$rest
-  done
-  printf '%s\n' "$text" | tail -c 3000
-)
-
+# The arguments are the secrets.
 finish() {
-  if [ $code != - ]; then # a child of the program may keep stderr open
-    (sleep 1; kill $tee_pid) 2>/dev/null &
-    wait $tail_pid
-  else
-    write_go true # with no line, the program never starts
-  fi
+  [ $code = - ] && write_go true # with no line, the program never starts
   [ $state = running ] && state=stopped
   {
     echo "asyncjobx $state $code ${verdict:--}"
-    case $shows_tail$state in 1failed | 1missing) masked_tail "$@" ;; esac
+    case $can_mask$state in 1failed | 1missing) masked stderr_end "$@" ;; esac
   } >/dev/termination-log
-  [ $me = 0 ] && [ -n "$verdict" ] && [ -n "$ledger" ] && rm -f "$ledger"
-  [ $me = 0 ] || if [ -n "$verdict" ]; then report ended; else report left; fi
+  [ -z "$terminated" ] && print_held_logs $((message_size - $(wc -c </dev/termination-log))) >>/dev/termination-log
+  if [ $me = 0 ]; then
+    [ -n "$verdict" ] && forget_continuations
+  elif [ -n "$verdict" ]; then report ended; else report left; fi
   case $verdict in
-  '') exit ${leave:-$exit_restart} ;;
+  '') exit ${restart_code:-$exit_restart} ;;
   SUCCEEDED:*) exit 0 ;;
   INTERRUPTED:*) [ $replicas = 1 ] && exit $exit_interrupted ;;
   esac
@@ -135,7 +136,7 @@ while :; do
   read_clock
   # A cancel annotates the pod, which kubelet shows in this file.
   [ -s /.asyncjobx-pod/stopped ] && verdict=${verdict:-CANCELLED:}
-  [ -n "$terminated" ] && [ -z "$verdict$leave" ] && state=interrupted
+  [ -n "$terminated" ] && [ -z "$verdict$restart_code" ] && state=interrupted
   notice_exit
   orders=
   if [ $me = 0 ]; then
@@ -144,10 +145,14 @@ while :; do
     report $state
   fi
   follow_orders
-  [ $((now - led_at)) -ge $timeout ] && verdict=${verdict:-ABSENT:0}
-  if [ -n "$verdict$leave$terminated" ]; then
+  [ $((now - led_at)) -ge $gang_timeout ] && verdict=${verdict:-ABSENT:0}
+  if [ -n "$verdict$restart_code$terminated" ]; then
     stop
-    [ -z "$pid" ] && may_exit && finish "$@"
+    if [ -z "$pid" ]; then
+      finish_copying
+      is_evicted && [ -z "$handed_over_at" ] && read_clock && hand_over_logs "$@"
+      may_exit && finish "$@"
+    fi
   fi
   sleep 0.5 &
   wait $!
