@@ -6,12 +6,15 @@ import asyncio
 import contextlib
 import functools
 from collections import deque
+from collections.abc import Callable
 
 from asyncjobx.plugins.contracts.logs import LogEnd, LogGap, LogRequest, LogSource
 from asyncjobx.plugins.kit.pacing import retrying
 from asyncjobx.runner.logs.lines import Lines
 from asyncjobx.runner.logs.source_reader import Reading, chunks_of, next_in_time
 from asyncjobx.runner.logs.splitter import START, Block, LineSplitter, Position
+
+_BYTES_KEPT_A_LINE = 1024
 
 
 async def find_tail(
@@ -37,12 +40,13 @@ async def find_tail(
 
 
 class _Tail:
-    """The blocks that hold the last lines, and one line more."""
+    """Where the last lines start, and one line more."""
 
     def __init__(self, reading: Reading, source: LogSource, wanted: int) -> None:
         self._lines = functools.partial(Lines, reading.handle, source, query=reading.query)
         self._wanted = wanted
-        self._kept: deque[Lines] = deque()
+        self._kept: deque[tuple[int, Callable[[int], Position]]] = deque()
+        """For each block, how many lines it has, and where each of them starts."""
         self._end = START
         self.count = 0
         self.midway = False
@@ -52,18 +56,22 @@ class _Tail:
         if block:
             lines = self._lines(block)
             self._end = lines.end()
-            if lines.texts:
-                self._kept.append(lines)
-                self.count += len(lines.texts)
-            while self._kept and self.count - len(self._kept[0].texts) > self._wanted:
-                self.count -= len(self._kept.popleft().texts)
+            if count := len(lines.texts):
+                start: Callable[[int], Position] = functools.partial(lines.position, after=False)
+                # Holding a whole block for each long line or rare match could take gigabytes.
+                if len(block.data) > count * _BYTES_KEPT_A_LINE:
+                    start = [*map(start, range(count))].__getitem__
+                self._kept.append((count, start))
+                self.count += count
+            while self._kept and self.count - self._kept[0][0] > self._wanted:
+                self.count -= self._kept.popleft()[0]
 
     def start(self) -> Position:
         surplus = max(0, self.count - self._wanted)
-        for lines in self._kept:
-            if surplus < len(lines.texts):
-                return lines.position(surplus, after=False)
-            surplus -= len(lines.texts)
+        for count, start in self._kept:
+            if surplus < count:
+                return start(surplus)
+            surplus -= count
         return self._end
 
 
