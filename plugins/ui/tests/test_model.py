@@ -79,3 +79,19 @@ async def test_a_window_stays_bounded_and_keeps_the_lines_in_view(runner, submit
     await reading
     texts = [line.text for line in window.lines]
     assert texts == [*map(str, range(902, 1000)), "x" * logs.MAX_WIDTH + "…", "bar 2"]
+
+
+async def test_a_flood_is_skipped_and_no_line_is_shown_twice(runner, submit, monkeypatch):
+    for name, value in {"TAIL": 5, "_FLOOD": 8, "_FLOOD_SECONDS": 600, "_FLOOD_PAUSE": 0}.items():
+        monkeypatch.setattr(logs, name, value)
+    job = await submit("flood")
+    job.write("0\n")
+    window = logs.LogWindow(runner, Run(await runner.status("fake:///flood")), logs.Choice())
+    reading = asyncio.create_task(window.read())
+    while not window.lines:
+        await asyncio.sleep(0.01)
+    job.write("".join(f"{n}\n" for n in range(1, 10)))
+    job.finish()
+    await reading
+    assert window.has_skipped
+    assert [line.text for line in window.lines] == [*"56789"]

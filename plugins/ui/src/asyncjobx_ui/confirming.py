@@ -13,6 +13,8 @@ from asyncjobx_ui.model.runs import Run
 from asyncjobx_ui.model.text import plain, plural
 from asyncjobx_ui.widgets.dialogs import Confirm
 
+_FLAG_ADVICE = "give --current-code (current_code=True)"
+
 
 class Confirmations:
     """The runs are fixed when the question is asked, whatever the list does before the answer."""
@@ -102,7 +104,7 @@ class Confirmations:
             self._screen.notify(plain(success), markup=False)
         if errors := outcome.errors:
             more = f" (and {plural(len(errors) - 1, 'more error')})" if errors[1:] else ""
-            message = plain(errors[0][:1000]) + more
+            message = plain(errors[0][:1000]).replace(_FLAG_ADVICE, "press r and then t") + more
             self._screen.notify(message, severity="error", timeout=20, markup=False)
 
 

@@ -16,7 +16,8 @@ from asyncjobx_ui.model.text import plain
 MAX_LINES = 5000
 MAX_WIDTH = 2000  # characters that are kept of a line
 TAIL = 1000  # lines of each stream to begin with
-_FLOOD = 20_000  # lines within a second, beyond which it is cheaper to skip to the end
+# With so many lines in so many seconds, nobody can read along, and it skips to the end.
+_FLOOD, _FLOOD_SECONDS = 20_000, 4
 _FLOOD_PAUSE = 1.0
 
 
@@ -73,7 +74,7 @@ class LogWindow:
         self.only = only
         self.state = "searching" if only else "reading"
         """Then `ended`. A search that has caught up with a running app is `reading`."""
-        self.paused = False
+        self.paused = self.has_skipped = False
         self._runner, self._run, self._choice = runner, run, choice
         self._kept_from: int | None = None
         self._moved = asyncio.Event()
@@ -123,8 +124,13 @@ class LogWindow:
     async def _take(self, stream: LogStream) -> bool:
         """Read the stream to its end, or give up with False when it is far behind the job."""
         count, since = 0, time.monotonic()
+        outdated = self.has_skipped
         async with stream:
             async for item in stream:
+                if outdated:  # the new tail may overlap these lines, which stayed until it came
+                    self.first, outdated = self.end, False
+                    self.lines.clear()
+                    self._unfinished.clear()
                 if not isinstance(item, LogLine):
                     self._add(Line("", plain(item.message), is_notice=True))
                     continue
@@ -135,10 +141,8 @@ class LogWindow:
                 if count % 200 == 0:
                     await asyncio.sleep(0)
                 if count == _FLOOD:
-                    if time.monotonic() - since < 1 and self._may_skip():
-                        self._add(
-                            Line("", "lines come too fast to show; skipping to the end", True)
-                        )
+                    if time.monotonic() - since < _FLOOD_SECONDS and self._may_skip():
+                        self.has_skipped = True
                         return False
                     count, since = 0, time.monotonic()
         return True

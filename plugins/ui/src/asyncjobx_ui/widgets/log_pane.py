@@ -104,6 +104,8 @@ class LogPane(Widget, can_focus=True):
             count = sum(bool(self._pattern.search(line.text)) for line in window.lines)
             found = f"in {count:,} of {plural(len(window.lines), 'line')} at hand"
             parts.append(Text(f"/{self.words} {found}", YELLOW))
+        if window.has_skipped:
+            parts.append(Text("skipped lines that came too fast", YELLOW))
         if self._top is not None:
             parts.append(Text("G goes to the end", DIM))
         elif window.state == "reading":
@@ -113,7 +115,8 @@ class LogPane(Widget, can_focus=True):
     def action_step(self, rows: int) -> None:
         if window := self.window:
             end, place = self._last_page(), self._moved(self._top or self._last_page(), rows)
-            self._go(None if place >= end and not window.paused else min(place, end))
+            follows = place >= end and not (window.paused or window.from_start)
+            self._go(None if follows else min(place, end))
 
     def action_page(self, direction: int) -> None:
         self.action_step(direction * max(1, self.size.height - 1))
