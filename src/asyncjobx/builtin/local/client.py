@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncjobx.builtin.local.disk import Disk
-from asyncjobx.builtin.local.records import journal, layout, owners
+from asyncjobx.builtin.local.records import journal, layout, owners, roster
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
 from asyncjobx.plugins.kit.connecting import SharedConnection
@@ -139,9 +139,11 @@ def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[byte
     directory, owner_id = folder.removesuffix("/"), os.urandom(8).hex()
     lock = owners.lock_path(directory, owner_id)
     with home_errors("start a supervisor"):
+        is_first = not os.path.exists(f"{directory}/{owners.LOCKS}")
         # All at once, as a full disk may refuse a folder when it is needed.
         for name in (owners.LOCKS, journal.CANCELS, layout.OUTCOMES, layout.OUTPUTS):
             os.makedirs(f"{directory}/{name}", exist_ok=True)
+        roster.create(directory, owner_id, is_first=is_first)
         os.close(os.open(lock, os.O_CREAT | os.O_WRONLY, 0o600))
     env = {name: value for name, value in _environment().items() if name.startswith(_KEPT)}
     env[owners.MARKER] = owners.SUPERVISOR + owner_id

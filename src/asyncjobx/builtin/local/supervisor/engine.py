@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records.roster import Roster
 from asyncjobx.builtin.local.records.state import Record, State
 from asyncjobx.builtin.local.supervisor import recovery, spawning
 from asyncjobx.builtin.local.supervisor.app import App, Run
@@ -36,6 +37,7 @@ class Engine:
         self.owner = owner
         self.apps: dict[str, App] = {}
         """By token, until their end is on disk."""
+        self.roster = Roster(directory, owner["id"])
         self.environments = environments
         self.shutdown = shutdown
         self.relays = Relays(self._finished, lambda run: self.touch(run.app))
@@ -53,6 +55,7 @@ class Engine:
 
     def add(self, app: App) -> None:
         self.apps[app.state.token] = app
+        self.roster.add(app.id)
         self._dependencies.add(app)
         self.queue.update(app)
         for run in app.runs.values():
@@ -131,6 +134,7 @@ class Engine:
 
     def advance(self) -> None:
         """Apps are spawned in the order of their launch records, which recovery relies on."""
+        self.roster.flush()
         while self._touched or self.queue.is_due:
             apps = sorted(self._touched, key=lambda app: not app.starting)
             self._touched = {}
@@ -197,6 +201,8 @@ class Engine:
             self.environments.erase(key)
         app.secrets = {}
         self._deadlines.pop(app, None)
+        if self.roster.is_outdated(len(self.apps)):
+            self.roster.replace([other.id for other in self.apps.values()])
 
 
 def _outcome(state: State) -> list[object]:

@@ -47,6 +47,7 @@ def main(directory: str, owner_id: str) -> None:
         _serve(engine, None, None)
     if not os.fstat(2).st_size:  # else it holds a traceback
         journal.remove(lock)
+        engine.roster.remove()
 
 
 def _reset_inheritance(error_log: str) -> None:
@@ -115,6 +116,7 @@ def _serve(engine: Engine, channel: Channel | None, intake: Intake | None) -> No
                     channel.reply(answer)
                 busy_at = clock()
             del channel.lines[:_MESSAGES_PER_TURN]
+            engine.roster.flush()
             engine.queue.settle()  # an app has its place by the time its submit returns
             channel.flush()  # before the spawns, so that the Runner works meanwhile
             engine.advance()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 
-from asyncjobx.builtin.local.records import journal, owners
+from asyncjobx.builtin.local.records import journal, owners, roster
 from asyncjobx.builtin.local.records.state import EXITED, RUNNING, STARTING, Record
 from asyncjobx.builtin.local.supervisor import relay, spawning
 from asyncjobx.builtin.local.supervisor.app import App, Run
@@ -70,6 +70,7 @@ def adopt(directory: str, owner: Record, app_id: str) -> App | None:
                 raise OSError(f"cannot write to {folder}/{journal.JOURNAL}")
     except (FileNotFoundError, journal.DamagedError):
         return None
+    roster.before_unlocking(directory, former["id"])
     journal.remove(owners.lock_path(directory, former["id"]))
     return app
 
