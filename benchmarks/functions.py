@@ -68,9 +68,9 @@ def with_executorlib():
 
 def run(report):
     base, mine = harness.side_by_side(3, floor, ours)
-    report.row("Start Python and import cloudpickle", duration(base["trip"]))
+    report.row("Python with cloudpickle", duration(base["trip"]))
     report.against_floor("One call's round trip", mine["trip"], base["trip"], 2)
-    report.row(f"Start {CALLS} of those at once", duration(base["all"]))
+    report.row(f"{CALLS} of those at once", duration(base["all"]))
     report.against_floor(f"{CALLS} calls", mine["all"], base["all"], 1.5)
     report.peers(
         lambda peer: (

@@ -17,6 +17,7 @@ import asyncjobx
 BENCHMARKS = (
     *("submit", "exit_latency", "line_latency", "follow", "idle", "startup", "clusters"),
     *("scale_home", "scale_watch", "big_log", "stalled_reader", "churn", "queued", "functions"),
+    "ui",
 )
 
 

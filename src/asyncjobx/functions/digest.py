@@ -94,7 +94,8 @@ class Digest:
             module = getattr(item, "__module__", None)
             source = self._source(own_file(sys.modules.get(module or "")))
             return [module, reduced or item.__qualname__, source]
-        make, args, state, values, pairs = [*reduced, None, None, None][:5]
+        padded: list[Any] = [*reduced, None, None, None]
+        make, args, state, values, pairs = padded[:5]
         if isinstance(item, FunctionType):
             self.definitions.append(item)
             return [item.__code__, item.__closure__, *map(_essential, state)]

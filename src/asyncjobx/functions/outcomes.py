@@ -43,7 +43,7 @@ class Outcome:
 
     def error(self) -> Exception:
         try:
-            error = self._load()
+            error: object = self._load()
         except Exception:
             error = None
         # Raised here, these would end the caller's program, task or loop, and not report a failure.
