@@ -63,6 +63,7 @@ def submit(runner, fake):
 
 @pytest.fixture
 def ui(fake, monkeypatch):
+    monkeypatch.setattr(Dashboard, "NOTIFICATION_TIMEOUT", 600)
     monkeypatch.setattr(fleet, "SCAN_PAUSE", 0.05)
     monkeypatch.setattr(fleet, "LIST_PAUSE", 3600)  # so that a listing hides no fault of the rest
 

@@ -80,7 +80,8 @@ async def test_a_log_is_searched_and_narrowed_to_a_replica_and_an_attempt(ui, su
     job.write("".join(f"late {n}\n" for n in range(200)))
     job.write("other replica\n", replica=1)
     async with ui(size=(60, 30)) as screen:
-        await screen.sees("following", "w/")
+        log = screen.main.inspector.log_pane
+        await screen.until(lambda: log.window and len(log.window.lines) == 51)
         job.write("freshest\n", replica=1)
         await screen.sees("w/1#1 freshest")
         await screen.press("tab", "slash", *"e 160", "enter")

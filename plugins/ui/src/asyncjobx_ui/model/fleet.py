@@ -85,8 +85,9 @@ class Fleet:
             statuses = await self.runner.list(self.scheduler, self._cfg, metadata=self._metadata)
             await self._read_sweeps()
             for count, status in enumerate(statuses, 1):
-                # What was learnt while the listing was under way is newer.
-                if before.pop(status.handle, None) is self.runs.get(status.handle):
+                # What was learnt of the same run while the listing was under way is newer.
+                run = self.runs.get(status.handle)
+                if before.pop(status.handle, None) is run or (run and _is_later_run(status, run)):
                     self._take(status)
                 if count % _BATCH == 0:
                     await asyncio.sleep(0)
@@ -163,7 +164,7 @@ class Fleet:
         run = self.runs.get(status.handle)
         if run and run.status.uid not in (None, status.uid):
             # The stream stays with its run, whose id may belong to a later one by now.
-            self._take(status if Run(status).submitted > run.submitted else run.status)
+            self._take(status if _is_later_run(status, run) else run.status)
         elif run or not self.is_whole_home:
             self._take(status)
 
@@ -180,6 +181,10 @@ class Fleet:
         self._retries.pop(handle, None)
         if self.runs.pop(handle, None):
             self.version += 1
+
+
+def _is_later_run(status: AppStatus, than: Run) -> bool:
+    return status.uid != than.status.uid and Run(status).submitted > than.submitted
 
 
 def _earlier_runs(handle: str) -> list[str]:
