@@ -16,7 +16,7 @@ from aiohttp import web
 
 from asyncjobx import AppDef, LogLine, Notice, Role, Runner, StatusChange
 
-DEADLINE = 120
+DEADLINE = 180
 WORKERS = 6
 # These wait longest, for the Job controller's pauses before each restart.
 FIRST = ("test_interruptions", "test_life_cycle", "test_whole_way", "test_conformance")

@@ -194,6 +194,7 @@ async def test_an_overlay_changes_the_pod_but_not_whose_it_is(plan, kind):
     planned = await plan(role(metadata={"kubernetes": overlay}), kind=kind)
     [pod] = pods(planned.request)
     assert pod["metadata"]["labels"] == {
+        "asyncjobx/metadata-labelled": "true",
         "run": "app",
         "asyncjobx/app-id": "app",
         "asyncjobx/scheduler": KINDS[kind][0],
