@@ -8,10 +8,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import tempfile
 import time
 from collections.abc import Callable
 
 from asyncjobx.cli.session import Session
+from asyncjobx.home.layout import Home
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.status import AppStatus
@@ -19,6 +21,7 @@ from asyncjobx.model.status import AppStatus
 _PAUSE = 0.3
 _COARSEST_CLOCK = 2.0  # seconds within which two changes may give a folder the same mtime
 _SUBMIT_TIMEOUT = 600.0
+_CLOCK_SKEW = 60.0
 
 
 class Arrivals:
@@ -28,10 +31,12 @@ class Arrivals:
         self._stamps: dict[str, tuple[int, float]] = {}
         self._apps: dict[str, dict[str, int]] = {}
         self._first_seen: dict[str, float] = {}
+        self._began = 0  # in nanoseconds, by the file system's clock
 
-    async def scan(self) -> dict[str, bool]:
-        """The handles whose folders have changed since the last scan, and whether each is new."""
-        return await asyncio.to_thread(self._scan)
+    async def begin(self) -> None:
+        """From now on apps are new. This looks at none of those that have ended."""
+        if home := self._engine.home:
+            await asyncio.to_thread(self._begin, home)
 
     async def report(self, add: Callable[[AppStatus], None]) -> None:
         """Call `add` with the status of each new app, until cancelled."""
@@ -39,7 +44,7 @@ class Arrivals:
             while True:
                 await asyncio.sleep(_PAUSE)
                 with contextlib.suppress(AsyncJobXError):  # the home may be back for the next scan
-                    for handle, is_new in (await self.scan()).items():
+                    for handle, is_new in (await asyncio.to_thread(self._scan)).items():
                         checks.create_task(self._check(handle, is_new, add))
 
     async def _check(self, handle: str, is_new: bool, add: Callable[[AppStatus], None]) -> None:
@@ -52,13 +57,31 @@ class Arrivals:
                 await asyncio.sleep(pause)
                 pause *= 1.5
                 continue
-            submitted = status.submit_time
+            submitted, ended = status.submit_time, status.end_time
+            if is_new and ended and ended.timestamp() < self._began / 1e9 - _CLOCK_SKEW:
+                is_new = False  # a repeated submit has touched an old app's folder
             if is_new or (submitted and submitted.timestamp() > self._first_seen[handle]):
                 self._first_seen[handle] = time.time()
                 add(status)
             return
 
+    def _begin(self, home: Home) -> None:
+        from asyncjobx.runner.statuses.home_listing import catalog_of
+
+        self._began, now = _file_system_time(home), time.time()
+        for place in home.places():
+            folder, prefix = str(home.folder(place)), self._engine.router.prefix(place)
+            with contextlib.suppress(OSError):
+                changed = os.stat(folder).st_mtime_ns
+                if changed < self._began - _COARSEST_CLOCK * 1e9:
+                    self._stamps[folder] = changed, float("inf")
+            # The folders of unfinished apps will change, and that does not make them new.
+            unfinished = catalog_of(home, place).candidates()
+            for app_id in home.app_ids(place) if unfinished is None else unfinished:
+                self._first_seen[prefix + app_id] = now
+
     def _scan(self) -> dict[str, bool]:
+        """The handles whose folders have changed since the last scan, and whether each is new."""
         found: dict[str, bool] = {}
         if (home := self._engine.home) is None:
             return found
@@ -68,7 +91,7 @@ class Arrivals:
                 if not self._may_have_changed(folder):
                     continue
                 before, prefix = self._apps.get(folder, {}), self._engine.router.prefix(place)
-                apps = self._apps[folder] = _times(folder)
+                apps = self._apps[folder] = _times(folder, since=self._began)
                 for name, changed in apps.items():
                     if before.get(name) != changed and self._wanted(prefix + name):
                         found[prefix + name] = prefix + name not in self._first_seen
@@ -85,11 +108,22 @@ class Arrivals:
         return changed != known or now > recheck_at
 
 
-def _times(folder: str) -> dict[str, int]:
+def _file_system_time(home: Home) -> int:
+    """A file server's clock may differ from ours. 0 for a home that has yet to be made."""
+    try:
+        with tempfile.TemporaryFile(dir=home.path) as file:
+            return os.fstat(file.fileno()).st_mtime_ns
+    except FileNotFoundError:
+        return 0
+    except OSError:
+        return time.time_ns()
+
+
+def _times(folder: str, since: int) -> dict[str, int]:
     times = {}
     with os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
-                if is_app_id(entry.name):
-                    times[entry.name] = entry.stat().st_mtime_ns
+                if (changed := entry.stat().st_mtime_ns) >= since and is_app_id(entry.name):
+                    times[entry.name] = changed
     return times

@@ -11,7 +11,7 @@ from asyncjobx.cli.flags import add_scheduler_flags, merged_cfg
 from asyncjobx.cli.selection import Selection, matcher
 from asyncjobx.model.errors import UsageError
 from asyncjobx.model.grammar import parse_pairs
-from asyncjobx.model.status import AppStatus
+from asyncjobx.model.status import AppState, AppStatus, is_terminal
 
 if TYPE_CHECKING:
     from asyncjobx.cli.session import Session
@@ -62,9 +62,12 @@ async def word_matcher(runner: Runner, words: list[str]) -> Callable[[str], obje
 
 
 async def choose(
-    session: Session, args: argparse.Namespace, *, every_run: bool = False
+    session: Session, args: argparse.Namespace, *, every_run: bool = False, ended: bool = True
 ) -> tuple[Selection, list[AppStatus]]:
-    """The apps that APP, `-s` and `--metadata` all allow. Trouble is in the selection."""
+    """The apps that APP, `-s` and `--metadata` all allow. Trouble is in the selection.
+
+    Without `ended`, a listing leaves out the apps that have ended.
+    """
     runner = session.runner
     if not names_scheduler(args) and args.apps:
         selection = await Selection.of(runner, args.apps, every_run=every_run)
@@ -74,7 +77,9 @@ async def choose(
             selection.fail(UsageError("none of the named apps has this --metadata"))
         return selection, statuses
     selection = Selection(runner)
-    statuses = await runner.list(args.scheduler, merged_cfg(args), metadata=args.metadata)
+    states = None if ended else [state for state in AppState if not is_terminal(state)]
+    cfg = merged_cfg(args)
+    statuses = await runner.list(args.scheduler, cfg, state=states, metadata=args.metadata)
     chosen: set[str] = set()
     for word in args.apps:
         found = set(filter(await word_matcher(runner, [word]), (s.handle for s in statuses)))

@@ -152,7 +152,7 @@ class Selection:
     async def read_home(self) -> dict[str, list[str]]:
         """The handles by id."""
         from asyncjobx.runner.runner import engine_of
-        from asyncjobx.runner.statuses.listing import home_sweeps
+        from asyncjobx.runner.statuses.home_listing import home_sweeps
 
         if self._home is None:
             self._home, engine = {}, await engine_of(self._runner)

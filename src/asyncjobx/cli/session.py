@@ -30,7 +30,7 @@ class Session(NamedTuple):
         import asyncio
 
         from asyncjobx.home.deleted import KEPT_OUTPUTS
-        from asyncjobx.runner.statuses.listing import home_handles
+        from asyncjobx.runner.statuses.home_listing import home_handles
 
         home, router = self.engine.home, self.engine.router
         return await asyncio.to_thread(home_handles, home, router, KEPT_OUTPUTS) if home else []

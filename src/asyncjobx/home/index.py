@@ -6,6 +6,10 @@ Every journal in an app's folder has one writer, so no lock is needed, even on N
     RUNNER.RUN.jsonl  `begin` and `accepted`, if that Runner submitted; a `status` for each state
 
 RUN stands for the run's uid. So deleting one run removes no record of the next with its id.
+
+Each app that may be unfinished has a marker in `.unfinished`; see `markers.py`. That of an accepted
+run is `ID RANDOM RUN ORIGIN STATE`. Runs with the same name, metadata, source and options have the
+same ORIGIN, and STATE is the last one that was noted.
 """
 
 from __future__ import annotations
@@ -14,14 +18,16 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncjobx.home.layout import home_errors, list_names
+from asyncjobx.home.markers import UNFINISHED, Markers, new_marker
 from asyncjobx.model.status import (
     AppState,
     AppStatus,
@@ -30,8 +36,11 @@ from asyncjobx.model.status import (
     status_from_json,
 )
 
-_MARKER = ".index"
-_SUFFIX = ".jsonl"
+FIRST_RELEASE = ".index"
+"""The file by which the first release told an index from other folders."""
+SUFFIX = ".jsonl"
+_MARKER = re.compile(r"[\w.,:+=-]+( [\w-]+){3}", re.ASCII)
+_MANY = 20  # runs, for which listing the markers is quicker than reading each record
 
 
 @dataclass
@@ -48,6 +57,12 @@ class Record:
     """Of the run that `definition` belongs to, if the backend has told it."""
     provenance: dict[str, Any] | None = None
     """The run's code and options. The first release recorded none."""
+    marker: str | None = None
+    """The name of the run's marker, but for its state."""
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.status and self.status.is_terminal())
 
     @property
     def run(self) -> str | None:
@@ -60,6 +75,7 @@ class Begun(NamedTuple):
 
     app_id: str
     journal: str
+    marker: str
     entry: dict[str, Any]
     earlier: Record | None
     """What was recorded under the id before."""
@@ -71,28 +87,39 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._writer = os.urandom(8).hex()
+        self._markers = Markers(f"{folder}/{UNFINISHED}")
+        self._noted: dict[tuple[str, str | None], str] = {}  # by run, from the last `origins`
 
     def exists(self) -> bool:
         """False for the folder of a scheduler that keeps its own records."""
-        return os.path.exists(self._folder / _MARKER)
+        return os.path.exists(self._folder / FIRST_RELEASE) or os.path.exists(self._markers.folder)
 
     def begin(self, app_id: str, record: Record) -> Begun:
         """Note that a submit is about to be sent."""
         fields = ("handle", "fingerprint", "definition", "connection", "provenance")
         entry = _entry("begin", **{key: getattr(record, key) for key in fields})
-        begun = Begun(app_id, f"{os.urandom(8).hex()}{_SUFFIX}", entry, self.read(app_id))
+        journal = f"{os.urandom(8).hex()}{SUFFIX}"
+        begun = Begun(app_id, journal, new_marker(app_id), entry, self.read(app_id))
         with home_errors("record the app"):
             if not self.exists():
-                self._folder.mkdir(parents=True, exist_ok=True)
-                (self._folder / _MARKER).touch()
+                os.makedirs(self._markers.folder, exist_ok=True)
+                if list_names(self._folder) == [UNFINISHED]:
+                    self._markers.set_complete()
             self._create(app_id, begun.journal, entry)
+        self._markers.add(begun.marker)
         return begun
 
     def accept(self, begun: Begun, uid: str | None) -> None:
         """Write the whole record again: a delete of the id's last run may have taken `begin`."""
         accepted = _entry("accepted", fingerprint=begun.entry["fingerprint"])
+        # After a repeated submit, the record keeps the origin of the first.
+        origin = _origin(begun.entry["definition"], begun.entry["provenance"])
+        marker = f"{new_marker(begun.app_id)} {_run(uid)} {'-' if begun.earlier else origin}"
+        whole = {**begun.entry, "uid": uid, "marker": marker}
         with home_errors("record the app"):
-            self._create(begun.app_id, self._journal(uid), {**begun.entry, "uid": uid}, accepted)
+            self._create(begun.app_id, self._journal(uid), whole, accepted)
+            if not self._markers.rename(begun.marker, f"{marker} {AppState.SUBMITTED}"):
+                self._markers.add(f"{marker} {AppState.SUBMITTED}")
             self._unlink(begun.app_id, [begun.journal])
 
     def withdraw(self, begun: Begun) -> None:
@@ -100,9 +127,12 @@ class Index:
         with home_errors("record the app"):
             self._unlink(begun.app_id, [begun.journal])
             self._remove_if_empty(begun.app_id)
+        self._markers.remove([begun.marker])
 
     def note(self, app_id: str, status: AppStatus) -> None:
         """Keep a new state of the run that is recorded here."""
+        if self._noted.pop((app_id, status.uid), None) == status.state.name:
+            return
         record = self.read(app_id)
         if record is None or other_run(record.run, status.uid):
             return
@@ -110,9 +140,29 @@ class Index:
             with home_errors("record a status"), contextlib.suppress(FileNotFoundError):
                 entry = _entry("status", status=status.to_json())
                 self._append(app_id, self._journal(status.uid), entry)
+                self._mark(app_id, record, status)
+
+    def origins(self, uids: Mapping[str, str | None]) -> dict[str, Record]:
+        """For each run that is recorded, its record or that of another with the same origin."""
+        marked = self._markers.read() if len(uids) >= _MANY else {}
+        found: dict[str, Record] = {}
+        by_origin: dict[str, Record] = {}
+        self._noted = {}
+        for app_id, uid in uids.items():
+            names, origin = marked.get(app_id, ()), None
+            words = names[0].split(" ") if uid and len(names) == 1 else ()
+            if len(words) == 5 and words[2] == _run(uid):
+                origin, self._noted[app_id, uid] = words[3:]
+            if origin in by_origin:
+                found[app_id] = by_origin[origin]
+            elif (record := self.read(app_id)) and not other_run(record.run, uid):
+                found[app_id] = record
+                if origin and record.status:
+                    by_origin[_origin(record.definition, record.provenance)] = record
+        return found
 
     def journals(self, app_id: str) -> list[str]:
-        return [name for name in list_names(f"{self._folder}/{app_id}") if name.endswith(_SUFFIX)]
+        return [name for name in list_names(f"{self._folder}/{app_id}") if name.endswith(SUFFIX)]
 
     def remove(
         self, app_id: str, uid: str | None, earlier: Collection[str], *, is_latest: bool
@@ -138,6 +188,17 @@ class Index:
             with contextlib.suppress(LookupError, TypeError, ValueError):  # a damaged entry
                 current = _fold(current, begun, at, journal, entry)
         return current or next(reversed(begun.values()), None)
+
+    def _mark(self, app_id: str, before: Record, status: AppStatus) -> None:
+        """A marker that this misses stays until the next listing."""
+        is_sound = _MARKER.fullmatch(str(before.marker))
+        old = f"{before.marker} {before.status.state}" if before.status and is_sound else None
+        if status.is_terminal():
+            self._markers.remove([old] if old else [])
+        elif before.has_ended:  # without uids, another home has used the id
+            self._markers.add(new_marker(app_id))
+        elif old:
+            self._markers.rename(old, f"{before.marker} {status.state}")
 
     def _entries(self, app_id: str) -> Iterator[tuple[float, str, dict[str, Any]]]:
         folder = f"{self._folder}/{app_id}"
@@ -186,8 +247,18 @@ def _entry(kind: str, **fields: object) -> dict[str, Any]:
     return {"type": kind, "at": time.time(), **fields}
 
 
+def _run(uid: str | None) -> str:
+    return hashlib.sha256(str(uid).encode()).hexdigest()[:12]
+
+
 def _ending(uid: str | None) -> str:
-    return f".{hashlib.sha256(str(uid).encode()).hexdigest()[:12]}{_SUFFIX}"
+    return f".{_run(uid)}{SUFFIX}"
+
+
+def _origin(definition: Mapping[str, Any], provenance: Mapping[str, Any] | None) -> str:
+    parts = [*map(definition.get, ("name", "metadata"))]
+    parts += map((provenance or {}).get, ("source", "options"))
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
 
 
 def _fold(
@@ -206,6 +277,7 @@ def _fold(
                 dict(entry["connection"]),
                 uid=entry.get("uid"),
                 provenance=dict(entry.get("provenance") or ()) or None,
+                marker=entry.get("marker"),
             )
         case "refused":
             del begun[journal, entry["fingerprint"]]

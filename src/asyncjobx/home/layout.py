@@ -3,6 +3,7 @@
 FORMAT                                     the version of this layout
 apps/SCHEDULER@DISTRIBUTION/@LOCATION/ID/  one app
 deleted/                                   what is kept of deleted runs; see `deleted.py`
+summaries/                                 a cache for `list`; see `summaries.py`
 sweeps/                                    the trials of each sweep; see `sweeps.py`
 workspaces/BUILDER/  trackers/TRACKER/     those plugins' own folders
 

@@ -8,6 +8,7 @@
     deleted    a trial that is no longer part of the sweep
 
 A launcher holds a shared lock on the file, so that readers can tell whether it is alive.
+A sweep that may have unsubmitted trials has a marker in `.unfinished`; see `markers.py`.
 """
 
 from __future__ import annotations
@@ -21,9 +22,10 @@ import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from asyncjobx.home.layout import Home, Place, home_errors
+from asyncjobx.home.markers import UNFINISHED, Markers, new_marker
 from asyncjobx.model.errors import HomeError
 
 _FORMAT = 1
@@ -49,6 +51,8 @@ class Sweep:
     """How to submit the rest, for messages."""
     last_attended: float = 0.0
     """The latest time at which a launcher is known to have been at work."""
+    is_attended: bool = False
+    """Whether one was, when the journal was last read."""
 
     def trial(self, app_id: str) -> Trial | None:
         """The trial whose latest run has this id."""
@@ -65,6 +69,14 @@ class Sweep:
         return [run_id(self.id, trial.key, reruns) for reruns in range(self.reruns(trial))]
 
 
+class Launch(NamedTuple):
+    """A launcher's hold on its sweep."""
+
+    sweep_id: str
+    journal: IO[bytes]
+    marker: str
+
+
 def run_id(sweep_id: str, key: object, reruns: int = 0) -> str:
     return f"{sweep_id}-{key}" + (f"-rerun{reruns}" if reruns else "")
 
@@ -75,13 +87,14 @@ class Sweeps:
     def __init__(self, home: Home, place: Place) -> None:
         self._home, self._place = home, place
         self._folder = home.folder(place, "sweeps")
+        self._markers = Markers(f"{self._folder}/{UNFINISHED}")
         self._parsed: dict[str, tuple[bytes, int, Sweep]] = {}  # the first bytes, and how many
         self._lock = threading.Lock()
 
     def ids(self) -> list[str]:
         return self._home.app_ids(self._place, "sweeps")
 
-    def begin(self, sweep_id: str, trials: Collection[Trial], resume: str) -> IO[bytes]:
+    def begin(self, sweep_id: str, trials: Collection[Trial], resume: str) -> Launch:
         """Record the trials. Give the result to `end` once they are submitted."""
         with home_errors("record the sweep"), contextlib.ExitStack() as on_failure:
             self._home.create()
@@ -94,12 +107,30 @@ class Sweeps:
                     break
             rows = [dataclasses.astuple(trial) for trial in trials]
             _append(file, "begin", format=_FORMAT, trials=rows, resume=resume)
+            if not self._markers.add(marker := new_marker(sweep_id)):
+                raise OSError(f"no file can be made in {self._markers.folder}")
             on_failure.pop_all()
-        return file
+        return Launch(sweep_id, file, marker)
 
-    def end(self, file: IO[bytes]) -> None:
-        with contextlib.suppress(OSError), file:
-            _append(file, "end")
+    def end(self, launch: Launch) -> None:
+        with contextlib.suppress(OSError), launch.journal:
+            _append(launch.journal, "end")
+        with contextlib.suppress(HomeError):
+            if not self._unsubmitted(self.read(launch.sweep_id)):
+                self._markers.remove([launch.marker])
+
+    def maybe_unsubmitted(self) -> list[str]:
+        """At least the ids of the trials that are neither submitted nor cancelled."""
+        app_ids: list[str] = []
+        for sweep_id, names in self._markers.read().items():
+            if (sweep := self.read(sweep_id)) and sweep.is_attended:
+                # A trial may have its folder before its submit is answered, or is refused.
+                app_ids += (trial.app_id for trial in sweep.trials.values())
+            elif unsubmitted := self._unsubmitted(sweep):
+                app_ids += unsubmitted
+            else:
+                self._markers.remove(names)
+        return app_ids
 
     def read(self, sweep_id: str) -> Sweep | None:
         with (
@@ -119,6 +150,7 @@ class Sweeps:
                 with contextlib.suppress(ValueError, LookupError, TypeError):  # a torn line
                     _apply(sweep, json.loads(line))
             self._parsed[sweep_id] = head, offset + len(whole_lines), sweep
+            sweep.is_attended = attended
             if attended:
                 sweep.last_attended = time.time()
             return sweep
@@ -141,6 +173,11 @@ class Sweeps:
                 if (left := self.read(sweep.id)) and not left.trials and _try_lock(file):
                     self._parsed.pop(sweep.id, None)
                     (self._folder / sweep.id).unlink(missing_ok=True)
+
+    def _unsubmitted(self, sweep: Sweep | None) -> list[str]:
+        apps, trials = self._home.folder(self._place), [*sweep.trials.values()] if sweep else []
+        app_ids = (trial.app_id for trial in trials if not trial.cancelled)
+        return [app_id for app_id in app_ids if not os.path.isdir(f"{apps}/{app_id}")]
 
 
 def _apply(sweep: Sweep, entry: dict[str, Any]) -> None:

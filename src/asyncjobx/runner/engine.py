@@ -47,7 +47,7 @@ class Engine:
         self.listeners = self.registry.hooks("asyncjobx_event")
         self._faulty_listeners: set[str] = set()
         self.tracking = Tracking(self.config, self.registry, self.home)
-        self.router = Router(self.config, self.registry, self.home, self._state_changed)
+        self.router = Router(self.config, self.registry, self.home, self.state_changed)
         self.planner = Planner(self.registry, self.router, self.tracking, self.home, progress)
         self.streams: set[AbstractAsyncContextManager[object]] = set()
         self.closed = False
@@ -71,7 +71,7 @@ class Engine:
             await self.router.close()
             await self.tracking.close()
 
-    def _state_changed(self, status: AppStatus) -> None:
+    def state_changed(self, status: AppStatus) -> None:
         self.tracking.changed(status)
         if self.listeners:
             self.emit(StatusChange(status.handle, status))

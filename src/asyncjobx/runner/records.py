@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 from asyncjobx.home.deleted import DeletedRuns, KeptOutputs
 from asyncjobx.home.index import Begun, Index, Record
-from asyncjobx.home.sweeps import Sweep, Sweeps, Trial
+from asyncjobx.home.layout import Home, Place
+from asyncjobx.home.summaries import Summaries
+from asyncjobx.home.sweeps import Launch, Sweep, Sweeps, Trial
 from asyncjobx.model.errors import HomeError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.kit.pacing import calls_in_a_thread
@@ -22,16 +25,15 @@ Run = tuple[str, str]
 class Records:
     """Calls take effect in the order in which they were made.
 
-    There is no `index` where the scheduler keeps its own records, and no `deleted` or `sweeps`
-    without a home. Then writes do nothing, and reads find nothing.
+    There is no index where the scheduler keeps its own records, and nothing at all without a
+    home. Then writes do nothing, and reads find nothing.
     """
 
-    def __init__(
-        self, index: Index | None, deleted: DeletedRuns | None, sweeps: Sweeps | None
-    ) -> None:
-        self._index = index
-        self._deleted = deleted
-        self.sweeps = sweeps
+    def __init__(self, home: Home | None, place: Place, *, has_index: bool) -> None:
+        self._index = Index(home.folder(place)) if home and has_index else None
+        self._deleted = DeletedRuns(home, place) if home else None
+        self._summaries = Summaries(home, place) if home else None
+        self.sweeps = Sweeps(home, place) if home else None
         self._calls = calls_in_a_thread(size=200)
 
     @property
@@ -59,6 +61,9 @@ class Records:
             return {}
         return await self._call(lambda: {i: record for i in app_ids if (record := index.read(i))})
 
+    async def origins(self, uids: Mapping[str, str | None]) -> dict[str, Record]:
+        return await self._call(partial(self._index.origins, uids)) if uids and self._index else {}
+
     async def journals(self, app_id: str) -> list[str]:
         return await self._call(partial(self._index.journals, app_id)) if self._index else []
 
@@ -67,6 +72,8 @@ class Records:
     ) -> None:
         if self._index:
             await self._call(partial(self._index.remove, app_id, uid, earlier, is_latest=is_latest))
+        if self._summaries:
+            await self._call(partial(self._summaries.forget, app_id))
 
     async def add_outcome(self, app_id: str, status: AppStatus) -> None:
         if self._deleted:
@@ -102,6 +109,10 @@ class Records:
         mark = partial(sweeps.mark, app_id, event)
         await (self._call(mark) if event == "cancelled" else self._if_possible(mark))
         return True
+
+    def end_sweep(self, launch: Launch) -> asyncio.Future[None]:
+        """It takes place in the background, unless the result is cancelled."""
+        return self._calls(partial(cast(Sweeps, self.sweeps).end, launch))
 
     async def flush(self) -> None:
         if self._index:

@@ -13,7 +13,6 @@ from asyncjobx.config.settings import Config
 from asyncjobx.home.deleted import DeletedRuns
 from asyncjobx.home.index import Index
 from asyncjobx.home.layout import Home, Place
-from asyncjobx.home.sweeps import Sweeps
 from asyncjobx.model.errors import InvalidOptionError, RunnerClosedError, UsageError
 from asyncjobx.model.handles import Handle, is_app_id, parse_handle
 from asyncjobx.model.options import Cfg, option_set, read_cfg
@@ -235,9 +234,7 @@ class Router:
                 directory=folder,
                 locate_outputs=locate_outputs,
             )
-            index = Index(folder) if folder and not own_records else None
-            deleted = DeletedRuns(self._home, place) if self._home else None
-            records = Records(index, deleted, Sweeps(self._home, place) if self._home else None)
+            records = Records(self._home, place, has_index=not own_records)
             backend = Backend(cls(context), self.prefix(place), records, self._on_change)
             self._backends.setdefault(key, backend)
         return self._backends[key]

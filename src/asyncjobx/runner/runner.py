@@ -26,7 +26,8 @@ from asyncjobx.runner.calls import Call
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery
 from asyncjobx.runner.statuses.filters import Filter
-from asyncjobx.runner.statuses.listing import Listing, home_handles, home_trials
+from asyncjobx.runner.statuses.home_listing import home_handles, home_trials
+from asyncjobx.runner.statuses.listing import Listing
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.event_stream import EventStream
 from asyncjobx.runner.streams.log_stream import LogStream

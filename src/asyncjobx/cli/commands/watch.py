@@ -57,8 +57,7 @@ async def run(args: argparse.Namespace) -> int:
             arrivals = Arrivals(session, matcher(args.apps))
             selection, statuses = await _present(session, args, arrivals)
         else:
-            selection, statuses = await choose(session, args)
-        statuses = [status for status in statuses if args.apps or not status.is_terminal()]
+            selection, statuses = await choose(session, args, ended=bool(args.apps))
         stream = runner.watch(
             logs=not args.no_logs, forever=args.forever, regex=args.regex, last=args.last, **listing
         )
@@ -99,9 +98,10 @@ async def _present(
     session: Session, args: argparse.Namespace, arrivals: Arrivals
 ) -> tuple[Selection, list[AppStatus]]:
     """The home's apps that APP names. A glob may match none yet."""
-    present = await arrivals.scan()  # first, so that no app is missed between this and the listing
+    await arrivals.begin()  # first, so that no app is missed between this and the listing
     if not args.apps:
-        return await choose(session, args)
+        return await choose(session, args, ended=False)
+    present = await session.runner.handles() if any(map(is_glob, args.apps)) else []
     words = [w for w in args.apps if not is_glob(w) or any(map(matcher([w]), present))]
     selection = await Selection.of(session.runner, words)
     return selection, [status async for _, status in selection.each(session.runner.status)]

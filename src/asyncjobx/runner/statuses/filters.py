@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncjobx.model.errors import InvalidOptionError, UsageError
 from asyncjobx.model.options import Option
-from asyncjobx.model.status import AppState, AppStatus, parse_states
+from asyncjobx.model.status import AppState, AppStatus, is_terminal, parse_states
 
 # Options that say whose a job is. They are known by name, so that the rule covers every plugin.
 _OWNER_OPTIONS = frozenset(
@@ -36,10 +36,13 @@ class Filter:
         self._name = name
         self._since = since and since.astimezone()
 
+    @property
+    def keeps_ended(self) -> bool:
+        return self._states is None or any(map(is_terminal, self._states))
+
     def keeps(self, status: AppStatus) -> bool:
-        return self._keeps_but_for_metadata(status) and all(
-            status.metadata.get(key) == value for key, value in self.metadata.items()
-        )
+        has_metadata = self.metadata.items() <= status.metadata.items()
+        return has_metadata and self._keeps_but_for_metadata(status)
 
     def cannot_tell(self, status: AppStatus) -> bool:
         """Whether the app might match, if its metadata could be read."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from asyncjobx.home.index import Record
 from asyncjobx.model.errors import HomeError
-from asyncjobx.model.status import AppState, AppStatus, other_run, provenance_fields
+from asyncjobx.model.status import AppState, AppStatus, provenance_fields
 from asyncjobx.runner.records import Records
 from asyncjobx.runner.statuses.filters import text_metadata
 from asyncjobx.runner.statuses.sightings import addressed
@@ -51,17 +51,20 @@ async def with_provenance(
         if may_be_new or (last.options is None and last.state is AppState.SUBMITTED):
             unread.append(app_id)
     with contextlib.suppress(HomeError):  # the backend's answer is still good
-        for app_id, record in (await records.read(unread)).items():
-            if not other_run(record.run, statuses[app_id].uid):
-                known[app_id] = provenance_fields(record.provenance)
-                if record.status:  # else the submit may have been refused, as the id was taken
-                    statuses[app_id] = with_definition(statuses[app_id], record)
+        parsed: dict[int, dict[str, Any]] = {}  # many runs may share a record
+        for app_id, record in (await records.origins({i: statuses[i].uid for i in unread})).items():
+            if id(record) not in parsed:
+                parsed[id(record)] = provenance_fields(record.provenance)
+            known[app_id], status = parsed[id(record)], statuses[app_id]
+            # With no status, the submit may have been refused, as the id was taken.
+            if record.status and (not status.name or record.definition.get("metadata")):
+                statuses[app_id] = with_definition(status, record)
     result = {**replies, **cast(dict[str, T], statuses)}
     for app_id, fields in known.items():
         if fields.get("options") is None:
             continue
         status = addressed(statuses[app_id], statuses[app_id].handle)
-        recorded, status.options = fields["source"], fields["options"]
+        recorded, status.options = fields["source"], dict(fields["options"])
         if recorded and status.source:  # the scheduler knows the code of the roles in place
             status.source = dataclasses.replace(status.source, workspace=recorded.workspace)
         status.source = status.source or recorded

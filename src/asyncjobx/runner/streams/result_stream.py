@@ -34,6 +34,7 @@ from asyncjobx.runner.submitting.workspaces import Shared
 
 if TYPE_CHECKING:
     from asyncjobx.runner.submitting.admission import Admitted
+from asyncjobx.runner.tasks import wait_shielded
 
 K = TypeVar("K")
 Result = tuple[K, AppStatus | AsyncJobXError]
@@ -182,6 +183,11 @@ class ResultStream(Stream[Result[K]]):
         if self._backend_limits and not admitted.target.capabilities.limits:
             raise UsageError(f"with a policy's options, {target.name} cannot enforce the limit")
         return admitted
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await super().__aexit__(*exc_info)
+        if self._trials:
+            await wait_shielded(self._trials.wait_closed)
 
     def _stop(self) -> None:
         self._shared.holds.close()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import Any
 
-from asyncjobx.home.sweeps import Sweep, Trial, run_id
+from asyncjobx.home.sweeps import Launch, Sweep, Trial, run_id
 from asyncjobx.model.errors import AsyncJobXError, InvalidHandleError, UnknownAppError
 from asyncjobx.model.status import AppState
 from asyncjobx.runner.routing import Target
@@ -26,7 +26,8 @@ class Trials:
         self._rerun_failed = rerun_failed
         self._chosen: dict[str, str | AsyncJobXError] = {}
         self._earlier = Sweep(sweep_id)
-        self._journal: IO[bytes] | None = None
+        self._launch: Launch | None = None
+        self._ending: asyncio.Future[None] | None = None
         self.reused: set[str] = set()
         """The keys, as text, whose runs were submitted before."""
 
@@ -64,7 +65,7 @@ class Trials:
             metadata = text_metadata(getattr(app, "metadata", None))
             trials.append(Trial(f"{key}", app_id, name, shown, cancelled, metadata))
         if trials:
-            self._journal = await asyncio.to_thread(sweeps.begin, self._sweep_id, trials, resume)
+            self._launch = await asyncio.to_thread(sweeps.begin, self._sweep_id, trials, resume)
 
     async def app_id(self, key: object, target: Target) -> str:
         """The id of the key's latest run, or of its next one if that failed and is to be rerun."""
@@ -74,16 +75,20 @@ class Trials:
 
     async def is_withdrawn(self, app_id: str) -> bool:
         """Whether someone has cancelled or deleted the trial since it was recorded."""
-        if self._journal is None:
+        if self._launch is None:
             return False
         found = (await self._records.trials([app_id])).get(app_id)
         return found is None or found[1].cancelled
 
     def close(self) -> None:
-        """Tell readers that no more trials are going to be submitted."""
-        journal, self._journal = self._journal, None
-        if journal and self._records.sweeps:
-            self._records.sweeps.end(journal)
+        """Tell readers that no more trials are going to be submitted, in the background."""
+        launch, self._launch = self._launch, None
+        if launch:
+            self._ending = self._records.end_sweep(launch)
+
+    async def wait_closed(self) -> None:
+        if self._ending and not self._ending.done():
+            await asyncio.wait([self._ending])
 
     def _reruns(self, key: object) -> int:
         before = self._earlier.trials.get(f"{key}")
