@@ -44,3 +44,6 @@ def test_every_trial_comes_home(scheduler, chdir, project, over_ssh, tmp_path, m
     assert len(written) == 1 + 3 * 3 + 3
     assert [path for path in written if b"hunter2" in path.read_bytes()] == []
     assert "hunter2" not in said
+    # The job would have to import these classes, and so need the plugins installed.
+    for schema in (b"LauncherOptions", b"BasicSweeperConf"):
+        assert schema not in written[-1].read_bytes()

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from asyncjobx_hydra import folders
 from asyncjobx_hydra.record import Entry, Header, Record
 from asyncjobx_hydra.resuming import can_resume
 from asyncjobx_hydra.sources import source_digests
@@ -90,7 +91,7 @@ def test_what_is_resumed(states, change, resume, expected, tmp_path):
     class Trial:
         num, overrides_digest, config_digest = 0, mark("overrides"), mark("trial's config")
 
-    (tmp_path / "old").mkdir()
+    folders.prepare(tmp_path / "old", "a")
     old = Header("a", str(tmp_path / mark("folder")), "[]", "old", {"train.py": "old"})
     new = Header("b", "", "[]", mark("config"), {"train.py": mark("code")})
     entries, said = {0: Entry(0, "0", "old", "old", "", "0")}, []
@@ -103,6 +104,14 @@ def test_what_is_resumed(states, change, resume, expected, tmp_path):
     assert found == expected
     if expected != "refused" and change:
         assert said
+
+
+def test_a_sweeper_that_made_no_dir_writes_its_summary_into_the_resumed_one(tmp_path):
+    old, new = tmp_path / "monday/10-00", tmp_path / "tuesday/09-00"
+    folders.prepare(old, "a")
+    folders.redirect(new, old)
+    (new / "optimization_results.yaml").touch()
+    assert (old / "optimization_results.yaml").exists()
 
 
 def test_a_record_skips_a_torn_line_and_refuses_a_newer_format(tmp_path):

@@ -23,11 +23,17 @@ def prepare(sweep_dir: Path, sweep_id: str) -> Path:
     return marker
 
 
+def is_prepared(sweep_dir: Path, sweep_id: str) -> bool:
+    """False once the sweep dir was removed, even if a sweeper has made it again."""
+    return (sweep_dir / _OURS / sweep_id).is_dir()
+
+
 def redirect(new: Path, old: Path) -> None:
     """Make the sweep dir that Hydra chose at a restart a link to the resumed sweep's.
 
     A sweeper writes its summary there at the end, so it cannot simply be removed.
     """
+    new.mkdir(parents=True, exist_ok=True)  # not every sweeper has made it
     with suppress(OSError):
         if not new.samefile(old) and _is_unused(new):
             shutil.rmtree(new)

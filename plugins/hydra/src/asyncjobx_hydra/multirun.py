@@ -23,7 +23,7 @@ from asyncjobx_hydra.options import SWEEP_OPTIONS
 from asyncjobx_hydra.record import Header, Record
 from asyncjobx_hydra.report import Report
 from asyncjobx_hydra.sources import source_digests
-from asyncjobx_hydra.trials import Trial, singletons_for_jobs
+from asyncjobx_hydra.trials import Trial, state_for_jobs
 
 _INTERRUPTED = 130  # a shell's exit code for Ctrl-C
 
@@ -98,11 +98,11 @@ class Multirun(Callback):
             for trial in trials:
                 self._assign(record, trial)
             record.save(*(trial.entry for trial in trials))
-            apps, singletons = {}, singletons_for_jobs()
+            context, singletons = state_for_jobs(self._context)
+            apps = {}
             for trial in trials:
                 marker = folders.prepare(Path(trial.entry.sweep_dir), self._id)
-                app = trial.app(self._task_function, self._context, singletons, marker)
-                apps[trial.entry.key] = app
+                apps[trial.entry.key] = trial.app(self._task_function, context, singletons, marker)
                 await asyncio.sleep(0)  # lets Ctrl-C through
             batch = Batch(runner, self._id, record, self._report, trials, self._swept(trials))
             await batch.run(apps, self._options, self._earlier)
@@ -146,12 +146,13 @@ class Multirun(Callback):
             header, self._earlier = old, earlier
             for config in (self._config, *(trial.config for trial in trials)):
                 configs.restore_times(config, old.times)
-            folders.redirect(self._sweep_dir, Path(old.folder))
             say(f"Resuming the sweep {old.id}")
         else:
             record.begin(header := new)
             say(f"Starting the sweep {new.id}")
         self._id = header.id
+        folders.prepare(Path(header.folder), header.id)
+        folders.redirect(self._sweep_dir, Path(header.folder))
         say(f"  Outputs:   {header.folder}\n  Live logs: asyncjobx watch {header.id}")
 
     def _assign(self, record: Record, trial: Trial) -> None:

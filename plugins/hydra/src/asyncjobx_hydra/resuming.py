@@ -1,14 +1,15 @@
 """Decides whether a launcher goes on with the interrupted sweep of the same command."""
 
 import asyncio
-import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from hydra.errors import CompactHydraException
 
 from asyncjobx import AppState, AppStatus, Runner, UnknownAppError, parse_handle
+from asyncjobx_hydra import folders
 from asyncjobx_hydra.options import LauncherOptions
 from asyncjobx_hydra.record import Entry, Header
 from asyncjobx_hydra.trials import Trial
@@ -76,7 +77,7 @@ def can_resume(
 
 
 def _change(old: Header, new: Header, same_config: bool) -> str | None:
-    if not os.path.isdir(old.folder):
+    if not folders.is_prepared(Path(old.folder), old.id):
         return f"{old.folder} was removed"
     if changed := sorted({path for path, _ in old.sources.items() ^ new.sources.items()}):
         more = f" and {len(changed) - 3} more files" if len(changed) > 3 else ""

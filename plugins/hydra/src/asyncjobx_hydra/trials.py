@@ -97,13 +97,15 @@ class Trial:
         )
 
 
-def singletons_for_jobs() -> Any:
-    """Hydra's global state, such as custom resolvers, without the schemas of its plugins."""
+def state_for_jobs(context: HydraContext) -> tuple[HydraContext, Any]:
+    """The context and Hydra's global state, such as custom resolvers, without plugins' schemas."""
     state = Singleton.get_state()
-    groups = state["instances"][ConfigStore].repo["hydra"]
+    store = state["instances"][ConfigStore]
     for group in ("launcher", "sweeper"):  # the job's Hydra registers the plugins that it has
-        groups.pop(group, None)
-    return state
+        store.repo["hydra"].pop(group, None)
+    # The config loader refers to the store, and has to get the cleaned copy too.
+    loader = copy.deepcopy(context.config_loader, {id(ConfigStore.instance()): store})
+    return HydraContext(loader, context.callbacks), state
 
 
 def _resource(options: LauncherOptions) -> Resource | None:
