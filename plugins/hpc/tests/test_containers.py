@@ -87,7 +87,7 @@ async def test_a_checkpoint_signal_waits_for_its_container(bench_for, local_cfg,
     flags = ["--pwd=/"]
     bench = await bench_for("lsf", local_cfg, container="apptainer", container_flags=flags)
     app = bench.app("exec sleep 900", image="/image.sif")
-    app.checkpoint = Checkpoint("USR1")
+    app.time_limit, app.checkpoint = 900, Checkpoint("USR1")
     status = await bench.wait(await bench.submit(app))
     assert status.roles[0].replicas[0].exit_code == -signal.SIGUSR1
 
