@@ -147,8 +147,9 @@ class Lab:
 
 
 @pytest.fixture
-async def lab(busybox, podman, tmp_path):
-    async with Runner() as runner:
+async def lab(request, busybox, podman, tmp_path):
+    """A module may set `CFG`. A network is a third of a container's cost, so some do without."""
+    async with Runner({"schedulers": {"docker": getattr(request.module, "CFG", {})}}) as runner:
         yield Lab(runner, busybox, podman, tmp_path)
         for handle in await runner.handles():
             await runner.delete(handle, outputs=True)

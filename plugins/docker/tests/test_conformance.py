@@ -28,11 +28,17 @@ COVERED_ON_PODMAN = {
 THE_SAME_ON_PODMAN = """
     a_dry_run_starts_nothing a_function_gives_its_value_or_its_exception it_is_a_good_guest
     no_status_has_a_secret_that_the_job_printed"""
+# A network is a third of a container's cost. On dockerd, only these checks have the default one.
+WITH_A_NETWORK = """
+    a_cancelled_submit_can_be_repeated a_checkpoint_is_continued_whatever_its_exit_code
+    a_failed_replica_stops_the_rest a_job_outlives_its_launcher an_id_is_exact_or_refused
+    an_interruption_is_no_success_and_spends_no_retry an_outage_changes_no_state
+    every_replica_knows_its_place"""
 
 
 @pytest.fixture
 def subject_on(busybox, control):
-    def subject(service, **hooks):
+    def subject(service, cfg=None, **hooks):
         @contextlib.asynccontextmanager
         async def outage():
             await asyncio.to_thread(control, "stop", service)
@@ -41,7 +47,7 @@ def subject_on(busybox, control):
             finally:
                 await asyncio.to_thread(control, "start", service)
 
-        return Subject("docker", image=busybox, dump=dump, outage=outage, **hooks)
+        return Subject("docker", cfg or {}, image=busybox, dump=dump, outage=outage, **hooks)
 
     return subject
 
@@ -66,7 +72,7 @@ class TestDockerd(SchedulerConformance):
         return os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
 
     @pytest.fixture
-    def subject(self, subject_on, dockerd, intercept):
+    def subject(self, request, subject_on, dockerd, intercept):
         replies = []
 
         async def remember(daemon, line, send):
@@ -83,7 +89,9 @@ class TestDockerd(SchedulerConformance):
             await asyncio.to_thread(dockerd, "stop", status.native_id)
 
         intercept(remember)
-        return subject_on("dockerd", cut_streams=cut_streams, interrupt=interrupt)
+        name = request.node.originalname.removeprefix("test_")
+        cfg = {} if name in WITH_A_NETWORK.split() else {"network": "host"}
+        return subject_on("dockerd", cfg, cut_streams=cut_streams, interrupt=interrupt)
 
 
 @pytest.mark.service("podman")

@@ -9,6 +9,7 @@ import pytest
 from asyncjobx import AppState
 
 pytestmark = pytest.mark.service("podman", "dockerd")
+CFG = {"network": "host"}
 
 
 @pytest.fixture(params=["podman", "dockerd"])

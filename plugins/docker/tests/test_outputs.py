@@ -17,6 +17,7 @@ from asyncjobx import (
 )
 
 needs_podman = pytest.mark.service("podman")
+CFG = {"network": "host"}
 
 
 @needs_podman

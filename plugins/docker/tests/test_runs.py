@@ -9,6 +9,7 @@ from asyncjobx import AppState, UnknownAppError
 from asyncjobx.plugins import LogRequest, SchedulerContext
 
 pytestmark = pytest.mark.service("podman")
+CFG = {"network": "host"}
 
 
 @pytest.fixture
