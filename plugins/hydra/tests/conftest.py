@@ -7,7 +7,7 @@ import pytest
 from hydra.extra.pytest_plugin import hydra_restore_singletons, hydra_sweep_runner  # noqa: F401
 
 TRAIN = """
-import logging, os, pathlib, sys, time
+import logging, os, pathlib, signal, time
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 import helper
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background test run ignores it
 OmegaConf.register_new_resolver("twice", helper.twice)
 STARTED = time.time()  # makes the pickled call differ between launchers
 

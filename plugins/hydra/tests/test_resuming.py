@@ -45,22 +45,23 @@ def test_a_killed_launcher_resumes_and_a_finished_sweep_runs_again(project):
 
 
 def test_ctrl_c_says_how_to_stop_and_only_cancelled_trials_run_again(project):
-    command = "x=raises,a,b", "hydra.launcher.limit=1"
+    command = ["x=raises,a"]
     project.hold("a")
     launcher = project.start(*command)
-    project.wait_for_starts("a")
+    project.wait_for_starts("raises", "a")
     launcher.send_signal(signal.SIGINT)
     said = project.finish(launcher, code=130)
     assert "Traceback" not in said
     cancel = re.search(r"asyncjobx cancel (\S+)", said)
+    subprocess.run(["asyncjobx", "wait", f"{cancel[1]}-0"])
     subprocess.run(cancel[0].split(), check=True)
     subprocess.run(["asyncjobx", "wait", cancel[1]])
 
     project.release()
     said = project.run(*command, code=1)
-    assert project.starts() == ["a", "a", "b", "raises"]
+    assert project.starts() == ["a", "a", "raises"]
     assert "x=raises: failed: ValueError: diverged" in said
-    assert "x=b: succeeded" in said
+    assert "x=a: succeeded" in said
 
 
 RUNNING, SUCCEEDED = AppState.RUNNING, AppState.SUCCEEDED
