@@ -49,6 +49,20 @@ def repository(tree):
     return commit(project, ".gitignore", "pkg/data/__init__.py", "pkg/.env.example")
 
 
+@needs_git
+def test_what_git_excludes_outside_the_tree_stays_behind(tree, tmp_path_factory, monkeypatch):
+    project = commit(tree("pkg/a.py", "pkg/creds.json", "pkg/id.pem", "pkg/kept.pem"), "pkg/a.py")
+    tree({".gitignore": "!kept.pem\n"})
+    (project / ".git/info").mkdir(exist_ok=True)
+    (project / ".git/info/exclude").write_text("/pkg/creds.json\n")
+    folder = tmp_path_factory.mktemp("user")
+    (folder / "ignore").write_text("*.pem\n")
+    (folder / "config").write_text(f"[core]\nexcludesFile = {folder}/ignore\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(folder / "config"))
+    assert paths(project) == {"pkg/a.py", "pkg/kept.pem"}
+    assert paths(project / "pkg") == {"a.py", "kept.pem"}
+
+
 TRACKED = {"pkg/data/__init__.py", "pkg/.env.example"}
 
 

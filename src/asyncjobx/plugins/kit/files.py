@@ -196,7 +196,7 @@ def _walk(
     read = project.read
     if isinstance(project, _LocalProject):
         index = GitIndex(root.source, warnings)
-        usual = ProjectRules(read, index.tracks, index.base)
+        usual = ProjectRules(read, index.tracks, index.base, index.exclude_files())
     else:
         usual = ProjectRules(read, lambda path: False)
     extra, folders = builder_rules(read), [root]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 # A repository's own configuration could name programs in two ways: a file system monitor, and the
 # transport over which a partial clone fetches what it lacks. Both are turned off.
-_LIST = ["git", "-c", "core.fsmonitor=", "ls-files", "-z", "--cached"]
+_GIT = ["git", "-c", "core.fsmonitor="]
 _NO_FETCH = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
 # Inside a git hook these are set, and name the hook's repository.
 _OTHER_REPOSITORY = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"}
@@ -26,12 +27,30 @@ class GitIndex:
         top = next(filter(_is_repository, [self._root, *self._root.parents]), None)
         self.base = self._root.relative_to(top).parts if top else ()
         """The folders that lead from the top of the repository down to `root`."""
+        self._top = top
         if top is None:
             self._tracked[""] = set()
 
     def tracks(self, path: str) -> bool:
         """Whether `path` is tracked, or is a folder that holds something tracked."""
         return path in self._tracked_in(posixpath.dirname(path))
+
+    def exclude_files(self) -> list[str]:
+        """The repository's ignore files that are not in its tree, the stronger first."""
+        if self._top is None:
+            return []
+        config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        questions = {
+            ".git/info/exclude": "rev-parse --git-path info/exclude",
+            f"{config}/git/ignore": "config --path core.excludesFile",
+        }
+        paths = []
+        for usual, question in questions.items():
+            answer = ""
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                answer = os.fsdecode(_git(self._top, question).stdout).removesuffix("\n")
+            paths.append(str(self._top / (answer or usual)))
+        return paths
 
     def _tracked_in(self, folder: str) -> set[str]:
         """The tracked paths of the nearest repository, which may be a submodule."""
@@ -48,11 +67,8 @@ class GitIndex:
         return self._tracked[folder]
 
     def _ask(self, folder: Path) -> list[str]:
-        env = {k: v for k, v in os.environ.items() if k not in _OTHER_REPOSITORY} | _NO_FETCH
         try:
-            done = subprocess.run(
-                _LIST, cwd=folder, env=env, input=b"", capture_output=True, timeout=_TIMEOUT
-            )
+            done = _git(folder, "ls-files -z --cached")
         except FileNotFoundError:
             problem = "git is not installed"
         except (OSError, subprocess.TimeoutExpired) as error:
@@ -66,6 +82,14 @@ class GitIndex:
             f"left out: {problem}"
         )
         return []
+
+
+def _git(folder: Path, question: str) -> subprocess.CompletedProcess[bytes]:
+    env = {k: v for k, v in os.environ.items() if k not in _OTHER_REPOSITORY} | _NO_FETCH
+    command = [*_GIT, *question.split()]
+    return subprocess.run(
+        command, cwd=folder, env=env, input=b"", capture_output=True, timeout=_TIMEOUT
+    )
 
 
 def _is_repository(folder: Path) -> bool:

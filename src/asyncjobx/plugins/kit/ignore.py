@@ -66,6 +66,7 @@ class ProjectRules:
     """The rules that every builder obeys. A folder is asked about before what is in it.
 
     `tracks` tells whether git tracks a path, and `base` is the project's place in its repository.
+    `exclude_files` are git's weakest ignore files, whose patterns start at the repository's top.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class ProjectRules:
         read: Callable[[str], str | None],
         tracks: Callable[[str], bool],
         base: Sequence[str] = (),
+        exclude_files: Sequence[str] = (),
     ) -> None:
         self._read = read
         self._tracks = tracks
@@ -81,6 +83,11 @@ class ProjectRules:
             self._load(".torchxignore", _torchx_pattern),
         ]
         self._outer = self._load_outer(base)
+        for rules in (self._load(name, _git_pattern) for name in exclude_files):
+            above = ("/".join(base[: depth + 1]) for depth in range(len(base)))
+            found = (_last_match(rules, folder, True) for folder in above)
+            if not any(pattern and not pattern.negated for pattern in found):  # as in `_load_outer`
+                self._outer.append(([*base], rules))
         self._git: dict[str, list[_Pattern]] = {}
         self.only_tracked: dict[str, str] = {}
         """Folders that keep only their tracked files, with the rule that excludes the rest."""
