@@ -54,7 +54,8 @@ class AppRun:
 
     A write waits briefly, so that it survives a kill if the tracker works. After that it goes on
     in the background, and later writes do not wait until the tracker has caught up. The process
-    waits for what is left before it exits. Failures are logged, never raised.
+    waits for what is left before it exits. Failures are logged, never raised. Once the first
+    tracker has missed a write, `spare` gets that write and all later ones.
     """
 
     def __init__(
@@ -63,11 +64,13 @@ class AppRun:
         trackers: Mapping[str, Callable[[], Tracker[Any]]],
         uid: str | None = None,
         has_submits: bool = False,
+        spare: Callable[[], Tracker[Any]] | None = None,
     ) -> None:
         self.id = id
         self._run = Run(id, uid or FIRST)
         self._trackers = trackers
         self._has_submits = has_submits
+        self._make_spare = spare
         self._pid = os.getpid()
         self._wait = _FIRST_WAIT
         self._start()
@@ -107,7 +110,8 @@ class AppRun:
 
     def flush(self, timeout: float | None = None) -> bool:
         """Wait for writes that are still under way. False if time ran out."""
-        return flush_all(self._writers, flush_timeout(_TIMEOUT) if timeout is None else timeout)
+        timeout = flush_timeout(_TIMEOUT) if timeout is None else timeout
+        return flush_all(self._writers + self._spare, timeout)
 
     def _start(self) -> None:
         def open_runs(name: str) -> RunWriter:
@@ -116,9 +120,13 @@ class AppRun:
         self._writers = [
             Writer(f"tracker {name}", functools.partial(open_runs, name)) for name in self._trackers
         ]
+        make = self._make_spare
+        self._spare = (
+            [Writer("the output folder", lambda: RunWriter(make(), False))] if make else []
+        )
 
     def _drain(self) -> None:
-        for writer in self._writers:
+        for writer in self._writers + self._spare:
             writer.drain(flush_timeout(_TIMEOUT))
 
     def _may_skip_exit_hook(self) -> bool:
@@ -133,15 +141,19 @@ class AppRun:
     def _finish_imports(self) -> None:
         """A module that a writer is importing would stay half made in a forked child."""
         deadline = time.monotonic() + _IMPORT_PATIENCE
-        while any(w.is_importing() for w in self._writers) and time.monotonic() < deadline:
+        while (
+            any(w.is_importing() for w in self._writers + self._spare)
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.01)
 
     def _write(self, write: Callable[[RunWriter], object]) -> None:
         prompt = [writer for writer in self._writers if not (writer.backlog or writer.failing)]
+        fallback = functools.partial(self._spare[0].put, write) if self._spare else None
         for writer in self._writers:
-            writer.put(write)
+            writer.put(write, fallback if writer is self._writers[0] else None)
         if self._may_skip_exit_hook():
-            for writer in self._writers:
+            for writer in self._writers + self._spare:
                 if not writer.failing:
                     writer.drain(flush_timeout(_TIMEOUT))
             return
@@ -166,12 +178,17 @@ def app_run_from_env() -> AppRun:
     from asyncjobx.home.layout import default_home
     from asyncjobx.plugins.loading.registry import Registry
 
-    home, policy = None, PluginPolicy()
+    def make(name: str, options: Mapping[str, Any]) -> Tracker[Any]:
+        return TrackerSetup(Registry(policy), name, options, home).make()
+
+    home, policy, spare = None, PluginPolicy(), None
     if JOB_VARIABLE in os.environ or "ASYNCJOBX_HANDLE" in os.environ:
         trackers = json.loads(os.environ.get(JOB_VARIABLE) or "{}")
         has_submits = SUBMITS_VARIABLE in os.environ
-        if not trackers and (outputs := os.environ.get("ASYNCJOBX_OUTPUT_DIR")):
-            trackers = {DEFAULT_TRACKER: {"root": os.path.join(outputs, IN_OUTPUTS)}}
+        if outputs := os.environ.get("ASYNCJOBX_OUTPUT_DIR"):
+            in_outputs = {"root": os.path.join(outputs, IN_OUTPUTS)}
+            spare = functools.partial(make, DEFAULT_TRACKER, in_outputs) if trackers else None
+            trackers = trackers or {DEFAULT_TRACKER: in_outputs}
         for name, options in trackers.items():
             # The job may have been given its own, with the credentials that the launcher left out.
             if "config" in options:
@@ -182,14 +199,11 @@ def app_run_from_env() -> AppRun:
         trackers, policy = config.trackers or {DEFAULT_TRACKER: {}}, config.plugins
         has_submits = bool(config.trackers)
 
-    def make(name: str) -> Tracker[Any]:
-        return TrackerSetup(Registry(policy), name, trackers[name], home).make()
-
     handle, own = os.environ.get("ASYNCJOBX_HANDLE"), os.environ.get("TORCHX_JOB_ID", "<UNDEFINED>")
     # A program that has set TORCHX_JOB_ID itself is writing to another run than its own.
     uid = os.environ.get("ASYNCJOBX_UID") if own.partition("#")[0] == handle else None
-    makers = {name: functools.partial(make, name) for name in trackers}
-    run = AppRun(handle if handle and uid else own, makers, uid, has_submits)
+    makers = {name: functools.partial(make, name, trackers[name]) for name in trackers}
+    run = AppRun(handle if handle and uid else own, makers, uid, has_submits, spare)
     if parent := os.environ.get("TORCHX_PARENT_RUN_ID"):
         run._write(lambda runs: runs.add_source(run._run, TrackerSource(parent), pin=False))
     return run

@@ -137,6 +137,26 @@ async def test_a_tracker_in_trouble_holds_nothing_up(tmp_path, monkeypatch, capl
         assert (recorded["asyncjobx.name"], recorded["asyncjobx.state"]) == ("train", "SUCCEEDED")
 
 
+async def test_what_a_tracker_misses_is_kept_with_the_outputs(tmp_path):
+    source = """if True:
+        from asyncjobx.builtin.fsspec_tracker import FsspecTracker as Tracker
+        from asyncjobx.tracker import app_run_from_env
+        real, run = Tracker.add_metadata, app_run_from_env()
+        def add(self, run_id, values):
+            if "missed" in values and ".tracker" not in self.context.options.root:
+                raise ConnectionError("down")
+            real(self, run_id, values)
+        Tracker.add_metadata = add
+        for values in ({"lr": 1, "loss": 3}, {"missed": 1, "loss": 2}, {"loss": 1}):
+            run.add_metadata(**values)
+    """
+    app = AppDef("job", [Role("main", entrypoint=sys.executable, args=["-c", source])])
+    async with Runner({"trackers": {"fsspec": {"root": str(tmp_path)}}}) as runner:
+        (await runner.wait(handle := await runner.submit(app))).raise_for_status()
+        assert "missed" not in tracker_at(tmp_path).metadata(handle)
+        assert await runner.metrics(handle) == {"lr": 1, "missed": 1, "loss": 1}
+
+
 async def test_a_misconfigured_tracker_is_a_warning():
     config = {"scheduler": "fake", "trackers": {"fsspec": {"rot": "x"}}}
     async with Runner(config, plugins=[FakeScheduler()]) as runner:

@@ -23,7 +23,7 @@ from asyncjobx.plugins.tracking.urls import for_job, without_credentials
 T = TypeVar("T")
 DEFAULT_TRACKER = "fsspec"
 IN_OUTPUTS = ".tracker"
-"""Where in its output folder a job that was given no tracker keeps the default one."""
+"""Where in its output folder a job keeps what no other tracker has taken."""
 JOB_VARIABLE = "ASYNCJOBX_TRACKERS"
 """JSON: each tracker's options, by its name."""
 SUBMITS_VARIABLE = "ASYNCJOBX_TRACKERS_HAVE_SUBMITS"
@@ -84,7 +84,8 @@ class Writer(Generic[T]):
         self._name = name
         self._make = make
         self._made: list[T] = []
-        self._queue: deque[Callable[[T], object]] = deque()
+        self._queue: deque[tuple[Callable[[T], object], Callable[[], None] | None]] = deque()
+        self._has_missed = False
         self._idle = threading.Condition()
         self._thread: threading.Thread | None = None
         self._written = 0
@@ -92,12 +93,22 @@ class Writer(Generic[T]):
         self.stalled = False
         """`drain` has timed out, and no write has succeeded since."""
 
-    def put(self, write: Callable[[T], object]) -> None:
+    def put(self, write: Callable[[T], object], fallback: Callable[[], None] | None = None) -> None:
+        """Once any write is missed, `fallback` is called for that one and for all later ones.
+
+        So what the fallbacks store is never older than what the tracker has.
+        """
         with self._idle:
             if len(self._queue) >= _BACKLOG:
                 self._log_failure("it is too far behind")
+                self._fall_back()
+                if fallback:
+                    fallback()
                 return
-            self._queue.append(write)
+            if fallback and self._has_missed:
+                fallback()
+                fallback = None
+            self._queue.append((write, fallback))
             if len(self._queue) > 1:
                 return
             self._thread = thread = threading.Thread(target=self._work, name=self._name)
@@ -144,13 +155,22 @@ class Writer(Generic[T]):
             if written == self._written:
                 self.stalled = True
                 self.report_backlog(timeout)
+                self._fall_back()
 
     def report_backlog(self, timeout: float) -> None:
         _log.warning("%s has not taken %d records in %g s", self._name, self.backlog, timeout)
 
+    def _fall_back(self) -> None:
+        """Call the fallbacks of the pending writes. From now on, `put` calls them at once."""
+        with self._idle:
+            if not self._has_missed:
+                self._has_missed = True
+                for fallback in filter(None, (fallback for _, fallback in self._queue)):
+                    fallback()
+
     def _work(self) -> None:
         while True:
-            self._try(self._queue[0])
+            self._try(self._queue[0][0])
             with self._idle:
                 self._queue.popleft()
                 if not self._queue:
@@ -166,6 +186,7 @@ class Writer(Generic[T]):
             except (Exception, SystemExit) as error:
                 if pause is None:
                     self._log_failure(f"{type(error).__name__}: {error}")
+                    self._fall_back()
                 else:
                     time.sleep(pause)
             else:

@@ -13,10 +13,11 @@ from typing import Any
 from asyncjobx.model.errors import OutputError
 from asyncjobx.plugins.contracts.outputs import OutputFile
 from asyncjobx.plugins.tracking.runs import RunReader
+from asyncjobx.plugins.tracking.urls import without_credentials
 from asyncjobx.plugins.tracking.writers import DEFAULT_TRACKER, IN_OUTPUTS, TrackerSetup
 from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.outputs.storage import RunOutputs
-from asyncjobx.runner.tasks import plugin_errors
+from asyncjobx.runner.tasks import log, plugin_errors
 
 _FILE = "metrics.json"
 _MAX_BYTES = 64 << 20
@@ -55,9 +56,18 @@ async def _download(run: RunOutputs) -> dict[str, bytes]:
 def _metadata(
     engine: Engine, handle: str, uid: str | None, files: dict[str, bytes]
 ) -> dict[str, Any]:
-    """From the tracker that the job kept with its outputs, or else from the user's."""
+    """From the user's tracker, and then from the one that the job kept with its outputs."""
     if not files:
         return engine.tracking.metadata(handle, uid)
+    earlier: dict[str, Any] = {}
+    try:
+        earlier = engine.tracking.metadata(handle, uid)
+    except Exception as error:  # the job may have used its outputs because the tracker is down
+        log.warning(
+            "%s may lack metrics, as the tracker cannot be read: %s",
+            handle,
+            without_credentials(str(error)),
+        )
     with tempfile.TemporaryDirectory() as folder:
         for path, data in files.items():
             (copy := Path(folder, path)).parent.mkdir(parents=True, exist_ok=True)
@@ -65,4 +75,4 @@ def _metadata(
         setup = TrackerSetup(
             engine.registry, DEFAULT_TRACKER, {"root": f"{folder}/{IN_OUTPUTS}"}, None
         )
-        return RunReader(setup.make()).run_metadata(handle, uid)
+        return earlier | RunReader(setup.make()).run_metadata(handle, uid)
