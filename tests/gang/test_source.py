@@ -39,6 +39,16 @@ def test_without_git_the_code_is_what_the_command_reaches(tmp_path, command):
     assert (first["commit"], first["dirty"]) == (None, None)
 
 
+def test_a_configuration_file_that_a_script_reads_is_code(tmp_path):
+    script = "config = load(open('conf/a.yaml'))\nopen('used.yaml', 'w')\n"
+    write(tmp_path, {"t.py": script, "conf/a.yaml": "lr: 1"})
+    first = Sources().read(str(tmp_path), ["t.py"])
+    write(tmp_path, {"used.yaml": "lr: 1"})
+    assert Sources().read(str(tmp_path), ["t.py"]) == first
+    write(tmp_path, {"conf/a.yaml": "lr: 2"})
+    assert Sources().read(str(tmp_path), ["t.py"]) != first
+
+
 @pytest.mark.parametrize(
     ("command", "read"),
     [

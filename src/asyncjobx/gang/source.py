@@ -42,6 +42,7 @@ _WRITES = (
 )
 _TOKEN = r"""[<>]+|[^\s;&|()<>"'=,]+=?"""
 _IMPORT = r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., ]+)"
+_CONFIG = r"""["']([\w./-]{1,200}\.(?:ya?ml|toml|ini|cfg|gin))["']"""
 _INDEX_ENTRY = (
     r"(\d+) (\w+) \d\t([^\0]*)\0(?:  ctime: (\d+):\d+\n  mtime: (\d+):(\d+)\n"
     r".*\n.*\n  size: (\d+)\tflags: (\w+)\n)?"
@@ -213,7 +214,7 @@ class Sources:
         blob = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
         text, mentioned = data.decode("utf-8-sig", "replace"), []
         if path.endswith(".py"):
-            mentioned = list(dict.fromkeys(_imported_by(path, text)))
+            mentioned = list(dict.fromkeys([*_imported_by(path, text), *_configs_in(text)]))
         elif path.endswith(".sh") or text.startswith("#!"):
             mentioned = _named_in(text)
         if time.time() - stamp[0] > _SETTLED:
@@ -300,6 +301,14 @@ def _imported_by(path: str, text: str) -> Iterator[str]:
         start = os.path.join(os.path.dirname(path), *[".."] * (dots - 1)) if dots else ""
         for name in ["", *re.findall(r"(?:^\(?|,)\s*([\w.]+)", names)]:
             yield from (os.path.join(start, file) for file in _module_files(f"{package}.{name}"))
+
+
+def _configs_in(text: str) -> Iterator[str]:
+    """The configuration files that a script names, except in a line that seems to write one."""
+    for found in re.finditer(_CONFIG, text):
+        line = text[text.rfind("\n", 0, found.start()) + 1 : found.end() + 40].partition("\n")[0]
+        if not re.search(r"""["'][wax][bt+]*["']|save|dump|write""", line):
+            yield found[1]
 
 
 def _module_files(module: str) -> Iterator[str]:
