@@ -270,3 +270,13 @@ def test_tracker_takes_several_runs_and_globs(cli, monkeypatch):
         (rows,) = cli("tracker", "list", topic, "--json", "other", "*-1", "lr-1").objects
         assert [row[key] for row in rows] == ["local:///other", "local:///lr-1"]
     assert cli("tracker", "list", "metadata", "nope-*").code == 2
+
+
+@pytest.mark.parametrize("form", [(), ("--json",)], ids=["text", "json"])
+@pytest.mark.parametrize("scheduler", ["slurm", "lsf", "ssh"])
+def test_a_dry_run_hides_what_setup_assigns(cli, folder, scheduler, form):
+    settings = 'host = "nowhere.invalid"\nsetup = ["export KEY=\'hunter2\'", "module load a"]'
+    (folder / "asyncjobx.toml").write_text(f"[schedulers.{scheduler}]\n{settings}\n")
+    result = cli("run", "-s", scheduler, "--dryrun", *form, "--", "true")
+    assert (result.code, "module load a" in result.out) == (0, True), result.err
+    assert "hunter2" not in result.out

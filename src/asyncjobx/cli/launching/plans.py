@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "handle": plan.handle,
         "app": app_to_dict(plan.app),
         "cfg": _plain(masked_options(plan.cfg)),
-        "request": _plain(plan.request),
+        "request": _masked(_plain(plan.request), plan),
         "warnings": plan.warnings,
         "files": plan.files,
         "left_out": plan.left_out,
@@ -79,7 +80,9 @@ def print_plan(plan: Plan) -> None:
     sections = {
         "APPLICATION": to_yaml(data["app"]),
         "SCHEDULER OPTIONS": to_yaml({k: v for k, v in data["cfg"].items() if v is not None}),
-        "SCHEDULER REQUEST": str(request) if has_own_text else to_yaml(data["request"]),
+        "SCHEDULER REQUEST": _masked(str(request), plan)
+        if has_own_text
+        else to_yaml(data["request"]),
     }
     for role, files in plan.files.items():
         sections[f"WORKSPACE OF {role} ({plural(len(files), 'file')})"] = "\n".join(files)
@@ -89,6 +92,21 @@ def print_plan(plan: Plan) -> None:
     show(printable("\n\n".join(f"=== {title} ===\n{text}" for title, text in sections.items())))
     for warning in plan.warnings:
         warn(warning)
+
+
+def _masked(request: Any, plan: Plan) -> Any:
+    """Hide in the request what is hidden of the `setup` lines among the options."""
+    if not isinstance(lines := plan.cfg.get("setup"), list | tuple) or not lines:
+        return request
+    if isinstance(request, dict):
+        return {key: _masked(value, plan) for key, value in request.items()}
+    if isinstance(request, list):
+        return [_masked(value, plan) for value in request]
+    if isinstance(request, str):
+        pairs = zip(map(str, lines), masked_options(plan.cfg)["setup"], strict=True)
+        for line, shown in sorted(pairs, key=lambda pair: -len(pair[0])):
+            request = request.replace(shlex.quote(line), shlex.quote(shown)).replace(line, shown)
+    return request
 
 
 def _plain(value: object) -> Any:
