@@ -14,7 +14,8 @@ options:
   --log_level LEVEL  How much of the library's own logging to show (default: WARNING)
   --version          Print the version
 
-`asyncjobx COMMAND --help` says more; `asyncjobx plugins` also lists commands from plugins."""
+`asyncjobx COMMAND --help` says more; `asyncjobx plugins` also lists commands from plugins,
+such as `ui`."""
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -42,6 +42,7 @@ _SHIPPED_IN: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "workspaces": {"docker": ("docker",)},
     "trackers": {"mlflow": ("mlflow",)},
+    "commands": {"ui": ("ui",)},
     "named_resources": {"aws": ("aws_",)},
 }
 
