@@ -280,3 +280,10 @@ def test_a_dry_run_hides_what_setup_assigns(cli, folder, scheduler, form):
     result = cli("run", "-s", scheduler, "--dryrun", *form, "--", "true")
     assert (result.code, "module load a" in result.out) == (0, True), result.err
     assert "hunter2" not in result.out
+
+
+def test_the_file_that_run_prints_to_stays_out_of_the_workspace(folder, spawn):
+    with open(folder / "nohup.out", "w") as out:
+        process = spawn("run", "--workspace", ".", "--", "ls", stdout=out, stderr=out)
+    assert process.wait(60) == 0
+    assert "Left out: nohup.out" in (folder / "nohup.out").read_text()

@@ -217,6 +217,8 @@ def _walk(
                 continue
             if path in extra.required and not is_folder:
                 yield file, None
+            elif isinstance(project, _LocalProject) and file.source in project.own_output:
+                yield file, "the default for the launcher's own output"
             elif rule := usual.excluding(path, is_folder):
                 yield file, rule
             elif not extra.ignores(path, is_folder):
@@ -238,6 +240,12 @@ class _LocalProject:
         self._path = os.path.realpath(os.path.expanduser(path))
         self._home = home and os.path.realpath(home)
         self._now = time.time_ns()
+        self._streams = []
+        for descriptor in (1, 2):
+            with contextlib.suppress(OSError):
+                self._streams.append(os.fstat(descriptor))
+        self.own_output: set[str] = set()
+        """The files that this process prints to, such as nohup.out. They grow during a submit."""
 
     def root(self) -> WorkspaceFile:
         if root := self._describe("", self._path):
@@ -273,6 +281,8 @@ class _LocalProject:
             return WorkspaceFile(path, "link", 0o777, target=os.readlink(source), source=source)
         if not stat.S_ISREG(info.st_mode):
             return None
+        if any(os.path.samestat(info, stream) for stream in self._streams):
+            self.own_output.add(source)
         # A second write within one tick of the file system's clock would leave the same times.
         tick = _SECOND // 10 if info.st_ctime_ns % _SECOND else 2 * _SECOND
         settled = self._now - info.st_ctime_ns > tick
