@@ -59,7 +59,9 @@ async def download(
     endpoint = "export" if path == "/" else "archive"
     async with contextlib.AsyncExitStack() as stack:
         try:
-            request = daemon.request("GET", f"containers/{container}/{endpoint}", path=path)
+            # dockerd would gzip the archive, which is slower than sending it.
+            plain, url = {"Accept-Encoding": "identity"}, f"containers/{container}/{endpoint}"
+            request = daemon.request("GET", url, path=path, headers=plain)
             response = await stack.enter_async_context(request)
         except NotFoundError:
             await daemon.inspect(container)  # raises if the container is what is missing
