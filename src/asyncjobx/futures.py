@@ -63,8 +63,14 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"limit: expected a whole number above 0, not {limit!r}")
-        self._role = {"resource": resource, "image": image, "max_retries": max_retries}
-        self._role_parts = dict(env or {}), list(mounts)
+        # All calls share these. Nothing edits them, as plans and policies work on copies.
+        self._role = {
+            "resource": resource,
+            "image": image,
+            "env": dict(env or {}),
+            "mounts": list(mounts),
+            "max_retries": max_retries,
+        }
         self._time_limit, self._checkpoint = time_limit, checkpoint
         runner = Runner(config, home, plugins, profile=profile)
         self._pool = Pool(runner, scheduler, cfg, workspace, limit)
@@ -124,8 +130,7 @@ class Executor(concurrent.futures.Executor):
     ) -> AppDef:
         app = function_app(function, *args, **kwargs)
         app.time_limit, app.checkpoint = self._time_limit, self._checkpoint
-        vars(role := app["main"]).update(self._role)
-        role.env, role.mounts = self._role_parts
+        vars(app["main"]).update(self._role)
         return app
 
     def _start(self, apps: list[AppDef]) -> list[JobFuture[Any]]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 
 import pytest
@@ -52,6 +53,41 @@ def test_it_is_the_same_in_every_process(script, tmp_path):
     first = run("0", "def f(): return 1")
     assert run("1", "def f(): return 1") == first
     assert run("2", "def f(): return 2") != first
+
+
+def test_every_own_module_that_the_job_may_import_counts(tmp_path, monkeypatch):
+    imports = {
+        "own_a.py": "import os, own_b as b\ndef f(): from own_pkg.x import y",
+        "own_b.py": "try: import own_a; import own_spaces.deep.c\nexcept ImportError: pass",
+        "own_spaces/deep/c.py": "",
+        "own_pkg/__init__.py": "",
+        "own_pkg/x/__init__.py": "from .. import (  # (both)\r\n  one,\r\n  two)",
+        "own_pkg/x/y.py": "from \\\n own_registry import make",
+        "own_pkg/one.py": "",
+        "own_pkg/two.py": "",
+        "own_pkg/named.py": "",
+        "own_pkg/late.py": "",
+        "own_registry/__init__.py": "import importlib\nmake = importlib.import_module",
+        "own_registry/models/__init__.py": "",
+        "own_registry/models/net.py": "",
+    }
+    others = ["own_plots.py", "own_pkg/plots.py"]
+    for name in [*imports, *others]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(imports.get(name, "") + "\nN = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    text = "import own_a, own_pkg.named\ndef f():\n from . import late\n own_a.f(own_pkg.named)"
+    exec(text, main := {"__name__": "__main__", "__package__": "own_pkg"})
+    try:
+        for name in [*imports, *others]:  # some are loaded, and the job reads them all from disk
+            before, path = digest(main["f"]), tmp_path / name
+            info = path.stat()
+            path.write_bytes(path.read_bytes().replace(b"N = 1", b"N = 2"))
+            os.utime(path, ns=(info.st_atime_ns, info.st_mtime_ns))
+            assert (digest(main["f"]) == before) == (name in others), name
+    finally:
+        for name in [name for name in sys.modules if name.startswith("own_")]:
+            del sys.modules[name]
 
 
 def test_other_calls_have_other_digests():

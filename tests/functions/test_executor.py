@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import AppState, InvalidAppError, UnknownPluginError
+from asyncjobx import AdmissionError, AppState, InvalidAppError, UnknownPluginError
 from asyncjobx.futures import Executor
 from asyncjobx.sync import get_runner
 
@@ -37,6 +37,19 @@ async def test_it_is_a_standard_executor():
         pool.submit(print)
     with Executor("nowhere") as pool, pytest.raises(UnknownPluginError):
         pool.submit(print)
+
+
+def test_a_policy_sees_each_call_as_it_was_given():
+    class Policy:
+        def asyncjobx_admit(self, request):
+            if request.app.name == "print":
+                raise PermissionError("no printing")
+            request.app["main"].env["N"] += "+"
+
+    with Executor("local", env={"N": "7"}, plugins=[Policy()]) as pool:
+        assert [pool.submit(os.getenv, "N").result(), *pool.map(os.getenv, "NN")] == ["7+"] * 3
+        with pytest.raises(AdmissionError, match="no printing"):
+            pool.submit(print)
 
 
 def test_the_limit_covers_submit_and_map_together():

@@ -23,6 +23,7 @@ from asyncjobx import (
     LogLine,
     Reason,
     Role,
+    UnknownAppError,
     UsageError,
     function_app,
 )
@@ -187,8 +188,27 @@ async def test_100_mb_travel_outside_the_record(runner):
     folder = Path((await runner.status(handle)).output_dir)
     files = [path for path in Path(os.environ["ASYNCJOBX_HOME"]).rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files if folder not in path.parents) < 1 << 20
-    assert await runner.delete(handle) is None
+    assert await runner.delete(handle, outputs=True) is None
     assert not folder.exists()
+
+
+async def test_delete_keeps_the_result(runner):
+    await runner.submit(function_app(abs, -1), "local", app_id="a")
+    first = await runner.wait(handle := "local:///a")
+    assert await runner.delete(handle) == first.output_dir
+    assert await runner.result(handle) == 1
+
+    await runner.wait(await runner.submit(function_app(divmod, 1, 0), "local", app_id="a"))
+    await runner.delete(handle)
+    with pytest.raises(ZeroDivisionError):
+        await runner.result(handle)
+    assert await runner.result(handle, uid=first.uid) == 1
+
+    await runner.delete(handle, outputs=True)
+    with pytest.raises(UnknownAppError):
+        await runner.result(handle)
+    await runner.wait(await runner.submit(function_app(os._exit, 3), "local", app_id="a"))
+    assert await runner.delete(handle) is None
 
 
 async def test_ids_reruns_and_outputs(runner, tmp_path):

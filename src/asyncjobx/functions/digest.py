@@ -12,12 +12,11 @@ import hashlib
 import marshal
 import pickle
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
-from asyncjobx.functions.modules import file_digest, own_file, own_imports
+from asyncjobx.functions.sources import imported_by
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
 _NO_SHARING = 2  # the last version of marshal that writes equal objects alike
@@ -29,8 +28,9 @@ _CODE_FIELDS = (
     *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_flags"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_exceptiontable"),
 )
+_SUBMODULES = "_cloudpickle_submodules"  # such as `a.b`, where a function has only the global `a`
 # Caches and positions. A dataclass's docstring has the addresses of its defaults.
-_INCIDENTAL = {"__slotnames__", "__firstlineno__", "__doc__", "_cloudpickle_submodules"}
+_INCIDENTAL = {"__slotnames__", "__firstlineno__", "__doc__", _SUBMODULES}
 
 
 class Digest:
@@ -39,7 +39,8 @@ class Digest:
     def __init__(self, reduce: Callable[[Any], Any], depth: int | None = None) -> None:
         self.definitions: list[Any] = []
         """The classes and functions that travel by value, in an order that the digest fixes."""
-        self.imports_own_code = False
+        self.modules: set[str] = set()
+        """The names that the job may import. Their files are not part of this digest."""
         self._reduce = reduce
         self._depth = depth
         self._hash = hashlib.sha256()
@@ -71,8 +72,7 @@ class Digest:
         if kind is frozenset:
             return self._add_all("frozenset", self._sorted(item))
         if kind is CodeType:
-            sources = tuple(map(self._source, own_imports(item)))
-            return self._add_all("code", [*(getattr(item, f) for f in _CODE_FIELDS), sources])
+            return self._add_all("code", [getattr(item, field) for field in _CODE_FIELDS])
         if seen := self._seen.get(id(item)):
             return self._add(("seen", seen[0]))
         self._seen[id(item)] = len(self._seen), item  # kept, so that its id is not used again
@@ -92,12 +92,14 @@ class Digest:
         reduced = self._reduce(item)
         if reduced is None or isinstance(reduced, str):
             module = getattr(item, "__module__", None)
-            source = self._source(own_file(sys.modules.get(module or "")))
-            return [module, reduced or item.__qualname__, source]
+            self.modules.add(module or "")
+            return [module, reduced or item.__qualname__]
         padded: list[Any] = [*reduced, None, None, None]
         make, args, state, values, pairs = padded[:5]
         if isinstance(item, FunctionType):
             self.definitions.append(item)
+            self.modules.update(imported_by(item.__code__, item.__globals__.get("__package__")))
+            self.modules.update(module.__name__ for module in state[1][_SUBMODULES])
             return [item.__code__, item.__closure__, *map(_essential, state)]
         if isinstance(item, type | TypeVar):
             args = [a for a in args if not (isinstance(a, str) and _TRACKING_ID.fullmatch(a))]
@@ -107,18 +109,12 @@ class Digest:
                 state = [*map(_essential, state)]
         elif isinstance(item, ModuleType):
             if len(args) == 1:
-                return [item.__name__, self._source(own_file(item))]
+                self.modules.add(item.__name__)
+                return [item.__name__]
             args = [{name: value for name, value in args[1].items() if name[:2] != "__"}]
         elif isinstance(item, set | frozenset) and args == ([*item],):
             args = self._sorted(item)
         return [make, tuple(args), state, tuple(values or ()), tuple(pairs or ())]
-
-    def _source(self, path: str | None) -> str:
-        """The job imports the user's own modules from their files, so those count too."""
-        if not path:
-            return ""
-        self.imports_own_code = True
-        return file_digest(path)
 
     def _sorted(self, items: Iterable[Any]) -> list[Any]:
         def key(item: Any) -> bytes:
@@ -157,5 +153,5 @@ def _storage_parts(storage: Any) -> list[Any]:
 
     untyped = getattr(storage, "_untyped_storage", storage)
     copy = untyped.cpu()
-    data = ctypes.string_at(copy.data_ptr(), copy.nbytes())
-    return [str(getattr(storage, "dtype", "")), str(untyped.device), data]
+    data = (ctypes.c_char * copy.nbytes()).from_address(copy.data_ptr())
+    return [str(getattr(storage, "dtype", "")), str(untyped.device), hashlib.sha256(data).digest()]

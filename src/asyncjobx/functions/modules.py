@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import dis
 import functools
-import hashlib
 import itertools
 import os
 import sys
-from importlib.machinery import PathFinder
-from types import CodeType, ModuleType
+from types import ModuleType
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _SAMPLE = 20
-_IMPORT = dis.opmap["IMPORT_NAME"]
 
 
 def own_folders() -> tuple[dict[str, list[str]], list[str]]:
@@ -22,36 +18,13 @@ def own_folders() -> tuple[dict[str, list[str]], list[str]]:
     Each has some of its names, by which the job finds it in its copy of the workspace.
     """
     paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
-    early = [*itertools.takewhile(lambda path: not _is_installed(path), paths)]
-    return {path: _some_names(path) for path in paths if not _is_installed(path)}, early
+    early = [*itertools.takewhile(lambda path: not is_installed(path), paths)]
+    return {path: _some_names(path) for path in paths if not is_installed(path)}, early
 
 
 def own_file(module: ModuleType | None) -> str | None:
     path = getattr(module, "__dict__", {}).get("__file__")
-    return path if isinstance(path, str) and not _is_installed(path) else None
-
-
-def own_imports(code: CodeType) -> list[str]:
-    """The files of the user's own modules that this code imports when it runs."""
-    if _IMPORT not in code.co_code[::2]:
-        return []
-    files = []
-    for name in (step.argval for step in dis.get_instructions(code) if step.opcode == _IMPORT):
-        folders = None
-        for part in name.split("."):
-            if not (spec := part and PathFinder.find_spec(part, folders)):
-                break
-            files.append(spec.origin)
-            folders = [os.path.join(folder, part) for folder in folders or sys.path]
-    return [file for file in files if file and not _is_installed(file)]
-
-
-def file_digest(path: str) -> str:
-    try:
-        info = os.stat(path)
-        return _file_digest(path, info.st_size, info.st_mtime_ns)
-    except OSError:  # it is in an archive, or gone
-        return ""
+    return path if isinstance(path, str) and not is_installed(path) else None
 
 
 def is_importable(module: ModuleType) -> bool:
@@ -67,13 +40,7 @@ def _can_find(name: str, file: str | None, search_path: tuple[str, ...]) -> bool
     return spec is not None and (file is None or spec.origin == file)
 
 
-@functools.lru_cache(256)
-def _file_digest(path: str, size: int, mtime: int) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     return (
         f"{path}/".startswith(f"{_STANDARD_LIBRARY}/")
         or not {"site-packages", "dist-packages"}.isdisjoint(path.split("/"))

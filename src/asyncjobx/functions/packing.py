@@ -22,6 +22,7 @@ import cloudpickle
 from asyncjobx.functions import job
 from asyncjobx.functions.digest import Digest
 from asyncjobx.functions.modules import is_importable, own_file, own_folders
+from asyncjobx.functions.sources import source_digests
 from asyncjobx.model.app import AppDef, Input, Role
 from asyncjobx.model.errors import InvalidAppError
 from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER
@@ -85,9 +86,11 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
             return _reduce(pickler, item)
 
         walk = Digest(reduce)
-        digest = walk.of((function, args, sorted(kwargs.items())))[:32]
+        pickled = walk.of((function, args, sorted(kwargs.items())))
+        sources = source_digests(walk.modules)
+        digest = Digest(reduce).of((pickled, sources))[:32]
         definitions = {f"{digest}-{n}": item for n, item in enumerate(walk.definitions)}
-        prefix = "" if walk.imports_own_code else _WHOLE
+        prefix = "" if sources else _WHOLE
         del walk  # it holds on to what it has seen, copies of large arguments too
         pickler.dump(((function, args, kwargs), definitions))
     sent_classes.update({key: item for key, item in definitions.items() if isinstance(item, type)})

@@ -42,7 +42,8 @@ async def delete(
                 status = await backend.wait(app_id, status.uid)
     has_ended, status = status.is_terminal(), as_deleted(status)
     run = await RunOutputs.of(backend, app_id, status)
-    has_inputs = not outputs and await _has_inputs(run)
+    # This spares other apps a listing of their outputs, which can be slow.
+    has_inputs = not outputs and backend.capabilities.inputs and await run.has_inputs()
 
     if outputs:  # first, so that it makes room on a full disk
         await run.remove()
@@ -94,26 +95,15 @@ async def _remove_kept_outputs(backend: Backend, app_id: str, uid: str | None) -
     return bool(kept)
 
 
-async def _has_inputs(run: RunOutputs) -> bool:
-    """It spares other apps a listing of their outputs, which can be slow."""
-    backend = run.backend
-    if not backend.capabilities.inputs:
-        return False
-    if record := await backend.record(run.app_id, run.status.uid):
-        return "inputs" in record.definition
-    with contextlib.suppress(AsyncJobXError):
-        app = await backend.call(backend.scheduler.describe, run.app_id)
-        return bool(app and app.inputs)
-    return False
-
-
 async def _kept(run: RunOutputs, location: str | None, *, tidy: bool) -> str | None:
-    """`location`, unless the job left nothing there. Then `tidy` removes the launcher's files."""
+    """`location`, unless it has no output and no result. Then `tidy` removes our own files."""
     if not location:
         return None
+    from asyncjobx.runner.outputs.results import holds_result
+
     try:
         files = await run.list()
-        if files and not (tidy and all(file.is_internal for file in files)):
+        if files and not (tidy and all(f.is_internal and not holds_result(f) for f in files)):
             return location
         if files:
             await run.remove()

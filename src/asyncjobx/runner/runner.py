@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from asyncjobx.config.settings import ConfigSource
 from asyncjobx.model.app import AppDef, Plan
-from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UsageError
+from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UnknownAppError, UsageError
 from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.options import Cfg
 from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
@@ -220,12 +220,21 @@ class Runner:
 
         It raises the function's exception, with its remote traceback, or `AppStatusError` if the
         job ended with neither. It unpickles what the job wrote, so use it only on jobs you trust.
+        Like `pull`, it works after the app was deleted.
         """
         from asyncjobx.runner.outputs.results import read_result
+        from asyncjobx.runner.outputs.storage import RunOutputs
 
         async with (call := self._call("result", handle)):
-            call.app = status = await self.wait(handle, timeout, uid=uid)
-            return await read_result(*await call.route(handle, uid), status)
+            backend, app_id = await call.route(handle, uid)
+            try:
+                status = await self.wait(handle, timeout, uid=uid)
+            except UnknownAppError:
+                status = (await RunOutputs.latest(backend, app_id, uid)).status
+                if not status.is_terminal():  # the id was taken just now
+                    raise
+            call.app = status
+            return await read_result(backend, app_id, status)
 
     async def exec(
         self,

@@ -17,10 +17,17 @@ from asyncjobx.runner.outputs.storage import RunOutputs
 
 _OUTCOME = re.compile(r"outcome\.(.+)\.(\d+)")
 _NAMED_REPLICA = re.compile(r"[\w.-]+\[\d+\]")
+_BEGUN_SIZE = len("begun 999999\n")
 # With any other reason the app was stopped, and an exception is only an effect of that.
 _OWN_FAILURES = (None, Reason.ERROR, Reason.OUT_OF_MEMORY)
 # A network file system or a mounted bucket may show a file some time after it was written.
 _DELAYS = (0.2, 1, 2, 4, 8)
+
+
+def holds_result(file: OutputFile) -> bool:
+    """Whether the file has a function's value or exception, and not just the mark of its start."""
+    name = file.path.partition("/")[2]
+    return file.is_internal and bool(_OUTCOME.fullmatch(name)) and file.size > _BEGUN_SIZE
 
 
 async def read_result(backend: Backend, app_id: str, status: AppStatus) -> Any:
@@ -44,9 +51,12 @@ async def _first_outcome(run: RunOutputs) -> Outcome | None:
     """That of replica 0, in an app that succeeded."""
     files = await run.inputs() if run.status.output_dir else {}
     if CALL not in files:
-        if CALL in (await run.backend.describe(run.app_id)).inputs:
+        if await run.has_inputs():
             raise OutputError(f"the result of {run.handle} is gone from {run.status.output_dir}")
-        raise UsageError(f"{run.handle} was not made by function_app, so it has no result")
+        raise UsageError(
+            f"{run.handle} has no result: it was not made by function_app, or its outputs were "
+            "deleted"
+        )
     first = next((name for name in _by_replica(files, run.status) if name.endswith("[0]")), None)
     return await _expected(run, first or next(iter(_replicas(run.status)), ""), files)
 

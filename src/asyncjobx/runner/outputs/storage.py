@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncjobx.model.errors import OutputError, UnknownAppError, UnsupportedError
+from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError, UnsupportedError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.outputs import (
     FolderOutputs,
@@ -65,6 +65,16 @@ class RunOutputs:
             async with contextlib.aclosing(self._storage().read(files)) as pieces:
                 async for piece in pieces:
                     yield piece
+
+    async def has_inputs(self) -> bool:
+        """Whether the app was given any, as far as its record tells. It lists no files."""
+        backend = self.backend
+        if record := await backend.record(self.app_id, self.status.uid):
+            return "inputs" in record.definition
+        with contextlib.suppress(AsyncJobXError):
+            app = await backend.call(backend.scheduler.describe, self.app_id)
+            return bool(app and app.inputs)
+        return False
 
     async def inputs(self) -> dict[str, OutputFile]:
         """The files of `INPUTS_FOLDER`, by name."""
