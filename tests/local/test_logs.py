@@ -13,7 +13,7 @@ def mechanism(request, monkeypatch):
 
     if request.param == "polling":  # as on NFS
         monkeypatch.setenv("ASYNCJOBX_LOCAL_POLL", "1")
-        monkeypatch.setattr(disk, "_LOCAL_FILE_SYSTEMS", ())
+        monkeypatch.setattr(disk, "is_on_local_disk", lambda path: False)
 
 
 async def test_lines_and_the_end_are_pushed_while_the_job_runs(mechanism, lab):

@@ -76,6 +76,8 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
+    if text.isprintable():
+        return text
     return printable(re.sub(r"\s*[\r\n\t]\s*", " ", text.strip("\r\n")))
 
 
@@ -126,17 +128,19 @@ def to_yaml(data: object) -> str:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns, a line a row, never cut. None is an empty cell."""
-    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in rows]
-    table = [list(headers), *cells]
-    widths = [max(map(width, column)) for column in zip(*table, strict=True)]
     colour = has_colour(stdout())
-    for number, row in enumerate(table):
-        padded = (
-            paint(cell, (STYLES.get(cell) if number else BOLD) if colour else None)
-            + " " * (size - width(cell))
-            for cell, size in zip(row, widths, strict=True)
-        )
-        show("  ".join(padded).rstrip())
+    columns = [_padded(column, colour) for column in zip(headers, *rows, strict=True)]
+    show("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
+
+
+def _padded(column: Sequence[object], colour: bool) -> list[str]:
+    """The cells at one width. The first is the header."""
+    cells = ["" if cell is None else one_line(str(cell)) for cell in column]
+    widths = list(map(len if all(map(str.isascii, cells)) else width, cells))
+    if colour:
+        cells = [paint(cells[0], BOLD), *(paint(cell, STYLES.get(cell)) for cell in cells[1:])]
+    size = max(widths)
+    return [cell + " " * (size - taken) for cell, taken in zip(cells, widths, strict=True)]
 
 
 def width(text: str) -> int:

@@ -60,7 +60,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_time(when: datetime | None) -> str:
-    return f"{when.astimezone():%Y-%m-%d %H:%M:%S}" if when else ""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when.timestamp())) if when else ""
 
 
 def run_time(status: AppStatus) -> str:

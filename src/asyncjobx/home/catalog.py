@@ -6,11 +6,13 @@ An object serves one listing: first `candidates`, then the records are read, the
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from asyncjobx.home.index import FIRST_RELEASE, SUFFIX
+from asyncjobx.home.layout import is_on_local_disk
 from asyncjobx.home.markers import UNFINISHED, Marked, Markers
 
 # A submit of the first release may have seen its file just before it went. Over NFS that can be
@@ -20,6 +22,9 @@ _RELEASE_LAG = 120
 
 class Catalog:
     """Of a scheduler that keeps its own records, in a form that the home does not know."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
 
     def candidates(self) -> Collection[str] | None:
         """At least the unfinished apps. None if any app may be one."""
@@ -32,6 +37,17 @@ class Catalog:
     def update(self, unfinished: Collection[str]) -> None:
         """Note which apps were found unfinished, of the candidates or else of all."""
 
+    @functools.cached_property
+    def _stat(self) -> Callable[[str], os.stat_result]:
+        return os.stat if is_on_local_disk(self._folder) else _stat_when_open
+
+    def _file_stamp(self, path: str) -> str:
+        found = self._stat(path)
+        # Where times are whole seconds, a new file may soon look the same. So no stamp may match.
+        if not found.st_ctime_ns % 1_000_000_000 and time.time() < found.st_ctime + 2:
+            return os.urandom(8).hex()
+        return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"
+
 
 class IndexCatalog(Catalog):
     """Of the apps in an `Index`.
@@ -41,7 +57,7 @@ class IndexCatalog(Catalog):
     """
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        super().__init__(folder)
         self._markers = Markers(f"{folder}/{UNFINISHED}")
         self._marked: Marked = {}
         self._sign = f"{folder}/{FIRST_RELEASE}"
@@ -61,11 +77,11 @@ class IndexCatalog(Catalog):
 
     def stamp(self, app_id: str) -> str | None:
         """It covers each journal, as an append leaves the folder as it was."""
-        folder, parts = f"{self._folder}/{app_id}", []
+        folder, parts = f"{self._folder}/{app_id}", list[str]()
         try:
             for name in os.listdir(folder):
                 if name.endswith(SUFFIX):
-                    parts.append(f"{name} {file_stamp(f'{folder}/{name}')}")
+                    parts += name, self._file_stamp(f"{folder}/{name}")
         except OSError:
             return None
         return " ".join(parts)
@@ -78,14 +94,10 @@ class IndexCatalog(Catalog):
             self._markers.set_complete()
 
 
-def file_stamp(path: str) -> str:
-    """Opens the file, as NFS answers a bare `stat` from its cache."""
+def _stat_when_open(path: str) -> os.stat_result:
+    """NFS answers a bare `stat` from its cache."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        found = os.fstat(descriptor)
+        return os.fstat(descriptor)
     finally:
         os.close(descriptor)
-    # Where times are whole seconds, a new file may soon look the same. Then no stamp may match.
-    if not found.st_ctime_ns % 1_000_000_000 and time.time() < found.st_ctime + 2:
-        return os.urandom(8).hex()
-    return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"

@@ -25,6 +25,9 @@ from asyncjobx.model.handles import is_app_id
 
 FORMAT = 1
 _LONGEST_NAME = 200
+_LOCAL_FILE_SYSTEMS = frozenset(
+    {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+)
 
 
 def default_home() -> Path:
@@ -107,6 +110,18 @@ def _locations(folder: Path) -> Iterator[str]:
             yield from (name[1:-1] + rest for rest in _locations(folder / name))
         elif name.startswith("@"):
             yield name[1:]
+
+
+def is_on_local_disk(path: str) -> bool:
+    """False also where that cannot be told."""
+    path, longest, kind = os.path.realpath(path) + "/", 0, ""
+    with contextlib.suppress(OSError):
+        for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines():
+            _, point, file_system, *_ = line.split(" ")
+            point = point.replace("\\040", " ").rstrip("/") + "/"
+            if path.startswith(point) and len(point) >= longest:
+                longest, kind = len(point), file_system
+    return kind in _LOCAL_FILE_SYSTEMS
 
 
 def write_atomically(path: Path, text: str) -> None:

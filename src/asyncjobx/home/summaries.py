@@ -16,7 +16,7 @@ import os
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from asyncjobx.home.layout import Home, Place, write_atomically
 from asyncjobx.model.status import AppState, AppStatus, Reason, ReplicaStatus, RoleStatus, Source
@@ -27,6 +27,7 @@ _FILES = 64
 _FIELDS = [field.name for field in dataclasses.fields(AppStatus)]
 _TIMES = ("submit_time", "start_time", "end_time")
 _STATES = tuple(AppState)
+_parse_time = datetime.fromisoformat
 # Raise the number when the same record would give another status. Other formats are ignored.
 _FORMAT = [1, *_FIELDS]
 _UNUSABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -52,10 +53,10 @@ class Summaries:
         for number in range(_FILES):
             rows = self._load(number)
             valid = {i: row for i, row in rows.items() if row[0] == stamps.get(i)}
-            with contextlib.suppress(*_UNUSABLE):
-                statuses |= {i: _decode(row, source) for i, row in valid.items()}
             if len(valid) < len(rows):
                 self._store(number, valid)
+            with contextlib.suppress(*_UNUSABLE):
+                statuses |= {i: _decode(row, source) for i, row in valid.items()}
         return statuses, {i: stamp for i, stamp in stamps.items() if i not in statuses}
 
     def add(self, statuses: Mapping[str, AppStatus], stamps: Mapping[str, str]) -> None:
@@ -73,10 +74,11 @@ class Summaries:
             os.unlink(f"{self._folder}/{_number(app_id)}")
 
     def _load(self, number: int) -> dict[str, Row]:
+        size = 1 + len(_FIELDS)
         with contextlib.suppress(*_UNUSABLE):
             data = json.loads((self._folder / str(number)).read_bytes())
             if data["format"] == _FORMAT:
-                return {i: row for i, row in data["apps"].items() if len(row) == len(_FORMAT)}
+                return {i: row for i, row in data["apps"].items() if row[0] and len(row) == size}
         return {}
 
     def _store(self, number: int, rows: dict[str, Row]) -> None:
@@ -101,15 +103,17 @@ def _encode(stamp: str, status: AppStatus) -> Row:
 
 
 def _decode(row: Row, source: Callable[..., Source]) -> AppStatus:
-    status = AppStatus(*row[1:])
-    fields = vars(status)
-    status.state = _STATES[status.state]
-    status.roles = [
-        RoleStatus(role, [ReplicaStatus(r[0], _STATES[r[1]], *r[2:]) for r in replicas])
-        for role, replicas in fields["roles"]
-    ]
+    """This is the inner loop of `list`, so it reuses the row's lists."""
+    status: Any = AppStatus(*row[1:])
+    status.state, roles = _STATES[status.state], status.roles
+    for index, (role, replicas) in enumerate(roles):
+        for number, replica in enumerate(replicas):
+            replica[1] = _STATES[replica[1]]
+            replicas[number] = ReplicaStatus(*replica)
+        roles[index] = RoleStatus(role, replicas)
+    status.submit_time = status.submit_time and _parse_time(status.submit_time)
+    status.start_time = status.start_time and _parse_time(status.start_time)
+    status.end_time = status.end_time and _parse_time(status.end_time)
     status.reason = status.reason and Reason(status.reason)
-    status.source = fields["source"] and source(*fields["source"])
-    for key in _TIMES:
-        fields[key] = fields[key] and datetime.fromisoformat(fields[key])
-    return status
+    status.source = status.source and source(*status.source)
+    return cast(AppStatus, status)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection
 
 from asyncjobx.builtin.local.records import journal, owners, roster
-from asyncjobx.home.catalog import Catalog, file_stamp
+from asyncjobx.home.catalog import Catalog
 from asyncjobx.home.layout import home_errors, list_names
 from asyncjobx.home.markers import Marked, Markers
 from asyncjobx.model.handles import is_app_id
@@ -21,15 +21,15 @@ _START_TIMEOUT = 600  # a roster is made just before its lock file
 
 
 class LocalCatalog(Catalog):
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        self._markers = Markers(f"{directory}/{roster.ROSTERS}")
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        self._markers = Markers(f"{folder}/{roster.ROSTERS}")
         self._marked: Marked = {}
         self._rosters: dict[str, set[str]] = {}
         self._was_complete = False
 
     def candidates(self) -> Collection[str] | None:
-        locks = list_names(f"{self._directory}/{owners.LOCKS}")
+        locks = list_names(f"{self._folder}/{owners.LOCKS}")
         self._was_complete, self._marked = self._markers.is_complete(), self._markers.read()
         with home_errors("read the home"):
             for owner in {*locks, *filter(str.isalnum, list_names(self._markers.folder))}:
@@ -45,7 +45,7 @@ class LocalCatalog(Catalog):
 
     def stamp(self, app_id: str) -> str | None:
         try:
-            return file_stamp(f"{self._directory}/{app_id}/{journal.JOURNAL}")
+            return self._file_stamp(f"{self._folder}/{app_id}/{journal.JOURNAL}")
         except OSError:
             return None
 
@@ -60,7 +60,7 @@ class LocalCatalog(Catalog):
                         os.unlink(self._path(owner))
 
     def _path(self, owner: str) -> str:
-        return roster.path_of(self._directory, owner)
+        return roster.path_of(self._folder, owner)
 
     def _has_lock(self, owner: str) -> bool:
-        return os.path.exists(owners.lock_path(self._directory, owner))
+        return os.path.exists(owners.lock_path(self._folder, owner))

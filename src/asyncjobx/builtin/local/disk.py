@@ -6,19 +6,15 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from asyncjobx.gang import processes
+from asyncjobx.home.layout import is_on_local_disk
 from asyncjobx.plugins.kit.pacing import calls_in_a_thread
 
 T = TypeVar("T")
-_LOCAL_FILE_SYSTEMS = frozenset(
-    {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
-)
 _TIME_SLICE = 0.004  # seconds of calls after which other tasks get the loop
 
 
@@ -26,7 +22,7 @@ class Disk:
     """Short reads of a local disk take less time than a trip to a thread, so they run in place."""
 
     def __init__(self, directory: str) -> None:
-        self._inside = f"{directory}/" if _is_local(directory) else None
+        self._inside = f"{directory}/" if is_on_local_disk(directory) else None
         self._spent = 0.0
         self._queue = asyncio.Lock()
         self._batcher = calls_in_a_thread(size=64)
@@ -55,13 +51,3 @@ class Disk:
 
     async def close(self) -> None:
         await self._batcher.close()
-
-
-def _is_local(path: str) -> bool:
-    path, longest, kind = os.path.realpath(path) + "/", 0, ""
-    for line in os.fsdecode(processes.read("/proc/self/mounts")).splitlines():
-        _, point, file_system, *_ = line.split(" ")
-        point = point.replace("\\040", " ").rstrip("/") + "/"
-        if path.startswith(point) and len(point) >= longest:
-            longest, kind = len(point), file_system
-    return kind in _LOCAL_FILE_SYSTEMS

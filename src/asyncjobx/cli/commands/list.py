@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import re
 from collections import Counter
 
@@ -31,12 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> None:
+    # Every status lives until the end, so collections would take time and free nothing.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        await _list(args)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+async def _list(args: argparse.Namespace) -> None:
     async with open_session(args) as (runner, engine):
         scheduler = args.scheduler or engine.config.list_scheduler
         filters = {key: getattr(args, key) for key in ("state", "name", "since", "metadata")}
         found = await runner.list(scheduler, merged_cfg(args), **filters)
         wanted = await word_matcher(runner, args.apps)
-    statuses = [status for status in found if wanted(status.handle)]
+    statuses = [status for status in found if wanted(status.handle)] if args.apps else found
     if args.json:
         for status in statuses:
             print_json(status.to_json())
@@ -45,7 +56,7 @@ async def run(args: argparse.Namespace) -> None:
         (
             status.handle,
             status.name,
-            f"{status.state}{' (stale)' if status.stale else ''}",
+            f"{status.state} (stale)" if status.stale else status.state.name,
             values.format_time(status.submit_time),
             values.run_time(status),
             status.msg,

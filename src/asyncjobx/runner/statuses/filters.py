@@ -40,6 +40,10 @@ class Filter:
     def keeps_ended(self) -> bool:
         return self._states is None or any(map(is_terminal, self._states))
 
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.metadata or self._since) and self._states is None and self._name is None
+
     def keeps(self, status: AppStatus) -> bool:
         has_metadata = self.metadata.items() <= status.metadata.items()
         return has_metadata and self._keeps_but_for_metadata(status)

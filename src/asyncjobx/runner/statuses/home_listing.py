@@ -66,7 +66,7 @@ def catalog_of(home: Home, place: Place) -> Catalog:
         from asyncjobx.builtin.local.catalog import LocalCatalog
 
         return LocalCatalog(str(folder))
-    return Catalog()
+    return Catalog(str(folder))
 
 
 class _PlaceListing:
@@ -78,7 +78,7 @@ class _PlaceListing:
         self._place = place
         self._wants_ended = ended
         self._summaries = Summaries(home, place)
-        self._catalog = Catalog()
+        self._catalog = Catalog(str(home.folder(place)))
         self._prefix = ""
         self._has_index = False
         self._summarized: dict[str, AppStatus] = {}

@@ -72,7 +72,7 @@ class Listing:
         if self._wanted.metadata:
             self._warn_of_unread({s.handle for s in statuses if self._wanted.cannot_tell(s)})
         return sorted(
-            filter(self._wanted.keeps, statuses),
+            statuses if self._wanted.keeps_all else filter(self._wanted.keeps, statuses),
             key=lambda s: (s.state is AppState.UNSUBMITTED, s.submit_time or _NEVER, s.handle),
         )
 
