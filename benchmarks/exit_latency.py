@@ -24,7 +24,7 @@ posix._exit(0)
 JOB = [sys.executable, "-I", "-S", "-c", _SCRIPT]
 
 
-def _delay():
+def delay():
     now, note = time.monotonic(), Path("exit")
     exited = float(note.read_text())
     note.unlink()
@@ -35,7 +35,7 @@ def _median(run_job, count=JOBS):
     delays = []
     for _ in range(count):
         tools.check(run_job(), "a job failed")
-        delays.append(_delay())
+        delays.append(delay())
     return {"seconds": statistics.median(delays)}
 
 
@@ -57,7 +57,7 @@ async def ours():
     async with Runner() as runner:
         for _ in range(JOBS):
             (await runner.wait(await runner.submit(tools.app(JOB)))).raise_for_status()
-            delays.append(_delay())
+            delays.append(delay())
     return {"seconds": statistics.median(delays)}
 
 

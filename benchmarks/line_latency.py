@@ -25,7 +25,7 @@ JOB = [sys.executable, "-I", "-S", "-c", _SCRIPT]
 NO_FOLLOW = "cannot follow a log"
 
 
-def _delay(line):
+def delay(line):
     return time.monotonic() - float(line)
 
 
@@ -42,7 +42,7 @@ def floor():
         with subprocess.Popen(JOB, stdout=out):
             while len(delays) < LINES:
                 os.read(events, 4096)
-                delays += map(_delay, log.read(65536).splitlines())
+                delays += map(delay, log.read(65536).splitlines())
     return _median(delays)
 
 
@@ -52,7 +52,7 @@ async def ours():
     async with Runner() as runner:
         handle = await runner.submit(tools.app(JOB))
         async with runner.logs(handle, follow=True) as lines:
-            return _median([_delay(line.text) async for line in lines])
+            return _median([delay(line.text) async for line in lines])
 
 
 def on_a_plain_loop():
@@ -63,7 +63,7 @@ def on_a_plain_loop():
 def with_torchx():
     with peers.torchx_runner() as runner:
         lines = runner.log_lines(peers.torchx_submit(runner, JOB), "main", should_tail=True)
-        return _median([_delay(line) for line in lines])
+        return _median([delay(line) for line in lines])
 
 
 def run(report):

@@ -16,6 +16,7 @@ import asyncjobx
 
 BENCHMARKS = (
     *("submit", "exit_latency", "line_latency", "follow", "idle", "startup", "clusters"),
+    *("slurm_sweep", "ssh_latency", "ssh_pull"),
     *("scale_home", "scale_watch", "big_log", "stalled_reader", "churn", "queued", "functions"),
     "ui",
 )

@@ -1,5 +1,5 @@
 # OpenSSH on 127.0.0.1:2222 with throwaway keys: the login node of the lab's Slurm.
-DEBIAN="openssh-client openssh-server"
+DEBIAN="openssh-client openssh-server rsync" # rsync is a floor of benchmarks/ssh_pull.py
 
 exports() {
   echo "ASYNCJOBX_TEST_SSH_CONFIG=$DIR/ssh_config"
