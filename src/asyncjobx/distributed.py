@@ -50,10 +50,12 @@ def local_rank() -> int:
 
 
 def is_rank0() -> bool:
+    """Whether this is the first process of the group."""
     return rank() == 0
 
 
 def is_local_rank0() -> bool:
+    """Whether this is the first process of its node."""
     return local_rank() == 0
 
 

@@ -43,6 +43,8 @@ _portals: weakref.WeakSet[Portal] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class ListAppResponse:
+    """One app of `Runner.list`."""
+
     app_id: str
     state: AppState
     app_handle: str
@@ -51,6 +53,8 @@ class ListAppResponse:
 
 @dataclass(frozen=True)
 class RunOption:
+    """One option of a scheduler."""
+
     default: Any
     opt_type: Any
     is_required: bool
@@ -78,6 +82,7 @@ class RunOptions:
         )
 
     def get(self, name: str) -> RunOption | None:
+        """The option with this name or alias, or None."""
         return next((_run_option(o) for options in self._sets if (o := options.find(name))), None)
 
     def cfg_from_str(self, cfg_str: str) -> dict[str, Any]:
@@ -119,9 +124,11 @@ class Runner:
         self.close()
 
     def close(self) -> None:
+        """Finish the submits under way, and release all connections."""
         self._portal.close()
 
     def name(self) -> str:
+        """The name that was given to `get_runner`."""
         return self._name
 
     @overload
@@ -171,11 +178,13 @@ class Runner:
         app_id: str | None = None,
         after: str | Iterable[str] = (),
     ) -> Plan:
+        """The `Plan` that `run` would send for these arguments."""
         return self.run(
             app, scheduler, cfg, workspace, parent_run_id, dryrun=True, app_id=app_id, after=after
         )
 
     def schedule(self, dryrun_info: Plan) -> str:
+        """Submit a plan from `dryrun`, and return the handle."""
         return self._portal.call(lambda: self._runner.schedule(dryrun_info))
 
     def rerun(
@@ -212,6 +221,7 @@ class Runner:
         workspace: WorkspaceLike = None,
         parent_run_id: str | None = None,
     ) -> Plan:
+        """The `Plan` that `run_component` would send for these arguments."""
         app = self._materialize(component, component_args)
         return self.dryrun(app, scheduler, cfg, workspace, parent_run_id)
 
@@ -234,6 +244,7 @@ class Runner:
         return self._portal.call(lambda: self._runner.result(app_handle, timeout), endless=True)
 
     def describe(self, app_handle: str) -> AppDef | None:
+        """The app as it was submitted, or None if it is unknown."""
         return self._if_known(lambda: self._runner.describe(app_handle))
 
     def cancel(self, app_handle: str) -> None:
@@ -314,6 +325,7 @@ class Runner:
         return sorted(names, key=lambda name: (name != engine.config.scheduler, name))
 
     def scheduler_run_opts(self, scheduler: str) -> RunOptions:
+        """The options that a scheduler takes."""
         registry = self._engine().registry
         cls = registry.find("schedulers", scheduler).load_class(Scheduler)
         return RunOptions(scheduler, option_sets(registry, cls))

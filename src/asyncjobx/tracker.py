@@ -80,6 +80,7 @@ class AppRun:
             threading._register_atexit(self._drain)  # type: ignore[attr-defined]
 
     def job_id(self) -> str:
+        """The run's id in its trackers. In a job that is the app's handle."""
         return self.id
 
     def add_metadata(self, **metadata: Any) -> None:

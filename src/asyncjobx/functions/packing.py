@@ -51,10 +51,13 @@ _registering = threading.RLock()
 
 
 def function_app(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AppDef:
-    """An app, with one role named `main`, that calls `function(*args, **kwargs)`.
+    """Make an app, with one role named `main`, that calls `function(*args, **kwargs)`.
 
-    `Runner.result` gives the value. The call is pickled now, and `InvalidAppError` names a part
-    that cannot be. The job needs this minor version of Python, and the modules that the call uses.
+    `Runner.result` gives the value. The call is pickled now. The job needs this minor version of
+    Python, and the modules that the call uses.
+
+    Raises:
+        InvalidAppError: The function or an argument cannot be pickled. The message names it.
     """
     if not callable(function):
         raise InvalidAppError("function", f"expected a callable, not {function!r:.80}")

@@ -141,10 +141,12 @@ class Gang:
         return self.signalled + self.checkpoint.before  # a late signal leaves as long to save
 
     def succeeded(self, replica: int) -> Restart | End | None:
+        """Take note of a replica's exit with code 0, and return the next step, if any."""
         self._awaited.discard(replica)
         return self._end_if_done()
 
     def failed(self, replica: int, elapsed: float = 0.0) -> Restart | Drop | End | None:
+        """Take note of a failure at `elapsed` seconds, and return the next step."""
         at = self._role_of[replica]
         may_restart = self.retries[at] < self.roles[at].max_retries
         return self._recover(replica, elapsed, "ERROR", may_restart)
@@ -164,6 +166,7 @@ class Gang:
         return None if self.end else self._finish(End("FAILED", replica, cause, "START_FAILED"))
 
     def time_passed(self, elapsed: float) -> Signal | Restart | End | None:
+        """Return the step that is due `elapsed` seconds into the time limit, if any."""
         if (deadline := self.deadline) is None or elapsed < deadline:
             return None
         if self.checkpoint and self.signalled is None:
@@ -184,6 +187,7 @@ class Gang:
             absent.remove(replica)
 
     def apply(self, step: Restart | Drop | Signal | End) -> None:
+        """Take note of a step, as when a stored app is restored."""
         if isinstance(step, End):
             self.end = self.end or step
         elif isinstance(step, Signal):

@@ -117,6 +117,7 @@ class AppDef:
     inputs: dict[str, Input] = field(default_factory=dict)
 
     def get_role(self, name: str) -> Role | None:
+        """The role with this name, or None."""
         return next((role for role in self.roles if role.name == name), None)
 
     def __getitem__(self, name: str) -> Role:

@@ -10,6 +10,8 @@ from asyncjobx.model.status import AppStatus
 
 
 class Stream(StrEnum):
+    """Which output of a replica a line is from. COMBINED stands for both."""
+
     STDOUT = "stdout"
     STDERR = "stderr"
     COMBINED = "combined"
@@ -35,6 +37,8 @@ class LogLine:
 
 @dataclass(frozen=True, slots=True)
 class StatusChange:
+    """An app's present status, when a watch begins and whenever it changes."""
+
     handle: str
     status: AppStatus
 

@@ -31,6 +31,7 @@ class Handle(NamedTuple):
 
 
 def parse_handle(handle: str) -> Handle:
+    """Split a handle into its parts. Raises `InvalidHandleError` if it is not one."""
     parts = _HANDLE.fullmatch(handle) if isinstance(handle, str) else None
     if not parts:
         raise InvalidHandleError(

@@ -25,6 +25,15 @@ class macros:
 
     @dataclass
     class Values:
+        """What the macros stand for in one replica. A scheduler makes one for each.
+
+        Attributes:
+            img_root: The folder that holds the role's image or workspace.
+            app_id: The app's id.
+            replica_id: The replica's number in its role, as text.
+            rank0_env: The name of the variable that holds rank 0's host; see `RANK0_ENV`.
+        """
+
         img_root: str
         app_id: str
         replica_id: str
@@ -44,6 +53,7 @@ class macros:
             return role
 
         def to_dict(self) -> dict[str, str]:
+            """The values by the macros' names."""
             return dict(vars(self))
 
         def _fill(self, value: Any) -> Any:

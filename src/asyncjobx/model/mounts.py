@@ -57,7 +57,11 @@ _KEYS = {
 
 
 def parse_mounts(options: str | Iterable[str]) -> list[Mount]:
-    """Read `key=value` items, in a list or joined by commas. Each `type` opens a new mount."""
+    """Read `key=value` items, in a list or joined by commas. Each `type` opens a new mount.
+
+    Raises:
+        InvalidAppError: A key is unknown, missing or repeated.
+    """
     groups: list[dict[str, str]] = []
     for item in options.split(",") if isinstance(options, str) else options:
         key, equals, value = (part.strip() for part in item.partition("="))

@@ -39,7 +39,17 @@ def apply_overlay(base: dict[str, Any], overlay: Mapping[str, Any]) -> None:
 
 
 def set_overlay(target: AppDef | Role, namespace: str, kind: str, overlay: Any) -> None:
-    """Keep a mapping or a dataclass in `target.metadata`, on top of earlier calls."""
+    """Store an edit of the scheduler's request in `target.metadata`, on top of earlier calls.
+
+    Args:
+        target: The app or the role that the edit is for.
+        namespace: The scheduler's key, such as `kubernetes`.
+        kind: The part of the request to edit. Each scheduler's page lists its kinds.
+        overlay: A mapping or a dataclass, which is merged as in `apply_overlay`.
+
+    Raises:
+        InvalidAppError: The namespace names an overlay file already.
+    """
     stored = target.metadata.get(namespace)
     if isinstance(stored, str):
         raise InvalidAppError(f"metadata.{namespace}", "names a file, which cannot be added to")
@@ -90,10 +100,12 @@ class OverlaySpec:
     blocklist: Collection[str] = ()
 
     def set(self, target: AppDef | Role, overlay: Any) -> None:
+        """Validate an overlay, and store it as `set_overlay` does."""
         validate_overlay(_plain(overlay), blocklist=self.blocklist, overlay_name=self.kind)
         set_overlay(target, self.namespace, self.kind, overlay)
 
     def get(self, target: AppDef | Role) -> dict[str, Any]:
+        """The stored overlay, validated, or `{}`."""
         overlay = get_overlay(target, self.namespace, self.kind)
         validate_overlay(overlay, blocklist=self.blocklist, overlay_name=self.kind)
         return overlay

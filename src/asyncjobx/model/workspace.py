@@ -39,6 +39,7 @@ class Workspace:
         return json.dumps(self.projects, ensure_ascii=False)
 
     def is_unmapped_single_project(self) -> bool:
+        """Whether it has one source, which goes to its root."""
         return list(self.projects.values()) == [""]
 
     @property

@@ -44,17 +44,23 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """Use it with `async with`, on one event loop. Closing it never stops a job.
+    """Submits, follows and stops apps. Use it with `async with`, on one event loop.
 
-    `config` is a TOML file or a mapping of that shape, and replaces the usual files. `home` is a
-    folder, or False to keep nothing on disk, which `local` cannot do. `plugins` are added to the
-    installed ones. `progress` is called during long workspace builds and pulls, from any thread.
+    Closing it never stops a job. Every call is safe to cancel. A submit that has reached the
+    backend goes on without its caller, so choose an `app_id` if you need to find it afterwards.
 
-    An id can be used again after `delete`. A call stays with the run that it first sees, or with
-    the one that `uid` names.
+    A `handle` argument is what `submit` returned. An id can be used again after `delete`, so a call
+    stays with the run that it first sees, or with the one that its `uid` argument names.
 
-    Every call is safe to cancel. A submit that has reached the backend goes on without its
-    caller, so choose an `app_id` if you need to find it afterwards.
+    Any call that asks a backend may raise `BackendRefusedError` or `BackendUnavailableError`. A bad
+    argument raises `UsageError`, and a call on a closed Runner `RunnerClosedError`.
+
+    Args:
+        config: A TOML file, or a mapping of that shape. It replaces the usual files.
+        home: The folder for records. False keeps nothing on disk, which `local` cannot do.
+        plugins: Objects or modules with hooks, in addition to the installed ones.
+        profile: The profile of the configuration to use.
+        progress: Called during long workspace builds and pulls, from any thread.
     """
 
     def __init__(
@@ -99,12 +105,30 @@ class Runner:
         after: str | Iterable[str] = (),
         parent_run_id: str | None = None,
     ) -> str:
-        """Start `app` and return its handle.
+        """Start an app. Repeating the same submit under the same `app_id` starts nothing more.
 
-        The same submit under the same `app_id` starts nothing more; another raises
-        `AppExistsError`. With `after`, the app starts once those apps have succeeded, and ends
-        CANCELLED if one does not. `workspace` goes to the first role, and to the roles that
-        have its image and no workspace of their own.
+        Args:
+            app: What to run. It is copied, and never changed.
+            scheduler: A scheduler's name. By default it is the configured one, or `local`.
+            cfg: The scheduler's options, over the configured ones.
+            app_id: The app's id. By default a unique one is made from its name.
+            workspace: The code to send. It goes to the first role, and to the roles that have the
+                same image and no workspace of their own.
+            after: Handles of apps that must succeed first. If one does not, this app is CANCELLED.
+            parent_run_id: The run that trackers group this one under.
+
+        Returns:
+            The app's handle.
+
+        Raises:
+            InvalidAppError: A field of the app is wrong. The message names it.
+            InvalidOptionError: An option is unknown, missing or of the wrong type.
+            UnsupportedError: The scheduler would run the app incorrectly.
+            AdmissionError: A policy refused the app.
+            WorkspaceError: The workspace cannot be read, built or pushed.
+            AppExistsError: Another app has the id.
+            SubmitUnknownError: The app may have started. It is safe to repeat the submit under its
+                id.
         """
         async with (call := self._call("submit", scheduler=scheduler, app=app)) as engine:
             target = await engine.router.target(scheduler, cfg)
@@ -122,7 +146,10 @@ class Runner:
         after: str | Iterable[str] = (),
         parent_run_id: str | None = None,
     ) -> Plan:
-        """What `submit` would send. Writes nothing and asks no backend."""
+        """Return the `Plan` that `submit` would send, without writing or asking a backend.
+
+        It takes the arguments of `submit`, and raises the same errors about them.
+        """
         async with (call := self._call("dryrun", scheduler=scheduler, app=app)) as engine:
             target = await engine.router.target(scheduler, cfg)
             plan = await engine.planner.plan(app, target, app_id, workspace, after, parent_run_id)
@@ -130,7 +157,10 @@ class Runner:
             return plan
 
     async def schedule(self, plan: Plan) -> str:
-        """Build and push the plan's workspaces, submit its request and return the handle."""
+        """Build the workspaces of a plan from this Runner's `dryrun`, and submit its request.
+
+        It returns the handle, and raises the errors of `submit`.
+        """
         async with (call := self._call("schedule")):
             return await _schedule(call, plan)
 
@@ -143,10 +173,16 @@ class Runner:
         current_code: bool = False,
         uid: str | None = None,
     ) -> str:
-        """Submit the run's app again, with its options and its code, and return the new handle.
+        """Submit a run's app again, with its options and its code, and return the new handle.
 
-        `cfg` changes some options. If the stored workspace is gone, or the code in the folder
-        where it ran has changed, it raises `WorkspaceError`; `current_code` takes today's code.
+        Args:
+            cfg: Options to change.
+            app_id: The new app's id.
+            current_code: Take the code as it is now.
+
+        Raises:
+            WorkspaceError: The stored workspace is gone, or the code has changed where the app ran.
+            UnknownAppError: There is no such app.
         """
         from asyncjobx.runner.submitting.rerun import plan_rerun
 
@@ -162,7 +198,10 @@ class Runner:
         *,
         workspace: WorkspaceLike = None,
     ) -> AppDef:
-        """A copy of `app` that is pinned to its workspaces as they are now."""
+        """Build the app's workspaces now, and return a copy of the app that is pinned to them.
+
+        The arguments are those of `submit`. It raises `WorkspaceError` if a build fails.
+        """
         async with self._call("build_workspace", scheduler=scheduler, app=app) as engine:
             target = await engine.router.target(scheduler, cfg, partial=True)
             return await engine.planner.build_workspace(app, target, workspace)
@@ -184,7 +223,11 @@ class Runner:
         return await asyncio.to_thread(home.plugin_folder, name) if home else None
 
     async def status(self, handle: str, *, uid: str | None = None) -> AppStatus:
-        """The status now; in an outage the last one known, marked `stale`. A refusal raises."""
+        """Return the app's status now. In an outage that is the last one known, marked `stale`.
+
+        Raises:
+            UnknownAppError: There is no such app.
+        """
         async with (call := self._call("status", handle)):
             backend, app_id = await call.route(handle, uid)
             status, _ = await backend.sight(app_id, uid, unsubmitted=True)
@@ -194,7 +237,15 @@ class Runner:
     async def wait(
         self, handle: str, timeout: float | None = None, *, uid: str | None = None
     ) -> AppStatus:
-        """The final status. `WaitTimeoutError` leaves the app running."""
+        """Wait for the app to end, and return its final status, whether it succeeded or not.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The app keeps running.
+            UnknownAppError: There is no such app.
+        """
         async with (call := self._call("wait", handle)):
             backend, app_id = await call.route(handle, uid)
             if timeout is None:
@@ -218,9 +269,16 @@ class Runner:
     ) -> Any:
         """Wait for an app made by `function_app`, and return replica 0's value.
 
-        It raises the function's exception, with its remote traceback, or `AppStatusError` if the
-        job ended with neither. It unpickles what the job wrote, so use it only on jobs you trust.
-        Like `pull`, it works after the app was deleted.
+        It unpickles what the job wrote, so use it only on jobs that you trust. Like `pull`, it
+        works after the app was deleted.
+
+        Args:
+            timeout: As for `wait`.
+
+        Raises:
+            Exception: The function's own exception. Its `__cause__` has the remote traceback.
+            FunctionError: The value or the exception cannot be unpickled here.
+            AppStatusError: The job ended with neither a value nor an exception.
         """
         from asyncjobx.runner.outputs.results import read_result
         from asyncjobx.runner.outputs.storage import RunOutputs
@@ -248,11 +306,22 @@ class Runner:
         stderr: int = 2,
         uid: str | None = None,
     ) -> int:
-        """Run `command`, or a shell, where a replica runs, and return its exit code.
+        """Run a command where a replica runs, with its environment and working directory.
 
-        It has the replica's environment and working directory. `role` is by default the first.
-        `stdin`, `stdout` and `stderr` are file descriptors; without `stdin` the input is empty.
-        If `stdin` and `stdout` are terminals, the command has one too.
+        Args:
+            command: The program and its arguments. By default it is a shell.
+            role: The replica's role. By default it is the first.
+            replica: The replica's number.
+            stdin: A file descriptor. By default the input is empty.
+            stdout: A file descriptor. If it and `stdin` are terminals, the command has one too.
+            stderr: A file descriptor.
+
+        Returns:
+            The command's exit code.
+
+        Raises:
+            UsageError: That replica is not running.
+            UnsupportedError: The scheduler cannot run commands in a job.
         """
         from asyncjobx.runner.executing import execute
 
@@ -262,7 +331,13 @@ class Runner:
             return await execute(backend, app_id, uid, command, role, replica, streams)
 
     async def cancel(self, handle: str, *, uid: str | None = None) -> None:
-        """Returns once the backend has accepted it. The record and the logs stay."""
+        """Stop the app, and keep its record and logs. An app that has ended stays as it is.
+
+        It returns once the backend has accepted the request; use `wait` to see the app end.
+
+        Raises:
+            UnknownAppError: There is no such app.
+        """
         async with (call := self._call("cancel", handle)):
             backend, app_id = await call.route(handle, uid)
             status, _ = await backend.sight(app_id, uid, unsubmitted=True)
@@ -274,8 +349,12 @@ class Runner:
     ) -> str | None:
         """Cancel the app, and remove its record and logs. That frees its id, where possible.
 
-        Its outputs are kept, and their location is returned. `outputs` removes them too; if no
-        app has the id, it removes what deleted ones have left.
+        Args:
+            outputs: Remove its outputs too. If no app has the id, remove what deleted ones have
+                left.
+
+        Returns:
+            Where its outputs are kept, or None if there are none.
         """
         from asyncjobx.runner import deleting
 
@@ -295,11 +374,21 @@ class Runner:
         include: str | Iterable[str] = (),
         uid: str | None = None,
     ) -> Path:
-        """Copy the app's outputs to `to/APP_ID`, and return that folder.
+        """Copy the app's outputs to this machine, and skip the files that are here already.
 
-        It works while the app runs and after it was deleted, and skips the files that it has.
-        With `include`, only files whose path, name or folder matches one of those globs come.
-        `uid` reaches the outputs of a deleted run whose id has been used again.
+        It works while the app runs, and after it was deleted.
+
+        Args:
+            to: The folder in which to make the folder `APP_ID`.
+            include: Globs. Only the files whose path, name or folder matches one are copied.
+            uid: An earlier run, whose id has been used again since.
+
+        Returns:
+            The folder `to/APP_ID`.
+
+        Raises:
+            OutputError: A file cannot be read or written, or would replace one of your own.
+            UnsupportedError: The app has no output folder.
         """
         from asyncjobx.runner.outputs.pulling import pull
         from asyncjobx.runner.outputs.storage import RunOutputs
@@ -311,7 +400,11 @@ class Runner:
             return await pull(run, Path(to).expanduser(), globs, self._progress)  # noqa: ASYNC240
 
     async def metrics(self, handle: str) -> dict[str, Any]:
-        """What the job gave to `add_metadata`, and the keys of `metrics.json` in its outputs."""
+        """Return what the job gave to `add_metadata`, with the keys of its `metrics.json`.
+
+        Raises:
+            OutputError: `metrics.json` is not a JSON object, or the outputs cannot be read.
+        """
         from asyncjobx.runner.outputs.metrics import read_metrics
 
         async with (call := self._call("metrics", handle)) as engine:
@@ -319,7 +412,12 @@ class Runner:
             return await read_metrics(engine, handle)
 
     async def describe(self, handle: str) -> AppDef:
-        """The app as it was submitted."""
+        """Return the app as it was submitted.
+
+        Raises:
+            UnknownAppError: There is no such app.
+            UnsupportedError: Another home submitted it, and the backend does not keep definitions.
+        """
         async with (call := self._call("describe", handle)):
             backend, app_id = await call.route(handle)
             call.app = app = await backend.describe(app_id)
@@ -335,14 +433,20 @@ class Runner:
         since: datetime | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> builtins.list[AppStatus]:
-        """This home's apps on all schedulers, or the named scheduler's own; oldest first.
+        """Return the statuses of this home's apps, or of one scheduler's, oldest first.
 
-        `name` is an app's name, or a glob of names. `since` leaves out the apps that are known to
-        have been submitted before that time. `metadata` keeps the apps that have all those values;
-        one whose metadata cannot be read is left out, with a logged warning.
+        Args:
+            scheduler: List this scheduler's apps, whoever submitted them.
+            cfg: The options that say where to look. They never filter.
+            state: Keep the apps in these states.
+            name: Keep the apps with this name, which may be a glob.
+            since: Leave out the apps that are known to have been submitted before this time.
+            metadata: Keep the apps that have all these values. An app whose metadata cannot be read
+                is left out, with a logged warning.
 
-        `cfg` says where to look, and never filters. Options that could be taken for a filter,
-        such as `labels`, raise `InvalidOptionError`.
+        Raises:
+            InvalidOptionError: `cfg` has an option that could be taken for a filter, such as
+                `labels`.
         """
         async with self._call("list", scheduler=scheduler) as engine:
             wanted = Filter(state=state, name=name, since=since, metadata=metadata)
@@ -379,14 +483,24 @@ class Runner:
         regex: str | re.Pattern[str] | None = None,
         last: int | None = None,
     ) -> EventStream:
-        """Follow many apps until all have ended, or `forever`.
+        """Follow many apps until all have ended. Use the result with `async with`.
 
-        Each app's present status comes first, and its final one after its last line; a slow
-        reader may miss those between. `regex` and `last` select lines as in `logs`.
+        Each app's present status comes first, and its final one after its last line. A slow reader
+        may miss the statuses in between. Trouble with one app is a `Notice`, and is not raised.
 
-        In place of `handles`, give `scheduler`, `cfg` or `metadata` to follow the apps that `list`
-        gives for them, and with `forever` new ones too. Those that had ended before the watch
-        began give only their final status.
+        Args:
+            handles: The apps to follow.
+            scheduler: In place of `handles`, follow the apps that `list` gives. Those that had
+                ended before the watch began give only their final status.
+            cfg: As for `list`.
+            metadata: As for `list`.
+            logs: Also yield the apps' lines.
+            forever: Stay after all have ended, for the apps that are added or newly listed.
+            regex: As for `logs`.
+            last: As for `logs`.
+
+        Returns:
+            A stream of `StatusChange`, `LogLine` and `Notice`.
         """
         listing = None
         if scheduler or cfg or metadata is not None:
@@ -414,10 +528,28 @@ class Runner:
         cursor: str | None = None,
         uid: str | None = None,
     ) -> LogStream:
-        """One app's lines so far; with `follow`, until it ends.
+        """Read one app's lines. Use the result with `async with`.
 
-        `last` counts per replica and stream, and yields to a `cursor`. A line that a running
-        replica has not finished comes once it has.
+        A line that a running replica has not finished comes once it has.
+
+        Args:
+            role: Only this role.
+            replica: Only these replicas.
+            attempt: Only this attempt. The first is 0.
+            streams: `stdout`, `stderr` or `combined`.
+            follow: Go on until the app ends.
+            regex: Only the lines in which this is found.
+            since: Only the lines from this time on.
+            until: Only the lines up to this time.
+            last: Begin with the last so many lines of each replica and stream.
+            cursor: Go on from an earlier stream's `cursor`. It overrides `last`.
+
+        Returns:
+            A stream of `LogLine` and `Notice`.
+
+        Raises:
+            UnknownAppError: There is no such app. Entering the stream raises it.
+            InvalidCursorError: The cursor is damaged.
         """
         query = LogQuery(
             role=role,
@@ -448,15 +580,22 @@ class Runner:
         parent_run_id: str | None = None,
         wait: bool = True,
     ) -> ResultStream[K]:
-        """Run many apps, at most `limit` unfinished at a time, keyed as given or by index.
+        """Run many apps. Use the result with `async with`.
 
-        With `id_prefix`, ids are `PREFIX-KEY`, and a second call picks up where the first
-        stopped. `rerun_failed` runs those that had failed or were cancelled once more, as
-        `PREFIX-KEY-rerun1` and so on. Without `wait`, each result is the status just after the
-        submit. A workspace is read once for all apps.
+        Args:
+            apps: The apps by key. Those of any other iterable are keyed by index.
+            scheduler: As for `submit`, like `cfg`, `after` and `parent_run_id`.
+            limit: The most apps that are unfinished at a time. If the scheduler enforces that
+                itself, all are submitted at once.
+            id_prefix: Makes the ids `PREFIX-KEY`, so that a second call goes on where the first
+                stopped. A mapping or a sequence is then recorded as a sweep; see `trials`.
+            rerun_failed: Run the apps that had failed or were cancelled once more, as
+                `PREFIX-KEY-rerun1` and so on.
+            workspace: The code to send. It is read once for all apps.
+            wait: If false, each result is the status just after the submit.
 
-        A mapping or a sequence with an `id_prefix` is recorded as a sweep before its first app
-        starts; see `trials`. If the scheduler enforces `limit`, all are submitted at once.
+        Returns:
+            A stream of `(key, result)` as the apps end. A result is a status, or that app's error.
         """
         from asyncjobx.runner.streams.result_stream import ResultStream
 

@@ -106,9 +106,11 @@ class Bench:
 
     @property
     def has_outputs(self) -> bool:
+        """Whether the subject's jobs have an output folder that can be read."""
         return self.capabilities.outputs == "own" or "output_url" in self.subject.cfg
 
     def new_runner(self) -> Runner:
+        """Another Runner with the same home."""
         return Runner(self.subject.config, self.home, self.subject.plugins)
 
     def stranger(self) -> Runner:
@@ -120,17 +122,21 @@ class Bench:
         return Runner({**config, "schedulers": schedulers}, home, self.subject.plugins)
 
     def deadline(self) -> asyncio.Timeout:
+        """A timeout for one wait."""
         return asyncio.timeout(self.subject.timeout)
 
     def role(self, script: str, *args: str, name: str = "main", **fields: Any) -> Role:
+        """A role that runs a shell script. `fields` go to `Role`."""
         defaults: dict[str, Any] = {"image": self.subject.image, "resource": self.subject.resource}
         defaults["mounts"] = [*self.subject.mounts]
         return Role(name, entrypoint="sh", args=["-c", script, "sh", *args], **defaults | fields)
 
     def app(self, script: str, *args: str, **fields: Any) -> AppDef:
+        """An app of one such role."""
         return AppDef("conformance", [self.role(script, *args, **fields)])
 
     async def submit(self, app: AppDef, runner: Runner | None = None, **arguments: Any) -> str:
+        """Submit to the subject. `arguments` go to `Runner.submit`."""
         subject = self.subject
         async with self.deadline():
             return await (runner or self.runner).submit(
@@ -168,12 +174,15 @@ class Bench:
         return outcome
 
     async def run(self, app: AppDef, **arguments: Any) -> Outcome:
+        """Submit an app, and follow it to its end."""
         return await self.outcome(await self.submit(app, **arguments))
 
     async def wait(self, handle: str, runner: Runner | None = None) -> AppStatus:
+        """The app's final status."""
         return await (runner or self.runner).wait(handle, self.subject.timeout)
 
     async def until_line(self, handle: str, text: str, runner: Runner | None = None) -> None:
+        """Wait until the app has printed this line."""
         async with self.deadline(), (runner or self.runner).logs(handle, follow=True) as lines:
             async for line in lines:
                 if isinstance(line, LogLine) and line.text == text:
@@ -181,6 +190,7 @@ class Bench:
         raise AssertionError(f"{handle} ended without printing {text!r}")
 
     async def until(self, handle: str, holds: Callable[[AppStatus], bool]) -> AppStatus:
+        """The app's first status for which `holds` is true."""
         async with self.deadline(), self.runner.watch([handle]) as events:
             async for event in events:
                 if isinstance(event, StatusChange) and holds(event.status):

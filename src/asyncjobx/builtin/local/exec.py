@@ -53,6 +53,7 @@ def replica_context(
 async def run_beside(
     console: Console, command: Sequence[str], env: Mapping[str, str], cwd: str
 ) -> int:
+    """Run a command in what `replica_context` gave, and return its exit code as a shell would."""
     if console.size and "TERM" in os.environ:
         env = {**env, "TERM": os.environ["TERM"]}
     try:

@@ -19,6 +19,8 @@ OptionsT = TypeVar("OptionsT")
 
 @dataclass(frozen=True)
 class TrackerArtifact:
+    """A file or a folder that a run made. `path` is a URL or a local path."""
+
     name: str
     path: str
     metadata: Mapping[str, Any] | None = None
@@ -34,6 +36,8 @@ class TrackerSource:
 
 @dataclass(frozen=True, kw_only=True)
 class TrackerContext(Generic[OptionsT]):
+    """What a tracker is made with."""
+
     options: OptionsT
     directory: Path | None = None
     """This tracker's folder in the home. It may not exist; None in a job or without a home."""
@@ -67,24 +71,28 @@ class Tracker(abc.ABC, Generic[OptionsT]):
         """Values are of JSON's types, and replace earlier ones of their key."""
 
     @abc.abstractmethod
-    def metadata(self, run_id: str) -> Mapping[str, Any]: ...
+    def metadata(self, run_id: str) -> Mapping[str, Any]:
+        """The latest value of each of the run's keys. An unknown run has none."""
 
     @abc.abstractmethod
-    def add_artifact(self, run_id: str, artifact: TrackerArtifact) -> None: ...
+    def add_artifact(self, run_id: str, artifact: TrackerArtifact) -> None:
+        """Store an artifact of the run."""
 
     @abc.abstractmethod
     def artifacts(self, run_id: str) -> Mapping[str, TrackerArtifact]:
         """The latest artifact of each name."""
 
     @abc.abstractmethod
-    def add_source(self, run_id: str, source: TrackerSource) -> None: ...
+    def add_source(self, run_id: str, source: TrackerSource) -> None:
+        """Store that the run was made from another."""
 
     @abc.abstractmethod
     def sources(self, run_id: str) -> Iterable[TrackerSource]:
         """Each source once, however often it was added."""
 
     @abc.abstractmethod
-    def run_ids(self) -> Iterable[str]: ...
+    def run_ids(self) -> Iterable[str]:
+        """The ids of all runs."""
 
     def descendants(self, run_id: str) -> Iterable[str]:
         """The runs that have this one as a source."""

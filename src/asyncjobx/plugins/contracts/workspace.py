@@ -22,6 +22,8 @@ Progress = Callable[[str, int, int | None], None]
 
 @dataclass(frozen=True, kw_only=True)
 class WorkspaceContext(Generic[OptionsT]):
+    """What a workspace builder is made with."""
+
     options: OptionsT
     """Users give these among the scheduler's options."""
     remote: bool

@@ -51,6 +51,7 @@ class IgnoreRules:
         self.read = read
 
     def ignores(self, path: str, is_folder: bool) -> bool:
+        """Whether to leave this path out."""
         return False
 
     def enters(self, folder: str) -> bool:

@@ -40,6 +40,7 @@ class JobRecord:
 
     @classmethod
     def of(cls, submission: Submission[Any]) -> JobRecord:
+        """The record to store with this submission's job."""
         app = submission.app
         return cls(
             fingerprint=submission.fingerprint,

@@ -25,6 +25,7 @@ class Backoff:
         self._longest = longest
 
     def reset(self) -> None:
+        """Start again from the shortest pause, as after a success."""
         self._next = self._first
 
     def delay(self, error: BaseException | None = None) -> float:
@@ -34,6 +35,7 @@ class Backoff:
         return max(delay, getattr(error, "retry_after", None) or 0.0)
 
     async def sleep(self, error: BaseException | None = None) -> None:
+        """Pause for the next `delay`."""
         await asyncio.sleep(self.delay(error))
 
 
@@ -106,6 +108,7 @@ class RateLimiter:
         return _shared_limiters.setdefault(key, cls(rate, burst))
 
     async def acquire(self) -> None:
+        """Wait until one more call is allowed."""
         async with self._lock:
             while (wait := self._next - self._credit - time.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)

@@ -14,7 +14,13 @@ RANK0_ENV = "ASYNCJOBX_RANK0_HOST"
 
 
 def replica_env(*, replica_id: str, attempt: str, rank0_host: str) -> dict[str, str]:
-    """The variables that only the scheduler can set. The Runner sets the others."""
+    """Return the variables that only the scheduler can set. The Runner sets the others.
+
+    Args:
+        replica_id: The replica's number in its role.
+        attempt: How often the replica has been started before.
+        rank0_host: The host name or address of replica 0 of the first role.
+    """
     return {
         "ASYNCJOBX_REPLICA_ID": replica_id,
         "ASYNCJOBX_ATTEMPT": attempt,

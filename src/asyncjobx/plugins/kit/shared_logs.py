@@ -71,6 +71,7 @@ class SharedLogs(abc.ABC, Generic[LogT]):
                 yield piece
 
     async def close(self) -> None:
+        """End the reads that are under way."""
         await self._batcher.close()
 
     async def _next(self, log: LogT, since_ns: int, last: int | None) -> _Found:

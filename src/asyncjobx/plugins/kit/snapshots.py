@@ -38,6 +38,7 @@ class Snapshots:
         return next(path for path in paths if self.is_intact(path) or not os.path.lexists(path))
 
     def is_intact(self, path: Path) -> bool:
+        """Whether a snapshot is still as it was made."""
         try:
             return _seal_of(path).read_bytes().split()[:1] == self._digests(path)[:1]
         except (OSError, WorkspaceError):
