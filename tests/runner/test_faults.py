@@ -26,7 +26,8 @@ from asyncjobx import (
 )
 from asyncjobx.home.index import Index, Record
 from asyncjobx.plugins import Backoff
-from asyncjobx.runner.statuses import observer
+from asyncjobx.runner.logs import followed
+from asyncjobx.runner.statuses import observer, packing, publisher
 from asyncjobx.testing import FakeScheduler
 
 SEEDS = range(int(os.environ.get("ASYNCJOBX_TEST_SEEDS", 6)))
@@ -115,7 +116,11 @@ def make_unreliable(fake, chance):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_an_unreliable_backend_changes_no_result(seed, app, tmp_path):
+async def test_an_unreliable_backend_changes_no_result(seed, app, tmp_path, monkeypatch):
+    if seed % 3:  # as with thousands of apps
+        monkeypatch.setattr(packing, "KEPT_WHOLE", 0)
+        monkeypatch.setattr(followed, "_IDLE_KEPT_WHOLE", seed % 3 - 1)
+        monkeypatch.setattr(observer, "_REPLIES_AT_ONCE", 2)
     chance, expected, scripts = random.Random(seed), {}, []
 
     async def script(job):
@@ -136,6 +141,7 @@ async def test_an_unreliable_backend_changes_no_result(seed, app, tmp_path):
         timestamps=seed % 2,
         poll_interval=0.01,
         max_poll_interval=0.02,
+        max_poll_batch=5 if seed % 3 else None,
     )
     make_unreliable(fake, chance)
     seen = {}
@@ -158,7 +164,7 @@ async def test_an_unreliable_backend_changes_no_result(seed, app, tmp_path):
 
 
 async def test_a_runner_keeps_nothing_of_apps_that_are_gone(new_runner, fake, app, monkeypatch):
-    monkeypatch.setattr(observer, "_REMEMBERED", 10)
+    monkeypatch.setattr(publisher, "_REMEMBERED", 10)
     fake.on_submit = lambda job: (job.write("a\n"), job.finish())
     async with new_runner(home=False) as runner, runner.watch(logs=True, forever=True) as events:
 

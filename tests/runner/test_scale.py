@@ -1,13 +1,16 @@
 """What must stay flat as apps multiply, counted and never timed. See benchmarks/ for the rest."""
 
 import asyncio
+import gc
 
 import pytest
 
-from asyncjobx import LogLine, StatusChange
+from asyncjobx import AppState, LogLine, StatusChange
 from asyncjobx.plugins import LogIdle
 from asyncjobx.plugins.tracking.writers import Writer
-from asyncjobx.runner.logs import outbox
+from asyncjobx.runner.logs import followed, outbox
+from asyncjobx.runner.statuses import packing, publisher
+from asyncjobx.testing import FakeScheduler
 
 APPS = 300
 
@@ -54,6 +57,46 @@ async def test_quiet_logs_hold_no_task(runner, fake, handles, until):
             await until(lambda: len(asyncio.all_tasks()) <= before + 2)  # the observer's
 
 
+@pytest.fixture
+def as_with_thousands(monkeypatch):
+    monkeypatch.setattr(packing, "KEPT_WHOLE", 0)
+    monkeypatch.setattr(publisher, "_REMEMBERED", 0)
+    monkeypatch.setattr(followed, "_IDLE_KEPT_WHOLE", 0)
+
+
+async def test_a_quiet_app_is_few_objects(runner, fake, handles, as_with_thousands, until):
+    def census():
+        for _ in range(2):  # nested tuples are let go one level at a time
+            gc.collect()
+        return len(gc.get_objects())
+
+    for handle in handles:
+        fake[handle].write("one\ntw")
+    await runner.list()
+    before, tasks = census(), len(asyncio.all_tasks())
+    async with runner.watch(handles, logs=True) as events:
+        await read_lines(events, APPS)
+        await until(lambda: fake.calls["logs"] >= 2 * APPS)
+        await until(lambda: len(asyncio.all_tasks()) <= tasks + 2)
+        assert census() - before < 6 * APPS  # two of them are the scheduler's futures
+        for handle in handles:
+            fake[handle].write("o\nthree")
+            fake[handle].finish()
+        rest = {handle: [] for handle in handles}
+        async for event in events:
+            rest[event.handle].append(getattr(event, "text", None) or event.status.state)
+    assert all(seen == ["two", "three", AppState.SUCCEEDED] for seen in rest.values())
+
+
+@pytest.mark.parametrize("fake", [FakeScheduler(max_poll_batch=100)])
+async def test_a_big_poll_is_made_in_batches(runner, fake, handles):
+    await runner.status(handles[0])
+    fake.calls.clear()
+    statuses = await asyncio.gather(*map(runner.status, handles))
+    assert [status.handle for status in statuses] == handles
+    assert fake.calls["poll"] == APPS // 100
+
+
 async def test_bursts_are_spread_over_turns_of_the_loop(runner, fake, app, busiest_turn):
     fake.on_submit = lambda job: job.write("line\n")
     fake.calls.clear()
@@ -84,7 +127,11 @@ async def test_a_stalled_reader_stops_the_reads_of_all_sources(runner, fake, han
         await read_lines(events, APPS)
 
 
-async def test_a_stream_that_closes_lets_go_of_idle_sources(runner, fake, app, monkeypatch, until):
+@pytest.mark.parametrize("kept_whole", [0, 1])
+async def test_a_stream_that_closes_lets_go_of_idle_sources(
+    runner, fake, app, monkeypatch, until, kept_whole
+):
+    monkeypatch.setattr(followed, "_IDLE_KEPT_WHOLE", kept_whole)
     waits = []
 
     async def logs(self, request):

@@ -279,6 +279,6 @@ async def test_a_passing_refusal_ends_no_wait(app, monkeypatch):
         for _ in range(5):
             await refusals.get()
         assert not waiting.done()
-        monkeypatch.setattr("asyncjobx.runner.statuses.observer._REFUSAL_GRACE", 0)
+        monkeypatch.setattr("asyncjobx.runner.statuses.watched._REFUSAL_GRACE", 0)
         with pytest.raises(BackendRefusedError, match="not now"):
             await waiting

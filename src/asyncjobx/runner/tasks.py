@@ -12,12 +12,22 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
+import time
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+)
 from typing import Any, TypeVar
 
 from asyncjobx.model.errors import AsyncJobXError, PluginError
 
 T = TypeVar("T")
+TIME_SLICE = 0.005  # seconds that a task with a backlog may keep the event loop
 log = logging.getLogger("asyncjobx")
 
 
@@ -85,6 +95,16 @@ class SharedCalls(Tasks):
     def _unlist(self, key: Hashable, task: asyncio.Task[Any]) -> None:
         if self._by_key.get(key) is task:
             del self._by_key[key]
+
+
+async def sliced(items: Iterable[T]) -> AsyncIterator[T]:
+    """The items, with a turn for other tasks whenever the loop over them has had a time slice."""
+    slice_ends = time.monotonic() + TIME_SLICE
+    for item in items:
+        yield item
+        if time.monotonic() > slice_ends:
+            await asyncio.sleep(0)
+            slice_ends = time.monotonic() + TIME_SLICE
 
 
 def shielded() -> contextlib.AbstractContextManager[object]:

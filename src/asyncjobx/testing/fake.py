@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import pickle
+import struct
 import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 from asyncjobx import (
     AppDef,
@@ -64,10 +65,12 @@ _CAPABILITIES = Capabilities(
     uids=True,
     outputs="root",
     max_poll_interval=60,
+    max_poll_batch=1000,
     log_poll_interval=0.01,
 )
+_KEPT_WHOLE = 100  # the submissions of later jobs are pickled until a test looks at them
 _SECOND = 1_000_000_000
-_record_end = itemgetter(2)
+_RECORD = struct.Struct("qq")  # when it was written, and the offset of its end
 
 
 @dataclass(frozen=True)
@@ -76,18 +79,17 @@ class _Options:
     queue: str | None = option(None, help="Has no effect.")
 
 
-class _Signal:
+class _Signal(list[asyncio.Future[None]]):
     """Wakes waiters on any loop, so that a test may script from another thread."""
 
-    __slots__ = ("_waiters",)
-
-    def __init__(self) -> None:
-        self._waiters: set[asyncio.Future[None]] = set()
+    __slots__ = ()
 
     def when(self, ready: Callable[[], object]) -> asyncio.Future[None]:
         """Done if `ready` holds, or else at the next `fire`."""
-        self._waiters.add(waiter := asyncio.get_running_loop().create_future())
-        waiter.add_done_callback(self._waiters.discard)
+        for abandoned in [waiter for waiter in self.copy() if waiter.done()]:
+            with contextlib.suppress(ValueError):  # taken meanwhile
+                self.remove(abandoned)
+        self.append(waiter := asyncio.get_running_loop().create_future())
         if ready():
             waiter.set_result(None)
         return waiter
@@ -97,9 +99,9 @@ class _Signal:
             await self.when(ready)
 
     def fire(self) -> None:
-        while self._waiters:
-            with contextlib.suppress(KeyError, RuntimeError):  # taken meanwhile; loop closed
-                waiter = self._waiters.pop()
+        while self:
+            with contextlib.suppress(IndexError, RuntimeError):  # taken meanwhile; loop closed
+                waiter = self.pop()
                 waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
 
 
@@ -111,22 +113,37 @@ def _resolve(waiter: asyncio.Future[None]) -> None:
 class FakeJob:
     """One submitted app. It stays PENDING until told otherwise, and runs no command."""
 
+    # Its parts are text and bytes where they can be. The garbage collector does not visit those,
+    # so a test with 100,000 jobs measures the program, and not the fake.
+
     def __init__(
         self, submission: Submission[Any], request: Any, changed: Callable[[str], None]
     ) -> None:
-        self.submission = submission
         self.request = request
         self.secrets = submission.secret_values
         """The values that the job was given, by role and variable."""
-        self.state = AppState.PENDING
         self.attempt = 0
+        self.state = AppState.PENDING
+        self._submission: Submission[Any] | bytes = submission
+        app = submission.app
+        self._id, self._uid, self._name = submission.app_id, submission.uid, app.name
+        self._fingerprint, self._output_dir = submission.fingerprint, submission.output_dir
+        self._replicas = {role.name: role.num_replicas for role in app.roles}
+        self._metadata = {key: v for key, v in app.metadata.items() if isinstance(v, str)}
         self._has_uid = True
         self._changed = changed
         self._failure: tuple[str, int, int] | None = None
         self._reason: Reason | None = None
         self._times: dict[str, Any] = {"submit_time": datetime.now(UTC)}
-        self._logs: dict[str, list[tuple[int, bytes, int]]] = {}  # time, data, end offset
+        self._logs: dict[str, bytearray] = {}
+        self._records: dict[str, bytearray] = {}  # a `_RECORD` for each write to the log
         self._written = _Signal()
+
+    @property
+    def submission(self) -> Submission[Any]:
+        if isinstance(self._submission, bytes):
+            self._submission = pickle.loads(self._submission)
+        return cast(Submission[Any], self._submission)
 
     def start(self) -> None:
         self._times.setdefault("start_time", datetime.now(UTC))
@@ -144,11 +161,11 @@ class FakeJob:
         """Add to a log, newlines included. A job that has not started does so first."""
         if self.state is AppState.PENDING:
             self.start()
-        key = f"{role or self.submission.app.roles[0].name}/{replica}/{self.attempt}/{stream}"
-        records = self._logs.setdefault(key, [])
-        data = data.encode() if isinstance(data, str) else data
-        start = _record_end(records[-1]) if records else 0
-        records.append((time_ns or time.time_ns(), data, start + len(data)))
+        key = f"{role or next(iter(self._replicas))}/{replica}/{self.attempt}/{stream}"
+        log = self._logs.setdefault(key, bytearray())
+        records = self._records.setdefault(key, bytearray())
+        log += data.encode() if isinstance(data, str) else data
+        records += _RECORD.pack(time_ns or time.time_ns(), len(log))
         self._written.fire()
 
     def requeue(self) -> None:
@@ -166,7 +183,7 @@ class FakeJob:
     ) -> None:
         if exit_code:
             self._reason = reason
-            self._failure = role or self.submission.app.roles[0].name, replica, exit_code
+            self._failure = role or next(iter(self._replicas)), replica, exit_code
         self._end(AppState.FAILED if exit_code else AppState.SUCCEEDED)
 
     def cancel(self) -> None:
@@ -174,16 +191,20 @@ class FakeJob:
             self._reason = Reason.CANCELLED
             self._end(AppState.CANCELLED)
 
+    def _pack(self) -> None:
+        with contextlib.suppress(Exception):  # a test's own classes may not be picklable
+            self._submission = pickle.dumps(replace(self.submission, secret_values={}, inputs={}))
+
     def _end(self, state: AppState) -> None:
         self._times["end_time"] = datetime.now(UTC)
         self._enter(state)
 
     def _enter(self, state: AppState) -> None:
         self.state = state
-        self._changed(self.submission.app_id)
+        self._changed(self._id)
 
     def _status(self) -> AppStatus:
-        app, failure = self.submission.app, self._failure
+        failure = self._failure
 
         def replica(role: str, index: int) -> ReplicaStatus:
             state, code = self.state, 0 if self.state is AppState.SUCCEEDED else None
@@ -198,23 +219,30 @@ class FakeJob:
             num_restarts=self.attempt,
             msg=describe_exit(*failure) if failure else "",
             roles=[
-                RoleStatus(role.name, [replica(role.name, k) for k in range(role.num_replicas)])
-                for role in app.roles
+                RoleStatus(role, [replica(role, k) for k in range(count)])
+                for role, count in self._replicas.items()
             ],
-            name=app.name,
-            metadata={key: v for key, v in app.metadata.items() if isinstance(v, str)},
-            uid=self.submission.uid if self._has_uid else None,
-            output_dir=self.submission.output_dir,
+            name=self._name,
+            metadata=dict(self._metadata),
+            uid=self._uid if self._has_uid else None,
+            output_dir=self._output_dir,
             reason=self._reason,
             **self._times,
         )
 
+    def _count(self, key: str) -> int:
+        return len(self._records.get(key, b"")) // _RECORD.size
+
+    def _record(self, key: str, index: int) -> tuple[int, int]:
+        at = index * _RECORD.size
+        return _RECORD.unpack(self._records[key][at : at + _RECORD.size])
+
     def _sources(self) -> list[LogSource]:
         started = self.attempt + (self.state is not AppState.PENDING)
         return [
-            LogSource(f"{role.name}/{k}/{attempt}/{stream}", role.name, k, attempt, stream)
-            for role in self.submission.app.roles
-            for k in range(role.num_replicas)
+            LogSource(f"{role}/{k}/{attempt}/{stream}", role, k, attempt, stream)
+            for role, count in self._replicas.items()
+            for k in range(count)
             for attempt in range(started)
             for stream in (Stream.STDOUT, Stream.STDERR)
         ]
@@ -245,6 +273,7 @@ class FakeScheduler:
         self.calls: Counter[str] = Counter()
         """How often each method of the contract was called; `start` counts the jobs made."""
         self._timestamps = timestamps
+        self._changed = self._push  # one bound method for all jobs
         self._down = False
         self._cuts = 0
         self._submit_faults: list[str | None] = []
@@ -286,11 +315,11 @@ class FakeScheduler:
 
     def forget(self, handle_or_id: str) -> None:
         """Drop a job without a trace, as backends do after a while."""
-        app_id = self[handle_or_id].submission.app_id
+        app_id = self[handle_or_id]._id
         del self.jobs[app_id]
         self._changed(app_id)
 
-    def _changed(self, *app_ids: str) -> None:
+    def _push(self, *app_ids: str) -> None:
         for connection in list(self._connections):
             connection.hints.update(app_ids)
             connection.hinted.fire()
@@ -329,13 +358,15 @@ class _Connection(Scheduler[_Options]):
             job = fake.jobs[submission.app_id] = FakeJob(submission, request, fake._changed)
             job._has_uid = self.capabilities.uids
             fake.calls["start"] += 1
+            if len(fake.jobs) > _KEPT_WHOLE:
+                job._pack()
             if fake.on_submit:
                 fake.on_submit(job)
         if fault is None:
             raise SubmitUnknownError(submission.handle, "the reply was lost")
-        if job.submission.fingerprint != submission.fingerprint:
+        if job._fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
-        return job.submission.uid
+        return job._uid
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus]:
         self.fake._call("poll")
@@ -382,11 +413,15 @@ class _Connection(Scheduler[_Options]):
                 raise UnknownAppError(request.app_id)
             return
         cuts, since = fake._cuts, (request.since_ns or 0) // _SECOND * _SECOND
-        records = job._logs.setdefault(request.source.key, [])
-        sent = 0 if fake._timestamps else bisect_right(records, request.offset, key=_record_end)
+        key = request.source.key
+        sent = bisect_right(
+            range(0 if fake._timestamps else job._count(key)),
+            request.offset,
+            key=lambda index: job._record(key, index)[1],
+        )
 
         def has_news() -> bool:
-            return sent < len(records) or fake._cuts != cuts
+            return sent < job._count(key) or fake._cuts != cuts
 
         while True:
             if request.follow and fake._timestamps:
@@ -396,18 +431,20 @@ class _Connection(Scheduler[_Options]):
                 return
             if fake._cuts != cuts:
                 raise BackendUnavailableError("the log stream broke")
-            if sent == len(records):
+            if sent == job._count(key):
                 return
-            time_ns, data, end = records[sent]
+            start = job._record(key, sent - 1)[1] if sent else 0
+            time_ns, end = job._record(key, sent)
+            data = bytes(job._logs[key][start:end])
             if not fake._timestamps:
-                yield LogChunk(data, offset=end - len(data))
+                yield LogChunk(data, offset=start)
             elif time_ns >= since:
                 yield LogChunk(data, time_ns=time_ns)
             sent += 1
 
     def _job(self, app_id: str, uid: str | None) -> FakeJob | None:
         job = self.fake.jobs.get(app_id)
-        return job if job and uid in (None, job.submission.uid) else None
+        return job if job and uid in (None, job._uid) else None
 
     async def _statuses(self, app_ids: Sequence[str]) -> dict[str, AppStatus]:
         statuses = {}

@@ -84,6 +84,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
         stderr_tail=True,
         poll_interval=30.0,  # only a fallback, as `changes` reports every change
         max_poll_interval=60.0,
+        max_poll_batch=1000,
         max_concurrent_submits=128,
     )
 

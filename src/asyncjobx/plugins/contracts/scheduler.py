@@ -105,6 +105,9 @@ class Capabilities:
     max_poll_interval: float = 15.0
     min_poll_gap: float = 0.0
     """Between any two polls, whatever asks for them."""
+    max_poll_batch: int | None = None
+    """The most ids in one `poll`. Set it if several small polls cost no more than one big one:
+    the Runner then holds fewer statuses at a time."""
     listing_lag: float = 0.0
     """How long after a submit `poll` may still miss the app."""
     log_lag: float = 0.0

@@ -5,20 +5,28 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from asyncjobx.model.errors import AsyncJobXError, BackendUnavailableError, UnsupportedError
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.logs.attempts import AttemptQueues, stream_key
-from asyncjobx.runner.logs.source_reader import DRAIN_TIMEOUT, Reading, SourceReader
+from asyncjobx.runner.logs.source_reader import (
+    DRAIN_TIMEOUT,
+    PackedReader,
+    Reading,
+    SourceReader,
+)
 from asyncjobx.runner.logs.splitter import START, Position
 from asyncjobx.runner.logs.tail import find_tail
 from asyncjobx.runner.tasks import translated
 
 DELETED_LOGS = "lines may be missing: the app was deleted"
 _MAX_SEQUENTIAL = 16  # up to this many sources are read one after another, in a fixed order
+
+PackedLogs = tuple[str | None, tuple[str, ...], tuple[str, ...], *tuple[PackedReader, ...]]
+"""The run's uid, the notices given, the keys of the sources seen, and the idle readers."""
 
 
 class AppLogs:
@@ -62,6 +70,26 @@ class AppLogs:
         if self._timer:
             self._timer.cancel()
 
+    def idle(self) -> list[asyncio.Future[None]] | None:
+        """What each reader waits for, if only those futures or an `update` can wake this."""
+        if self.ended or self._busy or (self._timer and not self._timer.cancelled()):
+            return None
+        futures = [reader.idle for reader in self._readers]
+        return None if None in futures else list(filter(None, futures))
+
+    def pack(self) -> PackedLogs:
+        """Retire it while it is `idle`. The futures are left as they are, for `restore`."""
+        readers = [reader.pack() for reader in self._readers]
+        self.close()
+        return self._reading.uid, self._reading.notified, tuple(self._seen), *readers
+
+    def restore(self, packed: PackedLogs, futures: Iterable[asyncio.Future[None]]) -> None:
+        """Go on where a packed one was. It has no `status` until its next `update`."""
+        self._reading.uid, self._reading.notified, seen, *readers = packed
+        self._seen, self._last = set(seen), None
+        for reader, idle in zip(readers, futures, strict=True):
+            self._readers.add(SourceReader.unpack(self._reading, reader, idle))
+
     def _refresh_sources(self) -> None:
         self._outdated = True
         if not self._busy:
@@ -77,6 +105,7 @@ class AppLogs:
             while self._follows and not self.status.is_terminal():
                 if not self._outdated:
                     self._busy, self._task = False, None
+                    self._reading.went_idle()
                     return
                 self._outdated = False
                 await self._follow_new_sources()

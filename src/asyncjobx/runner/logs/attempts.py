@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.runner.logs.source_reader import SourceReader
@@ -25,6 +25,9 @@ class AttemptQueues:
 
     def __bool__(self) -> bool:
         return bool(self._queues)
+
+    def __iter__(self) -> Iterator[SourceReader]:
+        return (reader for queue in self._queues.values() for reader in queue)
 
     def add(self, reader: SourceReader) -> None:
         queue = self._queues.setdefault(stream_key(reader.source), [])

@@ -12,6 +12,8 @@ from asyncjobx.model.events import Notice
 from asyncjobx.model.status import AppStatus
 from asyncjobx.plugins.contracts.logs import LogSource
 from asyncjobx.runner.logs.splitter import Block
+from asyncjobx.runner.statuses import packing
+from asyncjobx.runner.statuses.packing import Packed
 from asyncjobx.runner.throttle import Throttle
 
 _FULL = 1024 * 1024
@@ -30,7 +32,7 @@ class Parcel(NamedTuple):
 class StatusSlot:
     """A queued status, which a newer one overwrites for as long as it is `open`."""
 
-    status: AppStatus
+    status: Packed
     open: bool
 
 
@@ -56,6 +58,10 @@ class Outbox:
             if self._size >= _FULL:
                 self.backpressure.pause()
         self._readable.set()
+
+    def compact(self, status: AppStatus) -> Packed:
+        """The status for a slot: packed, if the reader is far behind."""
+        return packing.pack(status) if len(self._items) > packing.KEPT_WHOLE else status
 
     def take(self) -> Item | None:
         if not self._items:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncjobx.model.errors import BackendUnavailableError, UnknownAppError
-from asyncjobx.model.events import Notice
+from asyncjobx.model.events import Notice, Stream
 from asyncjobx.plugins.contracts.logs import (
     LogChunk,
     LogEnd,
@@ -24,12 +24,16 @@ from asyncjobx.plugins.kit.pacing import Backoff
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.logs.lines import LogQuery
 from asyncjobx.runner.logs.outbox import Outbox, Parcel
-from asyncjobx.runner.logs.splitter import Block, LineSplitter, Position
+from asyncjobx.runner.logs.splitter import START, Block, LineSplitter, Position
 from asyncjobx.runner.tasks import Tasks, translated
 
 DRAIN_TIMEOUT = 20.0  # seconds of errors, with no progress, before a last read gives up
 _MESSAGES_KEPT = 100
 _SILENCE_TIMEOUT = 120.0  # seconds that a last read may yield nothing
+_STREAMS = {stream.value: stream for stream in Stream}
+
+PackedReader = tuple[Any, ...]
+"""Plain values, so that the garbage collector stops visiting it."""
 
 
 @dataclass(slots=True)
@@ -43,12 +47,18 @@ class Reading:
     query: LogQuery
     outbox: Outbox
     tasks: Tasks
-    _notified: tuple[str, ...] = ()
+    notified: tuple[str, ...] = ()
+    on_idle: Callable[[str], None] | None = None
+    """Called with the handle whenever one of the app's tasks has nothing left to do."""
+
+    def went_idle(self) -> None:
+        if self.on_idle:
+            self.on_idle(self.handle)
 
     def notify(self, kind: str, message: str) -> None:
         """Each message is given once."""
-        if message not in self._notified:
-            self._notified = (*self._notified[-_MESSAGES_KEPT:], message)
+        if message not in self.notified:
+            self.notified = (*self.notified[-_MESSAGES_KEPT:], message)
             self.outbox.put(Notice(self.handle, kind, message))
 
 
@@ -72,7 +82,10 @@ class SourceReader:
     def start(self, on_end: Callable[[SourceReader], None]) -> None:
         """Read in the background."""
         self._on_end = on_end
-        self._resume()
+        if self._idle:
+            self._idle.add_done_callback(self._resume)
+        else:
+            self._resume()
 
     def finish(self) -> None:
         """The source will grow no more: stop following, and read what is left."""
@@ -86,6 +99,30 @@ class SourceReader:
         self._on_end = None
         for waiting in filter(None, (self._idle, self._task)):
             waiting.cancel()
+
+    @property
+    def idle(self) -> asyncio.Future[None] | None:
+        """What it waits for, if it does nothing else."""
+        return None if self._task or not self._idle or self._idle.done() else self._idle
+
+    def pack(self) -> PackedReader:
+        """Retire an idle reader. Its future is left as it is, for `unpack`."""
+        assert self._idle
+        self._idle.remove_done_callback(self._resume)
+        self._idle = self._on_end = None
+        s = self.source
+        stream = s.stream and str(s.stream)
+        return s.key, s.role, s.replica, s.attempt, stream, s.ref, *self._splitter.pack()
+
+    @classmethod
+    def unpack(
+        cls, reading: Reading, packed: PackedReader, idle: asyncio.Future[None]
+    ) -> SourceReader:
+        key, role, replica, attempt, stream, ref, *splitter = packed
+        source = LogSource(key, role, replica, attempt, _STREAMS.get(stream, stream), ref)
+        reader = cls(reading, source, START, follow=True)
+        reader._splitter, reader._idle = LineSplitter.unpack(splitter), idle
+        return reader
 
     async def read(self) -> None:
         """To the end, or until the source is idle."""
@@ -119,6 +156,7 @@ class SourceReader:
                 self._idle.cancel()
         elif self._on_end:
             self._on_end(self)
+        self._reading.went_idle()
 
     async def _follow_until_finished(self) -> None:
         try:

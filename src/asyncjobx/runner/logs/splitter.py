@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import itemgetter
+from typing import Any
 
 from asyncjobx.plugins.contracts.logs import LogChunk
 
@@ -78,6 +79,17 @@ class LineSplitter:
         self._replayed = 0  # bytes of `time` that this read has brought
         self._pending = bytearray()
         self._marks: list[_Mark] = []
+
+    def pack(self) -> tuple[Any, ...]:
+        """Its state between two reads, as plain values."""
+        return self.time, self.count, self.floating, bytes(self._pending), *self._marks
+
+    @classmethod
+    def unpack(cls, packed: Sequence[Any]) -> LineSplitter:
+        splitter = cls()
+        splitter.time, splitter.count, splitter.floating, pending, *splitter._marks = packed
+        splitter._pending += pending
+        return splitter
 
     def reopen(self) -> None:
         self._replayed = 0

@@ -20,10 +20,10 @@ from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.logs.lines import Lines, LogQuery
 from asyncjobx.runner.logs.outbox import Outbox, Parcel, StatusSlot
 from asyncjobx.runner.logs.source_reader import Reading
-from asyncjobx.runner.tasks import Tasks
+from asyncjobx.runner.statuses.packing import unpack
+from asyncjobx.runner.tasks import TIME_SLICE, Tasks
 
 T = TypeVar("T")
-TIME_SLICE = 0.005  # seconds that a reader with a backlog may keep the event loop
 Opener = Call
 """Makes a stream's start one of its Runner's calls."""
 
@@ -124,7 +124,8 @@ class LineStream(Stream[LogLine | T]):
         if isinstance(item, Parcel):
             return Lines(*item, self._query)
         if isinstance(item, StatusSlot):
-            return StatusChange(item.status.handle, item.status)
+            status = unpack(item.status)
+            return StatusChange(status.handle, status)
         return item
 
 

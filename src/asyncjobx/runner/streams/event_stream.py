@@ -15,18 +15,20 @@ from asyncjobx.model.errors import (
     UsageError,
 )
 from asyncjobx.model.events import Notice, StatusChange
-from asyncjobx.model.handles import parse_handle
+from asyncjobx.model.handles import is_app_id, parse_handle
 from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.engine import Engine
-from asyncjobx.runner.logs.app_logs import DELETED_LOGS, AppLogs
+from asyncjobx.runner.logs.app_logs import DELETED_LOGS
+from asyncjobx.runner.logs.followed import FollowedLogs
 from asyncjobx.runner.logs.lines import Lines, LogQuery
 from asyncjobx.runner.logs.outbox import StatusSlot
+from asyncjobx.runner.logs.source_reader import Reading
 from asyncjobx.runner.statuses.listing import Listing
 from asyncjobx.runner.statuses.sightings import Sighting, addressed
-from asyncjobx.runner.streams.base import TIME_SLICE, LineStream, Opener
+from asyncjobx.runner.streams.base import LineStream, Opener
 from asyncjobx.runner.streams.discovery import Discovery
-from asyncjobx.runner.tasks import wait_shielded
+from asyncjobx.runner.tasks import TIME_SLICE, sliced, wait_shielded
 
 _DROPS_PER_ITERATION = 64  # of the event loop, as a stream of many apps closes
 _MAX_UNREAD_ENDS = 1000  # beyond these, no new apps are looked for until the reader catches up
@@ -45,9 +47,11 @@ class EventStream(LineStream[StatusChange | Notice]):
         listing: Callable[[Engine], Awaitable[Listing]] | None = None,
     ) -> None:
         super().__init__(opener, query)
-        self._with_logs = query is not None
+        self._logs = query and FollowedLogs(self._outbox.backpressure, self._reading_of, self._end)
         self._forever = forever
         self._apps: dict[str, _Watch | None] = {}
+        self._open_slots: dict[str, StatusSlot] = {}  # unread statuses that a newer one replaces
+        self._prefix: str | None = None  # that of the last handle added, which is known to be sound
         self._unrouted: deque[tuple[str, str | None]] = deque()
         self._routing: asyncio.Task[None] | None = None
         self._open_listing = listing
@@ -61,7 +65,10 @@ class EventStream(LineStream[StatusChange | Notice]):
 
     def add(self, handle: str, *, uid: str | None = None) -> None:
         """Watch one more app, or its run `uid`. An app that is already watched is skipped."""
-        parse_handle(handle)
+        prefix, _, app_id = handle.rpartition("/") if isinstance(handle, str) else ("", "", "")
+        if prefix != self._prefix or not is_app_id(app_id):
+            parse_handle(handle)
+            self._prefix = prefix
         if self._closed:
             raise UsageError("this stream is closed")
         if handle not in self._apps:
@@ -120,9 +127,7 @@ class EventStream(LineStream[StatusChange | Notice]):
 
     async def _take_listed(self, discovery: Discovery, news: list[tuple[AppStatus, bool]]) -> None:
         self._failed &= {status.handle for status, _ in news} | self._apps.keys()
-        for count, (status, is_old) in enumerate(news, 1):
-            if count % 1000 == 0:
-                await asyncio.sleep(0)
+        async for status, is_old in sliced(news):
             # If an earlier run of the id is still followed, a later listing brings this one.
             if self._closed or status.handle in self._apps or not discovery.is_new(status):
                 continue
@@ -136,13 +141,24 @@ class EventStream(LineStream[StatusChange | Notice]):
 
     async def _next_batch(self) -> Lines | StatusChange | Notice | None:
         item = await super()._next_batch()
-        if isinstance(item, StatusChange) and item.status.is_terminal():
-            self._unread_ends -= 1
+        if isinstance(item, StatusChange):
+            self._unread_ends -= item.status.is_terminal()
+            if (slot := self._open_slots.get(item.handle)) and not slot.open:
+                del self._open_slots[item.handle]
         return item
+
+    def _reading_of(self, handle: str, uid: str | None) -> Reading:
+        watch = self._apps[handle]
+        assert watch
+        return self._reading(watch.backend, watch.app_id, handle, uid)
+
+    def _end(self, status: AppStatus) -> None:
+        self._put_end(status)
+        self._drop(status.handle)
 
     def _put_end(self, status: AppStatus) -> None:
         self._unread_ends += 1
-        self._outbox.put(StatusSlot(status, open=False))
+        self._outbox.put(StatusSlot(self._outbox.compact(status), open=False))
         if self._discovery:
             self._discovery.note(status)
 
@@ -172,7 +188,10 @@ class EventStream(LineStream[StatusChange | Notice]):
 
     def _drop(self, handle: str) -> None:
         if watch := self._apps.pop(handle, None):
-            watch.close()
+            watch.backend.observer.unsubscribe(watch.app_id, watch)
+            self._open_slots.pop(handle, None)
+            if self._logs:
+                self._logs.drop(handle)
         self._outbox.wake()
 
     def _is_complete(self) -> bool:
@@ -187,7 +206,7 @@ class EventStream(LineStream[StatusChange | Notice]):
 class _Watch:
     """One app of an `EventStream`, as its observer's subscriber."""
 
-    __slots__ = ("_logs", "_slot", "_stream", "_troubled", "_uid", "app_id", "backend", "handle")
+    __slots__ = ("_reported", "_stream", "_troubled", "_uid", "app_id", "backend", "handle")
 
     def __init__(
         self, stream: EventStream, handle: str, backend: Backend, app_id: str, uid: str | None
@@ -195,9 +214,7 @@ class _Watch:
         self.handle, self.backend, self.app_id = handle, backend, app_id
         self._stream = stream
         self._uid = uid
-        self._slot: StatusSlot | None = None
-        self._logs: AppLogs | None = None
-        self._troubled = False
+        self._reported = self._troubled = False
 
     def __call__(self, sighting: Sighting) -> None:
         stream, error = self._stream, sighting.error
@@ -209,51 +226,36 @@ class _Watch:
             return
         if sighting.status and sighting.unsubmitted:
             status = addressed(sighting.status, self.handle)
-            (self._end if status.is_terminal() else self._report)(status)
+            (stream._end if status.is_terminal() else self._report)(status)
             if error:
                 stream._outbox.put(Notice(self.handle, "unknown", str(error)))
                 stream._drop(self.handle)
         elif sighting.status and sighting.deleted:
-            if stream._with_logs:
+            if stream._logs:
                 stream._outbox.put(Notice(self.handle, "gap", DELETED_LOGS))
-            self._end(addressed(sighting.status, self.handle))
+            stream._end(addressed(sighting.status, self.handle))
         elif sighting.status:
             self._advance(addressed(sighting.status, self.handle))
         # A slow reader gets one notice for all the outages that it has not caught up with.
-        unread = self._troubled and self._slot is not None and self._slot.open
+        unread = self._troubled and self.handle in stream._open_slots
         if error and not unread and self.handle in stream._apps:
             stream._outbox.put(Notice(self.handle, "unavailable", str(error)))
             self._troubled = True
 
-    def close(self) -> None:
-        self.backend.observer.unsubscribe(self.app_id, self)
-        if logs := self._logs:
-            self._logs = None  # it refers back to this, and a cycle would wait for the collector
-            logs.close()
-
     def _advance(self, status: AppStatus) -> None:
         if not status.is_terminal():
             self._report(status)
-        if self._stream._with_logs and not self._logs:
-            reading = self._stream._reading(self.backend, self.app_id, self.handle, status.uid)
-            self._logs = AppLogs(reading, self._after_logs, follow=True)
-        if self._logs and not self._logs.ended:
-            self._logs.update(status)
+        if self._stream._logs:
+            self._stream._logs.update(status)
         elif status.is_terminal():
-            self._end(status)
-
-    def _after_logs(self) -> None:
-        if self._logs and self._logs.status.is_terminal():
-            self._end(self._logs.status)
+            self._stream._end(status)
 
     def _report(self, status: AppStatus) -> None:
-        if self._slot and self._slot.open:
-            self._slot.status = status
-        else:
-            self._troubled = False
-            self._slot = StatusSlot(status, open=self._slot is not None)
-            self._stream._outbox.put(self._slot)
-
-    def _end(self, status: AppStatus) -> None:
-        self._stream._put_end(status)
-        self._stream._drop(self.handle)
+        outbox, slots = self._stream._outbox, self._stream._open_slots
+        if slot := slots.get(self.handle):
+            slot.status = outbox.compact(status)
+            return
+        outbox.put(slot := StatusSlot(outbox.compact(status), open=self._reported))
+        if slot.open:
+            slots[self.handle] = slot
+        self._reported, self._troubled = True, False
