@@ -75,8 +75,10 @@ class _Stopwatch(selectors.DefaultSelector):
     A task that ticks would find the same, but would keep an idle process busy.
     """
 
-    longest = longest_of_all = 0.0
-    _turn_began = _collection_began = None
+    def __init__(self):
+        super().__init__()
+        self.longest = dict.fromkeys(("stall", "stall_cpu", "stall_let_go", "stall_let_go_cpu"), 0)
+        self._turn_began = self._collection_began = None
 
     def select(self, timeout=None):
         if self._turn_began:
@@ -84,19 +86,24 @@ class _Stopwatch(selectors.DefaultSelector):
         try:
             return super().select(timeout)
         finally:
-            self._turn_began = time.perf_counter()
+            self._turn_began = _now()
 
     def on_collection(self, phase, _info):
         if phase == "start":
-            self._collection_began = time.perf_counter()
+            self._collection_began = _now()
         else:
             self._note(self._collection_began)
 
     def _note(self, began):
-        self.longest_of_all = max(self.longest_of_all, time.perf_counter() - began)
-        # From then on, all the held jobs run at once and take the processors from this process.
-        if not tools.gate_opened.is_set():
-            self.longest = self.longest_of_all
+        name, longest = began[0], self.longest
+        longest[name] = max(longest[name], time.perf_counter() - began[1])
+        longest[f"{name}_cpu"] = max(longest[f"{name}_cpu"], time.thread_time() - began[2])
+
+
+def _now():
+    # Once the gate is open, all the held jobs run at once and take the processors.
+    name = "stall_let_go" if tools.gate_opened.is_set() else "stall"
+    return name, time.perf_counter(), time.thread_time()
 
 
 def _main():
@@ -110,7 +117,8 @@ def _main():
         gc.callbacks.append(stopwatch.on_collection)
         with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(stopwatch)) as runner:
             figures = runner.run(figures)
-        figures |= {"stall": stopwatch.longest, "stall_of_all": stopwatch.longest_of_all}
+        figures |= stopwatch.longest
+        figures["stall_of_all"] = max(figures["stall"], figures["stall_let_go"])
     Path("figures.json").write_text(json.dumps(figures))
     os._exit(0)  # a peer may take a minute to close
 

@@ -104,7 +104,7 @@ def run(report):
         cpu = own["cpu"] + mine["supervisors"]["cpu"]
         met = cpu < 0.01 and own["threads"] <= 8 and own["megabytes"] <= 60
         report.target(who, _describe(own), "1%, 8 threads, 60 MB", met)
-    report.row(f"supervisor, standby and {RELAYS} relays", _describe(mine["supervisors"]))
+    report.row(f"supervisors and {RELAYS} relays", _describe(mine["supervisors"]))
     report.stall(mine)
     report.peers(
         lambda peer: f"{_describe(peer)}, for the status of {peer.get('jobs', JOBS):,} jobs",

@@ -19,6 +19,7 @@ BENCHMARKS = (
     *("slurm_sweep", "ssh_latency", "ssh_pull"),
     *("scale_home", "scale_watch", "big_log", "stalled_reader", "churn", "queued", "functions"),
     "ui",
+    "mass_exit",
 )
 
 

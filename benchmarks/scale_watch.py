@@ -9,6 +9,7 @@ from report import duration
 
 SIZES = (1000, 10_000, 100_000)
 _NOISE = 1.5
+_STALLS = {10_000: 0.037, 100_000: 0.28}
 
 
 async def _script(jobs, step):
@@ -47,11 +48,16 @@ def run(report):
         figures = harness.measure(ours, count)
         each = figures["seconds"] / count, figures["megabytes"] * 1000 / count
         first = first or each
-        text = (
-            f"{duration(each[0])} and {each[1]:.1f} kB an app, stall {duration(figures['stall'])}"
-        )
+        text = f"{duration(each[0])} and {each[1]:.1f} kB an app"
         if count == 10_000:
             flat = all(now <= then * _NOISE for now, then in zip(each, first, strict=True))
             report.target(f"{count:,} apps", text, f"{_NOISE} x the cost at 1,000", flat)
         else:
             report.row(f"{count:,} apps", text)
+        stall = f"{duration(figures['stall'])}, CPU {duration(figures['stall_cpu'])}"
+        if limit := _STALLS.get(count):
+            report.target(
+                f"  stall at {count:,}", stall, duration(limit), figures["stall"] <= limit
+            )
+        else:
+            report.row(f"  stall at {count:,}", stall)

@@ -47,6 +47,9 @@ def closed_gate():
     with open("gate", "w") as gate:
         fcntl.flock(gate, fcntl.LOCK_EX)
         yield
+        # Another process lets go of the lock. The call that wakes a thousand jobs returns only
+        # once they have run, and here that would count as a stall of the event loop.
+        subprocess.Popen(["sleep", "0.1"], pass_fds=[gate.fileno()])
         gate_opened.set()
 
 
