@@ -235,6 +235,28 @@ async def test_ids_reruns_and_outputs(runner, tmp_path):
         await runner.result(plain)
 
 
+def test_a_process_that_the_job_spawns_finds_the_scripts_definitions(script):
+    text = """
+        import concurrent.futures, dataclasses, multiprocessing
+        from asyncjobx.futures import Executor
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+        def main(point): return Point(point.x * 2)
+
+        def job(point):
+            context = multiprocessing.get_context("spawn")
+            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+                return pool.submit(main, point).result()
+
+        with Executor("local") as pool:
+            print(pool.submit(job, Point(2)).result() == Point(4))
+    """
+    assert script(text) == "True\n"
+
+
 def test_a_scripts_own_modules_come_from_the_workspace_or_from_beside_it(script, tmp_path):
     (tmp_path / "project/scripts").mkdir(parents=True)
     for name in ("helper", "late"):

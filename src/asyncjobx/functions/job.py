@@ -2,10 +2,11 @@
 
 The syntax is that of Python 3.6, so that an old interpreter can still report the mismatch.
 
-The file `call` has a line with the submitter's interpreter, a line with its version, and two
-pickles: where its modules are, and the call. Each replica has one outcome file, which starts with
-the line `KIND ATTEMPT VERSION`. A `value` goes on with a pickle, an `error` with a line of JSON and
-maybe a pickle, and a `problem` with a line of text. Each attempt first resets the file to `begun`.
+The file `call` has a line with the submitter's interpreter, a line with its version, and three
+pickles: where its modules are, the definitions that travel by value, and the call. The last two
+share a memo. Each replica has one outcome file, which starts with the line `KIND ATTEMPT VERSION`.
+A `value` goes on with a pickle, an `error` with a line of JSON and maybe a pickle, and a `problem`
+with a line of text. Each attempt first resets the file to `begun`.
 """
 
 import os
@@ -77,16 +78,40 @@ def _load(file: "IO[bytes]") -> "Any":
     import pickle
 
     _find_modules(*pickle.load(file))
-    call, definitions = pickle.load(file)
+    unpickler = pickle.Unpickler(file)
+    definitions = unpickler.load()
+    call = unpickler.load()
     file.close()
-    for key, item in definitions.items():
-        if isinstance(item, type):
-            _class_keys[id(item)] = key
-        # Plain pickle, as in `torch.save` or a process pool, looks a definition up by name.
-        if item.__module__ == "__main__" and item.__qualname__.isidentifier():
-            setattr(sys.modules["__main__"], item.__qualname__, item)
-    sys.modules["__main__"].__dict__["_definitions"] = definitions  # their ids must stay theirs
+    _class_keys.update(
+        {id(item): key for key, item in definitions.items() if isinstance(item, type)}
+    )
+    # The definitions are kept, so that their ids stay theirs. A process that `multiprocessing`
+    # spawns runs the module that `__spec__` names as its main module.
+    vars(sys.modules["__main__"]).update(
+        _of_main(definitions), _definitions=definitions, __spec__=__spec__
+    )
     return call
+
+
+def _of_main(definitions: "dict[str, Any]") -> "dict[str, Any]":
+    """Plain pickle, as in `torch.save` or a process pool, looks these up by name."""
+    return {
+        item.__qualname__: item
+        for item in definitions.values()
+        if item.__module__ == "__main__" and item.__qualname__.isidentifier()
+    }
+
+
+def _load_in_spawned_process() -> "dict[str, Any]":
+    """Without the script's definitions, a pool would replace its failing workers for ever."""
+    import pickle
+
+    inputs = os.path.dirname(os.path.dirname(__file__))
+    with open(os.path.join(inputs, "call"), "rb") as file:
+        file.readline()
+        file.readline()
+        pickle.load(file)  # `sys.path` is inherited
+        return _of_main(pickle.load(file))
 
 
 def _find_modules(cwd: str, folders: "dict[str, list[str]]", early: "list[str]") -> None:
@@ -204,3 +229,7 @@ def _write(
     finally:
         if os.path.exists(draft):
             os.unlink(draft)
+
+
+if __name__ == "__mp_main__":
+    globals().update(_load_in_spawned_process())

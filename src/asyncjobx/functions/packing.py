@@ -95,7 +95,8 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
         definitions = {f"{digest}-{n}": item for n, item in enumerate(walk.definitions)}
         prefix = "" if sources else _WHOLE
         del walk  # it holds on to what it has seen, copies of large arguments too
-        pickler.dump(((function, args, kwargs), definitions))
+        pickler.dump(definitions)
+        pickler.dump((function, args, kwargs))
     sent_classes.update({key: item for key, item in definitions.items() if isinstance(item, type)})
     return Input(prefix + digest, out.getvalue())
 
