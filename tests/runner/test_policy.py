@@ -193,6 +193,42 @@ async def test_a_sweep_resumes_after_its_workspace_changed(new_runner, fake, app
     assert (again[0].handle, fake.calls["start"]) == ("fake:///s-0", 1)
 
 
+class Pushy(Role):
+    def pre_proc(self, scheduler, plan):
+        plan.request["queue"] = "vip"
+        return plan
+
+
+async def test_an_edited_request_needs_every_policys_consent(new_runner, fake, app):
+    lenient = policy(lambda request: None, "lenient", allow_edited_plans=True)
+    async with new_runner(plugins=[lenient, policy(lambda request: None)]) as runner:
+        plan = await runner.dryrun(app)
+        plan.request["queue"] = "vip"
+        for call in (
+            runner.schedule(plan),
+            runner.submit(replace(app, roles=[Pushy("r", entrypoint="x")])),
+            runner.submit(replace(app, metadata={"fake": {"gpus": 64}})),
+        ):
+            with pytest.raises(AdmissionError, match=r"policy site: .*allow_edited_plans"):
+                await call
+    assert not fake.calls["submit"]
+
+
+async def test_only_the_callers_edits_count(new_runner, fake, app):
+    class Opaque:  # it has no `==`, and no pickle
+        def __init__(self):
+            self.callback = lambda: None
+
+    def admit(request):
+        if not request.app.metadata.pop("fake", None):
+            request.app.metadata["fake"] = {"site": 1}
+
+    fake._scheduler.plan = lambda self, submission: Opaque()
+    async with new_runner(plugins=[policy(admit)]) as runner:
+        assert (await runner.dryrun(app)).app.metadata == {"fake": {"site": 1}}
+        assert (await runner.dryrun(replace(app, metadata={"fake": {"x": 1}}))).app.metadata == {}
+
+
 async def test_an_edited_plan_is_checked_again(new_runner, fake, app, tmp_path):
     calls = []
 
@@ -205,12 +241,7 @@ async def test_an_edited_plan_is_checked_again(new_runner, fake, app, tmp_path):
         request.app.metadata["tenant"] = "a"
         request.app.roles[0].args.append("once")
 
-    class Pushy(Role):
-        def pre_proc(self, scheduler, plan):
-            plan.request["queue"] = "vip"
-            return plan
-
-    async with new_runner(plugins=[policy(admit)]) as runner:
+    async with new_runner(plugins=[policy(admit, allow_edited_plans=True)]) as runner:
         await runner.schedule(plan := await runner.dryrun(app))
         assert calls == [None]
         await runner.schedule(plan)

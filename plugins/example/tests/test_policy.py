@@ -27,8 +27,9 @@ def app(time_limit=None, **role):
     [
         (app(image="other/x"), "other/x is not one of acme/"),
         (app(num_replicas=3, resource=Resource(1, 4, 1)), "12 GPUs"),
+        (app(resource=Resource(1, 0, 1, devices={"nvidia.com/gpu": 9})), "9 GPUs"),
         (app(time_limit=61), "at most 60 seconds"),
-        (app(metadata={"fake": {"Job": {"gpus": 64}}}), "overlays"),
+        (app(metadata={"fake": {"Job": {"gpus": 64}}}), "overlay in metadata.fake"),
     ],
 )
 async def test_limits(refused, message):
@@ -37,6 +38,15 @@ async def test_limits(refused, message):
         assert plan.app.time_limit == 60
         with pytest.raises(AdmissionError, match=message):
             await runner.submit(refused, "fake")
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("cfg", [{"sbatch_flags": ["--gpus=64"]}, {"time": "9-00:00:00"}])
+async def test_slurms_own_flags_do_not_undo_the_limits(cfg):
+    pytest.importorskip("asyncjobx_hpc")
+    async with Runner({}, plugins=[RULES]) as runner:
+        with pytest.raises(AdmissionError, match=f"the option {min(cfg)} could undo"):
+            await runner.dryrun(app(), "slurm", cfg)
 
 
 def test_the_command_obeys_the_file_beside_the_sites(tmp_path, monkeypatch):

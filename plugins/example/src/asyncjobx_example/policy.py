@@ -14,4 +14,5 @@ asyncjobx_admit = None
 if os.path.lexists(_RULES_FILE):
     from asyncjobx_example.rules import Rules
 
-    asyncjobx_admit = Rules.read(_RULES_FILE).asyncjobx_admit
+    _rules = Rules.read(_RULES_FILE)
+    asyncjobx_admit, allow_edited_plans = _rules.asyncjobx_admit, _rules.allow_edited_plans

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, get_origin, get_type_hints
 
-from asyncjobx import AppDef
+from asyncjobx import AppDef, Resource
 from asyncjobx.plugins import AdmissionRequest
 
 
@@ -25,6 +25,7 @@ class Rules:
     schedulers: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Options by scheduler, which beat the caller's. A table is merged with the caller's."""
     allow_edited_plans: bool = False
+    """Lets through overlays, edited plans and a batch system's own flags."""
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(Rules).items():
@@ -40,21 +41,35 @@ class Rules:
             raise ValueError(f"{path}: {error}") from None
 
     def asyncjobx_admit(self, request: AdmissionRequest) -> None:
-        if request.plan and not self.allow_edited_plans:
-            raise PermissionError("overlays and edited plans could undo this site's rules")
+        forced = self.schedulers.get(request.scheduler, {})
+        for key in sorted(self._unchecked_options() - forced.keys()):
+            if request.cfg.get(key):
+                raise PermissionError(f"the option {key} could undo this site's limits")
         self._check(request.app)
         request.app.time_limit = request.app.time_limit or self.max_time_limit
         request.app.metadata.update(self.metadata)
-        for key, value in self.schedulers.get(request.scheduler, {}).items():
+        for key, value in forced.items():
             is_table = isinstance(value, dict)
             request.cfg[key] = {**request.cfg.get(key, {}), **value} if is_table else value
+
+    def _unchecked_options(self) -> set[str]:
+        """Options of Slurm and LSF that replace what the app asks for."""
+        if self.allow_edited_plans or (self.max_gpus is None and not self.max_time_limit):
+            return set()
+        return {"sbatch_flags", "bsub_flags", *(["time"] if self.max_time_limit else [])}
 
     def _check(self, app: AppDef) -> None:
         for image in (role.image for role in app.roles if role.image and self.images):
             if not any(fnmatchcase(image, pattern) for pattern in self.images):
                 raise PermissionError(f"the image {image} is not one of {', '.join(self.images)}")
-        gpus = sum(r.num_replicas * max(r.resource.gpu, 0) for r in app.roles if r.resource)
+        gpus = sum(r.num_replicas * _gpus(r.resource) for r in app.roles if r.resource)
         if self.max_gpus is not None and gpus > self.max_gpus:
             raise PermissionError(f"the app asks for {gpus} GPUs, and may have {self.max_gpus}")
         if self.max_time_limit and (app.time_limit or 0) > self.max_time_limit:
             raise PermissionError(f"the time limit may be at most {self.max_time_limit:g} seconds")
+
+
+def _gpus(resource: Resource) -> int:
+    """A role may also ask for them as devices, such as `nvidia.com/gpu`."""
+    devices = sum(count for name, count in resource.devices.items() if "gpu" in name.lower())
+    return max(resource.gpu, 0) + devices

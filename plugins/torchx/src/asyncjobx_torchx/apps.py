@@ -38,6 +38,8 @@ class Request:
 
     app: Any
     cfg: dict[str, Any]
+    pre_procs: list[str] = dataclasses.field(default_factory=list)
+    """The roles that edit TorchX's own request later. To a policy, that makes an edited plan."""
 
 
 class _Opaque(str):
@@ -65,8 +67,11 @@ class ConvertedRole(Role):
     def pre_proc(self, scheduler: str, plan: Plan) -> Plan:
         original: Any = self.source.value
         warnings = list(self.warnings)
-        if not isinstance(plan.request, Request):
-            if type(original).pre_proc not in (specs.Role.pre_proc, Role.pre_proc):
+        has_pre_proc = type(original).pre_proc not in (specs.Role.pre_proc, Role.pre_proc)
+        if isinstance(plan.request, Request):
+            plan.request.pre_procs += [self.name] if has_pre_proc else []
+        else:
+            if has_pre_proc:
                 warnings.append(f"its pre_proc edits TorchX's requests, so {scheduler} skips it")
             if (policy := _policy_name(original)) not in RetryPolicy.__members__:
                 warnings.append(f"{scheduler} has no retry policy {policy}, and uses REPLICA")

@@ -32,5 +32,6 @@ class AdmissionRequest:
     plan: Plan | None = None
     """Set in a second call, if the caller changed the plan: by hand, `pre_proc` or an overlay.
 
-    `plan.request` is what would be sent. This call can only refuse: its edits are dropped.
+    `plan.request` is what would be sent. This call can only refuse: its edits are dropped. An
+    edited request is refused without it, unless every policy sets `allow_edited_plans = True`.
     """

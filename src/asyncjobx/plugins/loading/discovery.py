@@ -47,7 +47,8 @@ class Plugin:
         """Whether it may have `asyncjobx_admit`. A hook module needs a policy's entry point too."""
         self.admit: Callable[[Any], object] | None = None
         self.priority = 0
-        """Of `admit`. Both are known once it is loaded."""
+        self.allows_edited_plans = False
+        """These three describe its policy, and are known once it is loaded."""
         self.errors: dict[str, str] = {}
         """By the kind whose hook failed, or under "" if the plugin did not load."""
         self._load = load
@@ -103,7 +104,9 @@ class Plugin:
             raise TypeError(f"{ADMIT} is not a function")
         if not isinstance(priority := getattr(plugin, "priority", 0), int):
             raise TypeError(f"its priority must be a whole number, not {priority!r:.80}")
-        self.admit, self.priority = admit, priority
+        if not isinstance(allows := getattr(plugin, "allow_edited_plans", False), bool):
+            raise TypeError(f"its allow_edited_plans must be True or False, not {allows!r:.80}")
+        self.admit, self.priority, self.allows_edited_plans = admit, priority, allows
 
 
 _installed: ContextVar[list[Plugin] | None] = ContextVar("asyncjobx_installed", default=None)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
+import io
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from types import FunctionType
 from typing import Any
 
 import anyio.to_thread
@@ -25,6 +27,7 @@ from asyncjobx.runner.tasks import plugin_errors
 
 # The text of these, such as a KeyError's, says too little without its type.
 _BUGS = (LookupError, AttributeError, TypeError, NameError, SystemExit)
+_EDITED_REQUEST = "a request that was edited by hand or by pre_proc"
 
 
 @dataclass
@@ -64,10 +67,11 @@ class Admission:
         plan.warnings = rendered.warnings  # the submission may still add to them
         for role in plan.app.roles:
             plan = role.pre_proc(admitted.target.name, plan)
-        overlays = admitted.target.capabilities.overlays
-        owners: list[AppDef | Role] = [admitted.requested_app, *admitted.requested_app.roles]
-        has_overlay = any(owner.metadata.get(overlays or "") for owner in owners)
-        await self._check(admitted, plan, is_edited=has_overlay)
+        # A scheduler of TorchX's declares no overlays, and reads those under its own name.
+        key = admitted.target.capabilities.overlays or admitted.target.name
+        # An overlay that a policy added is not the caller's, and one that it removed is harmless.
+        has_overlay = _has_overlay(admitted.requested_app, key) and _has_overlay(admitted.app, key)
+        await self._check(admitted, plan, overlay=key if has_overlay else None)
         return plan
 
     async def request_to_send(self, admitted: Admitted, plan: Plan, *, again: bool) -> Any:
@@ -77,11 +81,18 @@ class Admission:
             await self._ask_all(admitted.requested_app, admitted.requested_target)
         return copy.deepcopy(checked.request)
 
-    async def _check(self, admitted: Admitted, plan: Plan, *, is_edited: bool = False) -> Plan:
+    async def _check(self, admitted: Admitted, plan: Plan, *, overlay: str | None = None) -> Plan:
         before, now = admitted.checked, _copy(plan)
         assert before is not None
         app_is_edited = now.app != before.app
-        if is_edited or app_is_edited or not _is_same(now.request, before.request):
+        request_is_edited = bool(overlay) or not _is_same(now.request, before.request)
+        for policy in self._policies if request_is_edited else ():
+            if not policy.allows_edited_plans:
+                edit = f"the overlay in metadata.{overlay}" if overlay else _EDITED_REQUEST
+                raise policy.refusal(
+                    f"{edit} could undo its rules, and it does not set allow_edited_plans"
+                )
+        if request_is_edited or app_is_edited:
             # Otherwise the policies get the caller's app again, and so never their own edits.
             app = now.app if app_is_edited else admitted.requested_app
             await self._ask_all(app, admitted.requested_target, now)
@@ -144,6 +155,11 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, A
     return removed | {k: v for k, v in after.items() if k not in before or before[k] != v}
 
 
+def _has_overlay(app: AppDef, key: str) -> bool:
+    owners: list[AppDef | Role] = [app, *app.roles]
+    return any(owner.metadata.get(key) for owner in owners)
+
+
 def _copy(plan: Plan) -> Plan:
     with plugin_errors("copying the plan for the policies"):
         app, cfg, request = copy.deepcopy((replace(plan.app, roles=[]), plan.cfg, plan.request))
@@ -156,6 +172,17 @@ def _copy(plan: Plan) -> Plan:
 def _is_same(request: object, other: object) -> bool:
     """A scheduler's request may hold objects that define no `==`."""
     try:
-        return request == other or pickle.dumps(request) == pickle.dumps(other)
+        return request == other or _pickled(request) == _pickled(other)
     except (pickle.PicklingError, TypeError, AttributeError):
         return False
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: object) -> int | None:
+        """A copy shares its functions and classes, which may be local and so have no pickle."""
+        return id(obj) if isinstance(obj, FunctionType | type) else None
+
+
+def _pickled(request: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(request)
+    return file.getvalue()
