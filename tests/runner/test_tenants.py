@@ -119,6 +119,7 @@ async def test_an_option_is_never_taken_for_a_filter(new_runner, fake, caplog):
     class Options(fake._scheduler.Options):
         labels: dict[str, str] = option({}, help="")
         account: str = option("main", help="")
+        user: str = option("", help="")
 
     fake._scheduler.Options = Options
     fake._scheduler.locate = classmethod(lambda cls, options: options.account)
@@ -127,8 +128,8 @@ async def test_an_option_is_never_taken_for_a_filter(new_runner, fake, caplog):
         assert ids(await runner.list("fake", {"account": "main", "labels": {}})) == ["b"]
         assert not caplog.text
         for _ in range(2):
-            assert ids(await runner.list("fake", {"queue": "gpu"})) == ["b"]
-        assert caplog.text.count("fake does not list by queue") == 1
+            assert ids(await runner.list("fake", {"queue": "gpu", "user": "a"})) == ["b"]
+        assert caplog.text.count("fake does not list by queue, user") == 1
         with pytest.raises(InvalidOptionError, match=r"option labels .* use metadata="):
             await runner.list("fake", {"labels": A})
         with pytest.raises(InvalidOptionError, match="option labels"):

@@ -12,11 +12,8 @@ from asyncjobx.model.errors import InvalidOptionError, UsageError
 from asyncjobx.model.options import Option
 from asyncjobx.model.status import AppState, AppStatus, is_terminal, parse_states
 
-# Options that say whose a job is. They are known by name, so that the rule covers every plugin.
-_OWNER_OPTIONS = frozenset(
-    {"labels", "annotations", "tags", "metadata", "comment"}
-    | {"user", "account", "share_id", "owner", "team", "tenant"}
-)
+# Options that read as a selector. They are known by name, so that the rule covers every plugin.
+_LABEL_OPTIONS = frozenset({"labels", "annotations", "tags", "metadata"})
 USE_METADATA = "To select apps, use metadata= (--metadata K=V on the command line)"
 
 
@@ -88,9 +85,9 @@ def submit_only_options(
     return [spec.key for spec in given if not spec.connection and not is_in_location(spec)]
 
 
-def refuse_owner_options(scheduler: str, submit_only: Iterable[str]) -> None:
+def refuse_label_options(scheduler: str, submit_only: Iterable[str]) -> None:
     for key in submit_only:
-        if key.lower().replace("-", "_") in _OWNER_OPTIONS:
+        if key.lower() in _LABEL_OPTIONS:
             problem = f"option {key} only applies to a submit: {scheduler} does not list by it"
             raise InvalidOptionError(key, f"{problem}. {USE_METADATA}")
 

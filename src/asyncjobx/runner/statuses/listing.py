@@ -15,7 +15,7 @@ from asyncjobx.runner.routing import Target
 from asyncjobx.runner.statuses.filters import (
     USE_METADATA,
     Filter,
-    refuse_owner_options,
+    refuse_label_options,
     submit_only_options,
 )
 from asyncjobx.runner.statuses.home_listing import home_statuses
@@ -42,7 +42,7 @@ class Listing:
             return cls(engine, None, wanted)
         target = await engine.router.target(scheduler, cfg, partial=True)
         unused, warned = await unused_options(target), target.backend.unused_options
-        refuse_owner_options(target.name, unused)
+        refuse_label_options(target.name, unused)
         # The others are allowed, as programs pass one cfg to both `submit` and `list`.
         if keys := ", ".join(key for key in unused if key not in warned):
             warned.update(unused)
