@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from asyncjobx.model.app import Resource as Resource
     from asyncjobx.model.app import RetryPolicy as RetryPolicy
     from asyncjobx.model.app import Role as Role
+    from asyncjobx.model.causes import FailureGroup as FailureGroup
+    from asyncjobx.model.causes import group_failures as group_failures
     from asyncjobx.model.errors import AdmissionError as AdmissionError
     from asyncjobx.model.errors import AppExistsError as AppExistsError
     from asyncjobx.model.errors import AsyncJobXError as AsyncJobXError
@@ -80,6 +82,7 @@ else:
             "asyncjobx.functions.outcomes": "FunctionError",
             "asyncjobx.functions.packing": "function_app",
             "asyncjobx.model.app": "AppDef Checkpoint Input Plan Resource RetryPolicy Role",
+            "asyncjobx.model.causes": "FailureGroup group_failures",
             "asyncjobx.model.errors": (
                 "AdmissionError AppExistsError AsyncJobXError BackendError BackendRefusedError "
                 "BackendUnavailableError ComponentError ConfigError HomeError InvalidAppError "

@@ -149,8 +149,8 @@ def test_list_counts_failures_by_cause(cli):
     cli("sweep", "--over", "n=1,2,3", "--", "sh", "-c", script)
     listed = cli("list", "--state", "failed", "--since", "1h")
     assert [line.split(None, 2) for line in listed.err.splitlines()[2:]] == [
-        ["2", "ERROR", "exited with code 1: OSError: no ..."],
-        ["1", "OUT_OF_MEMORY", "exited with code 1: MemoryError"],
+        ["2", "ERROR", "OSError: no …"],
+        ["1", "OUT_OF_MEMORY", "MemoryError"],
     ]
     assert states(cli, "--since", "2999-01-01") == []
 

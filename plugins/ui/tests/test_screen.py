@@ -33,6 +33,22 @@ async def test_it_follows_apps_that_come_change_and_go(ui, runner, submit, fake)
         await screen.sees("✓ first")
 
 
+async def test_an_id_that_is_reused_between_two_scans_shows_its_new_run(ui, runner, submit):
+    (await submit("job")).finish(3)
+    async with ui() as screen:
+        await screen.sees("✗ job")
+        fleet, handles = screen.main._fleet, await runner.handles()
+        every = fleet.runner.handles
+
+        async def never_missing(**since):
+            return await every(**since) if since else handles
+
+        fleet.runner.handles = never_missing
+        await runner.delete("fake:///job")
+        await submit("job")
+        await screen.sees("○ job")
+
+
 async def test_a_scheduler_is_shown_whoever_submits_to_it(ui, submit):
     await submit("ours", metadata={"team": "a"})
     await submit("theirs", metadata={"team": "b"})
@@ -166,13 +182,16 @@ async def test_a_sweep_is_one_row_with_sortable_results(ui, runner):
     def order():
         return [row.run.id for row in screen.main.inspector.results.table.rows]
 
+    def losses():  # a trial whose metrics are not read yet sorts last, as the worst one does
+        return sum("loss" in row.cells for row in screen.main.inspector.results.table.rows)
+
     trials = {1: trial(10), 2: trial(9), 3: trial(None), 4: trial(0.5)}
     async with ui() as screen:
         async with runner.map(trials, "local", id_prefix="lr") as results:
             [_ async for _ in results]
         await screen.sees("▸ lr", "✗1 ✓3", "loss against key", without=["key=1"])
-        await screen.until(lambda: order() == ["lr-4", "lr-2", "lr-1", "lr-3"])
+        await screen.until(lambda: losses() == 3 and order() == ["lr-4", "lr-2", "lr-1", "lr-3"])
         await screen.press("tab", "S")
-        assert order() == ["lr-1", "lr-2", "lr-4", "lr-3"]
+        await screen.until(lambda: order() == ["lr-1", "lr-2", "lr-4", "lr-3"])
         await screen.press("j", "enter")
         await screen.sees("▾ lr", "▌  ✓ key=2", "It printed nothing")

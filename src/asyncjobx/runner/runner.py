@@ -28,6 +28,7 @@ from asyncjobx.runner.logs.lines import LogQuery
 from asyncjobx.runner.statuses.filters import Filter
 from asyncjobx.runner.statuses.home_listing import home_handles, home_trials
 from asyncjobx.runner.statuses.listing import Listing
+from asyncjobx.runner.statuses.recent import recent_handles
 from asyncjobx.runner.statuses.sightings import addressed
 from asyncjobx.runner.streams.event_stream import EventStream
 from asyncjobx.runner.streams.log_stream import LogStream
@@ -452,10 +453,16 @@ class Runner:
             wanted = Filter(state=state, name=name, since=since, metadata=metadata)
             return await (await Listing.of(engine, scheduler, cfg, wanted)).read()
 
-    async def handles(self) -> builtins.list[str]:
-        """The handles of this home's apps. Unlike `list`, it asks no backend."""
+    async def handles(self, *, since: datetime | None = None) -> builtins.list[str]:
+        """The handles of this home's apps. Unlike `list`, it asks no backend.
+
+        `since` keeps those submitted since then, under a new id or a reused one. It goes by the
+        times of the home's files, so it may also name older apps whose state has changed.
+        """
         async with self._call("handles") as engine:
             home, router = engine.home, engine.router
+            if home and since:
+                return await asyncio.to_thread(recent_handles, home, router, since.timestamp())
             return await asyncio.to_thread(home_handles, home, router) if home else []
 
     async def trials(self, sweep: str) -> dict[str, dict[str, str]]:

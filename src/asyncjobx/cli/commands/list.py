@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import re
-from collections import Counter
 
 from asyncjobx.cli import values
 from asyncjobx.cli.filtering import add_filter_flags, word_matcher
@@ -13,7 +11,7 @@ from asyncjobx.cli.flags import merged_cfg
 from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, say
 from asyncjobx.cli.selection import add_apps
 from asyncjobx.cli.session import open_session
-from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.model.causes import group_failures
 
 _HEADERS = ("APP HANDLE", "APP NAME", "APP STATUS", "SUBMITTED", "RUN TIME", "MESSAGE")
 
@@ -64,18 +62,9 @@ async def _list(args: argparse.Namespace) -> None:
         for status in statuses
     )
     print_table(_HEADERS, rows)
-    if args.state and (
-        causes := Counter(_cause(s) for s in statuses if s.state is AppState.FAILED)
-    ):
+    if args.state and (groups := group_failures(statuses)):
         # On stderr, so that what is piped has one line an app.
         say("\nFailures by cause:")
-        for cause, count in causes.most_common():
-            say(f"{count:>7,}  {cause}")
-
-
-def _cause(status: AppStatus) -> str:
-    """What like failures share: not the replica, nor the numbers and paths in their errors."""
-    text = re.sub(r"^\S+\[\d+\] ", "", one_line(status.msg))
-    head, colon, error = text.partition(": ")
-    error = re.sub(r"""(?<!\w)(['"]).*?\1|\S*/\S+|\b\d[\d.]*""", "...", error)
-    return f"{status.reason or status.state}  {head}{colon}{error}"[:160].rstrip()
+        for group in groups:
+            count, reason = len(group.statuses), group.reason or "FAILED"
+            say(f"{count:>7,}  {reason}  {one_line(group.title):.160}")

@@ -1,8 +1,8 @@
 """Keeps the statuses of all apps up to date.
 
-A stream follows the unfinished apps. A cheap scan of the home finds new and deleted ones; given a
-scheduler or metadata, the stream finds new ones itself. A rarer full listing repairs what those
-miss, such as an id that was deleted and used again between two scans.
+A stream follows the unfinished apps. A cheap scan of the home finds new and deleted ones, and
+reused ids; given a scheduler or metadata, the stream finds new ones itself. A rarer full listing
+repairs what those miss, as when a file server's clock is behind.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from asyncjobx import AppState, AppStatus, AsyncJobXError, Notice, Runner, StatusChange
@@ -22,6 +23,7 @@ from asyncjobx_ui.model.text import plain
 SCAN_PAUSE = 1.0
 LIST_PAUSE = 10.0
 _IDLE_RATIO = 30  # a pause is at least this many times as long as the work before it
+_OVERLAP = timedelta(seconds=2)  # between scans, as a file's time may be coarse
 _BATCH = 500  # apps that are handled between two turns of the screen
 
 
@@ -64,6 +66,7 @@ class Fleet:
         self._stream = runner.watch(scheduler=scheduler, cfg=cfg, metadata=metadata, forever=True)
         self._watched: set[str] = set()
         self._scanned: set[str] = set()
+        self._scanned_at = datetime.now(UTC)
         self._retries: dict[str, tuple[float, float]] = {}  # when, and the pause before it
         self._listing = asyncio.Lock()
 
@@ -99,14 +102,15 @@ class Fleet:
 
     async def learn(self, handle: str) -> None:
         """Show an app that may be new. The home names it a moment before its backend has it."""
+        _, pause = self._retries.setdefault(handle, (0, SCAN_PAUSE / 4))  # in case of a timeout
         try:
             status = await self.runner.status(handle)
         except AsyncJobXError:
-            pause = min(2 * self._retries.get(handle, (0, SCAN_PAUSE / 4))[1], 300)
+            pause = min(2 * pause, 300)
             self._retries[handle] = time.monotonic() + pause, pause
         else:
             self._retries.pop(handle, None)
-            if handle not in self.runs:
+            if handle not in self.runs or _is_later_run(status, self.runs[handle]):
                 self._take(status)
 
     async def _repeat(self, work: Callable[[], Awaitable[None]], pause: float) -> None:
@@ -124,13 +128,17 @@ class Fleet:
     async def _scan(self) -> None:
         if not self.loaded:
             return
+        since, began = self._scanned_at - _OVERLAP, datetime.now(UTC)
         handles = set(await self.runner.handles())
+        # An id may have been deleted and used again between two scans.
+        recent = await self.runner.handles(since=since)
         for handle in self._scanned - handles:
             self._remove(handle)
         if handles != self._scanned:
             await self._read_sweeps()
-        self._scanned, now = handles, time.monotonic()
-        new = [h for h in handles - self.runs.keys() if self._retries.get(h, (0, 0))[0] <= now]
+        self._scanned, self._scanned_at, now = handles, began, time.monotonic()
+        unsure = handles.difference(self.runs).union(recent, self._retries.keys() & handles)
+        new = [handle for handle in unsure if self._retries.get(handle, (0, 0))[0] <= now]
         for start in range(0, len(new), _BATCH):
             # A backend that is down must not keep the others' new apps from showing.
             with contextlib.suppress(TimeoutError):
@@ -184,7 +192,8 @@ class Fleet:
 
 
 def _is_later_run(status: AppStatus, than: Run) -> bool:
-    return status.uid != than.status.uid and Run(status).submitted > than.submitted
+    run = Run(status)
+    return run.identity != than.identity and run.submitted > than.submitted
 
 
 def _earlier_runs(handle: str) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from asyncjobx_ui.model.causes import common_title
+from asyncjobx import group_failures
 from asyncjobx_ui.model.fleet import Fleet
 from asyncjobx_ui.model.runs import PHASES, Run
 from asyncjobx_ui.model.text import natural_key, plain
@@ -21,9 +21,11 @@ _URGENCY = {phase: rank for rank, phase in enumerate(PHASES)}
 class Group:
     """A sweep, or the failures of one cause. It sorts among runs as one of them."""
 
-    def __init__(self, kind: str, id: str, runs: list[Run], replaced: Collection[Run] = ()) -> None:
+    def __init__(
+        self, kind: str, id: str, runs: list[Run], replaced: Collection[Run] = (), title: str = ""
+    ) -> None:
         self.kind, self.id, self.runs, self.replaced = kind, id, runs, replaced
-        self.key = f"{kind} {id}"
+        self.key, self.title = f"{kind} {id}", plain(title or id)
         self.counts = Counter(run.phase for run in runs)
         self.ended = all(run.ended for run in runs)
         self.submitted = max(run.submitted for run in runs)
@@ -31,12 +33,6 @@ class Group:
         self.scheduler = runs[0].scheduler
         phases = ("running", "unknown", "pending", "failed", "cancelled", "succeeded")
         self.phase = next(phase for phase in phases if self.counts[phase])
-
-    @cached_property
-    def title(self) -> str:
-        if self.kind == "cause":
-            return common_title([run.cause for run in self.runs])
-        return plain(self.id)
 
     @cached_property
     def newest(self) -> Run:
@@ -109,12 +105,11 @@ def by_sweep(fleet: Fleet, runs: list[Run], order: str) -> list[Run | Group]:
 
 def by_cause(runs: Collection[Run]) -> list[Group]:
     """The most frequent first."""
-    causes: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        if run.phase == "failed":
-            causes[run.cause.key].append(run)
-    groups = (Group("cause", key, members) for key, members in causes.items())
-    return sorted(groups, key=lambda group: (-len(group.runs), group.id))
+    failed = {run.handle: run for run in runs if run.phase == "failed"}
+    return [
+        Group("cause", group.key, [failed[s.handle] for s in group.statuses], title=group.title)
+        for group in group_failures(run.status for run in failed.values())
+    ]
 
 
 def unfold(

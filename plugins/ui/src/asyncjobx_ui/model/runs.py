@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from functools import cached_property
 
-from asyncjobx import AppStatus
-from asyncjobx_ui.model.causes import Cause, cause_of
+from asyncjobx import AppStatus, group_failures
 from asyncjobx_ui.model.text import natural_key, plain
 
 PHASES = ("failed", "unknown", "running", "pending", "cancelled", "succeeded")
@@ -34,8 +33,9 @@ class Run:
         return self.handle, self.status.uid or self.submitted
 
     @cached_property
-    def cause(self) -> Cause:
-        return cause_of(self.status)
+    def cause(self) -> str:
+        """Of a run that has failed."""
+        return plain(group_failures([self.status])[0].title)
 
     @cached_property
     def message(self) -> str:

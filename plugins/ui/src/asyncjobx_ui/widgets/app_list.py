@@ -143,7 +143,7 @@ class AppList(Table[Row]):
         if run.status.num_restarts:
             note.append(f"↻{run.status.num_restarts} ", YELLOW)
         if run.phase == "failed":
-            return note.append("".join(run.cause.parts), RED)
+            return note.append(run.cause, RED)
         return note.append(run.message, DIM)
 
     @property
