@@ -44,7 +44,7 @@ cancel_job() {
   return 1
 }
 """
-_ARRAYS = (files(__package__) / "arrays.sh").read_text()
+_ARRAYS = "\n".join((files(__package__) / name).read_text() for name in ("claims.sh", "arrays.sh"))
 
 
 class Slurm(BatchScheduler[SlurmOptions]):

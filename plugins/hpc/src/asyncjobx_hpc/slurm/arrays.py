@@ -1,4 +1,4 @@
-"""Sorts a sweep's trials into job arrays, and writes the calls to arrays.sh. No I/O."""
+"""Sorts a sweep's trials into job arrays, and writes calls to claims.sh and arrays.sh. No I/O."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from asyncjobx.plugins import Submission
-from asyncjobx_hpc import scripts
 from asyncjobx_hpc.scripts.rendering import hide_secrets, secret_writes, snapshots_of
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import Result
@@ -22,8 +21,6 @@ _LOG_FLAGS = {
 }
 _DEPENDENCY = "--dependency="
 _REPORT = re.compile(rb"\0(\S+) (\d+) ([^\0]*)\0")
-# Most of a job's files is the same for all, so a request has that text once.
-_COMMON = {"batch_text": scripts.BATCH, "replica_text": scripts.REPLICA}
 
 
 @dataclass
@@ -41,17 +38,23 @@ def max_array_size(config: str) -> int:
 
 
 def prepare_script(trials: Sequence[Trial], group: str, inputs: Inputs) -> str:
-    lines = [f"{name}={shlex.quote(text)}" for name, text in _COMMON.items()]
+    """Most of a job's files is the same for all, and the request has that text once."""
+    paths = [path for path in trials[0].files if all(path in trial.files for trial in trials)]
+    endings = {path: _common_ending({trial.files[path] for trial in trials}) for path in paths}
+    cases, words = [], [group]
     for trial in trials:
-        submission = trial.submission
-        writes = " &&\n".join(_write(path, text) for path, text in trial.files.items())
-        words = [submission.app_id, submission.fingerprint, submission.uid, group]
-        lines += [
-            f"write_files() {{ {inputs.writes(submission)} && {writes}; }}",
-            f"said=$(prepare {shlex.join([*words, *snapshots_of(submission)])} 2>&1)",
-            f'report {submission.app_id} $? "$said"',
-        ]
-    return "\n".join(lines)
+        s, writes = trial.submission, [inputs.writes(trial.submission)]
+        for path, text in trial.files.items():
+            if (start := text.removesuffix(endings.get(path, ""))) or path not in endings:
+                writes.append(f"printf %s {shlex.quote(start)} >{shlex.quote(path)}")
+        cases.append(f"'{s.app_id}') {' && '.join(writes)} ;;\n")
+        words.append("/".join([s.app_id, s.fingerprint, s.uid, " ".join(snapshots_of(s))]))
+    appends = "".join(f" && append_to_all {shlex.join(ending)}" for ending in endings.items())
+    return (
+        f"write_files() {{ case $1 in {''.join(cases)}esac; }}\n"
+        f"write_endings() {{ :{appends}; }}\n"
+        f"prepare {shlex.join(words)}"
+    )
 
 
 def send_script(
@@ -112,9 +115,5 @@ def _array_command(trial: Trial, group: str) -> tuple[str, ...] | None:
     return tuple(changes.get(word, word) for word in trial.command)
 
 
-def _write(path: str, text: str) -> str:
-    words = shlex.quote(text)
-    for name, common in _COMMON.items():
-        if text.endswith(common):
-            words = f'{shlex.quote(text.removesuffix(common))} "${name}"'
-    return f"printf %s {words} >{shlex.quote(path)}"
+def _common_ending(texts: Iterable[str]) -> str:
+    return os.path.commonprefix([text[::-1] for text in texts])[::-1]  # noqa: RUF071

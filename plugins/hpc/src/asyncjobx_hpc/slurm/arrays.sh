@@ -5,18 +5,6 @@
 
 report() { printf '\0%s %s %s\0' "$@"; } # ID CODE TEXT, with the codes of `submit` in login.sh
 
-prepare() { # ID FINGERPRINT UID GROUP DIGEST...: exits as `submit` does, or with 49 if not sent yet
-  local me= stored uid
-  cd "$job_folders/.ended/$1-$3" 2>/dev/null && accept
-  [ ! -d "$1" ] && claim "$1" "${@:5}" && exit 49
-  { cd "$1" && read -r stored <fingerprint; } 2>/dev/null ||
-    { echo "$job_folders/$1 is in the way, and is not a job folder that you can read"; exit 1; }
-  create state/group "$4" # an earlier run counts for the limit, however it was submitted
-  [ "$stored" = "$2" ] || exit 45
-  is_run && accept
-  exit 49
-}
-
 # Fills `queued` with the user's unfinished jobs, by app id or by the path of the array task.
 read_unfinished() {
   local said job folder root
@@ -107,11 +95,19 @@ send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/F
 }
 
 enlist() { # ID INDEX: in the trial's folder
-  printf . # a silent shell would be taken for a lost one
+  (($2 % 20)) || printf . # a silent shell would be taken for a lost one
   echo "$group" >state/group && write_secrets "$1" || return
-  [ -n "$array" ] || return 0
-  [ -d "../.arrays/$array" ] || mkdir -p -m 700 "../.arrays/$array"
-  echo "$array/$2" >>state/array && ln -s "../../$1" "../.arrays/$array/$2"
+  [ -z "$array" ] || echo "$array/$2" >>state/array
+}
+
+link_tasks() { # makes the array's folder and enters it; descriptor 3 is the reply
+  local index links=()
+  mkdir -p -m 700 "$job_folders/.arrays/$array" && cd "$job_folders/.arrays/$array" || return
+  for index in "${!ids[@]}"; do
+    links+=("../../${ids[index]}" "$index")
+    ((${#links[@]} < 400)) || { make_links "${links[@]}" && links=() && printf . >&3; } || return
+  done
+  make_links "${links[@]}"
 }
 
 send_enlisted() { # uses the variables of `send_trials`
@@ -127,7 +123,7 @@ send_enlisted() { # uses the variables of `send_trials`
   if [ -n "$array" ]; then
     flags+=("--array=0-$((count - 1))")
     ((limit == 0)) || flags[${#flags[@]} - 1]+=%$width
-    said=$(cd "$job_folders/.arrays/$array" && array_script | send "${flags[@]}" 2>&1)
+    { said=$(link_tasks 2>&1 && array_script | send "${flags[@]}" 2>&1 3>&-); } 3>&1
   else
     said=$(cd "$job_folders/${ids[0]}" && send "${flags[@]}" <batch.sh 2>&1)
   fi

@@ -1,6 +1,6 @@
 """Submits many trials of one sweep together.
 
-First each trial's folder is claimed, a few dozen in a request. Then one request sends them all
+First each trial's folder is claimed, a hundred in a request. Then one request sends them all
 under the group's lock, so that it is finished even if the connection is cut.
 """
 
@@ -22,8 +22,8 @@ from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result
 
-_UNSENT = 49  # see `prepare` in arrays.sh
-_CLAIMED_AT_ONCE = 50
+_UNSENT = 49  # see `prepare` in claims.sh
+_CLAIMED_AT_ONCE = 100  # `tee` opens one file of each at once
 
 
 class GroupSender:
