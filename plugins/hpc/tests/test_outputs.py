@@ -3,11 +3,13 @@
 import asyncio
 import os
 import shlex
+import tarfile
 import time
 from pathlib import Path
 
 import pytest
 from asyncjobx_hpc.lsf import Lsf
+from asyncjobx_hpc.storage.outputs import read_header
 
 from asyncjobx import AppState, OutputError, UnknownAppError
 from asyncjobx.plugins import LogRequest, LogSource, SchedulerContext
@@ -59,6 +61,16 @@ async def test_a_pull_is_exact_before_and_after_delete(
     assert running == expected
     assert files_in(await bench.runner.delete(handle)) == expected
     assert own(files_in(await bench.runner.pull(handle, tmp_path / "deleted"))) == running
+
+
+@pytest.mark.parametrize("size", [0, 511, 8**11 - 1, 8**11, 10**13])
+def test_a_tar_header_is_read_at_any_size(size):
+    member = tarfile.TarInfo("a\n" * 50)
+    member.size = size
+    header = member.tobuf(tarfile.GNU_FORMAT)
+    assert read_header(header) == (b"a\n" * 50, tarfile.REGTYPE, size)
+    with pytest.raises(OutputError, match="no archive"):
+        read_header(b"!" + header[:-1])
 
 
 async def test_files_in_the_job_folder_are_outputs(bench_for, local_cfg, lsf, tmp_path, files_in):

@@ -76,6 +76,11 @@ def place_outputs(files: Iterable[OutputFile]) -> list[OutputFile]:
     is_folder: dict[str, bool] = {}
     placed = []
     for file in files:
+        parent = file.path.rpartition("/")[0]
+        if is_folder.get(parent) and file.path not in is_folder:  # the usual case, made quick
+            is_folder[file.path] = False
+            placed.append(file)
+            continue
         path, names = "", file.path.split("/")
         for depth, name in enumerate(names, 1):
             folder, number = depth < len(names), 1

@@ -6,14 +6,17 @@ Whatever the job has left, nothing is written anywhere else, and only what a pul
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import posixpath
+import secrets
 import stat
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 from asyncjobx.model.errors import OutputError
 from asyncjobx.model.status import AppStatus
@@ -22,6 +25,15 @@ from asyncjobx.runner.outputs.manifest import Manifest
 from asyncjobx.runner.tasks import log
 
 _SAME_TIME = 0.002  # seconds; file systems round times, and so do floats
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+class _Draft(NamedTuple):
+    """A file under another name, while it is written."""
+
+    file: OutputFile
+    name: str
+    descriptor: int
 
 
 class Destination:
@@ -32,7 +44,11 @@ class Destination:
         self._manifest = Manifest(self.folder)
         self._status = status
         self._made: set[str] = set()
-        self._current: tuple[OutputFile, IO[bytes]] | None = None
+        self._new: set[str] = set()  # the folders that were not there, so that nothing is in them
+        self._draft_names = (f".asyncjobx-{n:x}" for n in itertools.count(secrets.randbits(63)))
+        self._current: _Draft | None = None
+        self._whole: list[tuple[str, str, os.stat_result]] = []
+        """The path, the name and the details of each draft that waits to be put in place."""
         # The thread of a cancelled pull may still be writing when its draft is discarded.
         self._lock = threading.Lock()
 
@@ -41,6 +57,7 @@ class Destination:
         if self.folder.is_symlink():
             raise OutputError(f"{self.folder} is a link; pull to the folder that it points to")
         self._manifest.open(self._status.uid)
+        self._new.clear()  # an earlier try may have written into them
         missing = []
         for file in files:
             if file.target is not None:
@@ -49,32 +66,36 @@ class Destination:
                 missing.append(file)
         return missing
 
-    def write(self, pieces: Sequence[Piece]) -> None:
+    def write(self, pieces: Sequence[Piece], *, is_last: bool = False) -> None:
         with self._lock:
             for file, data in pieces:
-                if self._current is None or self._current[0].path != file.path:
-                    self._publish()
-                    self._current = file, open(self._draft(file), "xb")  # noqa: SIM115
-                self._current[1].write(data)
-
-    def finish(self) -> None:
-        with self._lock:
+                if self._current is None or self._current.file.path != file.path:
+                    self._close_current()
+                    name = self._draft_name(file)
+                    self._current = _Draft(file, name, os.open(name, _CREATE, 0o600))
+                while data:
+                    data = data[os.write(self._current.descriptor, data) :]
+            if is_last:
+                self._close_current()
             self._publish()
 
     def discard(self) -> None:
-        """Remove what there is of a file that did not arrive whole."""
+        """Remove what there is of the files that were not put in place."""
         with self._lock:
-            if self._current:
-                draft, self._current = self._current[1], None
-                Path(draft.name).unlink(missing_ok=True)
+            names, self._whole = [name for _, name, _ in self._whole], []
+            if draft := self._current:
+                self._current = None
+                names.append(draft.name)
                 with contextlib.suppress(OSError):
-                    draft.close()
+                    os.close(draft.descriptor)
+            for name in names:
+                Path(name).unlink(missing_ok=True)
 
     def _needs(self, file: OutputFile) -> bool:
         """Whether the file is not there as it is, and may be written. Makes its folder."""
-        if not self._make_folder(posixpath.dirname(file.path)):
+        if not self._make_folder(parent := file.path.rpartition("/")[0]):
             return False
-        if (info := self._look_at(file.path)) is None:
+        if parent in self._new or (info := self._look_at(file.path)) is None:
             return True
         if stat.S_ISLNK(info.st_mode):
             same = os.readlink(self.folder / file.path) == file.target
@@ -95,6 +116,8 @@ class Destination:
             (self.folder / path).unlink()
         (self.folder / path).mkdir(exist_ok=True)
         self._made.add(path)
+        if info is None:
+            self._new.add(path)
         return True
 
     def _may_replace(self, path: str, info: os.stat_result) -> bool:
@@ -104,7 +127,7 @@ class Destination:
 
     def _look_at(self, path: str) -> os.stat_result | None:
         try:
-            return os.lstat(self.folder / path)
+            return os.lstat(f"{self.folder}/{path}")
         except FileNotFoundError:
             return None
 
@@ -118,28 +141,33 @@ class Destination:
         if posixpath.normpath(posixpath.join(parent, target)).partition("/")[0] in ("", ".."):
             log.warning("%s is not pulled: it is a link to %s", file.path, file.target)
         elif self._needs(replace(file, target=target, mtime=None)):
-            os.symlink(target, draft := self._draft(file))
-            self._replace(draft, file)
+            os.symlink(target, name := self._draft_name(file))
+            self._whole.append((file.path, name, os.lstat(name)))
+            self._publish()
 
-    def _draft(self, file: OutputFile) -> str:
-        return str((self.folder / file.path).with_name(f".asyncjobx-{os.urandom(8).hex()}"))
+    def _draft_name(self, file: OutputFile) -> str:
+        return f"{self.folder}/{file.path[: file.path.rfind('/') + 1]}{next(self._draft_names)}"
+
+    def _close_current(self) -> None:
+        if draft := self._current:
+            file, name, descriptor = draft
+            os.chmod(descriptor, file.mode & 0o755 | 0o600)
+            is_as_listed = os.lseek(descriptor, 0, os.SEEK_CUR) == file.size
+            self._current = None
+            try:
+                # NFS writes at the close, and that would change a time that was set before.
+                os.close(descriptor)
+                # A file that changed meanwhile keeps today's time, so that it is pulled again.
+                if file.mtime is not None and is_as_listed:
+                    os.utime(name, (time.time(), file.mtime))
+                self._whole.append((file.path, name, os.lstat(name)))
+            except OSError:
+                os.unlink(name)
+                raise
 
     def _publish(self) -> None:
-        if self._current:
-            file, draft = self._current
-            draft.close()
-            info = os.stat(draft.name)
-            os.chmod(draft.name, file.mode & 0o755 | 0o600)
-            # A file that changed meanwhile keeps today's time, so the next pull copies it again.
-            if file.mtime is not None and info.st_size == file.size:
-                os.utime(draft.name, (info.st_atime, file.mtime))
-            self._replace(draft.name, file)
-            self._current = None
-
-    def _replace(self, draft: str, file: OutputFile) -> None:
-        try:
-            self._manifest.add(file.path, os.lstat(draft))
-            os.replace(draft, self.folder / file.path)
-        except OSError:
-            os.unlink(draft)
-            raise
+        if self._whole:
+            self._manifest.add([(path, info) for path, _, info in self._whole])
+            for path, name, _ in self._whole:
+                os.replace(name, f"{self.folder}/{path}")
+            self._whole.clear()

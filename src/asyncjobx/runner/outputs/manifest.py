@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 
 from asyncjobx.runner.tasks import log
@@ -31,10 +32,12 @@ class Manifest:
             self._folder.mkdir(parents=True, exist_ok=True)
             _start(self._path, {"uid": uid, "made": made})
 
-    def add(self, path: str, info: os.stat_result) -> None:
-        self._stamps.setdefault(path, set()).add(_stamp(info))
+    def add(self, files: Sequence[tuple[str, os.stat_result]]) -> None:
+        entries = [(path, _stamp(info)) for path, info in files]
+        for path, stamp in entries:
+            self._stamps.setdefault(path, set()).add(stamp)
         with open(self._path, "a") as manifest:
-            manifest.write(f"\n{json.dumps([path, _stamp(info)])}")
+            manifest.write("".join(f"\n{json.dumps(entry)}" for entry in entries))
 
     def wrote(self, path: str, info: os.stat_result) -> bool:
         """Whether the file is as a pull left it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fnmatch
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -33,26 +34,26 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
 
     async def copy_what_is_missing() -> None:
         files = await asyncio.to_thread(_chosen, await run.list(), include)
-        missing = await on_disk(destination.prepare, files)
-        label, done, total = f"pulling {run.app_id}", 0, sum(file.size for file in missing)
-        if not missing:
-            return
-        batch: list[Piece] = []
-        size = 0
         try:
-            async with contextlib.aclosing(run.read(missing)) as pieces:
-                async for piece in pieces:
-                    batch.append(piece)
-                    size += len(piece[1])
-                    if size >= _BATCH_BYTES or len(batch) == _BATCH_PIECES:
-                        await on_disk(destination.write, batch)
-                        done, batch, size = done + size, [], 0
-                        progress(label, min(done, total), total)
-            await on_disk(destination.write, batch)
-            await on_disk(destination.finish)
+            if missing := await on_disk(destination.prepare, files):
+                await copy(missing)
         finally:
             with shielded():
                 await on_disk(destination.discard)
+
+    async def copy(files: Sequence[OutputFile]) -> None:
+        label, done, total = f"pulling {run.app_id}", 0, sum(file.size for file in files)
+        batch: list[Piece] = []
+        size = 0
+        async with contextlib.aclosing(run.read(files)) as pieces:
+            async for piece in pieces:
+                batch.append(piece)
+                size += len(piece[1])
+                if size >= _BATCH_BYTES or len(batch) == _BATCH_PIECES:
+                    await on_disk(destination.write, batch)
+                    done, batch, size = done + size, [], 0
+                    progress(label, min(done, total), total)
+        await on_disk(functools.partial(destination.write, is_last=True), batch)
         progress(label, total, total)
 
     await retrying(copy_what_is_missing)

@@ -235,8 +235,11 @@ class _Outputs(Outputs):
         agent = await self._connect()
         pieces = agent.stream("read_outputs", *self._run, files, window=_PULL_WINDOW)
         async with contextlib.aclosing(pieces):
-            async for piece in pieces:
-                yield files[piece.value], piece.data
+            async for _, _, places, data in pieces:
+                start = 0
+                for index, length in places:
+                    yield files[index], data[start : start + length]
+                    start += length
 
     async def remove(self) -> None:
         await (await self._connect()).call("remove_outputs", *self._run)

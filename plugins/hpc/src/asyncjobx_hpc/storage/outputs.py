@@ -18,6 +18,10 @@ from asyncjobx_hpc.transport.shells import CHUNK, Reply
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_NAME = 1 << 16
 _ENTRY = re.compile(r"([0-7]+) ([fl]) (\d+) (-?[\d.]+) /(.+?)//(.*)", re.DOTALL | re.ASCII)
+# The name, the size and the type. A size of 8 GiB or more is binary.
+_HEADER = re.compile(
+    rb"(.{100}).{24}(?:([0-7]{11})\0|\x80(.{11})).{20}(.).{100}ustar  \0", re.DOTALL
+)
 # A running job may remove a file or write to it. One that shrinks is padded, and so is an error.
 _HARMLESS = re.compile(
     r": (Cannot \w+: (No such file or directory|Not a directory)|file changed as we read it"
@@ -45,8 +49,8 @@ class ClusterOutputs(Outputs):
         names = b"".join(name + b"\0" for name in wanted)
         async with self._folders.stream(f"send_outputs {self._run} {len(names)}", names) as reply:
             while header := await _next_header(reply):
-                name, member = header
-                file, left = wanted.get(name) if member.isreg() else None, member.size
+                name, kind, size = header
+                file, left = wanted.get(name) if kind == tarfile.REGTYPE else None, size
                 if file and not left:
                     yield file, b""
                 while left:
@@ -54,7 +58,7 @@ class ClusterOutputs(Outputs):
                     left -= len(data)
                     if file:
                         yield file, data
-                await reply.receive_exactly(-member.size % _BLOCK)
+                await reply.receive_exactly(-size % _BLOCK)
             said = (await reply.result()).text.lstrip("\0")
         if problems := [line for line in said.split("\n") if line and not _HARMLESS.search(line)]:
             raise OutputError(f"cannot read the outputs: {problems[0].removeprefix('tar: ')}")
@@ -88,18 +92,23 @@ def read_listing(listing: bytes) -> list[OutputFile]:
     return [file for files in folders.values() for file in sorted(files, key=lambda f: f.path)]
 
 
-async def _next_header(reply: Reply) -> tuple[bytes, tarfile.TarInfo] | None:
-    """A member's name and header, or None at the archive's end. `tarfile` itself would block."""
-    name = None
+async def _next_header(reply: Reply) -> tuple[bytes, bytes, int] | None:
+    """A member's name, type and size, or None at the archive's end."""
+    long_name = None
     while any(block := await reply.receive_exactly(_BLOCK)):
-        try:
-            member = tarfile.TarInfo.frombuf(block, "latin-1", "strict")
-        except tarfile.HeaderError as error:
-            raise OutputError(f"cannot read the outputs: tar sent no archive ({error})") from None
-        if member.type not in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
-            return name or member.name.encode("latin-1"), member
-        if member.size > _MAX_NAME:
+        name, kind, size = read_header(block)
+        if kind not in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
+            return long_name or name, kind, size
+        if size > _MAX_NAME:
             raise OutputError("cannot read the outputs: tar sent a name that is too long")
-        text = (await reply.receive_exactly(member.size + -member.size % _BLOCK)).rstrip(b"\0")
-        name = text if member.type == tarfile.GNUTYPE_LONGNAME else name
+        text = (await reply.receive_exactly(size + -size % _BLOCK)).rstrip(b"\0")
+        long_name = text if kind == tarfile.GNUTYPE_LONGNAME else long_name
     return None
+
+
+def read_header(block: bytes) -> tuple[bytes, bytes, int]:
+    """The name, type and size in a GNU tar header. `tarfile` is too slow for many small files."""
+    if not (header := _HEADER.match(block)):
+        raise OutputError("cannot read the outputs: tar sent no archive")
+    name, octal, binary, kind = header.groups()
+    return name.partition(b"\0")[0], kind, int(octal, 8) if octal else int.from_bytes(binary)

@@ -35,6 +35,7 @@ async def login_arguments(settings: Settings) -> AsyncIterator[dict[str, Any]]:
         raise NeedsOpenSshError
     async with contextlib.AsyncExitStack() as stack:
         config = stack.enter_context(tempfile.NamedTemporaryFile("w", buffering=1))  # noqa: SIM115
+        settings = {**settings, "ciphers": [_quickest_first(_first(settings, "ciphers"))]}
         config.writelines(f"{key} {settings[key][0]}\n" for key in _COPIED if key in settings)
         in_agent: list[asyncssh.SSHKeyPair] = []
         with contextlib.suppress(OSError, ValueError):  # as for ssh, a dead agent has no keys
@@ -63,6 +64,11 @@ def proxy_command(settings: Settings, ssh: list[str]) -> list[str] | None:
         return [*ssh, *flags, "--", f"ssh://{last.removeprefix('ssh://')}"]
     command = _expand(_first(settings, "proxycommand"), settings)
     return [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"] if command else None
+
+
+def _quickest_first(ciphers: str) -> str:
+    """Of the ciphers that the config allows, AES-GCM takes the least time at both ends."""
+    return ",".join(sorted(ciphers.split(","), key=lambda name: "-gcm@" not in name))
 
 
 def _first(settings: Settings, key: str) -> str:

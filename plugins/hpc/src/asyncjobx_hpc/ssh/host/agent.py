@@ -38,6 +38,7 @@ from asyncjobx_hpc.ssh.host.wire import Message
 
 Items = AsyncGenerator[tuple[Any, bytes], None]
 _ALIVE_INTERVAL = 20
+_ITEM_SIZE = 1 << 18  # small files share a message
 _BIN = Path(__file__).parents[3] / "bin"
 _call: contextvars.ContextVar[int] = contextvars.ContextVar("call", default=0)
 
@@ -142,11 +143,18 @@ class Methods:
         return await self._local.outputs(app_id, status).list()
 
     async def read_outputs(self, app_id: str, status: AppStatus, files: list[OutputFile]) -> Items:
-        """An item is an index into `files`."""
+        """An item has an index into `files` and a length for each of the pieces in its data."""
         indexes = {file.ref: index for index, file in enumerate(files)}
+        places: list[tuple[int, int]] = []
+        batch, size = list[bytes](), 0
         async with contextlib.aclosing(self._local.outputs(app_id, status).read(files)) as pieces:
             async for file, data in pieces:
-                yield indexes[file.ref], data
+                places.append((indexes[file.ref], len(data)))
+                batch.append(data)
+                if (size := size + len(data) + 256) >= _ITEM_SIZE:
+                    yield places, b"".join(batch)
+                    places, batch, size = [], [], 0
+        yield places, b"".join(batch)
 
     async def remove_outputs(self, app_id: str, status: AppStatus) -> None:
         await self._local.outputs(app_id, status).remove()

@@ -27,6 +27,7 @@ WINDOW = 1 << 18
 """How far, in `Message.cost`, a stream runs ahead of its reader."""
 _LENGTHS = struct.Struct("!II")
 _LONGEST = 1 << 28
+_PLAIN = frozenset([type(None), bool, str, int, float])
 
 
 class Message(NamedTuple):
@@ -50,21 +51,25 @@ async def receive(read_exactly: Callable[[int], Awaitable[bytes]]) -> Message:
     size, data_size = _LENGTHS.unpack(head)
     if size + data_size > _LONGEST:
         raise ValueError(repr(head))
-    body = await read_exactly(size + data_size)
+    text, data = await read_exactly(size), await read_exactly(data_size)
     try:
-        call, kind, value = json.loads(body[:size], object_hook=_unpack)
-        return Message(int(call), kind, value, body[size:])
+        call, kind, value = _DECODER.decode(text.decode())
+        return Message(int(call), kind, value, data)
     except (LookupError, TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None
 
 
 def _pack(value: Any) -> Any:
     """JSON's types, in which every object has a `type` and a `value`."""
+    if type(value) in _PLAIN:
+        return value
     kind, content = type(value).__name__, value
     if isinstance(value, Enum):
         content = value.value
-    elif value is None or isinstance(value, str | int | float):
+    elif isinstance(value, str | int | float):
         return value
+    elif (names := _field_names(type(value))) is not None:
+        content = [_pack(getattr(value, name)) for name in names]
     elif isinstance(value, list | tuple):
         return [_pack(item) for item in value]
     elif isinstance(value, Mapping):
@@ -75,8 +80,6 @@ def _pack(value: Any) -> Any:
         content = value.isoformat()
     elif isinstance(value, AsyncJobXError):
         content = _pack([str(value), vars(value)])
-    elif dataclasses.is_dataclass(value):
-        content = [_pack(getattr(value, field.name)) for field in dataclasses.fields(value)]
     else:
         raise TypeError(f"{kind} is not a type of JSON's")
     if kind not in ("dict", "bytes", "datetime"):
@@ -101,8 +104,13 @@ def _unpack(packed: dict[str, Any]) -> Any:
         error.args = (content[0],)
         vars(error).update(content[1])
         return error
-    names = (field.name for field in dataclasses.fields(cls))
-    return cls(**dict(zip(names, content, strict=True)))
+    return cls(**dict(zip(_field_names(cls) or (), content, strict=True)))
+
+
+@functools.cache
+def _field_names(cls: type) -> list[str] | None:
+    is_dataclass = dataclasses.is_dataclass(cls)
+    return [field.name for field in dataclasses.fields(cls)] if is_dataclass else None
 
 
 @functools.cache
@@ -111,3 +119,6 @@ def _public_class(name: str) -> Any:
         if name in module.__all__:
             return getattr(module, name)
     raise TypeError(f"{name} is not a type of JSON's")
+
+
+_DECODER = json.JSONDecoder(object_hook=_unpack)
