@@ -5,7 +5,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,7 +18,6 @@ KINDS = ("local", "remote")
 TRIALS = 100  # in each sweep
 ROUNDS = 5
 LIST_LIMIT = 6  # a third of the 18 x that it took when it read every record
-PARSE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
 
 
 async def _run_one(kind, app_id):
@@ -109,22 +107,22 @@ def _starts(home):
 
 
 def _lists(home, size):
-    """The time for each app: the floor's, and that of `list`."""
+    """The time for each app: that of `list`, and the floor's."""
 
     def listing(where, lines):
         done = _command(where, "list")
         tools.check(done.output.count("SUCCEEDED") == lines, "apps are missing")
         return done.seconds
 
-    def floor(path):
-        return tools.timed_command(sys.executable, "-c", PARSE, path).seconds
+    def floor():
+        began = time.perf_counter()
+        with open("lines") as lines:
+            tools.check(sum(1 for _ in map(json.loads, lines)) == size, "lines are missing")
+        return time.perf_counter() - began
 
-    full, empty, parsed, unparsed = _medians(
-        3 if size <= 10_000 else 1,
-        *(lambda: listing(home, size), lambda: listing("empty", 0)),
-        *(lambda: floor("lines"), lambda: floor(os.devnull)),
-    )
-    return (full - empty) / size, (parsed - unparsed) / size
+    timers = lambda: listing(home, size), lambda: listing("empty", 0), floor
+    full, empty, parsed = _medians(ROUNDS if size <= 10_000 else 1, *timers)
+    return (full - empty) / size, parsed / size
 
 
 def ours(kind, size):
@@ -134,7 +132,8 @@ def ours(kind, size):
     first = _command(home, "list")
     line = _command(home, "list", "--json", _app_id(0)).output
     tools.check(json.loads(line)["state"] == "SUCCEEDED", line)
-    Path("lines").write_text(line * size)
+    with open("lines", "w") as lines:
+        lines.writelines([line] * size)
     figures[""]["list"] = _lists(home, size)
     _elsewhere(_record_sweeps, size)
     figures[" trials"] = _starts(home) | {"list": _lists(home, size)}

@@ -10,7 +10,6 @@ import time
 
 import pytest
 
-from asyncjobx import AppState
 from asyncjobx.home import catalog, summaries
 from asyncjobx.home.index import Index
 from asyncjobx.home.markers import Markers
