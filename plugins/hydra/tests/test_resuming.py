@@ -139,13 +139,14 @@ def test_a_record_skips_a_torn_line_and_refuses_a_newer_format(tmp_path):
 
 
 def test_code_is_the_modules_and_not_outputs_or_environments(tmp_path, monkeypatch):
-    code = ["train.py", "src/models/net.py"]
+    code = ["scripts/train.py", "src/models/net.py", "../editable/tools.py"]
     others = ["results/code.py", "multirun/2026-01-01/0/code.py", "env/lib.py", "env/pyvenv.cfg"]
-    for path in map(tmp_path.joinpath, [*code, *others, "metrics.json"]):
+    others += ["data/images/cats/x.py", "../site-packages/library.py", "metrics.json"]
+    for path in map((root := tmp_path / "project").joinpath, [*code, *others]):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(root)
+    monkeypatch.setattr("sys.path", ["scripts", "../editable", "../site-packages"])
     assert set(source_digests([Path.cwd() / "results"])) == set(code)
 
 
