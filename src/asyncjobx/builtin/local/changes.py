@@ -21,6 +21,9 @@ from asyncjobx.builtin.local.sweep import Sweep
 # A sweep reports an app after this long, changed or not. If it is still watched, its next poll
 # adds it again. That is how apps that nobody watches any more are forgotten.
 _LEASE = 90.0
+_MANY_APPS = 100
+_PAUSE_PER_APP = 25e-6
+_LONGEST_PAUSE = 0.025
 
 
 class Changes:
@@ -51,6 +54,8 @@ class Changes:
                 self._wake.clear()
                 changed, self._changed = self._changed, set()
                 yield changed
+                if pause := self._pause():
+                    await asyncio.sleep(pause)
         finally:
             self._listening = False
             self._unwatch()
@@ -89,6 +94,14 @@ class Changes:
             if not app_ids:
                 del self._unfinished[owner["id"]]
                 self._supervisors.discard(owner["id"])
+
+    def _pause(self) -> float:
+        """How long to gather changes after a report. One that comes alone is never held back.
+
+        With many apps, a poll for every start and every exit would cost more than the jobs do.
+        """
+        followed = sum(map(len, self._unfinished.values()))
+        return min(followed * _PAUSE_PER_APP, _LONGEST_PAUSE) if followed >= _MANY_APPS else 0.0
 
     def _on_event(self, name: bytes | None) -> None:
         if name is None:

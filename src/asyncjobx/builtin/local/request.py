@@ -151,7 +151,7 @@ def _limits(submission: Submission[LocalOptions]) -> dict[str, Any]:
                 raise InvalidOptionError(name, f"{name} must be at least 1")
             limits[name] = limit
     if submission.group and submission.group.limit:
-        limits["group"] = asdict(submission.group)
+        limits["group"] = dict(vars(submission.group))
     return limits
 
 

@@ -108,10 +108,11 @@ async def _make_apps(
     """Makes all apps at once, so that a bad value is found before anything starts."""
     apps, used = {}, set[str]()
     loaded: dict[str, dict[str, Any]] = {}
+    names = ("words", "name", "image", "env", "metadata", *SIZE_FLAGS)
+    flags = {name: given for name in names if (given := getattr(args, name))}
+    filled = argparse.Namespace(**vars(args))
     for key, trial in trials.items():
-        names = ("words", "name", "image", "env", "metadata", *SIZE_FLAGS)
-        flags = {name: getattr(args, name) for name in names}
-        filled = argparse.Namespace(**{**vars(args), **grid.fill(flags, trial, used)})
+        vars(filled).update(grid.fill(flags, trial, used))
         if len(filled.words) == 1 and is_app_file(path := filled.words[0]):
             if path not in loaded:
                 loaded[path] = app_to_dict(await make_app([path], engine))

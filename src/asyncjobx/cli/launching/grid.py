@@ -58,7 +58,7 @@ def fill(data: Any, values: Values, used: set[str]) -> Any:
         return {key: fill(item, values, used) for key, item in data.items()}
     if isinstance(data, list):
         return [fill(item, values, used) for item in data]
-    if not isinstance(data, str):
+    if not (isinstance(data, str) and "{" in data):
         return data
     used.update(_PLACEHOLDER.findall(data))
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), data)

@@ -67,7 +67,7 @@ class Queue:
         """Write our changes, grant what is free, and start those of our apps that may."""
         if not self.is_due:
             return
-        self.is_due, joined, error = False, list(self._joining.values()), ""
+        self.is_due, joined, error = False, dict(self._joining), ""
         try:
             if program := self._exchange(None):
                 # Without the lock, as the driver may be slow. Our own jobs' memory does not count.
@@ -82,10 +82,11 @@ class Queue:
                 if app := self.waiting.pop(ticket.token, None):
                     app.note("")
                     app.record({"event": "admit", "devices": devices})
-                    app.writer.flush(announce=False)  # before the submit returns
+                    if ticket.token in joined:  # its submit is about to return
+                        app.writer.flush(announce=False)
                     self._touch(app)
         before, self._trouble = self._trouble, (error, ledger.filled())
-        for app in joined if before == self._trouble else self.waiting.values():
+        for app in (joined if before == self._trouble else self.waiting).values():
             if app.state.is_queued and app.state.note != (text := self._explain(app)):
                 app.note(text)
                 self._touch(app)

@@ -52,7 +52,7 @@ def spawn_next(app: App, relays: Relays) -> Run | None:
         return None
     run = Run(app, index)
     try:
-        os.makedirs(app.state.claim["outputs"], exist_ok=True)
+        _make_folder(app.state.claim["outputs"])
         fields = relays.spawn(run, lambda file_actions: _spawn(run, program, file_actions))
     except (OSError, *journal.MALFORMED) as error:
         _cannot_start(app, index, error)
@@ -61,6 +61,13 @@ def spawn_next(app: App, relays: Relays) -> Run | None:
     app.record({"event": "spawn", "replica": index, **fields, "clock": run.seen})
     app.runs[index] = run
     return run
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.mkdir(path)  # much quicker than `makedirs`, and nearly always enough
+    except OSError:
+        os.makedirs(path, exist_ok=True)
 
 
 def _find_program(app: App, replica: Replica) -> str:
