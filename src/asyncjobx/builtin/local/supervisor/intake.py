@@ -14,6 +14,8 @@ from asyncjobx.builtin.local.supervisor.app import App
 from asyncjobx.builtin.local.supervisor.engine import Engine
 from asyncjobx.builtin.local.supervisor.needs import NeverFitsError, find_needs
 
+_CLAIMS = 5
+
 
 class Intake:
     def __init__(self, engine: Engine) -> None:
@@ -54,6 +56,13 @@ class Intake:
 
     def _submit(self, message: Record, line: bytes, secrets: Record) -> Record:
         folder = f"{self._engine.directory}/{message['id']}"
+        # The app that had the id may be deleted before we can read it, which frees the id.
+        for _ in range(_CLAIMS):
+            if (answer := self._try(folder, message, line, secrets)).get("problem") != "taken":
+                return answer
+        return {"problem": "disk", "detail": f"{folder} is in the way"}
+
+    def _try(self, folder: str, message: Record, line: bytes, secrets: Record) -> Record:
         try:
             answer = self._claim(folder, message, line, secrets)
         except NeverFitsError as error:
@@ -100,7 +109,7 @@ class Intake:
         needs, warning = find_needs(state, self._environment, engine.queue.gpus)
         if needs:
             state.needs = claim["needs"] = needs
-        taken = {"problem": "disk", "detail": f"{folder} is in the way"}
+        taken = {"problem": "taken"}
         if request["log_dir"]:
             if journal.names(folder):
                 return taken
