@@ -5,9 +5,11 @@ import os
 from asyncjobx.builtin.local.supervisor.allocation import Ledger, grant_records
 from asyncjobx.builtin.local.supervisor.queue_file import QueueFile
 
+OWNER = {"id": "o", "host": "h", "boot": "b", "pid_namespace": "", "pids": [], "clock": 0}
+
 
 def join(token, **needs):
-    return {"event": "join", "token": token, "id": token, "owner": {"id": "o"}, "needs": needs}
+    return {"event": "join", "token": token, "id": token, "owner": OWNER, "needs": needs}
 
 
 def leave(token):

@@ -28,7 +28,7 @@ class Outcome:
         self.kind, attempt, *version = content.readline().decode().split()
         self.attempt, self._python = int(attempt), " ".join(version)
         self.text = "" if self.kind == "value" else content.readline().decode().strip()
-        self._report = json.loads(self.text) if self.kind == "error" else {}
+        self._report = _read_report(self.text) if self.kind == "error" else {}
         self.time: float = self._report.get("time", 0.0)
 
     def value(self) -> Any:
@@ -48,8 +48,8 @@ class Outcome:
             error = None
         # Raised here, these would end the caller's program, task or loop, and not report a failure.
         if not isinstance(error, Exception) or isinstance(error, StopIteration):
-            error = FunctionError("".join(self._report["summary"]).strip())
-        trace = self._report["traceback"].rstrip()
+            error = FunctionError(self._report["summary"])
+        trace = self._report["traceback"]
         cause = RemoteTraceback(f"in {self._replica} of {self._handle}\n{trace}")
         BaseException.__setattr__(error, "__cause__", cause)  # its class may be frozen
         if note := self._report["note"]:
@@ -58,6 +58,20 @@ class Outcome:
 
     def _load(self) -> Any:
         return _Unpickler(self._content, self._python).load()
+
+
+def _read_report(text: str) -> dict[str, Any]:
+    """Raises `ValueError` if it is torn or damaged."""
+    try:
+        report = json.loads(text)
+        return {
+            "time": float(report["time"]),
+            "summary": "".join(report["summary"]).strip(),
+            "traceback": str(report["traceback"]).rstrip(),
+            "note": str(report["note"] or ""),
+        }
+    except (LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"the report of an error is damaged: {error!r}") from None
 
 
 class _Unpickler(pickle.Unpickler):

@@ -14,10 +14,10 @@ A sweep that may have unsubmitted trials has a marker in `.unfinished`; see `mar
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import fcntl
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Collection
@@ -29,6 +29,8 @@ from asyncjobx.home.markers import UNFINISHED, Markers, new_marker
 from asyncjobx.model.errors import HomeError
 
 _FORMAT = 1
+_DAMAGED = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
+_RERUN = re.compile(r"(-rerun[0-9]{1,6})?")
 
 
 @dataclass(slots=True)
@@ -105,7 +107,7 @@ class Sweeps:
                 fcntl.flock(file, fcntl.LOCK_SH)
                 if os.fstat(file.fileno()).st_nlink:  # else its last trial was just deleted
                     break
-            rows = [dataclasses.astuple(trial) for trial in trials]
+            rows = [[t.key, t.app_id, t.name, t.values, t.cancelled, t.metadata] for t in trials]
             _append(file, "begin", format=_FORMAT, trials=rows, resume=resume)
             if not self._markers.add(marker := new_marker(sweep_id)):
                 raise OSError(f"no file can be made in {self._markers.folder}")
@@ -147,7 +149,7 @@ class Sweeps:
             file.seek(offset)
             whole_lines = file.read().rpartition(b"\n")[0]
             for line in filter(None, whole_lines.split(b"\n")):
-                with contextlib.suppress(ValueError, LookupError, TypeError):  # a torn line
+                with contextlib.suppress(*_DAMAGED):  # such as a torn line
                     _apply(sweep, json.loads(line))
             self._parsed[sweep_id] = head, offset + len(whole_lines), sweep
             sweep.is_attended = attended
@@ -185,7 +187,8 @@ def _apply(sweep: Sweep, entry: dict[str, Any]) -> None:
         case "begin":
             if entry["format"] > _FORMAT:
                 raise HomeError(f"a newer release recorded the sweep {sweep.id}; upgrade asyncjobx")
-            sweep.trials |= {row[0]: Trial(*row[:6]) for row in entry["trials"]}
+            trials = (Trial(*row[:6]) for row in entry["trials"])
+            sweep.trials |= {trial.key: trial for trial in trials if _is_sound(trial, sweep.id)}
             sweep.resume = entry["resume"]
         case "end":
             sweep.last_attended = float(entry["at"])
@@ -193,6 +196,15 @@ def _apply(sweep: Sweep, entry: dict[str, Any]) -> None:
             sweep.trials[entry["key"]].cancelled = True
         case "deleted":
             del sweep.trials[entry["key"]]
+
+
+def _is_sound(trial: Trial, sweep_id: str) -> bool:
+    if not (isinstance(trial.values, dict) and isinstance(trial.metadata, dict)):
+        return False
+    if not all(isinstance(text, str) for text in (trial.key, trial.app_id, trial.name)):
+        return False
+    first = run_id(sweep_id, trial.key)
+    return trial.app_id.startswith(first) and bool(_RERUN.fullmatch(trial.app_id, len(first)))
 
 
 def _append(file: IO[bytes], kind: str, **fields: object) -> None:

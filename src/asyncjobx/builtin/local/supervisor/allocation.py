@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 
+from asyncjobx.builtin.local.records import owners
 from asyncjobx.builtin.local.records.state import Record
 
 _FILLED = 50  # percent of a GPU's memory
@@ -18,6 +19,7 @@ class Ticket:
     """One app's place in the queue."""
 
     def __init__(self, record: Record, number: int) -> None:
+        _check(record)
         self.record = record
         self.number = number
         self.token: str = record["token"]
@@ -57,7 +59,7 @@ class Ledger:
             self.tickets[ticket.token] = ticket
             self.lanes.setdefault(ticket.lane, OrderedDict())[ticket] = None
         elif event == "grant":
-            self.holders[ticket := self.tickets[record["token"]]] = record["devices"]
+            self.holders[ticket := self.tickets[record["token"]]] = _texts(record["devices"])
             self._leave_lane(ticket)
         elif event == "leave":
             ticket = self.tickets.pop(record["token"])
@@ -67,10 +69,10 @@ class Ledger:
             if not self.owners[owner]:
                 del self.owners[owner]
         elif event == "ask":
-            self.asked = record["clock"]
+            self.asked = float(record["clock"])
         elif event == "usage":
-            self.usage = record["percent"]
-            self.measured = self.asked = record["clock"]
+            self.usage = {device: int(percent) for device, percent in record["percent"].items()}
+            self.measured = self.asked = float(record["clock"])
 
     def snapshot(self) -> list[Record]:
         """The fewest records that give the same queue."""
@@ -127,6 +129,27 @@ class Ledger:
 
 def grant_records(shares: Shares) -> list[Record]:
     return [{"event": "grant", "token": t.token, "devices": held} for t, held in shares.items()]
+
+
+def _check(join: Record) -> None:
+    """Every supervisor of the host computes with a ticket, so a damaged one would end them all."""
+    needs = join["needs"]
+    owners.check(join["owner"])
+    _texts([join["id"], join["token"], needs.get("nvidia_smi") or ""])
+    _texts(needs.get("pinned", []))
+    numbers = [needs.get("gpus", 0)]
+    for amount, limit in needs.get("counts", {}).values():
+        numbers += amount, limit
+    if not all(isinstance(number, int) for number in numbers):
+        raise TypeError("a count is not a whole number")
+    if needs.get("gpus") and not isinstance(needs["pool"], dict):
+        raise TypeError("the pool is not a mapping")
+
+
+def _texts(values: object) -> list[str]:
+    if not isinstance(values, list) or "\0" in "".join(values):
+        raise TypeError("expected a list of names")
+    return values
 
 
 def _devices(shares: Shares) -> set[str]:
