@@ -11,12 +11,14 @@ DISTRIBUTIONS = {
     "psij": "psij-python",
     "submitit": "submitit",
     "executorlib": "executorlib",
+    "hyperqueue": "hyperqueue",
 }
 TITLES = {
     "torchx": "TorchX",
     "psij": "PSI/J",
     "submitit": "submitit",
     "executorlib": "executorlib",
+    "hyperqueue": "HyperQueue",
 }
 PINS = Path(__file__).with_name("peers.txt")
 FOLDER = Path(__file__).resolve().parent.parent / ".venv-peers"

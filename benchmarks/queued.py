@@ -6,10 +6,8 @@ from pathlib import Path
 
 import harness
 import tools
-from report import times
 
 COMMANDS = 200
-TRIALS = 2000
 WINDOW = 60  # seconds: about the time between two rounds of one of 200 supervisors
 
 
@@ -41,18 +39,7 @@ def _shared_out_megabytes(pid):
     return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) / 977
 
 
-def sweep(trials, *flags):
-    values, began = ",".join(map(str, range(trials))), time.perf_counter()
-    command = "asyncjobx", "sweep", "-d", "--id", "s", "--over", f"n={values}", *flags
-    tools.timed_command(*command, "--", "true", "{n}")
-    tools.timed_command("asyncjobx", "wait", "s")
-    return {"seconds": time.perf_counter() - began}
-
-
-def run(report, commands=COMMANDS, trials=TRIALS, window=WINDOW):
+def run(report, commands=COMMANDS, window=WINDOW):
     idle = harness.measure(waiting, commands, window)
     text = "{cpu:.2%} of a core, {megabytes:,.0f} MB".format(**idle)
     report.target(f"{commands} commands' apps", text, "1%", idle["cpu"] < 0.01)
-    floor = harness.measure(sweep, trials)["seconds"]
-    limited = harness.measure(sweep, trials, "--limit", "2")["seconds"]
-    report.row(f"{trials:,} trials, --limit 2", times(limited, floor))

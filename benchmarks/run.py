@@ -20,6 +20,7 @@ BENCHMARKS = (
     *("scale_home", "scale_watch", "big_log", "stalled_reader", "churn", "queued", "functions"),
     "ui",
     "mass_exit",
+    "short_jobs",
 )
 
 
