@@ -79,7 +79,7 @@ def test_another_tenant_that_takes_a_listed_id_is_left_alone(
     scheduler, real = tenants._scheduler, Runner.list
     scheduler.capabilities = dataclasses.replace(scheduler.capabilities, uids=uids)
     for job in tenants.jobs.values():
-        job._has_uid = uids
+        job._fields["uid"] = job._fields["uid"] if uids else None
 
     async def list_then_swap(*args, **kwargs):
         found = await real(*args, **kwargs)
@@ -110,7 +110,7 @@ def test_cancel_reaches_trials_that_are_not_submitted(cli, fake):
 def test_old_apps_are_deleted_from_an_empty_home(cli, tenants, empty_home):
     for app_id, days in ("a1", 8), ("a2", 6):
         tenants[app_id].finish()
-        tenants[app_id]._times["end_time"] -= timedelta(days=days)
+        tenants[app_id]._fields["end_time"] -= timedelta(days=days)
     assert cli("delete", "-s", "fake", "--older-than", "7d", "--dryrun").out == "fake:///a1\n"
     assert cli("delete", "-s", "fake", "--older-than", "7d").code == 0
     assert [*tenants.jobs] == ["a2", "b1"]

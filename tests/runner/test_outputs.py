@@ -241,7 +241,7 @@ async def test_wrong_options_are_refused(runner, app, cfg, problem):
 
 async def test_the_backend_cannot_aim_a_removal_elsewhere(runner, fake, job):
     folder = await job({"x": "1"})
-    fake["a"]._output_dir = "/mnt/results/."
+    fake["a"]._fields["output_dir"] = "/mnt/results/."
     with pytest.raises(OutputError, match="not a run's output folder"):
         await runner.delete(A, outputs=True)
     assert files(folder) == {"x": "1"}

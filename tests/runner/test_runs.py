@@ -22,6 +22,7 @@ from asyncjobx import (
 from asyncjobx.home.index import Index
 from asyncjobx.runner.runner import engine_of
 from asyncjobx.testing import FakeScheduler
+from asyncjobx.testing.fake import _HINTS
 
 RELEASED = Path(__file__).with_name("format-1")  # written by commit 0d3ee57
 OTHER = AppDef("other", [Role("worker", entrypoint="other", env={"WHOSE": "theirs"})])
@@ -38,7 +39,7 @@ def fake():
     async def cancel_and_tell(self, *run):
         await cancel(self, *run)
         self.hints.add(run[0])
-        self.hinted.fire()
+        self.waits.wake(_HINTS)
 
     fake._scheduler.cancel = cancel_and_tell
     return fake
@@ -256,7 +257,7 @@ async def test_a_released_home_and_cursor_open_whole(new_runner, fake, tmp_path)
             "worker[0] exited with code 3",
             3,
         )
-        fake[running]._times["submit_time"] = failed.submit_time
+        fake[running]._fields["submit_time"] = failed.submit_time
         assert {s.handle: s.state for s in await runner.list()} == {
             ended: AppState.FAILED,
             running: AppState.RUNNING,

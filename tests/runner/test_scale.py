@@ -78,7 +78,7 @@ async def test_a_quiet_app_is_few_objects(runner, fake, handles, as_with_thousan
         await read_lines(events, APPS)
         await until(lambda: fake.calls["logs"] >= 2 * APPS)
         await until(lambda: len(asyncio.all_tasks()) <= tasks + 2)
-        assert census() - before < 6 * APPS  # two of them are the scheduler's futures
+        assert census() - before < 5 * APPS  # three for each app, with the scheduler's future
         for handle in handles:
             fake[handle].write("o\nthree")
             fake[handle].finish()

@@ -110,7 +110,7 @@ class OnlySaysCancelled(Sound):
         """Waits for another tick, or a job that is starved of CPU would pass for a stopped one."""
         sources = await super().log_sources(app_id, status)
         if app_id in self.cancelled:
-            stdout = sources[0].ref.path
+            stdout = sources[0].ref[0]
             size = os.path.getsize(stdout)
             while os.path.getsize(stdout) == size:
                 await asyncio.sleep(0.01)

@@ -69,6 +69,7 @@ _CAPABILITIES = Capabilities(
     log_poll_interval=0.01,
 )
 _KEPT_WHOLE = 100  # the submissions of later jobs are pickled until a test looks at them
+_HINTS = 0  # the key of the wait for changes; that of the wait for a job's logs is its `id()`
 _SECOND = 1_000_000_000
 _RECORD = struct.Struct("qq")  # when it was written, and the offset of its end
 
@@ -79,30 +80,37 @@ class _Options:
     queue: str | None = option(None, help="Has no effect.")
 
 
-class _Signal(list[asyncio.Future[None]]):
-    """Wakes waiters on any loop, so that a test may script from another thread."""
+class _Waits(dict[int, asyncio.Future[None]]):
+    """One future for each thing that a Runner waits for. A test may `wake` from any thread."""
 
-    __slots__ = ()
-
-    def when(self, ready: Callable[[], object]) -> asyncio.Future[None]:
-        """Done if `ready` holds, or else at the next `fire`."""
-        for abandoned in [waiter for waiter in self.copy() if waiter.done()]:
-            with contextlib.suppress(ValueError):  # taken meanwhile
-                self.remove(abandoned)
-        self.append(waiter := asyncio.get_running_loop().create_future())
+    def when(self, key: int, ready: Callable[[], object]) -> asyncio.Future[None]:
+        """Done soon if `ready` holds, or else at the next `wake`."""
+        if (waiter := self.get(key)) is None:
+            waiter = self[key] = _Waiter()
+            waiter.waits, waiter.key = self, key
         if ready():
-            waiter.set_result(None)
+            self.wake(key)
         return waiter
 
-    async def until(self, ready: Callable[[], object]) -> None:
+    async def until(self, key: int, ready: Callable[[], object]) -> None:
         while not ready():
-            await self.when(ready)
+            await asyncio.wait([self.when(key, ready)])
 
-    def fire(self) -> None:
-        while self:
-            with contextlib.suppress(IndexError, RuntimeError):  # taken meanwhile; loop closed
-                waiter = self.pop()
+    def wake(self, key: int) -> None:
+        if waiter := self.pop(key, None):
+            with contextlib.suppress(RuntimeError):  # its loop is closed
                 waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
+
+
+class _Waiter(asyncio.Future[None]):
+    __slots__ = ("key", "waits")
+    key: int
+    waits: _Waits
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.waits.get(self.key) is self:
+            self.waits.pop(self.key, None)
+        return super().cancel(msg)
 
 
 def _resolve(waiter: asyncio.Future[None]) -> None:
@@ -116,9 +124,7 @@ class FakeJob:
     # Its parts are text and bytes where they can be. The garbage collector does not visit those,
     # so a test with 100,000 jobs measures the program, and not the fake.
 
-    def __init__(
-        self, submission: Submission[Any], request: Any, changed: Callable[[str], None]
-    ) -> None:
+    def __init__(self, submission: Submission[Any], request: Any, fake: FakeScheduler) -> None:
         self.request = request
         self.secrets = submission.secret_values
         """The values that the job was given, by role and variable."""
@@ -126,18 +132,20 @@ class FakeJob:
         self.state = AppState.PENDING
         self._submission: Submission[Any] | bytes = submission
         app = submission.app
-        self._id, self._uid, self._name = submission.app_id, submission.uid, app.name
-        self._fingerprint, self._output_dir = submission.fingerprint, submission.output_dir
+        self._id, self._fingerprint = submission.app_id, submission.fingerprint
+        self._fields: dict[str, Any] = {  # of its statuses
+            "name": app.name,
+            "uid": submission.uid,
+            "output_dir": submission.output_dir,
+            "submit_time": datetime.now(UTC),
+        }
         self._replicas = {role.name: role.num_replicas for role in app.roles}
         self._metadata = {key: v for key, v in app.metadata.items() if isinstance(v, str)}
-        self._has_uid = True
-        self._changed = changed
+        self._fake = fake
         self._failure: tuple[str, int, int] | None = None
         self._reason: Reason | None = None
-        self._times: dict[str, Any] = {"submit_time": datetime.now(UTC)}
         self._logs: dict[str, bytearray] = {}
         self._records: dict[str, bytearray] = {}  # a `_RECORD` for each write to the log
-        self._written = _Signal()
 
     @property
     def submission(self) -> Submission[Any]:
@@ -146,7 +154,7 @@ class FakeJob:
         return cast(Submission[Any], self._submission)
 
     def start(self) -> None:
-        self._times.setdefault("start_time", datetime.now(UTC))
+        self._fields.setdefault("start_time", datetime.now(UTC))
         self._enter(AppState.RUNNING)
 
     def write(
@@ -166,7 +174,7 @@ class FakeJob:
         records = self._records.setdefault(key, bytearray())
         log += data.encode() if isinstance(data, str) else data
         records += _RECORD.pack(time_ns or time.time_ns(), len(log))
-        self._written.fire()
+        self._fake._wake_readers(self)
 
     def requeue(self) -> None:
         """Go back to PENDING for another attempt, as after a preemption. Logs are kept."""
@@ -187,7 +195,7 @@ class FakeJob:
         self._end(AppState.FAILED if exit_code else AppState.SUCCEEDED)
 
     def cancel(self) -> None:
-        if "end_time" not in self._times:
+        if "end_time" not in self._fields:
             self._reason = Reason.CANCELLED
             self._end(AppState.CANCELLED)
 
@@ -196,12 +204,12 @@ class FakeJob:
             self._submission = pickle.dumps(replace(self.submission, secret_values={}, inputs={}))
 
     def _end(self, state: AppState) -> None:
-        self._times["end_time"] = datetime.now(UTC)
+        self._fields["end_time"] = datetime.now(UTC)
         self._enter(state)
 
     def _enter(self, state: AppState) -> None:
         self.state = state
-        self._changed(self._id)
+        self._fake._changed(self._id)
 
     def _status(self) -> AppStatus:
         failure = self._failure
@@ -222,12 +230,9 @@ class FakeJob:
                 RoleStatus(role, [replica(role, k) for k in range(count)])
                 for role, count in self._replicas.items()
             ],
-            name=self._name,
             metadata=dict(self._metadata),
-            uid=self._uid if self._has_uid else None,
-            output_dir=self._output_dir,
             reason=self._reason,
-            **self._times,
+            **self._fields,
         )
 
     def _count(self, key: str) -> int:
@@ -273,7 +278,6 @@ class FakeScheduler:
         self.calls: Counter[str] = Counter()
         """How often each method of the contract was called; `start` counts the jobs made."""
         self._timestamps = timestamps
-        self._changed = self._push  # one bound method for all jobs
         self._down = False
         self._cuts = 0
         self._submit_faults: list[str | None] = []
@@ -310,8 +314,7 @@ class FakeScheduler:
     def break_logs(self) -> None:
         """Cut every log stream that is open."""
         self._cuts += 1
-        for job in list(self.jobs.values()):
-            job._written.fire()
+        self._wake_readers(*self.jobs.values())
 
     def forget(self, handle_or_id: str) -> None:
         """Drop a job without a trace, as backends do after a while."""
@@ -319,10 +322,16 @@ class FakeScheduler:
         del self.jobs[app_id]
         self._changed(app_id)
 
-    def _push(self, *app_ids: str) -> None:
+    def _changed(self, *app_ids: str) -> None:
         for connection in list(self._connections):
-            connection.hints.update(app_ids)
-            connection.hinted.fire()
+            if connection.listening:
+                connection.hints.update(app_ids)
+                connection.waits.wake(_HINTS)
+
+    def _wake_readers(self, *jobs: FakeJob) -> None:
+        for connection in list(self._connections):
+            for job in jobs:
+                connection.waits.wake(id(job))
 
     def _call(self, method: str) -> None:
         self.calls[method] += 1
@@ -339,7 +348,12 @@ class _Connection(Scheduler[_Options]):
     def __init__(self, context: SchedulerContext[_Options]) -> None:
         super().__init__(context)
         self.hints: set[str] = set()
-        self.hinted = _Signal()
+        self.listening = False
+        self.waits = _Waits()
+        self.fake._connections.add(self)
+
+    async def close(self) -> None:
+        self.fake._connections.discard(self)
 
     @classmethod
     def locate(cls, options: _Options) -> str:
@@ -348,15 +362,16 @@ class _Connection(Scheduler[_Options]):
     def plan(self, submission: Submission[_Options]) -> dict[str, Any]:
         return {"id": submission.app_id, "queue": submission.options.queue}
 
-    async def submit(self, submission: Submission[_Options], request: Any) -> str:
+    async def submit(self, submission: Submission[_Options], request: Any) -> str | None:
         fake = self.fake
         fake._call("submit")
         fault = fake._submit_faults.pop(0) if fake._submit_faults else ""
         if fault:
             raise BackendRefusedError(fault)
         if (job := fake.jobs.get(submission.app_id)) is None:
-            job = fake.jobs[submission.app_id] = FakeJob(submission, request, fake._changed)
-            job._has_uid = self.capabilities.uids
+            job = fake.jobs[submission.app_id] = FakeJob(submission, request, fake)
+            if not self.capabilities.uids:
+                job._fields["uid"] = None
             fake.calls["start"] += 1
             if len(fake.jobs) > _KEPT_WHOLE:
                 job._pack()
@@ -366,7 +381,7 @@ class _Connection(Scheduler[_Options]):
             raise SubmitUnknownError(submission.handle, "the reply was lost")
         if job._fingerprint != submission.fingerprint:
             raise AppExistsError(submission.handle)
-        return job._uid
+        return cast(str | None, job._fields["uid"])
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus]:
         self.fake._call("poll")
@@ -392,13 +407,13 @@ class _Connection(Scheduler[_Options]):
         return app_from_dict(job.submission.definition) if job else None
 
     async def changes(self) -> AsyncGenerator[Collection[str], None]:
-        self.fake._connections.add(self)
+        self.listening = True
         try:
             while True:
-                await self.hinted.until(lambda: self.hints)
+                await self.waits.until(_HINTS, lambda: self.hints)
                 yield [self.hints.pop() for _ in range(len(self.hints))]
         finally:
-            self.fake._connections.discard(self)
+            self.listening = False
 
     async def log_sources(self, app_id: str, status: AppStatus) -> Sequence[LogSource]:
         self.fake._call("log_sources")
@@ -425,9 +440,9 @@ class _Connection(Scheduler[_Options]):
 
         while True:
             if request.follow and fake._timestamps:
-                await job._written.until(has_news)
+                await self.waits.until(id(job), has_news)
             elif request.follow and not has_news():
-                yield LogIdle(job._written.when(has_news))
+                yield LogIdle(self.waits.when(id(job), has_news))
                 return
             if fake._cuts != cuts:
                 raise BackendUnavailableError("the log stream broke")
@@ -444,7 +459,7 @@ class _Connection(Scheduler[_Options]):
 
     def _job(self, app_id: str, uid: str | None) -> FakeJob | None:
         job = self.fake.jobs.get(app_id)
-        return job if job and uid in (None, job._uid) else None
+        return job if job and uid in (None, job._fields["uid"]) else None
 
     async def _statuses(self, app_ids: Sequence[str]) -> dict[str, AppStatus]:
         statuses = {}

@@ -37,12 +37,14 @@ class NextEvent(asyncio.Future[None]):
 
     def wake(self, name: bytes | None = None) -> None:
         if name is None:  # after an event, the kernel has removed the watch itself
-            self.inotify.unwatch(self.watch, self.wake)
+            self.inotify.unwatch(self.watch, self)
         if not self.done():
             self.set_result(None)
 
+    __call__ = wake  # it is its own listener, which saves an object for each quiet log
+
     def cancel(self, msg: object = None) -> bool:
-        self.inotify.unwatch(self.watch, self.wake)
+        self.inotify.unwatch(self.watch, self)
         return super().cancel(msg)
 
 
@@ -69,7 +71,7 @@ class Inotify:
     def next_event(self, path: str, mask: int) -> NextEvent | None:
         """The watch fires once, so a job that prints while its reader is busy makes no events."""
         event = NextEvent()
-        if (watch := self.watch(path, mask | _ONCE, event.wake)) is None:
+        if (watch := self.watch(path, mask | _ONCE, event)) is None:
             return None
         event.inotify, event.watch = self, watch
         return event

@@ -42,7 +42,8 @@ def sources_of(state: State, folder: str, *, written_here: bool) -> list[LogSour
         for attempt in range(replica.attempt + 1):
             for stream in (Stream.STDOUT, Stream.STDERR):
                 name = f"{replica.file_stem(attempt)}.{stream}"
-                file = _File(f"{logs}/{name}", written_here, folder, state.token)
+                # The garbage collector stops visiting a plain tuple, but not a named one.
+                file = tuple(_File(f"{logs}/{name}", written_here, folder, state.token))
                 sources.append(
                     LogSource(name, replica.role_name, replica.number, attempt, stream, file)
                 )
@@ -57,7 +58,7 @@ class LogReader:
         self._open_waits = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
-        file: _File = request.source.ref
+        file = _File(*request.source.ref)
         offset, last_bytes = request.offset, request.last_bytes
         end, uid = None, request.uid or file.token
         while True:

@@ -1,6 +1,6 @@
 """The logs of all the apps of one `watch`, of which thousands may be quiet.
 
-An `AppLogs` with its readers is some forty objects, and each full garbage collection stops the
+An `AppLogs` with its readers is some thirty objects, and each full garbage collection stops the
 event loop while it visits them all. So only the apps that were active last have one. The others
 are packed into plain tuples, which the collector does not visit.
 """
@@ -50,7 +50,7 @@ class FollowedLogs:
         if logs := self._whole.get(status.handle):
             logs.update(status)
         elif status.handle not in self._unreadable:
-            is_long = len(self._backlog) > packing.KEPT_WHOLE
+            is_long = len(self._backlog) >= _IDLE_KEPT_WHOLE
             self._backlog[status.handle] = packing.pack(status) if is_long else status
             self._wake_later(status.handle)
         elif status.is_terminal():
@@ -129,7 +129,9 @@ class _PackedApps:
             return False
         self._logs[handle] = logs.pack()
         for number, future in enumerate(futures):
-            self._futures[f"{handle} {number}"], self._handles[id(future)] = future, handle
+            self._futures[f"{handle} {number}"] = future
+        for future in set(futures):  # its sources may share one
+            self._handles[id(future)] = handle
             future.add_done_callback(self._callback, context=self._context)
         return True
 

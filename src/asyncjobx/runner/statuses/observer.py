@@ -28,7 +28,7 @@ from asyncjobx.runner.statuses.watched import Subscriber
 from asyncjobx.runner.tasks import Tasks, log, plugin_errors, sliced, translated
 
 _POLL_TIMEOUT = 120
-_REPLIES_AT_ONCE = 1000  # these are unpacked together, and share their reads of the home
+_REPLIES_AT_ONCE = 250  # these are unpacked together, and share their reads of the home
 
 T = TypeVar("T")
 
