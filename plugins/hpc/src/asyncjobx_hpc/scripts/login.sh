@@ -38,8 +38,8 @@ enter_run() { # ID UID: fails unless that run has the id. An empty UID means any
 }
 
 read_records() { # ID...: prints FILE:LINE. Ids hold no spaces and no wildcards.
-  local LC_ALL=C
-  printf '%s\0' ${@/%//state/*} | LC_ALL=C xargs -0 grep -aH '' --
+  local LC_ALL=C # no status needs the file `group`, which is left out
+  printf '%s\0' ${@/%//state/[!g]*} | LC_ALL=C xargs -0 grep -aH '' --
 }
 
 read_apps() { LC_ALL=C grep -aH '' -- "${@/%//state/app}"; } # ID...

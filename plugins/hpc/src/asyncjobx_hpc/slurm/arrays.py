@@ -20,7 +20,7 @@ _LOG_FLAGS = {
     "--error=batch.log": "--error=%a/batch.log",
 }
 _DEPENDENCY = "--dependency="
-_REPORT = re.compile(rb"\0(\S+) (\d+) ([^\0]*)\0")
+_REPORT = re.compile(rb"\0([!-~]+) (\d{1,9}) ([^\0]*)\0")
 
 
 @dataclass
@@ -32,8 +32,8 @@ class Trial:
 
 def max_array_size(config: str) -> int:
     """From the output of `scontrol show config`. It is 0 where arrays are turned off."""
-    size = re.search(r"^MaxArraySize *= *(\d+)", config, re.MULTILINE)
-    tasks = re.search(r"\bmax_array_tasks=(\d+)", config)
+    size = re.search(r"^MaxArraySize *= *(\d{1,18})", config, re.MULTILINE)
+    tasks = re.search(r"\bmax_array_tasks=(\d{1,18})", config)
     return min(int(size[1]) if size else 0, int(tasks[1]) if tasks else sys.maxsize)
 
 
@@ -41,20 +41,17 @@ def prepare_script(trials: Sequence[Trial], group: str, inputs: Inputs) -> str:
     """Most of a job's files is the same for all, and the request has that text once."""
     paths = [path for path in trials[0].files if all(path in trial.files for trial in trials)]
     endings = {path: _common_ending({trial.files[path] for trial in trials}) for path in paths}
-    cases, words = [], [group]
+    # A function for each trial, as bash would copy one long `case` at every call.
+    lines, words = [], [group]
     for trial in trials:
         s, writes = trial.submission, [inputs.writes(trial.submission)]
         for path, text in trial.files.items():
             if (start := text.removesuffix(endings.get(path, ""))) or path not in endings:
                 writes.append(f"printf %s {shlex.quote(start)} >{shlex.quote(path)}")
-        cases.append(f"'{s.app_id}') {' && '.join(writes)} ;;\n")
+        lines.append(f"write_files_{s.uid}() {{ {' && '.join(writes)}; }}")
         words.append("/".join([s.app_id, s.fingerprint, s.uid, " ".join(snapshots_of(s))]))
     appends = "".join(f" && append_to_all {shlex.join(ending)}" for ending in endings.items())
-    return (
-        f"write_files() {{ case $1 in {''.join(cases)}esac; }}\n"
-        f"write_endings() {{ :{appends}; }}\n"
-        f"prepare {shlex.join(words)}"
-    )
+    return "\n".join([*lines, f"write_endings() {{ :{appends}; }}", f"prepare {shlex.join(words)}"])
 
 
 def send_script(
@@ -67,15 +64,10 @@ def send_script(
         # Slurm heeds only the last of these flags, so the script merges this with its own.
         after = "".join(w.removeprefix(_DEPENDENCY) for w in command if w.startswith(_DEPENDENCY))
         program, *flags = (word for word in command if not word.startswith(_DEPENDENCY))
-        cases = "".join(
-            f"'{s.app_id}') (umask 077; {secret_writes(s)}) ;;\n"
-            for s in submissions
-            if s.secret_values
-        )
         folder = f"{group}.{os.urandom(6).hex()}" if len(members) > 1 else ""
-        runs = [f"{s.app_id}/{s.fingerprint}" for s in submissions]
+        runs = [f"{s.app_id}/{s.fingerprint}/{s.uid}" for s in submissions]
         lines += [
-            f"write_secrets() {{ case $1 in {cases}esac; }}",
+            *map(_secrets_function, submissions),
             f"send() {{ {hide_secrets(submissions)}"
             f'exec {shlex.quote(program)} "$@" {shlex.join(flags)}; }}',
             f"send_trials {shlex.join([folder, after, *patterns, *runs])}",
@@ -113,6 +105,11 @@ def _array_command(trial: Trial, group: str) -> tuple[str, ...] | None:
     if "\n#SBATCH" in trial.files.get("batch.sh", ""):
         return None
     return tuple(changes.get(word, word) for word in trial.command)
+
+
+def _secrets_function(submission: Submission[Any]) -> str:
+    body = f"(umask 077; {secret_writes(submission)})" if submission.secret_values else "{ :; }"
+    return f"write_secrets_{submission.uid}() {body}"
 
 
 def _common_ending(texts: Iterable[str]) -> str:

@@ -66,8 +66,8 @@ open_group() { # GROUP LIMIT: takes the group's lock, and gives its unfinished j
 }
 
 # Sends the trials that still need it, as one array or one job. The request defines `send`, which
-# takes more flags, and `write_secrets`, which takes an id.
-send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/FINGERPRINT...
+# takes more flags, and `write_secrets_UID` for each trial.
+send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/FINGERPRINT/UID...
   local array=$1 dependency=$2 doubt=$3 accepted=$4 trial id stored job said ids=() locked=()
   stamp
   echo "$me" >"$lock" # so that a long sweep's lock does not look stale
@@ -75,7 +75,7 @@ send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/F
     id=${trial%%/*} job= stored=
     if [ -n "$halted" ]; then report "$id" 46 "$halted"; continue; fi
     cd "$job_folders/$id" 2>/dev/null && read -r stored <fingerprint
-    if [ "$stored" != "${trial#*/}" ]; then report "$id" 46 "it was deleted meanwhile"; continue; fi
+    if [[ $trial != "$id/$stored/"* ]]; then report "$id" 46 "it was deleted meanwhile"; continue; fi
     take_lock || take_lock || { report "$id" 46 "another process is submitting it"; continue; }
     locked+=("$job_folders/$id/state/sending")
     if is_run; then report_run "$id"; continue; fi
@@ -83,7 +83,7 @@ send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/F
     match_task
     if [ -n "$job" ]; then
       adopt "$id" "$job"
-    elif enlist "$id" ${#ids[@]}; then
+    elif enlist "${trial##*/}" ${#ids[@]}; then
       ids+=("$id")
     else
       (withdraw_claim "$id")
@@ -94,9 +94,9 @@ send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/F
   printf '%s\0' "${locked[@]}" | xargs -0 rm -f -- 2>/dev/null
 }
 
-enlist() { # ID INDEX: in the trial's folder
+enlist() { # UID INDEX: in the trial's folder
   (($2 % 20)) || printf . # a silent shell would be taken for a lost one
-  echo "$group" >state/group && write_secrets "$1" || return
+  echo "$group" >state/group && "write_secrets_$1" || return
   [ -z "$array" ] || echo "$array/$2" >>state/array
 }
 

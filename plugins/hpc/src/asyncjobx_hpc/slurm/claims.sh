@@ -2,22 +2,22 @@
 # does for one, but starts each program once for all of them, as that is what takes the time.
 #
 # A TRIAL is ID/FINGERPRINT/UID/DIGESTS, with spaces between the digests. The request defines
-# `write_files`, which writes the start of one trial's files, and `write_endings`, which appends to
-# them what all have in common.
+# `write_files_UID`, which writes the start of one trial's files, and `write_endings`, which appends
+# to them what all have in common.
 
 prepare() { # GROUP TRIAL...: reports each as `submit` would, or with 49 if it is not sent yet
   local drafts=$job_folders/.new.$HOSTNAME.$BASHPID.$RANDOM LC_ALL=C trial id uid stored said code=0
-  local -A new=()
+  local -A new=() # UID/DIGESTS, by id
   for trial in "${@:2}"; do
     id=${trial%%/*} uid=${trial#*/*/}
-    [ -d "$id" ] || [ -d ".ended/$id-${uid%/*}" ] || new[$id]=${uid#*/}
+    [ -d "$id" ] || [ -d ".ended/$id-${uid%/*}" ] || new[$id]=$uid
   done
   ((${#new[@]} == 0)) || said=$(claim_new 2>&1) || code=$?
   for trial in "${@:2}"; do
     id=${trial%%/*} uid=${trial#*/*/}
-    if [ -n "${new[$id]+new}" ] && ((code)); then
+    if [ -n "${new[$id]}" ] && ((code)); then
       report "$id" $code "$said"
-    elif [ -n "${new[$id]+new}" ] && [ ! -d "$drafts/$id" ]; then
+    elif [ -n "${new[$id]}" ] && [ ! -d "$drafts/$id" ]; then
       report "$id" 49 ""
     elif cd "$job_folders/.ended/$id-${uid%/*}" 2>/dev/null; then
       report_run "$id"
@@ -38,13 +38,13 @@ prepare() { # GROUP TRIAL...: reports each as `submit` would, or with 49 if it i
 claim_new() { # uses the variables of `prepare`. The draft of a trial whose id is taken stays.
   local ids=("${!new[@]}") digest upload link links=()
   for id in "${ids[@]}"; do
-    for digest in ${new[$id]}; do find_upload "$digest" || return 48; done
+    for digest in ${new[$id]#*/}; do find_upload "$digest" || return 48; done
   done
   mkdir -m 700 "$drafts" && cd "$drafts" &&
     mkdir -m 700 "${ids[@]}" "${ids[@]/%//state}" "${ids[@]/%//logs}" "${ids[@]/%//tokens}" || return
   for id in "${ids[@]}"; do
-    cd "$drafts/$id" && write_files "$id" || return
-    for digest in ${new[$id]}; do # as `hold_uploads` does
+    cd "$drafts/$id" && "write_files_${new[$id]%/*}" || return
+    for digest in ${new[$id]#*/}; do # as `hold_uploads` does
       find_upload "$digest" || return 48
       link=$upload/users/${drafts##*/.new.}.${#links[@]}
       echo "$link" >>uploads || return

@@ -119,6 +119,8 @@ def launch(submission: Submission[SlurmOptions]) -> Launch:
 def _component_order(submission: Submission[SlurmOptions]) -> tuple[list[int], list[str]]:
     """The roles' indexes, so that none inherits a flag, and the flags that only some have."""
     roles = submission.app.roles
+    if len(roles) == 1:
+        return [0], []
     flags = [_INHERITED & _present(_allocation(submission, role)).keys() for role in roles]
     order = sorted(range(len(roles)), key=lambda index: len(flags[index]))
     for earlier, later in itertools.pairwise(order):

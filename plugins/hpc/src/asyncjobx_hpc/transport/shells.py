@@ -16,7 +16,6 @@ import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from typing import NamedTuple, TypeVar
 
-import anyio
 from anyio.abc import ObjectReceiveStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
@@ -213,8 +212,9 @@ class Shells:
 
 
 async def in_time(step: Awaitable[T]) -> T:
-    with anyio.move_on_after(_TIMEOUT):
-        return await step
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_TIMEOUT):  # anyio's would add to the delay of every log line
+            return await step
     raise BackendUnavailableError(f"the login node said nothing for {_TIMEOUT} s")
 
 
