@@ -15,6 +15,8 @@ from pathlib import Path
 
 from asyncjobx.runner.tasks import log
 
+_DAMAGED = (ValueError, LookupError, TypeError, RecursionError)
+
 
 class Manifest:
     def __init__(self, folder: Path) -> None:
@@ -44,13 +46,13 @@ class Manifest:
         return _stamp(info) in self._stamps.get(path, ())
 
     def _read(self) -> dict[str, object] | None:
-        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(FileNotFoundError, *_DAMAGED):
             first, *lines = self._path.read_bytes().split(b"\n")
             head = {key: json.loads(first)[key] for key in ("uid", "made")}
             for line in lines:
-                with contextlib.suppress(ValueError, TypeError):  # torn by a crash
+                with contextlib.suppress(*_DAMAGED):  # torn by a crash
                     path, stamp = json.loads(line)
-                    if not {"", ".", ".."} & set(str(path).split("/")):
+                    if isinstance(path, str) and not {"", ".", ".."} & set(path.split("/")):
                         self._stamps.setdefault(path, set()).add(stamp)
             return head
         return None
@@ -59,7 +61,7 @@ class Manifest:
         number = 1
         while os.path.lexists(aside := Path(f"{self._folder}~{number}")):
             number += 1
-        if head["made"] and self._folder.exists():
+        if head["made"] is True and self._folder.exists():
             self._folder.rename(aside)
         root = self._folder.resolve()
         for path in self._stamps:  # from a folder of the user's, only our own files move

@@ -55,7 +55,7 @@ async def receive(read_exactly: Callable[[int], Awaitable[bytes]]) -> Message:
     try:
         call, kind, value = _DECODER.decode(text.decode())
         return Message(int(call), kind, value, data)
-    except (LookupError, TypeError, RecursionError) as error:
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from None
 
 
