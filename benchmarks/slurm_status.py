@@ -9,21 +9,20 @@ as it always does for running jobs. `commands` is the most scheduler commands th
 
 import argparse
 import asyncio
-import json
 import os
 import statistics
-import sys
-import tempfile
 import time
 import warnings
 from pathlib import Path
 
+import lab
+
 from asyncjobx import AppDef, AppState, Resource, Role, Runner
 
-RUNNING = 4  # the others are held, which keeps Slurm's scheduler from competing for the CPU
+RUNNING = 32  # the others are held, as every job's scripts share this machine's processors
 SQUEUE = "squeue --me --noheader --states=all --format='%i|%T|%j'"
 COMMANDS = ("squeue", "sacct", "scontrol", "sinfo", "sstat")
-BUDGET = 45  # seconds, after which a busy machine makes do with fewer repeats
+BUDGET = 25  # seconds, after which a busy machine makes do with fewer repeats
 PAUSE = 0.6  # a Runner keeps 0.5 s between polls
 
 
@@ -34,9 +33,13 @@ async def submit(runner, jobs):
         *(runner.submit(app, "slurm", held if n >= RUNNING else {}) for n in range(jobs))
     )
     for handle in handles[:RUNNING]:
-        while (await runner.status(handle)).state is not AppState.RUNNING:
+        while not has_started(await runner.status(handle)):
             await asyncio.sleep(PAUSE)
     return handles
+
+
+def has_started(status):
+    return status.roles[0].replicas[0].state is AppState.RUNNING
 
 
 async def time_floor(connection, jobs):
@@ -87,7 +90,8 @@ async def count_commands(config, home, handles, shims):
     return max(counts)
 
 
-async def measure(scratch, jobs, repeats):
+async def measure(jobs, repeats):
+    scratch = Path.cwd()
     with warnings.catch_warnings(action="ignore"):  # about ciphers that are not used here
         import asyncssh
 
@@ -126,10 +130,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=11)
     arguments = parser.parse_args()
-    if not {"slurm", "sshd"} <= set(os.environ.get("ASYNCJOBX_TEST_SERVICES", "").split()):
-        sys.exit("run this under `services/with slurm sshd --`")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        print(json.dumps(asyncio.run(measure(Path(scratch), arguments.jobs, arguments.repeats))))
+    lab.main(measure, ["slurm", "sshd"], arguments.jobs, arguments.repeats)
 
 
 if __name__ == "__main__":

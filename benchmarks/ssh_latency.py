@@ -1,5 +1,6 @@
 """On `ssh`: from a printed line to its follower, and from an exit to its waiter, medians"""
 
+import shlex
 import statistics
 import subprocess
 from pathlib import Path
@@ -8,7 +9,7 @@ import exit_latency
 import lab
 import line_latency
 import tools
-from report import duration
+from report import duration, times
 
 ROUNDS = 3
 SERVICES = ["sshd"]
@@ -33,6 +34,18 @@ def floor():
     return _median(delays, line_latency.LINES)
 
 
+def echo_after_exit():
+    """The least that a waiter could do: a shell on the host runs the job and then prints a line."""
+    loop = f"cd {Path.cwd()}; while read _; do {shlex.join(exit_latency.JOB)}; echo; done"
+    pipes, delays = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}, []
+    with subprocess.Popen([*lab.ssh(), "lab", loop], **pipes) as shell:
+        for _ in range(exit_latency.JOBS):
+            shell.stdin.write(b"\n")
+            shell.stdout.read(1)
+            delays.append(exit_latency.delay())
+    return statistics.median(delays)
+
+
 async def line(runner):
     handle = await runner.submit(tools.app(line_latency.JOB), "ssh")
     async with runner.logs(handle, follow=True) as lines:
@@ -50,9 +63,12 @@ async def exit_(runner):
 
 async def measure():
     async with lab.runner() as runner:
-        rounds = [(floor(), await line(runner), await exit_(runner)) for _ in range(ROUNDS)]
+        rounds = [
+            (floor(), await line(runner), echo_after_exit(), await exit_(runner))
+            for _ in range(ROUNDS)
+        ]
     medians = map(statistics.median, zip(*rounds, strict=True))
-    return dict(zip(("floor", "line", "exit"), medians, strict=True))
+    return dict(zip(("floor", "line", "echo", "exit"), medians, strict=True))
 
 
 def run(report):
@@ -60,6 +76,7 @@ def run(report):
         report.row("tail -f through ssh", duration(figures["floor"]))
         report.against_floor("a line", figures["line"], figures["floor"], 3)
         report.against_floor("an exit", figures["exit"], figures["floor"], 3)
+        report.row("`JOB; echo` through ssh", times(figures["echo"], figures["floor"]))
 
 
 if __name__ == "__main__":
