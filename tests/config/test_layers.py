@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from asyncjobx import AppDef, ConfigError, Role, Runner, UnknownPluginError
 from asyncjobx.config import policy
 from asyncjobx.config.display import toml_key, toml_value
+from asyncjobx.config.settings import Config
 from asyncjobx.config.toml_files import load_toml
 from asyncjobx.plugins.contracts import hooks
 from asyncjobx.testing import FakeScheduler
@@ -234,3 +235,10 @@ def test_without_files_no_parser_is_imported():
         "print(*{'tomllib', 'yaml', 'fsspec', 'json', 'asyncio'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
+
+
+def test_a_site_file_that_cannot_be_reached_is_not_taken_for_absent(tmp_path, monkeypatch):
+    (tmp_path / "loop").symlink_to("loop")  # like a closed folder, but for root too
+    monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "loop/site.toml"))
+    with pytest.raises(ConfigError, match=r"loop/site\.toml"):
+        Config.load({}, home=None)

@@ -25,7 +25,7 @@ class Sources:
         self.notes: list[str] = []
         self._profiles: dict[str, list[Layer]] = {}
         site = os.environ.get("ASYNCJOBX_SITE_CONFIG") or "/etc/asyncjobx/config.toml"
-        if os.path.lexists(site):
+        if _may_exist(site):
             self._add_toml(site, limits_only=source is not None)
         if source is None:
             self._add_usual_files(home)
@@ -135,3 +135,12 @@ def _environment(below: list[Layer]) -> Layer:
         if text := os.environ.get(variable := f"TORCHX_TRACKER_{name.upper()}_CONFIG"):
             layer["trackers", name, "config"] = Setting(text, f"${variable}")
     return layer
+
+
+def _may_exist(path: str) -> bool:
+    """A site's limits must not vanish because their folder is closed to this user."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
+    return True
