@@ -113,6 +113,7 @@ def test_cancel_and_delete(cli, fake, submit):
     assert fake["stopped"].state.name == "CANCELLED"
     assert cli("delete", "--older-than", "1h").err == "Nothing to delete.\n"
     assert cli("delete", "--older-than", "0", "--dryrun").out == "fake:///done\nfake:///stopped\n"
+    assert "7 needs a unit" in cli("delete", "--older-than", "7").err
     assert cli("delete", "--finished", "typo*").code == 2
     assert len(fake.jobs) == 3
     cli("delete", "--finished", "[dg]*")

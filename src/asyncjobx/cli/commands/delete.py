@@ -11,6 +11,7 @@ scheduler's own listing, whoever submitted them.
 from __future__ import annotations
 
 import argparse
+import re
 import time
 
 from asyncjobx.cli import values
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_filter_flags(parser)
     add = parser.add_argument
     add("--finished", action="store_true", help="only apps that have ended")
-    add("--older-than", type=values.duration, metavar="AGE", help="that ended over, say, 7d ago")
+    add("--older-than", type=_age, metavar="AGE", help="that ended over, say, 7d ago")
     add("--outputs", action="store_true", help="remove their outputs too")
     add("--dryrun", "--dry-run", action="store_true", help="print the handles, and delete nothing")
     add_json_flag(parser, "print one line an app")
@@ -104,6 +105,14 @@ async def run(args: argparse.Namespace) -> int:
         with on_interrupt("Interrupted. Apps that are not named above may remain, and be running."):
             await selection.do(delete)
         return selection.exit_code
+
+
+def _age(text: str) -> float:
+    """Whoever writes a bare 7 may mean days, and as seconds it would delete nearly everything."""
+    seconds = values.duration(text)
+    if seconds and re.fullmatch(r"[\d.]+", text := text.strip()):
+        raise argparse.ArgumentTypeError(f"{text} needs a unit, as in {text}d or {text}s")
+    return seconds
 
 
 def _has_ended(status: AppStatus, seconds_ago: float | None) -> bool:
