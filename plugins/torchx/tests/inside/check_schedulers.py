@@ -14,6 +14,7 @@ from torchx import specs
 from torchx.runner import get_runner as get_torchx_runner
 
 from asyncjobx import (
+    AdmissionError,
     AppDef,
     AppExistsError,
     AppState,
@@ -85,6 +86,24 @@ async def test_a_job_runs_and_another_runner_follows_it(runner, output):
             await stranger.status(handle)
         theirs = f"acme:///{status.metadata['torchx.app_id']}"
         assert await output(theirs, stranger, streams="stderr") == ["bad", "bad"]
+
+
+async def test_a_policy_is_not_undone_by_what_torchx_applies_later():
+    class Policy:
+        def asyncjobx_admit(self, request): ...
+
+    class Editing(specs.Role):
+        def pre_proc(self, scheduler, dryrun_info):
+            return dryrun_info
+
+    def app(role=specs.Role, **fields):
+        return specs.AppDef("a", [role("main", "img", entrypoint="true", **fields)], {"acme": "x"})
+
+    async with Runner({}, plugins=[Policy()]) as runner:
+        await runner.dryrun(app(), "acme", "queue=q")
+        for edited in (app(Editing), app(metadata={"acme": {"gpus": 64}})):
+            with pytest.raises(AdmissionError, match="allow_edited_plans"):
+                await runner.dryrun(edited, "acme", "queue=q")
 
 
 async def test_a_torchx_app_arrives_as_it_was_written(runner):

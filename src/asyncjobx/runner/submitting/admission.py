@@ -67,11 +67,9 @@ class Admission:
         plan.warnings = rendered.warnings  # the submission may still add to them
         for role in plan.app.roles:
             plan = role.pre_proc(admitted.target.name, plan)
-        # A scheduler of TorchX's declares no overlays, and reads those under its own name.
-        key = admitted.target.capabilities.overlays or admitted.target.name
         # An overlay that a policy added is not the caller's, and one that it removed is harmless.
-        has_overlay = _has_overlay(admitted.requested_app, key) and _has_overlay(admitted.app, key)
-        await self._check(admitted, plan, overlay=key if has_overlay else None)
+        asked, kept = (_overlay(a, admitted.target) for a in (admitted.requested_app, admitted.app))
+        await self._check(admitted, plan, overlay=asked and kept)
         return plan
 
     async def request_to_send(self, admitted: Admitted, plan: Plan, *, again: bool) -> Any:
@@ -155,9 +153,13 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, A
     return removed | {k: v for k, v in after.items() if k not in before or before[k] != v}
 
 
-def _has_overlay(app: AppDef, key: str) -> bool:
-    owners: list[AppDef | Role] = [app, *app.roles]
-    return any(owner.metadata.get(key) for owner in owners)
+def _overlay(app: AppDef, target: Target) -> str | None:
+    """The key of the app's metadata that holds an overlay for this scheduler, if one does."""
+    # A scheduler of TorchX's declares no overlays, and reads those under its own name.
+    key = target.capabilities.overlays or target.name
+    # The app's own text is only a label by now, as overlay files have been read.
+    is_on_app = not isinstance(own := app.metadata.get(key), str) and own
+    return key if is_on_app or any(role.metadata.get(key) for role in app.roles) else None
 
 
 def _copy(plan: Plan) -> Plan:
