@@ -1,3 +1,4 @@
+import argparse
 import os
 import select
 import subprocess
@@ -5,6 +6,13 @@ import sys
 import termios
 
 import pyte
+from asyncjobx_ui.command import add_arguments
+
+
+def test_metadata_is_written_as_in_the_other_commands():
+    add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(["--metadata", "team=a,stage=b", "--metadata", 'owner="c"'])
+    assert dict(args.metadata) == {"team": "a", "stage": "b", "owner": "c"}
 
 
 def test_help_does_not_import_textual_and_a_pipe_is_refused():

@@ -4,6 +4,7 @@ from asyncjobx._lazy import lazy_exports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from asyncjobx.model.grammar import parse_pairs as parse_pairs
     from asyncjobx.model.options import NoOptions as NoOptions
     from asyncjobx.model.options import option as option
     from asyncjobx.model.serial import app_from_dict as app_from_dict
@@ -84,6 +85,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "asyncjobx.model.grammar": "parse_pairs",
             "asyncjobx.model.options": "NoOptions option",
             "asyncjobx.model.serial": "app_from_dict",
             "asyncjobx.plugins.kit.files": (

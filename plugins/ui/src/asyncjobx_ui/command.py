@@ -10,6 +10,7 @@ import argparse
 import sys
 
 from asyncjobx import Runner, UsageError
+from asyncjobx.plugins import parse_pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--metadata",
-        action="append",
+        action="extend",
         default=[],
-        type=_pair,
-        metavar="K=V",
-        help="only the apps with this metadata; may be repeated",
+        type=_pairs,
+        metavar="K=V,...",
+        help="only apps that have all these values",
     )
     add("--read-only", action="store_true", help="turn off cancel, rerun and pull")
 
@@ -53,8 +54,10 @@ async def run(args: argparse.Namespace) -> int:
         return dashboard.return_code or 0
 
 
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise argparse.ArgumentTypeError(f"expected K=V, not {text!r}")
-    return key, value
+def _pairs(text: str) -> list[tuple[str, str]]:
+    try:
+        if pairs := parse_pairs(text):
+            return [*pairs.items()]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"expected key=value, not {text!r}")
