@@ -145,7 +145,7 @@ def _scan(path: str, package: str, version: object) -> tuple[str, list[str]]:
     with open(path, "rb") as file:
         content = file.read()
     text = content.decode("utf-8-sig", "replace") if path.endswith(".py") else ""
-    names = []
+    names: list[str] = []
     for source, members in _IMPORT.findall(text.replace("\r\n", "\n")):
         words = re.findall(r"[\w.]+|\*", members)
         names += _names(re.sub(r"[\s\\]", "", source), words, package) if source else words

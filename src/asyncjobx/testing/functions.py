@@ -46,3 +46,7 @@ class FunctionChecks:
             with pytest.raises(ZeroDivisionError) as caught:
                 await runner.result(bad)
         assert "in divide" in str(caught.value.__cause__)
+
+        async with bench.deadline():
+            assert await bench.runner.delete(good), "a result is an output, so delete must keep it"
+            assert await bench.runner.result(good) == (0.5, good)
