@@ -43,6 +43,7 @@ async def test_many_trials_take_one_sbatch_even_if_its_reply_is_lost(
 ):
     bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
     shims.add("sbatch", f'{LOG_SBATCH}; "$real" "$@" >/dev/null; {TIMED_OUT}')
+    shims.add("mv", 'echo >>"$here/mv.log"; exec "$real" "$@"')
     try:  # from another home, which spares the bench 52 deletes
         statuses = await sweep(bench, [bench.app("true")] * 52, "lost", bench.stranger(), limit=4)
     finally:
@@ -50,6 +51,7 @@ async def test_many_trials_take_one_sbatch_even_if_its_reply_is_lost(
     gone = await bench.wait(statuses[7].handle)
     [call] = sbatch_calls(shims)
     assert "--array=0-51%4" in call
+    assert (shims.folder / "mv.log").read_text() == "\n"  # all folders were claimed together
     assert {status.state for status in statuses} == {AppState.PENDING}
     assert [status.native_id.partition("_")[2] for status in statuses] == [*map(str, range(52))]
     assert gone.state is AppState.CANCELLED
