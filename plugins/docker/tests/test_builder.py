@@ -249,6 +249,20 @@ async def test_push_reaches_the_registry(builder, project, busybox):
         assert image.rpartition(":")[2] in json.load(reply)["tags"]
 
 
+@live
+async def test_a_pushed_name_never_gets_another_base(builder, project, busybox, podman):
+    base = f"localhost/moving:{uuid.uuid4().hex}"
+    role, repository = project({"a": ""}, base), f"{os.environ['ASYNCJOBX_TEST_REGISTRY']}/moved"
+    podman("tag", busybox, base)
+    image, _ = await build(builder(True, image_repo=repository), role)
+    podman("rmi", image)  # as on another machine, only the registry has it
+    assert "building" not in steps((await build(builder(True, image_repo=repository), role))[1])
+    podman("rmi", image)
+    podman("tag", os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"], base)
+    with pytest.raises(WorkspaceError, match=f"another version of {base}"):
+        await build(builder(True, image_repo=repository), role)
+
+
 def fetch(path):
     accept = "application/vnd.oci.image.manifest.v1+json, "
     accept += "application/vnd.docker.distribution.manifest.v2+json"

@@ -17,10 +17,10 @@ FIRST_ONLY = '[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 0; trap "exit $CODE" TERM; ' + 
 
 @pytest.fixture
 def without_live_restore(control):
-    """Docker's default, under which a shutdown stops the containers."""
+    """Docker's default, under which a shutdown stops the containers. Logs rotate too."""
     config = Path(os.environ["ASYNCJOBX_TEST_LAB"], "dockerd/daemon.json")
-    usual = config.read_text()
-    config.write_text(json.dumps({**json.loads(usual), "live-restore": False}))
+    usual, rotating = config.read_text(), {"log-opts": {"max-size": "1k"}}
+    config.write_text(json.dumps({**json.loads(usual), "live-restore": False, **rotating}))
     control("restart", "dockerd")
     yield
     config.write_text(usual)
@@ -54,6 +54,11 @@ async def test_the_daemons_shutdown_is_no_success(without_live_restore, lab, con
     control("restart", "dockerd")
     assert await ended(trapped) == (AppState.FAILED, Reason.LOST, 0)
     assert await ended(killed) == (AppState.SUCCEEDED, None, 1)
+
+
+async def test_the_daemons_log_rotation_loses_no_line(without_live_restore, lab):
+    _, lines = await lab.run(lab.app("seq 100"))
+    assert lines == [str(number) for number in range(1, 101)]
 
 
 async def test_a_stop_sends_the_checkpoints_signal_and_a_cancel_sigterm(lab, dockerd):

@@ -46,6 +46,12 @@ async def test_replicas_reach_rank_0_by_name_after_a_restart_and_delete_leaves_n
     await lab.until(lambda: not lab.traces())
 
 
+async def test_podman_refuses_gpus_that_it_would_ignore(lab):
+    with pytest.raises(BackendRefusedError, match="Podman ignores a request for GPUs"):
+        await lab.submit(lab.app("true", resource=Resource(1, 1, 200)))
+    assert not lab.traces()
+
+
 async def test_mounts_env_user_and_shared_memory(lab, monkeypatch):
     monkeypatch.setenv("PASS_A", "shell")
     monkeypatch.setenv("PASS_B", "shell")

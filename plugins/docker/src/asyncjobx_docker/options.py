@@ -41,6 +41,9 @@ class DockerOptions:
         "missing", help="When to pull an image. With always, a local copy serves if that fails."
     )
     grace_period: int = option(10, help="Seconds between SIGTERM and SIGKILL.")
+    daemon_logging: bool = option(
+        False, help="Use the daemon's log driver and rotation, which may drop lines unnoticed."
+    )
 
     def __post_init__(self) -> None:
         if self.grace_period < 0:

@@ -73,14 +73,19 @@ async def pull(daemon: Daemon, image: str, policy: str, progress: Progress = no_
         return
     if policy == "never":
         raise BackendRefusedError(f"the daemon has no image {image}, and pull is never")
-    # With no tag, the daemon would pull every one.
-    name = image if ":" in image.rpartition("/")[2] else f"{image}:latest"
     try:
-        reader = ProgressReader(f"pulling {image}", progress)
-        await reader.post(daemon, "images/create", headers=await auth_header(image), fromImage=name)
+        await download(daemon, image, progress)
     except (BackendRefusedError, ConfigError) as error:
         if not present:
             raise BackendRefusedError(f"cannot pull {image}: {error}") from error
+
+
+async def download(daemon: Daemon, image: str, progress: Progress = no_progress) -> None:
+    """Get the registry's copy of `image`, or raise."""
+    # With no tag, the daemon would pull every one.
+    name = image if ":" in image.rpartition("/")[2] else f"{image}:latest"
+    reader = ProgressReader(f"pulling {image}", progress)
+    await reader.post(daemon, "images/create", headers=await auth_header(image), fromImage=name)
 
 
 async def build(

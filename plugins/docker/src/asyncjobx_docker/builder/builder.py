@@ -139,7 +139,10 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
     async def _make(self, image: str, source: BuildContext, progress: Progress) -> bool:
         """Returns whether it had to be built."""
         bases = source.bases()
-        stamp = ",".join([await self._base_id(base, source, progress) for base in bases])
+        ids = [await self._base_id(base, source, progress) for base in bases]
+        stamp = ",".join(ids)
+        if self.context.remote:
+            await self._check_pushed_bases(image, bases, ids)
         built = await self._daemon.image(image)
         # A tag such as `latest` may have moved since, and the old result is then wrong.
         if built and text_at(built, "Config", "Labels", _BASES_LABEL) == stamp:
@@ -150,6 +153,25 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
                 self._daemon, image, tar, bases, progress, dockerfile=DOCKERFILE, **params
             )
         return True
+
+    async def _check_pushed_bases(self, image: str, bases: list[str], ids: list[str]) -> None:
+        """Refuse to give a pushed name another base, because nodes keep what they have pulled.
+
+        The name cannot include the bases' ids, as it is chosen without asking the daemon.
+        """
+        if image not in self._pushed:
+            try:
+                await images.download(self._daemon, image)
+            except BackendRefusedError:
+                return  # it was never pushed, or the push will report the problem
+        stamp = text_at(await self._daemon.image(image), "Config", "Labels", _BASES_LABEL)
+        for base, old, new in zip(bases, stamp.split(","), ids, strict=False):
+            # A digest cannot move, but daemons of different kinds give it different ids.
+            if old and new and old != new and "@" not in base:
+                raise WorkspaceError(
+                    f"{image} was already pushed with another version of {base}, which nodes may "
+                    "go on running; name the base by its digest (NAME@sha256:...) or by a new tag"
+                )
 
     async def _base_id(self, base: str, source: BuildContext, progress: Progress) -> str:
         # For a user's Dockerfile, the build itself gives the better error about its FROM.

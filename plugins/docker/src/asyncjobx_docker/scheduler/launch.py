@@ -54,6 +54,18 @@ class Launch:
             raise AppExistsError(submission.handle)
         return app
 
+    async def check_gpus(self) -> None:
+        """Podman accepts Docker's request for GPUs, and runs the container without any."""
+        hosts = (body.get("HostConfig", {}) for body in self._bodies)
+        if any(r.get("Driver") != "cdi" for host in hosts for r in host.get("DeviceRequests", ())):
+            async with self._daemon.client():  # connecting tells which daemon it is
+                is_podman = self._daemon.is_podman
+            if is_podman:
+                raise BackendRefusedError(
+                    "Podman ignores a request for GPUs, so the job would run without them; "
+                    "use Docker, or ask for no GPUs and mount their devices"
+                )
+
     async def pull(self) -> None:
         built = {role.image for role in self._submission.app.roles if role.workspace is not None}
         how = self._submission.options.pull

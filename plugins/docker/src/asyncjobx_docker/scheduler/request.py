@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -28,6 +30,8 @@ _DEVICE_PATHS = {
     "aws.amazon.com/neurondevice": "/dev/neuron",
 }
 _NETWORKS_WITHOUT_NAMES = ("default", "bridge", "host", "none")
+# A container inherits the daemon's max-size unless it has its own, and no value turns it off.
+_WHOLE_LOG = {"Type": "json-file", "Config": {"max-size": "1000t"}}
 
 
 def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
@@ -46,8 +50,9 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
             problem = f"{role.image!r} is not the name of an image"
             raise InvalidAppError(f"roles[{index}].image", problem)
         _add_copied_variables(submission, role)
+    free_gpus = itertools.count()
     containers = [
-        _container(submission, role, replica, network)
+        _container(submission, role, replica, network, free_gpus)
         for role in roles
         for replica in range(role.num_replicas)
     ]
@@ -61,7 +66,11 @@ def _hostname(app_id: str, role: Role, replica: int) -> str:
 
 
 def _container(
-    submission: Submission[DockerOptions], role: Role, replica: int, network: str | None
+    submission: Submission[DockerOptions],
+    role: Role,
+    replica: int,
+    network: str | None,
+    free_gpus: Iterator[int],
 ) -> Body:
     app_id, options, checkpoint = submission.app_id, submission.options, submission.app.checkpoint
     folder = volumes.workspace_folder(role.workspace)
@@ -90,6 +99,8 @@ def _container(
         ],
         "Devices": [_device(m) for m in mounts if isinstance(m, DeviceMount)],
         "PortBindings": {} if network == "host" else _published(role, replica, options),
+        "DeviceRequests": _gpu_requests(role, free_gpus),
+        "LogConfig": None if options.daemon_logging else copy.deepcopy(_WHOLE_LOG),
         **_limits(role, options),
     }
     named = network and network not in _NETWORKS_WITHOUT_NAMES
@@ -131,17 +142,24 @@ def _add_copied_variables(submission: Submission[DockerOptions], role: Role) -> 
 
 def _limits(role: Role, options: DockerOptions) -> dict[str, Any]:
     asked = role.resource
-    cpu, gpu, memory = (
-        (max(0, n) for n in (asked.cpu, asked.gpu, asked.memMB)) if asked else [0] * 3
-    )
+    cpu, memory = (max(0, asked.cpu), max(0, asked.memMB)) if asked else (0, 0)
     return {
         # A quota, because the daemon refuses a NanoCpus above its machine's count.
         "CpuPeriod": cpu and _CPU_PERIOD,
         "CpuQuota": cpu * _CPU_PERIOD,
         "Memory": memory << 20,
         "ShmSize": (options.shm_mb or memory) << 20,
-        "DeviceRequests": gpu and [{"Count": gpu, "Capabilities": [["gpu"]]}],
     }
+
+
+def _gpu_requests(role: Role, free_gpus: Iterator[int]) -> list[dict[str, Any]]:
+    if not role.resource or role.resource.gpu <= 0:
+        return []
+    if "CUDA_VISIBLE_DEVICES" in role.env:
+        return [{"Count": -1, "Capabilities": [["gpu"]]}]  # all, so its numbers are the machine's
+    # Given only a count, Docker hands every container the first GPUs.
+    ids = [str(next(free_gpus)) for _ in range(role.resource.gpu)]
+    return [{"DeviceIDs": ids, "Capabilities": [["gpu"]]}]
 
 
 def _devices(submission: Submission[DockerOptions], role: Role) -> Iterator[DeviceMount]:

@@ -101,6 +101,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
         launch = Launch(self._store, submission, request)
         app = await launch.existing()
         if app is None:
+            await launch.check_gpus()
             await launch.pull()
         elif not app.waiting():
             await self._ensure_supervised([app])
