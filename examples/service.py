@@ -101,11 +101,14 @@ async def explain(request: Request, error: AsyncJobXError) -> JSONResponse:
 
 async def find(job_id: str) -> AppStatus:
     """Asks the scheduler, as another copy may have submitted the job a moment ago."""
-    plan = await runner.dryrun(shell_app("training", TRAIN, 1), SCHEDULER, app_id=job_id)
-    job = await runner.status(plan.handle)
-    if not OURS.items() <= job.metadata.items():
-        raise UnknownAppError(plan.handle)
-    return job
+    if job_id in table:
+        jobs = [await runner.status(table[job_id]["handle"])]
+    else:
+        jobs = await runner.list(SCHEDULER, metadata=OURS)
+    for job in jobs:
+        if parse_handle(job.handle).app_id == job_id and OURS.items() <= job.metadata.items():
+            return job
+    raise UnknownAppError(job_id)
 
 
 async def open_logs(
