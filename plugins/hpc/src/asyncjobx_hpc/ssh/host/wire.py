@@ -61,14 +61,15 @@ async def receive(read_exactly: Callable[[int], Awaitable[bytes]]) -> Message:
 
 def _pack(value: Any) -> Any:
     """JSON's types, in which every object has a `type` and a `value`."""
-    if type(value) in _PLAIN:
+    cls: type = type(value)
+    if cls in _PLAIN:
         return value
-    kind, content = type(value).__name__, value
+    kind, content = cls.__name__, value
     if isinstance(value, Enum):
         content = value.value
     elif isinstance(value, str | int | float):
         return value
-    elif (names := _field_names(type(value))) is not None:
+    elif (names := _field_names(cls)) is not None:
         content = [_pack(getattr(value, name)) for name in names]
     elif isinstance(value, list | tuple):
         return [_pack(item) for item in value]
