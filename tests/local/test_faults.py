@@ -111,7 +111,7 @@ def die(moment):
         os.mkdir({str(killed)!r})
         os.kill(os.getpid(), 9)
 def fatal(*arguments, **keywords):
-    calls.append(1)
+    calls.extend([1] * (os.getpid() != standby))  # the standby starts a helper first
     die("before")
     result = real(*arguments, **keywords)
     die("after")
