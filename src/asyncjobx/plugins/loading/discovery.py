@@ -130,8 +130,10 @@ def finding_once() -> Iterator[None]:
 def _find_installed() -> list[Plugin]:
     from importlib.metadata import EntryPoint, entry_points
 
+    name_of = functools.cache(lambda dist: dist.name)  # each look parses the whole of METADATA
+
     def source(point: EntryPoint) -> str:
-        return normalize_distribution(point.dist.name if point.dist else point.module)
+        return normalize_distribution(name_of(point.dist) if point.dist else point.module)
 
     points = entry_points()  # one search for all groups
     policies = points.select(group=POLICY_GROUP)

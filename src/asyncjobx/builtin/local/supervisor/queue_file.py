@@ -49,12 +49,19 @@ class QueueFile:
             self._lock(fcntl.LOCK_UN)
 
     def append(self, records: list[Record]) -> None:
-        """The ledger learns of them from the file, so it has just what a full disk has let in."""
-        if records:
-            try:
-                _write(self._descriptor, records)
-            finally:
-                self._read()
+        """The ledger gets just what the file has, also where a full disk lets in only a part."""
+        if not records:
+            return
+        try:
+            end = self._offset + _write(self._descriptor, records)
+        except OSError:
+            self._read()
+            raise
+        if os.lseek(self._descriptor, 0, os.SEEK_CUR) == end:
+            self._offset = end
+            self._apply(records)
+        else:  # without locks, another supervisor may have written too
+            self._read()
 
     def compact(self) -> None:
         """Remove the file if it is empty, or rewrite it if it is mostly history. Call this last."""
@@ -82,11 +89,14 @@ class QueueFile:
         if size > self._offset:
             data = os.pread(self._descriptor, size - self._offset, self._offset)
             self._offset += len(data)
-            for record in journal.decode(data):
-                try:
-                    self.ledger.apply(record)
-                except journal.MALFORMED:
-                    continue
+            self._apply(journal.decode(data))
+
+    def _apply(self, records: list[Record]) -> None:
+        for record in records:
+            try:
+                self.ledger.apply(record)
+            except journal.MALFORMED:
+                continue
 
     def _lock(self, operation: int) -> None:
         try:
@@ -100,7 +110,8 @@ class QueueFile:
         os.close(descriptor)
 
 
-def _write(descriptor: int, records: list[Record]) -> None:
-    data = b"\n" + b"".join(map(journal.encode, records))  # the newline ends a torn record
-    while data:
-        data = data[os.write(descriptor, data) :]
+def _write(descriptor: int, records: list[Record]) -> int:
+    rest = data = b"\n" + b"".join(map(journal.encode, records))  # the newline ends a torn record
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+    return len(data)
