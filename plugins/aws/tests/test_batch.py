@@ -180,6 +180,19 @@ async def test_a_failed_child_fails_an_app_that_batch_calls_a_success(aws, bench
     assert (status.state, status.msg) == (AppState.FAILED, "main[1] exited with code 4")
 
 
+async def test_after_takes_a_multi_node_app_only_once_all_its_replicas_succeeded(aws, bench, until):
+    bad = await bench.submit(bench.app("exit $((ASYNCJOBX_REPLICA_ID * 4))", num_replicas=2))
+    good = await bench.submit(bench.app("true", num_replicas=2))
+    await until(lambda: all(job["status"] == "SUCCEEDED" for job in aws.batch.jobs.values()))
+    running = await bench.submit(bench.app("exec sleep 900", num_replicas=2))
+    for earlier, why in (bad, "exited with code 4"), (running, "Wait for it"):
+        with pytest.raises(UnsupportedError, match=why):
+            await bench.submit(bench.app("true"), after=[good, earlier])
+    assert aws.calls["SubmitJob"] == 3
+    status = await bench.wait(await bench.submit(bench.app("true"), after=[good]))
+    assert status.state is AppState.SUCCEEDED
+
+
 async def test_a_failed_child_has_the_rest_stopped(bench):
     script = "[ $ASYNCJOBX_REPLICA_ID != 1 ] || exit 4; exec sleep 900"
     handle = await bench.submit(bench.app(script, num_replicas=3))

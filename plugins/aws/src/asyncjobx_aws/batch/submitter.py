@@ -13,11 +13,13 @@ from cachetools import LRUCache
 
 from asyncjobx import (
     AppExistsError,
+    AppState,
     BackendError,
     BackendRefusedError,
     BackendUnavailableError,
     SubmitUnknownError,
     UnknownAppError,
+    UnsupportedError,
 )
 from asyncjobx.plugins import (
     Backoff,
@@ -33,7 +35,7 @@ from asyncjobx.plugins import (
 from asyncjobx_aws.batch.jobs import Job, Jobs, creation_order
 from asyncjobx_aws.batch.options import BatchOptions
 from asyncjobx_aws.batch.render import DEFINITION, JOB
-from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app, uid_of
+from asyncjobx_aws.batch.status import DUPLICATE, has_ended, is_app, node_ids, read_job, uid_of
 from asyncjobx_aws.client import Client
 from asyncjobx_aws.options import REMEMBERED
 from asyncjobx_aws.render import FINGERPRINT_TAG
@@ -123,9 +125,29 @@ class Submitter:
     ) -> list[dict[str, str]]:
         jobs = await self._jobs.find(app_ids)
         for app_id in app_ids:
+            handle = submission.handle.removesuffix(submission.app_id) + app_id
             if app_id not in jobs:
-                raise UnknownAppError(submission.handle.removesuffix(submission.app_id) + app_id)
+                raise UnknownAppError(handle)
+            await self._check_dependency(handle, jobs[app_id])
         return [{"jobId": jobs[app_id]["jobId"]} for app_id in app_ids]
+
+    async def _check_dependency(self, handle: str, job: Job) -> None:
+        """Refuse a job that Batch may count as a success although its app fails."""
+        if text_at(job, "status") == "SUCCEEDED":
+            status = read_job(job, await self._jobs.describe(node_ids(job)), region="").status
+            if status.state is AppState.SUCCEEDED:
+                return
+            if status.is_terminal():
+                raise UnsupportedError(
+                    f"after: {handle} failed ({status.msg}), but AWS Batch counts it as a "
+                    "success and would start this app"
+                )
+        elif has_ended(job) or "nodeProperties" not in job:
+            return
+        raise UnsupportedError(
+            f"after: {handle} has several replicas, and AWS Batch would start this app even if "
+            "one other than rank 0 failed. Wait for it to succeed, and then submit"
+        )
 
     async def _earlier(self, app_id: str) -> list[Job]:
         """The jobs of that name, once the listing has had time to show what we may have sent."""
