@@ -149,9 +149,9 @@ async def test_a_restart_while_an_actor_starts_runs_no_attempt_twice(runner, tmp
     """The GPU replica needs an actor, which is not up when its peer fails."""
     ran = tmp_path / "ran"
     fails = f"""[ $ASYNCJOBX_ATTEMPT = 1 ] || exit 3; until grep -qs 1 {ran}; do sleep 0.1; done
-        echo '{{"message": "no data"}}' >own.json; kill -KILL $$"""
+        echo '{{"message": "no data"}}' >../own.json; kill -KILL $$"""
     stays = f"echo $ASYNCJOBX_ATTEMPT $$ >>{ran}.pids; echo $ASYNCJOBX_ATTEMPT >>{ran}; sleep 900"
-    env = {"TORCHELASTIC_ERROR_FILE": "own.json"}
+    env = {"TORCHELASTIC_ERROR_FILE": "../own.json"}
     app = AppDef("race", [role("cpu", fails, max_retries=1, env=env), role("gpu", stays, gpu=1)])
     status = await runner.wait(await runner.submit(app))
     assert status.msg == "cpu[0] was killed by SIGKILL: no data"

@@ -1,6 +1,7 @@
 """What becomes of the files that a job writes in its working directory."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -107,3 +108,16 @@ async def test_a_run_that_writes_nothing_leaves_no_folder(runner, cfg):
     app = AppDef("a", [sh("main", "test -d $ASYNCJOBX_OUTPUT_DIR")])
     (await runner.wait(await runner.submit(app, "ray", cfg))).raise_for_status()
     assert os.listdir(cfg["output_root"]) == []
+
+
+@pytest.mark.service("ray")
+async def test_without_a_root_files_stay_on_the_node_and_msg_says_where(runner, tmp_path):
+    code = write(tmp_path / "code", {"lib/untouched": ""})
+    script = "echo $ASYNCJOBX_ATTEMPT >last.pt; [ $ASYNCJOBX_ATTEMPT = 1 ]"
+    roles = [sh("main", script, max_retries=1, workspace=str(code)), sh("idle", "true")]
+    status = await runner.wait(await runner.submit(AppDef("a", roles), "ray"))
+    assert status.state is AppState.SUCCEEDED, status.msg
+    left = [Path(path) for path in re.findall(r":(/\S+/work)\b", status.msg)]
+    assert [read(folder) for folder in left] == [{"last.pt": "0\n"}, {"last.pt": "1\n"}]
+    for folder in left:
+        shutil.rmtree(folder.parent)

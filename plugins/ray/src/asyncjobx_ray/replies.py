@@ -180,7 +180,17 @@ def _status(job: Job, base_url: str) -> AppStatus:
         status.reason = Reason.LOST if status.start_time or not app else Reason.START_FAILED
     elif state is AppState.CANCELLED:
         status.reason = Reason.CANCELLED
+    if state in FINAL_STATES and (note := _files_left(report)):
+        status.msg = f"{status.msg}; {note}" if status.msg else note
     return status
+
+
+def _files_left(report: dict[str, Any]) -> str:
+    if not (places := [text_at(place) for place in list_at(report, "left")]):
+        return ""
+    more = (int_at(report, "num_left") or 0) - len(places)
+    rest = f" and {more} more folders named like these" if more > 0 else ""
+    return f"output_root is not set, so the files that it wrote stay in {', '.join(places)}{rest}"
 
 
 def _replica(role: str, number: int, row: Any, app_state: AppState) -> ReplicaStatus:

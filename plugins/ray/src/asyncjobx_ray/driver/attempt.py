@@ -57,7 +57,7 @@ def _attempt(spec: dict[str, Any], scratch: str, control: socket.socket) -> dict
         if output_dir:
             os.makedirs(output_dir, exist_ok=True)
         # An image folder stays on the node, so nothing has to be copied from it.
-        before = outputs.stamps(folder) if output_dir and not spec["directory"] else None
+        before = outputs.stamps(folder) if not spec["directory"] else None
         tree, error_file = _start(spec, folder, scratch)
     except Exception as error:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -68,6 +68,8 @@ def _attempt(spec: dict[str, Any], scratch: str, control: socket.socket) -> dict
     outcome = {"code": tree.code, "error": error_text, "kept": kept}
     if terminated.is_set():  # as when the machine shuts down, so the exit code means nothing
         outcome |= {"reason": "INTERRUPTED", "cause": "its node sent it SIGTERM"}
+    if before is not None and not output_dir:
+        return outcome | _leave_on_node(spec["macros"]["app_id"], scratch, folder, before)
     try:
         if before is not None:
             outputs.keep_changes(folder, before, output_dir, kept)
@@ -79,6 +81,22 @@ def _attempt(spec: dict[str, Any], scratch: str, control: socket.socket) -> dict
     else:
         shutil.rmtree(scratch, ignore_errors=True)
     return outcome
+
+
+def _leave_on_node(
+    app_id: str, scratch: str, folder: str, before: outputs.Stamps
+) -> dict[str, str]:
+    """With no output folder, the attempt's files stay here. `left` says where, if it wrote any."""
+    with contextlib.suppress(OSError):  # what cannot be read or tidied stays as it is
+        if not outputs.reduce_to_changes(folder, before):
+            shutil.rmtree(scratch, ignore_errors=True)
+            return {}
+    with contextlib.suppress(OSError):
+        # The id in its name lets users find the folder when the app's status is gone.
+        named = f"{scratch}.{app_id}"
+        os.rename(scratch, named)
+        folder = os.path.join(named, os.path.basename(folder))
+    return {"left": f"{socket.gethostname()}:{folder}"}
 
 
 def _wait(

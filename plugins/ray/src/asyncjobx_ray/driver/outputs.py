@@ -1,4 +1,4 @@
-"""Copies what an attempt wrote in its working directory to the run's output folder."""
+"""Keeps what an attempt wrote in its working directory: in the output folder, or else in place."""
 
 from __future__ import annotations
 
@@ -46,6 +46,19 @@ def keep_changes(folder: str, before: Stamps, output_dir: str, kept: dict[str, s
             os.replace(earlier, _claim(wanted))
         if place := _copy(source, wanted):
             kept[path] = place
+
+
+def reduce_to_changes(folder: str, before: Stamps) -> bool:
+    """Remove the workspace's unchanged files, and return whether any other file is there."""
+    if not os.path.isdir(folder):  # the job removed it
+        return False
+    now = stamps(folder)
+    unchanged = [path for path, stamp in now.items() if before.get(path) == stamp]
+    if len(unchanged) == len(now):
+        return False
+    for path in unchanged:
+        os.remove(os.path.join(folder, path))
+    return True
 
 
 def _copy(source: str, wanted: str) -> str | None:

@@ -33,6 +33,7 @@ class Replica:
         self.node = ""
         self.counted = False  # the gang knows how this attempt ended, or need not know
         self.outcome: dict[str, Any] = {}
+        self.left: list[str] = []  # HOST:FOLDER of each attempt whose files stayed on its node
         self.task: asyncio.Task[None] | None = None
         self.group: Group
         self.index = 0
@@ -179,6 +180,8 @@ class Replica:
             for kind, value in await self._launcher.read():
                 if kind == "end":
                     self._kept = value.pop("kept", self._kept)
+                    if "left" in value:
+                        self.left.append(value.pop("left"))
                     self.outcome = value
                     return
                 write_log(formats.output(name, kind, value))

@@ -15,6 +15,7 @@ from .gang import CheckpointRules, Drop, End, Gang, Restart, RoleRules, Signal
 from .replica import Change, Replica
 
 _DRAIN_POLL = 2.0  # seconds between two questions about draining nodes
+_MAX_PLACES = 10  # folders that a report names, as every listing repeats it
 _RULES = ("num_replicas", "min_replicas", "max_retries", "retry_policy", "sidecar")
 
 
@@ -163,6 +164,8 @@ class Supervisor:
         for replica in self._replicas:
             roles.setdefault(replica.role["name"], []).append(replica.report())
         report = {**self._facts, "restarts": self._gang.restarts, "roles": roles}
+        if left := [place for replica in self._replicas for place in replica.left]:
+            report |= {"left": left[:_MAX_PLACES], "num_left": len(left)}
         if report != self._reported:
             self._publish(report)
             self._reported = report
