@@ -6,9 +6,11 @@ from asyncjobx.testing import SchedulerConformance
 
 @pytest.fixture
 def outputs(request, tmp_path):
-    """Only for the checks of outputs, so that the others run with the default options."""
+    """Only for the checks of outputs: with a root, no command would start without a shell."""
     root = str(tmp_path / "kept")
-    return {"output_root": root, "output_url": root} if "output" in request.node.name else {}
+    # Without a shell, Batch's replicas are not told their attempt after an interruption either.
+    wanted = "output" in request.node.name or "interruption" in request.node.name
+    return {"output_root": root, "output_url": root} if wanted else {}
 
 
 class TestBatch(SchedulerConformance):

@@ -52,9 +52,8 @@ async def test_dist_ddp_leaves_room_in_the_overrides_of_ecs(dryrun):
     assert len(json.dumps(nodes["containerOverrides"])) < 6_500  # with its variables
 
 
-async def test_one_replica_that_never_restarts_is_a_container_job_without_a_shell(dryrun):
-    role = Role("main", "busybox", entrypoint="echo", args=["${app_id}", "$HOME"])
-    plan = await dryrun("aws_batch", AppDef("train", [role], max_interruptions=0))
+async def test_one_replica_is_a_plain_container_job(dryrun):
+    plan = await dryrun("aws_batch", args=["${app_id}", "$HOME"])
     assert (plan.handle, plan.warnings) == ("aws_batch://us-east-1:gpu/run-1", [])
     assert plan.request["RegisterJobDefinition"]["type"] == "container"
     assert plan.request["SubmitJob"]["containerOverrides"]["command"] == ["echo", "run-1", "$HOME"]

@@ -46,9 +46,8 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
     own_strategy = any("retryStrategy" in str(overlay) for overlay in overlays.values())
     if (strategy := retry_strategy(submission, multi_node)) and not own_strategy:
         job["retryStrategy"] = strategy
-    # Telling the attempt takes a shell. A job that never restarts does without, so that an image
-    # with no shell can run.
-    tell_attempt = bool(own_strategy or strategy)
+    # Telling the attempt takes a shell, which a plain command is spared: its image may have none.
+    tell_attempt = bool(own_strategy or app.roles[0].max_retries or submission.output_dir)
     instance_type = _instance_type(submission, multi_node)
 
     ranges, overrides, first = [], [], 0
