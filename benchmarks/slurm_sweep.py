@@ -3,9 +3,11 @@
 Both run on the login node, as submitit must, and hold their array, so that no trial starts.
 """
 
+import contextlib
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import lab
@@ -25,12 +27,12 @@ def _check_and_cancel():
     tools.check(len(arrays) == TRIALS and len(set(arrays)) == 1, "it is not one whole array")
 
 
-async def ours(name):
+async def ours():
     apps = [tools.app(["echo", str(number)]) for number in range(TRIALS)]
     async with lab.runner(over_ssh=False) as runner:
         await runner.list("slurm")  # as for submitit, imports are not timed
         began, cfg = time.perf_counter(), {"sbatch_flags": ["--hold"]}
-        async with runner.map(apps, "slurm", cfg, id_prefix=name, wait=False) as stream:
+        async with runner.map(apps, "slurm", cfg, id_prefix="sweep", wait=False) as stream:
             statuses = [status async for _, status in stream]
         seconds = time.perf_counter() - began
     tools.check(len({status.native_id for status in statuses}) == TRIALS, "jobs are missing")
@@ -58,9 +60,10 @@ def _time_submitit():
 
 async def measure(peer=None):
     times = {"ours": [], "submitit": []}
-    for number in range(ROUNDS):
-        times["ours"].append(await ours(f"sweep{number}"))
-        times["submitit"] += [_time_submitit()] if peer else []
+    for _ in range(ROUNDS):
+        with contextlib.chdir(tempfile.mkdtemp(dir=".")):  # without the jobs of earlier rounds
+            times["ours"].append(await ours())
+            times["submitit"] += [_time_submitit()] if peer else []
     return {who: statistics.median(seconds) for who, seconds in times.items() if seconds}
 
 
