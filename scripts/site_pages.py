@@ -1,4 +1,4 @@
-"""MkDocs hooks. They add the README, the changelog and a page for each public module to the site."""
+"""MkDocs hooks that add the README, the changelog and a page for each public module."""
 
 import importlib
 import re
