@@ -11,7 +11,7 @@ import pytest
 
 from asyncjobx import AppDef, Role, Runner, Workspace, WorkspaceError
 from asyncjobx.builtin.dir_workspace import DirWorkspaceBuilder
-from asyncjobx.plugins import NoOptions, WorkspaceContext, WorkspaceFile
+from asyncjobx.plugins import NoOptions, Snapshots, WorkspaceContext, WorkspaceFile
 from asyncjobx.testing import FakeScheduler
 
 
@@ -78,6 +78,19 @@ async def test_200_trials_read_a_file_to_name_it_and_to_copy_it(tree, runner, st
     await asyncio.gather(*(runner.submit(app_of(project)) for _ in range(200)))
     assert opened.count(str(project / "a.py")) == 2
     assert [path.parent.parent for path in store.rglob("a.py")] == [store]
+
+
+def test_a_snapshot_that_appears_while_it_is_named_is_used(tmp_path, monkeypatch):
+    snapshots, path, is_intact = Snapshots(tmp_path), tmp_path / "digest", Snapshots.is_intact
+
+    def then_made_by_another(self, asked):
+        found = is_intact(self, asked)
+        if not path.exists():
+            self.make(path, lambda folder: None)
+        return found
+
+    monkeypatch.setattr(Snapshots, "is_intact", then_made_by_another)
+    assert snapshots.path_for("digest") == path
 
 
 def _tick(path):

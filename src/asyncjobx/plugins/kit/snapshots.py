@@ -35,7 +35,8 @@ class Snapshots:
         """Where the snapshot is or will be. A folder that has been written to is skipped."""
         names = itertools.chain([digest], (f"{digest}-{n}" for n in itertools.count(2)))
         paths = (self._folder / name for name in names)
-        return next(path for path in paths if self.is_intact(path) or not os.path.lexists(path))
+        # In this order, so that a snapshot which appears between the two checks is not skipped.
+        return next(path for path in paths if not os.path.lexists(path) or self.is_intact(path))
 
     def is_intact(self, path: Path) -> bool:
         """Whether a snapshot is still as it was made."""
