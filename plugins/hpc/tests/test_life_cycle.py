@@ -108,7 +108,8 @@ async def test_a_preemption_signals_requeues_and_says_so(bench_for, local_cfg, l
     saver, last = listener(spare), listener(spare)
     saver.checkpoint, last.max_interruptions = Checkpoint("USR1"), 0
     # With no checkpoint it gets SIGTERM, and leaving with 0 is then no success.
-    first = "trap 'echo saved; exit 0' TERM; echo started; sleep 900 & wait"
+    # It loops, since Slurm may signal the child first.
+    first = "trap 'echo saved; exit 0' TERM; echo started; while :; do sleep 900 & wait; done"
     plain = spare.app(f"[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 3; {first}")
     handles = [await spare.submit(app) for app in (saver, last, plain)]
     for handle in handles:
