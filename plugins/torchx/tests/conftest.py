@@ -24,7 +24,8 @@ class Environment:
         if torchx:
             [packages] = Path(os.environ["ASYNCJOBX_TEST_TORCHX"], torchx).glob("lib/*/site-*")
         else:  # not as a site folder, and so without its editable installs
-            packages = sysconfig.get_path("purelib")
+            # The example's policy is declared there, and one that cannot be loaded refuses all.
+            packages = f"{sysconfig.get_path('purelib')}\n{CORE}/plugins/example/src"
         (self.site / "packages.pth").write_text(f"{packages}\n")
         for project in projects:
             self.link(project)
