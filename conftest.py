@@ -1,5 +1,6 @@
 """What every suite shares: the `service` marker, and isolation from the user's own set-up."""
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -82,6 +83,21 @@ def _session_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _test_home(tmp_path_factory):
     yield from _temporary_home(tmp_path_factory)
+
+
+@pytest.fixture
+def read_all():
+    """Reads every file below some folders. A supervisor or a Runner may remove one meanwhile."""
+
+    def read(*folders):
+        contents = {}
+        for parent, _, names in (entry for folder in folders for entry in os.walk(folder)):
+            for path in filter(Path.is_file, (Path(parent, name) for name in names)):
+                with contextlib.suppress(FileNotFoundError):
+                    contents[path] = path.read_bytes()
+        return contents
+
+    return read
 
 
 def _temporary_home(tmp_path_factory):

@@ -180,14 +180,14 @@ async def test_a_time_limit_is_reported_and_not_the_exception_that_it_causes(run
     assert caught.value.status.reason is Reason.TIME_LIMIT
 
 
-async def test_100_mb_travel_outside_the_record(runner):
+async def test_100_mb_travel_outside_the_record(runner, read_all):
     data = os.urandom(1 << 20) * 100
     handle = await runner.submit(function_app(lambda given: given + b"!", data), "local")
     value = await runner.result(handle)
     assert (len(value), value.startswith(data)) == (len(data) + 1, True)
     folder = Path((await runner.status(handle)).output_dir)
-    files = [path for path in Path(os.environ["ASYNCJOBX_HOME"]).rglob("*") if path.is_file()]
-    assert sum(path.stat().st_size for path in files if folder not in path.parents) < 1 << 20
+    files = read_all(os.environ["ASYNCJOBX_HOME"])
+    assert sum(len(files[path]) for path in files if folder not in path.parents) < 1 << 20
     assert await runner.delete(handle, outputs=True) is None
     assert not folder.exists()
 

@@ -104,7 +104,9 @@ async def test_old_outcomes_and_drafts_are_removed(lab, scheduler):
     assert sorted(os.listdir(directory / ".workspaces")) == [".new-young", "0123456789abcdef"]
 
 
-async def test_a_secret_outlives_the_supervisor_and_is_never_stored(lab, monkeypatch, tmp_path):
+async def test_a_secret_outlives_the_supervisor_and_is_never_stored(
+    lab, monkeypatch, tmp_path, read_all
+):
     canary = f"canary-${{app_id}}-{os.urandom(8).hex()}"
     Path("token").write_text(canary)
     handle = await lab.start(
@@ -120,9 +122,9 @@ async def test_a_secret_outlives_the_supervisor_and_is_never_stored(lab, monkeyp
     await lab.kill(lab.supervisor_and_standby(handle)[0])
     Path("go").touch()
     assert await lab.lines(handle, follow=True) == ["same", "same"]
-    files = [path for path in lab.home.rglob("*") if path.is_file()]
+    files = read_all(lab.home)
     assert lab.folder(handle) / "journal" in files
-    assert not any(canary.encode() in path.read_bytes() for path in files)
+    assert not any(canary.encode() in content for content in files.values())
 
 
 @pytest.mark.parametrize(("killed", "error"), [(1, "bad ***"), (2, "<NONE>")])

@@ -23,7 +23,7 @@ def app(app, monkeypatch):
 
 
 async def test_only_the_reference_is_shown_stored_and_hashed(
-    runner, fake, app, monkeypatch, tmp_path
+    runner, fake, app, monkeypatch, tmp_path, read_all
 ):
     plan = await runner.dryrun(app, app_id="a")
     assert plan.app.roles[0].env["TOKEN"] == Secret.from_env("MY_TOKEN")
@@ -32,7 +32,7 @@ async def test_only_the_reference_is_shown_stored_and_hashed(
     assert "TOKEN" not in fake[handle].submission.app.roles[0].env
     assert not plan._launch.submission.secret_values
     assert await runner.describe(handle) == app
-    stored = [path.read_text() for path in (tmp_path / "home").rglob("*") if path.is_file()]
+    stored = read_all(tmp_path / "home")
     assert CANARY not in repr([plan, fake[handle].submission, stored])
     monkeypatch.setenv("MY_TOKEN", "renewed")
     assert await runner.submit(app, app_id="a") == handle

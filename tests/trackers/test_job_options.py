@@ -75,7 +75,7 @@ class Plugin:
         return [Provider("remote", Remote), Provider("down", Down)]
 
 
-async def test_no_secret_or_credential_is_stored(tmp_path, monkeypatch, caplog):
+async def test_no_secret_or_credential_is_stored(tmp_path, monkeypatch, caplog, read_all):
     monkeypatch.setenv("ASYNCJOBX_TRACKER_TIMEOUT", "60")
     (tmp_path / "token").write_text(CANARY)
     url = f"postgresql://me:{CANARY}@db/runs"
@@ -92,8 +92,7 @@ async def test_no_secret_or_credential_is_stored(tmp_path, monkeypatch, caplog):
     sent = json.loads(plan.app.roles[0].env["ASYNCJOBX_TRACKERS"])
     assert sent["remote"]["url"] == "postgresql://me@db/runs"
     folders = Path(os.environ["ASYNCJOBX_HOME"]), tmp_path / "remote"
-    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    stored = "".join(path.read_text(errors="replace") for path in files)
+    stored = b"".join(read_all(*folders).values()).decode(errors="replace")
     assert '"loss": 0.5' in stored
     assert "cannot reach postgresql://me@db/runs" in caplog.text
     assert CANARY not in f"{stored} {plan!r} {plan.request!r} {caplog.text}"
