@@ -15,6 +15,7 @@ import uuid
 import bcrypt
 import pytest
 from asyncjobx_docker.api import credentials
+from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.builder.builder import DockerBuilder
 from asyncjobx_docker.options import BuilderOptions
 
@@ -208,6 +209,21 @@ async def test_the_patch_holds_the_files_as_they_are_and_is_cached(
         "",
     ]
     assert await build(builder(), role) == (image, [])
+
+
+@live
+async def test_an_edit_in_the_second_of_the_build_shows_as_a_change(
+    builder, project, busybox, podman, monkeypatch
+):
+    now, name = int(time.time()) - 3600, uuid.uuid4().hex  # the daemon's clock is behind ours
+    monkeypatch.setattr(Daemon, "now", lambda _: now)
+    image, _ = await build(builder(), project({"edited": "old\n", name: ""}, busybox))
+    script = f"stat -c %Y edited; echo new >edited; touch -d @{now} edited"
+    built = podman("run", "--name", name, "--network=none", image, "sh", "-c", script)
+    changes = podman("diff", name)
+    podman("rm", name)
+    assert int(built) < now
+    assert "/edited" in changes
 
 
 @live

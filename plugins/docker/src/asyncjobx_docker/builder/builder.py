@@ -148,7 +148,8 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         if built and text_at(built, "Config", "Labels", _BASES_LABEL) == stamp:
             return False
         params = {"buildargs": source.arguments, "labels": {_BASES_LABEL: stamp}}
-        async with archive.packed(lambda file: file.writelines(source.tar())) as tar:
+        now = self._daemon.now()
+        async with archive.packed(lambda file: file.writelines(source.tar(now))) as tar:
             await images.build(
                 self._daemon, image, tar, bases, progress, dockerfile=DOCKERFILE, **params
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import tarfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,9 @@ _FROM = re.compile(r"^[ \t]*FROM(?:[ \t]+--\S+)*[ \t]+(\S+)(?:[ \t]+AS[ \t]+(\S+
 _ARG = re.compile(r"""^[ \t]*ARG[ \t]+(\w+)=["']?([^\s"']*)""", re.I | re.M)
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 _TYPES = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE, "folder": tarfile.DIRTYPE}
+# The daemon tells a changed file by its size and the second of its mtime, so it would miss an edit
+# in the second of the build. With a fixed time, the base's old .pyc files could pass as new.
+_BACKDATED = 10  # seconds
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,18 @@ class BuildContext:
         names -= {"scratch", *(alias.lower() for _, alias in stages)}
         return sorted(filter(REFERENCE.fullmatch, names))
 
-    def tar(self) -> Iterator[bytes]:
+    def tar(self, now: float) -> Iterator[bytes]:
         """Reads the files. Raises `WorkspaceError` if one has changed since it was listed."""
-        prefix, now = "", int(time.time())  # with a fixed time, old .pyc files could pass as new
+        prefix, mtime = "", int(now) - _BACKDATED
         if self.dockerfile is None:
             prefix = "workspace/"
             yield archive.entry(DOCKERFILE, _PATCH.encode())
-            yield archive.header(prefix, type=tarfile.DIRTYPE, mode=0o755, mtime=now)
+            yield archive.header(prefix, type=tarfile.DIRTYPE, mode=0o755, mtime=mtime)
         for file in self.files:
             if prefix + file.path == ".dockerignore":
                 continue  # the daemon would apply it again, and to the other projects too
             fields = {"type": _TYPES[file.kind], "mode": file.mode, "linkname": file.target}
-            yield archive.header(prefix + file.path, size=file.size, mtime=now, **fields)
+            yield archive.header(prefix + file.path, size=file.size, mtime=mtime, **fields)
             if file.kind == "file":
                 yield from file.chunks()
                 yield archive.padding(file.size)
