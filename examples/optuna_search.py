@@ -15,7 +15,7 @@ def train(rate, layers):
 
 def search(study, objective, scheduler="local", trials=20, at_once=4):
     running = {}
-    with Executor(scheduler) as pool:
+    with Executor(scheduler, limit=at_once) as pool:
         while trials or running:
             while trials and len(running) < at_once:
                 trial, trials = study.ask(), trials - 1

@@ -37,6 +37,9 @@ _open: weakref.WeakKeyDictionary[Pool, tuple[int, Portal]] = weakref.WeakKeyDict
 class Executor(concurrent.futures.Executor):
     """Runs each call as a job, at most `limit` at a time. Any thread may call it.
 
+    On `local`, `docker` and `ssh`, `limit` is by default the number of CPUs that this process may
+    use. A cluster has no default limit.
+
     `resource`, `image`, `env`, `mounts` and `max_retries` go to each job's role, and `time_limit`
     and `checkpoint` to its app. `workspace` is read once, for the first call. `config`, `home`,
     `plugins` and `profile` are those of `asyncjobx.Runner`.

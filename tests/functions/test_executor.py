@@ -64,6 +64,15 @@ def test_the_limit_covers_submit_and_map_together():
     assert [first.result(), *values, last.result()] == [0, 1, 2, 3]
 
 
+def test_one_machine_runs_a_call_for_each_cpu_by_default(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
+    with Executor("local") as pool, get_runner() as runner:
+        running, held = pool.submit(signal.pause), pool.submit(abs, -1)
+        statuses = [runner.status(future.handle) for future in (running, held)]
+        running.cancel()
+    assert (bool(statuses[0]), statuses[1], held.result()) == (True, None, 1)
+
+
 def test_cancel_stops_the_job_and_frees_its_slot():
     with Executor("local", limit=1) as pool, get_runner() as runner:
         running, held, last = pool.submit(signal.pause), pool.submit(print), pool.submit(abs, -1)
@@ -78,7 +87,7 @@ def test_cancel_stops_the_job_and_frees_its_slot():
 
 
 def test_a_timeout_of_map_shutdown_and_ctrl_c_cancel_what_is_left():
-    with Executor("local") as pool:
+    with Executor("local", limit=3) as pool:
         values = pool.map(time.sleep, [900, 900], timeout=0)
         assert pool.submit(abs, 1).result() == 1
         with pytest.raises(TimeoutError):

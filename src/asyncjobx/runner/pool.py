@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -73,6 +74,13 @@ class JobFuture(concurrent.futures.Future[T]):
                 task.uncancel()
 
 
+def _default_limit(target: Target) -> int | None:
+    """A cluster queues what does not fit, whereas a single machine would start it all at once."""
+    if target.capabilities.remote and target.name != "ssh":
+        return None
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Pool:
     def __init__(
         self,
@@ -97,6 +105,8 @@ class Pool:
     async def start(self, apps: list[AppDef]) -> list[JobFuture[Any]]:
         engine = await engine_of(self._runner)
         target = await engine.router.target(*self._destination)
+        if self._limit is None and (limit := _default_limit(target)):
+            self._limit, self._slots = limit, asyncio.Semaphore(limit)
         if len(apps) > 1 and (slots := await self._slots_for_array(len(apps), target)):
             return self._start_array(apps, slots)
         arguments: dict[str, Any] = {"workspace": self._workspace, "shared": self._shared}
