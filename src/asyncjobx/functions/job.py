@@ -15,12 +15,15 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
     from typing import IO, Any
 
 PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
 PROTOCOL = 5
 MODULE = "_asyncjobx_job"
 """This module's name in the job."""
+MODULES = "function-modules"
+"""The file beside the call that has the user's modules, if it uses any. See `submitted`."""
 
 # Read now, as the function may change its environment.
 _ATTEMPT = os.environ.get("ASYNCJOBX_ATTEMPT", "0")
@@ -78,6 +81,7 @@ def _load(file: "IO[bytes]") -> "Any":
     import pickle
 
     _find_modules(*pickle.load(file))
+    _keep_modules_as_submitted(os.path.dirname(file.name))
     unpickler = pickle.Unpickler(file)
     definitions = unpickler.load()
     call = unpickler.load()
@@ -107,6 +111,7 @@ def _load_in_spawned_process() -> "dict[str, Any]":
     import pickle
 
     inputs = os.path.dirname(os.path.dirname(__file__))
+    _keep_modules_as_submitted(inputs)
     with open(os.path.join(inputs, "call"), "rb") as file:
         file.readline()
         file.readline()
@@ -135,6 +140,68 @@ def _copy_of(folder: str, names: "list[str]") -> str:
             if count > most:
                 best, most = place, count
     return best
+
+
+def _keep_modules_as_submitted(inputs: str) -> None:
+    path = os.path.join(inputs, MODULES)
+    if os.path.exists(path):
+        with open(path, "rb") as file:
+            sys.meta_path.insert(0, _SubmittedModules(file.readline(), file.read()))
+
+
+class _SubmittedModules:
+    """Imports a module that was edited after the submit from its text at that time, or fails."""
+
+    def __init__(self, listing: bytes, texts: bytes) -> None:
+        import hashlib
+        import json
+        import marshal
+        import zlib
+
+        self._hash = hashlib.sha256
+        self._files = json.loads(listing)
+        self._texts = marshal.loads(zlib.decompress(texts)) if texts else {}
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in self._files or self._is_unchanged(*self._files[name]):
+            return None
+        file = self._files[name][0]
+        if name in self._texts and os.path.isdir(os.path.dirname(file)):
+            from importlib.util import spec_from_file_location
+
+            loader = _loader(name, file, self._texts[name])
+            return spec_from_file_location(name, file, loader=loader)
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec and spec.origin and os.path.abspath(spec.origin) == file:  # and not a copy of it
+            # Not an ImportError, which `try: import` would take for a missing optional module.
+            raise RuntimeError(
+                f"{file} has changed since the function was submitted; submit it again, or with "
+                "a workspace that holds this file"
+            )
+        return spec
+
+    def _is_unchanged(self, path: str, digest: str) -> bool:
+        try:
+            with open(path, "rb") as file:
+                return self._hash(file.read()).hexdigest() == digest
+        except OSError:
+            return False
+
+
+def _loader(name: str, file: str, text: bytes) -> "Any":
+    import linecache
+    from importlib.machinery import SourceFileLoader
+    from importlib.util import decode_source
+
+    class Loader(SourceFileLoader):
+        def get_code(self, fullname: str) -> "Any":  # the cached bytecode is the edited file's
+            return self.source_to_code(text, file)
+
+    # Tracebacks and JIT compilers read the source there. Without a time, it is never read anew.
+    lines = [line + "\n" for line in decode_source(text).split("\n")]
+    linecache.cache[file] = len(text), None, lines, file
+    return Loader(name, file)
 
 
 def _report(error: BaseException, note: str, outcome: str) -> None:

@@ -22,7 +22,8 @@ import cloudpickle
 from asyncjobx.functions import job
 from asyncjobx.functions.digest import Digest
 from asyncjobx.functions.modules import is_importable, own_file, own_folders
-from asyncjobx.functions.sources import source_digests
+from asyncjobx.functions.sources import source_files
+from asyncjobx.functions.submitted import pack_modules
 from asyncjobx.model.app import AppDef, Input, Role
 from asyncjobx.model.errors import InvalidAppError
 from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER
@@ -62,12 +63,12 @@ def function_app(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     if not callable(function):
         raise InvalidAppError("function", f"expected a callable, not {function!r:.80}")
     try:
-        call = _pack(function, args, kwargs)
+        inputs = _pack(function, args, kwargs)
     except Exception as error:
         problem = f"it cannot be pickled: {type(error).__name__}: {error}"
         raise InvalidAppError(_at_fault(function, args, kwargs), problem) from error
     role = Role("main", entrypoint="sh", args=["-c", _SCRIPT, "function"])
-    inputs = {CALL: call, _RUNTIME: Input(_FORMAT, _runtime())}
+    inputs[_RUNTIME] = Input(_FORMAT, _runtime())
     return AppDef(_name(function), [role], inputs=inputs)
 
 
@@ -77,7 +78,7 @@ def holds_its_code(app: AppDef, role: Role) -> bool:
     return bool(call and call.digest.startswith(_WHOLE) and role.args[2:] == ["function"])
 
 
-def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Input:
+def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Input]:
     out = io.BytesIO()
     out.write(os.fsencode(f"{sys.executable}\n{job.PYTHON}\n"))
     pickle.dump((os.getcwd(), *own_folders()), out, job.PROTOCOL)
@@ -90,7 +91,8 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
 
         walk = Digest(reduce)
         pickled = walk.of((function, args, sorted(kwargs.items())))
-        sources = source_digests(walk.modules)
+        files = source_files(walk.modules)
+        sources = {name: file.digest for name, file in files.items()}
         digest = Digest(reduce).of((pickled, sources))[:32]
         definitions = {f"{digest}-{n}": item for n, item in enumerate(walk.definitions)}
         prefix = "" if sources else _WHOLE
@@ -98,7 +100,10 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
         pickler.dump(definitions)
         pickler.dump((function, args, kwargs))
     sent_classes.update({key: item for key, item in definitions.items() if isinstance(item, type)})
-    return Input(prefix + digest, out.getvalue())
+    inputs = {CALL: Input(prefix + digest, out.getvalue())}
+    if readable := [(name, file) for name, file in files.items() if file.digest]:
+        inputs[job.MODULES] = Input(_FORMAT, pack_modules(*readable))  # the call's digest covers it
+    return inputs
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -38,6 +38,12 @@ class _Module(NamedTuple):
     """Where its submodules are, if it is a package."""
 
 
+class SourceFile(NamedTuple):
+    path: str
+    digest: str
+    """Empty if the file cannot be read."""
+
+
 def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
     """The names that a function may import when it runs. Not all of them are modules."""
     if any(name in code.co_names for name in _IMPORTS_BY_NAME):
@@ -53,9 +59,9 @@ def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
             yield from _names("." * level.argval + step.argval, members.argval or (), package)
 
 
-def source_digests(names: Iterable[str]) -> dict[str, str]:
-    """The digest of each own module that importing `names` may load, directly or not."""
-    finder, digests = _Finder(), {}
+def source_files(names: Iterable[str]) -> dict[str, SourceFile]:
+    """The file of each own module that importing `names` may load, directly or not."""
+    finder, files = _Finder(), {}
     pending, seen = list(names), {"", "__main__"}
     while pending:
         if (name := pending.pop()) in seen:
@@ -66,9 +72,10 @@ def source_digests(names: Iterable[str]) -> dict[str, str]:
         if last == _ALL:
             pending += finder.members(parent)
         elif (module := finder.find(name)).file:
-            digests[name], imports = _read(module.file, name if module.folders else parent)
+            digest, imports = _read(module.file, name if module.folders else parent)
+            files[name] = SourceFile(os.path.abspath(module.file), digest)
             pending += imports
-    return dict(sorted(digests.items()))
+    return dict(sorted(files.items()))
 
 
 class _Finder:

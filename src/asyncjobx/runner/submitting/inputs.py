@@ -10,6 +10,7 @@ import stat
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from asyncjobx.functions.job import MODULES
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import (
     AsyncJobXError,
@@ -57,6 +58,10 @@ async def send_with_inputs(
     """Returns what `send` does: the uid of the run that has the id."""
     given = submission.app.inputs.items()
     files = {name: item.content for name, item in given if item.content is not None}
+    if MODULES in files and not _may_send_modules(submission):
+        from asyncjobx.functions.submitted import without_text
+
+        files[MODULES] = without_text(files[MODULES])
     if not submission.output_dir:
         submission.inputs = files
         try:
@@ -81,6 +86,12 @@ async def send_with_inputs(
                 await FolderOutputs(url).remove()
         except OutputError as error:
             log.warning("%s is not used, and stays: %s", url, error)
+
+
+def _may_send_modules(submission: Submission[Any]) -> bool:
+    """A workspace decides which files travel, and other people may read an `output_root`."""
+    roles = submission.app.roles
+    return not submission.output_dir and all(role.workspace is None for role in roles)
 
 
 def _store(url: str, files: Mapping[str, bytes]) -> None:

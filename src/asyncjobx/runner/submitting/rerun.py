@@ -7,6 +7,7 @@ import os
 import re
 from typing import Any
 
+from asyncjobx.functions.job import MODULES
 from asyncjobx.gang.source import Sources, files_of, scripts_of
 from asyncjobx.model.app import AppDef, Input, Plan, Role
 from asyncjobx.model.errors import OutputError, UnknownAppError, UsageError, WorkspaceError
@@ -69,6 +70,8 @@ async def plan_rerun(
             same_code = then.digest
     if "requested" in recorded:  # the policies make their edits again
         app = app_from_dict(recorded["requested"]["app"])
+    if current_code:
+        app.inputs.pop(MODULES, None)
     if app.inputs:
         await _restore_inputs(app, await RunOutputs.of(backend, old_id, status))
     workspaces = recorded.get("workspaces", {})
