@@ -211,6 +211,18 @@ async def test_delete_keeps_the_result(runner):
     assert await runner.delete(handle) is None
 
 
+@pytest.mark.parametrize("last, outputs", [(os._exit, False), (abs, True)])
+async def test_an_earlier_run_never_stands_in_for_the_last(runner, tmp_path, last, outputs):
+    first = await runner.wait(await runner.submit(function_app(abs, -1), "local", app_id="a"))
+    await runner.delete(handle := first.handle)
+    await runner.wait(await runner.submit(function_app(last, 3), "local", app_id="a"))
+    await runner.delete(handle, outputs=outputs)
+    for read in (runner.result, runner.metrics, lambda handle: runner.pull(handle, tmp_path)):
+        with pytest.raises(UnknownAppError, match=f"left nothing.*{first.uid}"):
+            await read(handle)
+    assert await runner.result(handle, uid=first.uid) == 1
+
+
 async def test_ids_reruns_and_outputs(runner, tmp_path):
     def save(text):
         Path(os.environ["ASYNCJOBX_OUTPUT_DIR"], "saved").write_text(text)
@@ -289,3 +301,34 @@ def test_a_scripts_own_modules_come_from_the_workspace_or_from_beside_it(script,
                 print(folder == sys.path[0], os.path.basename(folder))
     """  # noqa: E501
     assert script(text, path="project/scripts/main.py") == "True scripts\nFalse scripts\n"
+
+
+def test_an_edit_after_the_submit_never_reaches_the_job(script, tmp_path):
+    (tmp_path / "project/pkg").mkdir(parents=True)
+    (tmp_path / "project/pkg/__init__.py").write_text("from . import late")
+    (tmp_path / "project/pkg/late.py").write_text("N = 1")
+    (tmp_path / "project/helper.py").write_text("def f(): import pkg; return pkg.late.N  # mine")
+    Path("notes.txt").touch()
+    text = """
+        import concurrent.futures, inspect, multiprocessing, pathlib, sys
+        import asyncjobx, helper
+        from asyncjobx.sync import get_runner
+
+        def job():
+            context = multiprocessing.get_context("spawn")
+            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+                return helper.f(), pool.submit(helper.f).result(), inspect.getsource(helper.f)[-5:-1]
+
+        app, project = asyncjobx.function_app(job), pathlib.Path(sys.path[0])
+        (project / "helper.py").write_text("def f(): return 2")
+        (project / "pkg/__init__.py").write_text("1 / 0")
+        (project / "pkg/late.py").unlink()
+        with get_runner() as runner:
+            print(*runner.result(handle := runner.run(app, "local")))
+            print(runner.result(runner.rerun(handle, current_code=True))[0])
+            try:  # the workspace lacks the modules, and nothing is sent beside it
+                runner.result(runner.run(app, "local", None, "."))
+            except RuntimeError as error:
+                print(str(error).startswith(f"{project}/helper.py has changed"))
+    """  # noqa: E501
+    assert script(text, path="project/main.py") == "1 1 mine\n2\nTrue\n"

@@ -171,12 +171,13 @@ async def test_an_edit_is_kept_and_a_file_may_become_a_folder(runner, job, tmp_p
 
 async def test_delete_keeps_outputs_until_it_is_asked(runner, new_runner, job, tmp_path):
     first = await job({"last.pt": "first"})
+    uid = (await runner.status(A)).uid
     assert await runner.delete(A) == f"/mnt/results/{first.name}"
     second = await job({"last.pt": "second"})
     assert await runner.delete(A, outputs=True) is None
     assert (first.exists(), second.exists()) == (True, False)
     async with new_runner() as later:
-        assert files(await later.pull(A, tmp_path / "to")) == {"last.pt": "first"}
+        assert files(await later.pull(A, tmp_path / "to", uid=uid)) == {"last.pt": "first"}
         await later.delete(A, outputs=True)
         assert not first.exists()
         with pytest.raises(UnknownAppError):

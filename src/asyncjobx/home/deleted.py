@@ -30,6 +30,8 @@ class KeptOutputs(NamedTuple):
     """Where the outputs are, as it is told to the user."""
     connection: dict[str, Any]
     """The options with which the run was submitted, as far as they are needed to reach them."""
+    is_superseded: bool = False
+    """A later run has had the id, so the id alone no longer names this one."""
 
 
 class DeletedRuns:
@@ -69,9 +71,20 @@ class DeletedRuns:
             with contextlib.suppress(*_UNREADABLE):
                 data = json.loads(path.read_bytes())
                 status = status_from_json(data["status"])
-                kept = KeptOutputs(status, data["location"], dict(data["connection"]))
+                is_superseded = bool(data.get("is_superseded"))
+                kept = KeptOutputs(status, data["location"], {**data["connection"]}, is_superseded)
                 found.append((float(data["deleted_at"]), kept))
         return [kept for _, kept in sorted(found, key=lambda pair: -pair[0])]
+
+    def supersede(self, app_id: str, uid: str | None) -> None:
+        """Record that the run `uid` has had the id after all those whose outputs are kept."""
+        for path in (self._outputs / app_id).glob("[!.]*"):
+            try:
+                data = {**json.loads(path.read_bytes())}
+            except _UNREADABLE:
+                continue
+            if path.name != self._name(app_id, uid) and not data.get("is_superseded"):
+                self._write(path, {**data, "is_superseded": True})
 
     def forget_outputs(self, app_id: str, uid: str | None) -> None:
         with home_errors("remove the record"):

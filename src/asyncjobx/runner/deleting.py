@@ -51,6 +51,8 @@ async def delete(
         await records.add_outcome(app_id, status)
     if not sighting.deleted:  # likewise, so that no reader takes it for an unsubmitted trial
         await records.mark_trial(app_id, "deleted")
+    if uid is None or not sighting.deleted:  # and no reader takes an earlier run for the last
+        await records.supersede_outputs(app_id, status.uid)
     location = await backend.call_for_run(backend.scheduler.delete, app_id, status.uid)
     if outputs:
         if location:
@@ -89,9 +91,9 @@ async def free_workspaces(
 
 async def _remove_kept_outputs(backend: Backend, app_id: str, uid: str | None) -> bool:
     kept = await backend.records.outputs(app_id, uid)
-    for status, _, connection in kept:
-        await RunOutputs(backend, app_id, status, connection).remove()
-        await backend.records.forget_outputs(app_id, status.uid)
+    for left in kept:
+        await RunOutputs(backend, app_id, left.status, left.connection).remove()
+        await backend.records.forget_outputs(app_id, left.status.uid)
     return bool(kept)
 
 

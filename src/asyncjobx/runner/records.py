@@ -93,6 +93,10 @@ class Records:
             return []
         return await self._call(partial(self._deleted.outputs, app_id, uid))
 
+    async def supersede_outputs(self, app_id: str, uid: str | None) -> None:
+        if self._deleted:
+            await self._if_possible(partial(self._deleted.supersede, app_id, uid))
+
     async def forget_outputs(self, app_id: str, uid: str | None) -> None:
         if self._deleted:
             await self._call(partial(self._deleted.forget_outputs, app_id, uid))

@@ -33,7 +33,7 @@ class RunOutputs:
 
     @classmethod
     async def latest(cls, backend: Backend, app_id: str, uid: str | None = None) -> RunOutputs:
-        """Of the run `uid`, or of the one that has the id, or of the last one that left any."""
+        """Of the run `uid`, or of the one that has the id, or of the last one that had it."""
         try:
             status = await backend.status(app_id, uid)
         except UnknownAppError:
@@ -41,7 +41,13 @@ class RunOutputs:
             is_trial = uid is None and await backend.records.trials([app_id])
             if is_trial or not (kept := await backend.records.outputs(app_id, uid)):
                 raise
-            status = kept[0].status
+            status, handle = kept[0].status, backend.prefix + app_id
+            if uid is None and kept[0].is_superseded:
+                raise UnknownAppError(
+                    handle,
+                    f"the last run of {handle} was deleted, and left nothing. To read what an "
+                    f"earlier run left, give its uid: {status.uid}",
+                ) from None
         if uid not in (None, status.uid):  # a scheduler without uids ignores it
             raise UnknownAppError(backend.prefix + app_id)
         return await cls.of(backend, app_id, status)
