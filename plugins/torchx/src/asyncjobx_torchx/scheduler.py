@@ -62,6 +62,7 @@ def scheduler_class(factory: Callable[..., Any], name: str) -> type[BridgedSched
         ),
         workspace="dir" if native.takes_workspace else None,
         remote=not native.is_local,
+        undeclared_overlays=True,
         uids=True,
         outputs=None if has_own_outputs else "root",
         poll_interval=0.5 if native.is_local else 2.0,

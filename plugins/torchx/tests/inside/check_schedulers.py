@@ -101,7 +101,11 @@ async def test_a_policy_is_not_undone_by_what_torchx_applies_later():
 
     async with Runner({}, plugins=[Policy()]) as runner:
         await runner.dryrun(app(), "acme", "queue=q")
-        for edited in (app(Editing), app(metadata={"acme": {"gpus": 64}})):
+        # A subclass of TorchX's Kubernetes scheduler reads "kubernetes", whatever its own name.
+        overlays = [("acme", {"gpus": 64}), ("kubernetes", {"V1Pod": {}}), ("other", "pod.yaml")]
+        on_roles = [app(metadata=dict([overlay])) for overlay in overlays]
+        on_apps = [specs.AppDef("a", app().roles, dict([overlay])) for overlay in overlays]
+        for edited in (app(Editing), *on_roles, *on_apps):
             with pytest.raises(AdmissionError, match="allow_edited_plans"):
                 await runner.dryrun(edited, "acme", "queue=q")
 

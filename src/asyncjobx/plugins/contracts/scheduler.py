@@ -76,6 +76,8 @@ class Capabilities:
     """Jobs run on other machines: images are pushed, and the command line does not attach."""
     overlays: str | None = None
     """The key in `metadata` under which an overlay may be given as a file name."""
+    undeclared_overlays: bool = False
+    """It may read overlays under any key, so a policy takes whatever could be one for one."""
     keeps_records: bool = False
     """Keeps a folder per app in `context.directory`; the Runner writes no record of its own.
 

@@ -68,8 +68,9 @@ class Admission:
         for role in plan.app.roles:
             plan = role.pre_proc(admitted.target.name, plan)
         # An overlay that a policy added is not the caller's, and one that it removed is harmless.
-        asked, kept = (_overlay(a, admitted.target) for a in (admitted.requested_app, admitted.app))
-        await self._check(admitted, plan, overlay=asked and kept)
+        asked = _overlays(admitted.requested_app, admitted.target)
+        kept = asked & _overlays(admitted.app, admitted.target)
+        await self._check(admitted, plan, overlay=min(kept, default=None))
         return plan
 
     async def request_to_send(self, admitted: Admitted, plan: Plan, *, again: bool) -> Any:
@@ -83,7 +84,7 @@ class Admission:
         before, now = admitted.checked, _copy(plan)
         assert before is not None
         app_is_edited = now.app != before.app
-        request_is_edited = bool(overlay) or not _is_same(now.request, before.request)
+        request_is_edited = overlay is not None or not _is_same(now.request, before.request)
         for policy in self._policies if request_is_edited else ():
             if not policy.allows_edited_plans:
                 edit = f"the overlay in metadata.{overlay}" if overlay else _EDITED_REQUEST
@@ -153,13 +154,19 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, A
     return removed | {k: v for k, v in after.items() if k not in before or before[k] != v}
 
 
-def _overlay(app: AppDef, target: Target) -> str | None:
-    """The key of the app's metadata that holds an overlay for this scheduler, if one does."""
-    # A scheduler of TorchX's declares no overlays, and reads those under its own name.
-    key = target.capabilities.overlays or target.name
+def _overlays(app: AppDef, target: Target) -> set[str]:
+    """The keys of the app's and its roles' metadata that may hold an overlay for this scheduler."""
+    on_roles = {key for role in app.roles for key, value in role.metadata.items() if value}
+    if target.capabilities.undeclared_overlays:
+        return on_roles | {key for key, value in app.metadata.items() if not _is_label(value)}
     # The app's own text is only a label by now, as overlay files have been read.
-    is_on_app = not isinstance(own := app.metadata.get(key), str) and own
-    return key if is_on_app or any(role.metadata.get(key) for role in app.roles) else None
+    on_app = {key for key, value in app.metadata.items() if value and not isinstance(value, str)}
+    return (on_roles | on_app) & {target.capabilities.overlays or target.name}
+
+
+def _is_label(value: object) -> bool:
+    """Other text may name an overlay's file, and a subclass of `str` may stand for any object."""
+    return type(value) is str and not value.lower().endswith((".json", ".yaml", ".yml"))
 
 
 def _copy(plan: Plan) -> Plan:
