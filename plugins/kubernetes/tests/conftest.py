@@ -265,10 +265,10 @@ class Cluster:
                     return
         raise AssertionError(await runner.status(handle))
 
-    async def exec(self, runner, handle, *command):
-        """The exit code, stdout and stderr of a command that is given `input`."""
+    async def exec(self, runner, handle, *command, stdin=b"input"):
+        """The exit code, stdout and stderr of a command."""
         with TemporaryFile("w+") as given, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
-            os.pwrite(given.fileno(), b"input", 0)
+            os.pwrite(given.fileno(), stdin, 0)
             streams = {"stdin": given.fileno(), "stdout": out.fileno(), "stderr": err.fileno()}
             async with asyncio.timeout(DEADLINE):
                 code = await runner.exec(handle, command, **streams)

@@ -5,8 +5,10 @@ import os
 import termios
 
 import pytest
+from asyncjobx_kubernetes.api.channels import Channels
 
-from asyncjobx import JOIN, AppState, BindMount, set_overlay
+from asyncjobx import JOIN, AppState, BackendUnavailableError, BindMount, set_overlay
+from asyncjobx.plugins import Console
 
 pytestmark = pytest.mark.service("kubernetes")
 
@@ -45,6 +47,48 @@ async def test_a_command_gets_the_programs_environment_and_ends_with_its_caller(
         await call
     assert not await sleeps()
     assert (await runner.status(handle)).state is AppState.RUNNING
+
+
+async def test_a_commands_end_loses_nothing(cluster, runner, monkeypatch):
+    handle = await running(cluster, runner, cluster.app("echo started; sleep 900"))
+    script = "echo out; printf 'err\\036' >&2; exit 3"
+    unread = bytes(20_000_000)
+    expected = 3, "out\n", "err\x1e"
+    assert await cluster.exec(runner, handle, "sh", "-c", script, stdin=unread) == expected
+    # The shell that stays is not found by the command's words, and is gone afterwards.
+    processes = (await cluster.exec(runner, handle, "ps", "-o", "pid,args"))[1]
+    assert (processes.count("pid,args"), processes.count("ASYNCJOBX_SCRIPT")) == (1, 1)
+
+    receive, write = Channels.receive, Console.write
+
+    async def cut_in_the_report(self):
+        output = await receive(self)
+        if output and (at := output[1].find(b"\x1easyncjobx")) >= 0:
+            self.unread.insert(0, (output[0], output[1][at + 4 :]))
+            return output[0], output[1][: at + 4]
+        return output
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Channels, "receive", cut_in_the_report)
+        assert await cluster.exec(runner, handle, "sh", "-c", script) == expected
+
+    async def shell_waits():
+        return "sleep 3600" in (await cluster.exec(runner, handle, "ps"))[1]
+
+    async def slow_write(self, data, **stream):
+        """The connection stays open for as long as its output is unread."""
+        monkeypatch.setattr(Console, "write", write)
+        await cluster.until(shell_waits)
+        await write(self, data, **stream)
+
+    monkeypatch.setattr(Console, "write", slow_write)
+    assert await cluster.exec(runner, handle, "sh", "-c", script) == expected
+    assert not await shell_waits()
+
+    # The API server says this when it has lost the node.
+    monkeypatch.setattr(Channels, "exit_code", lambda _: 0)
+    with pytest.raises(BackendUnavailableError, match="the connection ended"):
+        await cluster.exec(runner, handle, "true")
 
 
 async def test_a_terminal_is_resized_and_passes_on_ctrl_c(cluster, runner):
@@ -87,4 +131,4 @@ async def test_a_command_needs_no_shell(cluster, runner, tmp_path):
     handle = await running(cluster, runner, app)
     program = "import sys; print(sys.stdin.read()); sys.exit('bye')"
     assert await cluster.exec(runner, handle, "python3", "-c", program) == (1, "input\n", "bye\n")
-    assert await cluster.exec(runner, handle, "sh") == (127, "", "sh: not found\n")
+    assert await cluster.exec(runner, handle, "sh", stdin=b"") == (127, "", "sh: not found\n")

@@ -5,16 +5,36 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
+import shlex
 
-from asyncjobx import AppState, BackendError, BackendRefusedError, UnknownAppError, UnsupportedError
+import anyio
+
+from asyncjobx import (
+    AppState,
+    BackendError,
+    BackendRefusedError,
+    BackendUnavailableError,
+    UnknownAppError,
+    UnsupportedError,
+)
 from asyncjobx.plugins import Console, ExecRequest
-from asyncjobx_kubernetes.api.channels import STDERR, STDOUT, Channels, CommandError, open_channels
+from asyncjobx_kubernetes.api.channels import (
+    CUT_SHORT,
+    STDERR,
+    STDOUT,
+    Channels,
+    CommandError,
+    open_channels,
+)
 from asyncjobx_kubernetes.api.client import Client
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.records import Pod
 from asyncjobx_kubernetes.shell import script
 
 _STARTED = re.compile(rb"asyncjobx ([0-9]+)\r?\n")  # from shell/exec.sh
+# The shell stays, so its arguments move to a variable, where a `pgrep -f` does not match them.
+_RUN_SCRIPT = 'export ASYNCJOBX_SCRIPT="$1"; exec "$0" -c \'eval "$ASYNCJOBX_SCRIPT"\' asyncjobx'
+_CODE_DIGITS = 3
 _NOT_FOUND = re.compile("executable file not found|no such file or directory", re.IGNORECASE)
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _STOP_TIMEOUT = 15  # seconds
@@ -27,12 +47,15 @@ async def execute(client: Client, app: App | None, request: ExecRequest) -> int:
         raise UnsupportedError(f"{word!r:.80} is not UTF-8, which Kubernetes cannot pass on")
     pod, console = _running_pod(app, request), request.console
     terminal = console.size is not None
-    command = [pod.shell, "-c", script("exec"), "asyncjobx", app.uid, *request.command]
+    arguments = shlex.join([app.uid, "terminal" if terminal else "pipes", *request.command])
+    command = [pod.shell, "-c", _RUN_SCRIPT, pod.shell, f"set -- {arguments}\n{script('exec')}"]
     async with open_channels(client, pod, command, terminal=terminal) as channels:
         starting = asyncio.ensure_future(_start(channels))
         try:
-            if await asyncio.shield(starting):
-                return await _relay(channels, console)
+            if pid := await asyncio.shield(starting):
+                if terminal:
+                    return await _relay(channels, console)
+                return await _relay_until_reported(client, pod, channels, console, pid)
         except (asyncio.CancelledError, OSError, BackendError):
             # An interactive shell ignores SIGTERM, and passes SIGHUP on to its jobs.
             await _stop(client, pod, starting, "HUP" if terminal else "TERM")
@@ -83,6 +106,65 @@ async def _relay(channels: Channels, console: Console) -> int:
     return channels.exit_code()
 
 
+class _ExitReport:
+    """Takes the exit code that `shell/exec.sh` reports out of stderr, wherever that is cut."""
+
+    def __init__(self, pid: int) -> None:
+        self.code: int | None = None
+        self.held = b""
+        """The end of stderr so far, if it may be the start of the report."""
+        self._prefix = b"\x1easyncjobx %d " % pid
+
+    def remove_from(self, data: bytes) -> bytes:
+        data, self.held = self.held + data, b""
+        if found := re.search(self._prefix + b"([0-9]{%d})" % _CODE_DIGITS, data):
+            self.code = int(found[1])
+            return data[: found.start()] + data[found.end() :]
+        start = data.rfind(self._prefix[:1], 1 - len(self._prefix) - _CODE_DIGITS)
+        if start >= 0 and self._prefix.startswith(data[start : start + len(self._prefix)]):
+            data, self.held = data[:start], data[start:]
+        return data
+
+
+async def _relay_until_reported(
+    client: Client, pod: Pod, channels: Channels, console: Console, pid: int
+) -> int:
+    """Relay a command whose shell waits until its report, and so its output, has arrived."""
+    report = _ExitReport(pid)
+    async with console.relaying(channels.send, channels.resize):
+        while report.code is None and (output := await channels.receive()):
+            data, stderr = output[1], output[0] == STDERR
+            await console.write(report.remove_from(data) if stderr else data, stderr=stderr)
+        if report.code is None:  # the shell was killed, or the connection was lost
+            await console.write(report.held, stderr=True)
+        else:
+            with contextlib.suppress(OSError):  # the input may have ended already
+                await channels.send(b"")
+            await _release(client, pod, channels, console, pid)
+    if not (code := channels.exit_code()):  # the shell never ends with 0
+        raise BackendUnavailableError(CUT_SHORT)
+    return code if report.code is None else report.code
+
+
+async def _release(
+    client: Client, pod: Pod, channels: Channels, console: Console, pid: int
+) -> None:
+    """Let the shell end, and relay the last output, which can be a little behind the report."""
+    try:
+        await _run_script(client, pod, 'kill "$1"', str(pid))
+        failure = None
+    except BackendError as error:  # it does not matter if the container has ended
+        failure = error
+    while True:
+        with anyio.move_on_after(_STOP_TIMEOUT if failure else None) as waiting:
+            output = await channels.receive()
+        if failure and waiting.cancelled_caught:
+            raise failure
+        if not output:
+            return
+        await console.write(output[1], stderr=output[0] == STDERR)
+
+
 async def _stop(
     client: Client, pod: Pod, starting: asyncio.Future[int | None], signal: str
 ) -> None:
@@ -90,7 +172,12 @@ async def _stop(
     with contextlib.suppress(BackendError, TimeoutError):
         async with asyncio.timeout(_STOP_TIMEOUT):
             if pid := await starting:
-                command = [pod.shell, "-c", script("stop"), "asyncjobx", str(pid), signal]
-                async with open_channels(client, pod, command) as channels:
-                    while await channels.receive():
-                        pass
+                await _run_script(client, pod, script("stop"), str(pid), signal)
+
+
+async def _run_script(client: Client, pod: Pod, text: str, *arguments: str) -> None:
+    command = [pod.shell, "-c", text, "asyncjobx", *arguments]
+    async with open_channels(client, pod, command) as channels:
+        while await channels.receive():
+            pass
+    channels.exit_code()  # raises if the script did not run

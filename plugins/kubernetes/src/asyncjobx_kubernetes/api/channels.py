@@ -23,6 +23,7 @@ _STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _V5, _V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"  # only the first can close a channel
 _PING_INTERVAL = 20  # seconds; load balancers drop a quiet connection
 _CLOSE_TIMEOUT = 2  # seconds
+CUT_SHORT = "the connection ended before the command's output did"
 
 
 class CommandError(BackendRefusedError):
@@ -35,9 +36,16 @@ class Channels:
         """Output that was put back, for `receive` to give first."""
         self._socket = socket
         self._status = b""
+        self._input_ended = False
 
     async def send(self, data: bytes) -> None:
-        """Empty data ends the input."""
+        """Empty data ends the input. After that, it raises `BrokenPipeError`."""
+        # asyncio drops unread replies if a write fails, so give the loop a whole turn to read them.
+        for _ in range(2):
+            await asyncio.sleep(0)
+        if self._input_ended:
+            raise BrokenPipeError
+        self._input_ended = not data
         if data:
             await self._socket.send_bytes(bytes([_STDIN]) + data)
         elif self._socket.protocol == _V5:
@@ -62,7 +70,7 @@ class Channels:
     def exit_code(self) -> int:
         """Call it after the last output."""
         if not (status := parse_json(self._status)):
-            raise BackendUnavailableError("the connection ended before the command did")
+            raise BackendUnavailableError(CUT_SHORT)
         if text_at(status, "status") == "Success":
             return 0
         for cause in list_at(status, "details", "causes"):
