@@ -1,16 +1,22 @@
 import asyncio
 import os
+import signal
 import subprocess
 import sys
+import threading
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hydra import version
 from hydra.errors import CompactHydraException
 
-from asyncjobx import Resource, Runner, Workspace
+from asyncjobx import BindMount, Resource, Runner, Workspace
 from asyncjobx.plugins import list_workspace
+from asyncjobx.specs import resource
+from asyncjobx_hydra import multirun
+from asyncjobx_hydra.blocking import run_blocking
 
 PLUGIN = Path(__file__).parents[1]
 
@@ -58,6 +64,65 @@ def test_options_may_depend_on_the_trial(sweep, tmp_path):
         assert (app.roles[0].resource, app.time_limit) == (Resource(cpus, 0, -1), 600)
     next_workspace = list_workspace(Workspace({str(tmp_path): ""}), home=None)
     assert [file.path for file in next_workspace if file.kind == "file"] == []
+
+
+async def test_it_runs_inside_an_event_loop_with_retries_and_a_limit(sweep):
+    def second_try(cfg):
+        if os.environ["ASYNCJOBX_ATTEMPT"] == "0":
+            raise ValueError("flaky")
+        return cfg.bar
+
+    returns = sweep(second_try, "bar=1,2", "hydra.launcher.retries=1", "hydra.launcher.limit=1")
+    assert [one.return_value for one in returns] == [1, 2]
+    async with Runner() as runner:
+        first, second = sorted(await runner.list(), key=lambda status: status.start_time)
+    assert first.end_time <= second.start_time
+
+
+async def test_an_interrupt_inside_an_event_loop_cancels_the_batch():
+    cleaned = []
+
+    async def batch():
+        main = threading.main_thread().ident
+        while sys._current_frames()[main].f_code is not run_blocking.__code__:  # until it waits
+            await asyncio.sleep(0.01)
+        try:
+            signal.pthread_kill(main, signal.SIGUSR1)
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            cleaned.append(True)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_blocking(batch())
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert cleaned
+
+
+def test_the_image_mounts_and_named_resource_reach_the_app(sweep, monkeypatch):
+    roles = []
+
+    class Policy:
+        def asyncjobx_admit(self, request):
+            roles.extend(request.app.roles)
+            raise PermissionError("seen")
+
+    monkeypatch.setattr(multirun, "Runner", lambda: Runner(plugins=[Policy()]))
+    with pytest.raises(CompactHydraException, match="seen"):
+        sweep(
+            None,
+            "bar=1,2",
+            "hydra.launcher.image=trainer:${bar}",
+            "hydra.launcher.mounts=['type=bind,src=/data,dst=/in,readonly']",
+            "hydra.launcher.resource=gpu.small",
+            "hydra.launcher.cpus=3",
+        )
+    assert (roles[0].image, roles[0].mounts) == ("trainer:1", [BindMount("/data", "/in", True)])
+    assert roles[0].resource == replace(resource(h="gpu.small"), cpu=3)
+    assert roles[0].resource.gpu == 1
 
 
 @pytest.mark.parametrize(

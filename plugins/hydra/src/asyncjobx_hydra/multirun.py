@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from asyncjobx import AppStatus, AsyncJobXError, HomeError, Runner
 from asyncjobx_hydra import configs, folders, resuming
 from asyncjobx_hydra.batch import Batch
+from asyncjobx_hydra.blocking import run_blocking
 from asyncjobx_hydra.options import SWEEP_OPTIONS
 from asyncjobx_hydra.record import Header, Record
 from asyncjobx_hydra.report import Report
@@ -52,7 +53,7 @@ class Multirun(Callback):
         try:
             trials = self._compose(overrides, first_num)
             with self._report.batch(len(trials)):
-                returns = asyncio.run(self._run(trials))
+                returns = run_blocking(self._run(trials))
         except KeyboardInterrupt:
             self._close(finished=False)
             if self._id:
