@@ -13,7 +13,8 @@ import pytest
 from asyncjobx import RetryPolicy
 from asyncjobx.builtin.local.records import journal
 from asyncjobx.builtin.local.records.state import RUNNING
-from asyncjobx.testing import Bench, SchedulerConformance, Subject, schedulers
+from asyncjobx.testing import Bench, SchedulerConformance, Subject
+from asyncjobx.testing.checks import launcher
 
 OUTLIVES = "a_job_outlives_its_launcher"
 LINES = "lines_arrive_once_and_resume_from_a_cursor"
@@ -99,9 +100,9 @@ async def test_a_broken_promise_is_caught(name, test, line, caught_at, tmp_path,
         os.kill(replica.pid, signal.SIGTERM)
 
     # It would wait out the subject's whole timeout.
-    until_silent = schedulers._until_silent
+    until_silent = launcher._until_silent
     monkeypatch.setattr(
-        schedulers, "_until_silent", lambda *args: asyncio.wait_for(until_silent(*args), 2)
+        launcher, "_until_silent", lambda *args: asyncio.wait_for(until_silent(*args), 2)
     )
     check = getattr(SchedulerConformance(), f"test_{test}")
     fixtures = {"monkeypatch": monkeypatch, "tmp_path": tmp_path, "policy": RetryPolicy.ROLE}

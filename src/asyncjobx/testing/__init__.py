@@ -5,13 +5,13 @@ import sys
 from asyncjobx._lazy import lazy_exports
 
 if "pytest" in sys.modules:  # a failed check then shows its values
-    _SUITES = "access functions life_cycle safety schedulers subject trackers workspaces"
+    _SUITES = "checks subject trackers workspaces"
     sys.modules["pytest"].register_assert_rewrite(*(f"{__name__}.{s}" for s in _SUITES.split()))
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncjobx.testing.fake import FakeJob as FakeJob
     from asyncjobx.testing.fake import FakeScheduler as FakeScheduler
+    from asyncjobx.testing.fake_job import FakeJob as FakeJob
     from asyncjobx.testing.schedulers import SchedulerConformance as SchedulerConformance
     from asyncjobx.testing.subject import Bench as Bench
     from asyncjobx.testing.subject import Subject as Subject
@@ -21,7 +21,8 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "asyncjobx.testing.fake": "FakeJob FakeScheduler",
+            "asyncjobx.testing.fake": "FakeScheduler",
+            "asyncjobx.testing.fake_job": "FakeJob",
             "asyncjobx.testing.schedulers": "SchedulerConformance",
             "asyncjobx.testing.subject": "Bench Subject",
             "asyncjobx.testing.trackers": "TrackerConformance",

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import pickle
-import struct
-import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from typing import Any, cast
 
 from asyncjobx import (
     AppDef,
     AppExistsError,
-    AppState,
     AppStatus,
     BackendRefusedError,
     BackendUnavailableError,
     BindMount,
     DeviceMount,
-    Reason,
-    ReplicaStatus,
     RetryPolicy,
-    RoleStatus,
-    Stream,
     SubmitUnknownError,
     UnknownAppError,
     VolumeMount,
@@ -44,10 +35,11 @@ from asyncjobx.plugins import (
     SchedulerContext,
     Submission,
     app_from_dict,
-    describe_exit,
     hookimpl,
     option,
 )
+from asyncjobx.testing.fake_job import FakeJob
+from asyncjobx.testing.fake_waits import Waits
 
 _CAPABILITIES = Capabilities(
     mounts=(BindMount, VolumeMount, DeviceMount),
@@ -71,186 +63,12 @@ _CAPABILITIES = Capabilities(
 _KEPT_WHOLE = 100  # the submissions of later jobs are pickled until a test looks at them
 _HINTS = 0  # the key of the wait for changes; that of the wait for a job's logs is its `id()`
 _SECOND = 1_000_000_000
-_RECORD = struct.Struct("qq")  # when it was written, and the offset of its end
 
 
 @dataclass(frozen=True)
 class _Options:
     cluster: str = option("", help="The location in handles.", connection=True)
     queue: str | None = option(None, help="Has no effect.")
-
-
-class _Waits(dict[int, asyncio.Future[None]]):
-    """One future for each thing that a Runner waits for. A test may `wake` from any thread."""
-
-    def when(self, key: int, ready: Callable[[], object]) -> asyncio.Future[None]:
-        """Done soon if `ready` holds, or else at the next `wake`."""
-        if (waiter := self.get(key)) is None:
-            waiter = self[key] = _Waiter()
-            waiter.waits, waiter.key = self, key
-        if ready():
-            self.wake(key)
-        return waiter
-
-    async def until(self, key: int, ready: Callable[[], object]) -> None:
-        while not ready():
-            await asyncio.wait([self.when(key, ready)])
-
-    def wake(self, key: int) -> None:
-        if waiter := self.pop(key, None):
-            with contextlib.suppress(RuntimeError):  # its loop is closed
-                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
-
-
-class _Waiter(asyncio.Future[None]):
-    __slots__ = ("key", "waits")
-    key: int
-    waits: _Waits
-
-    def cancel(self, msg: object = None) -> bool:
-        if self.waits.get(self.key) is self:
-            self.waits.pop(self.key, None)
-        return super().cancel(msg)
-
-
-def _resolve(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
-
-
-class FakeJob:
-    """One submitted app. It stays PENDING until told otherwise, and runs no command."""
-
-    # Its parts are text and bytes where they can be. The garbage collector does not visit those,
-    # so a test with 100,000 jobs measures the program, and not the fake.
-
-    def __init__(self, submission: Submission[Any], request: Any, fake: FakeScheduler) -> None:
-        self.request = request
-        self.secrets = submission.secret_values
-        """The values that the job was given, by role and variable."""
-        self.attempt = 0
-        self.state = AppState.PENDING
-        self._submission: Submission[Any] | bytes = submission
-        app = submission.app
-        self._id, self._fingerprint = submission.app_id, submission.fingerprint
-        self._fields: dict[str, Any] = {  # of its statuses
-            "name": app.name,
-            "uid": submission.uid,
-            "output_dir": submission.output_dir,
-            "submit_time": datetime.now(UTC),
-        }
-        self._replicas = {role.name: role.num_replicas for role in app.roles}
-        self._metadata = {key: v for key, v in app.metadata.items() if isinstance(v, str)}
-        self._fake = fake
-        self._failure: tuple[str, int, int] | None = None
-        self._reason: Reason | None = None
-        self._logs: dict[str, bytearray] = {}
-        self._records: dict[str, bytearray] = {}  # a `_RECORD` for each write to the log
-
-    @property
-    def submission(self) -> Submission[Any]:
-        if isinstance(self._submission, bytes):
-            self._submission = pickle.loads(self._submission)
-        return cast(Submission[Any], self._submission)
-
-    def start(self) -> None:
-        self._fields.setdefault("start_time", datetime.now(UTC))
-        self._enter(AppState.RUNNING)
-
-    def write(
-        self,
-        data: str | bytes,
-        *,
-        role: str | None = None,
-        replica: int = 0,
-        stream: str = "stdout",
-        time_ns: int | None = None,
-    ) -> None:
-        """Add to a log, newlines included. A job that has not started does so first."""
-        if self.state is AppState.PENDING:
-            self.start()
-        key = f"{role or next(iter(self._replicas))}/{replica}/{self.attempt}/{stream}"
-        log = self._logs.setdefault(key, bytearray())
-        records = self._records.setdefault(key, bytearray())
-        log += data.encode() if isinstance(data, str) else data
-        records += _RECORD.pack(time_ns or time.time_ns(), len(log))
-        self._fake._wake_readers(self)
-
-    def requeue(self) -> None:
-        """Go back to PENDING for another attempt, as after a preemption. Logs are kept."""
-        self.attempt += 1
-        self._enter(AppState.PENDING)
-
-    def finish(
-        self,
-        exit_code: int = 0,
-        *,
-        role: str | None = None,
-        replica: int = 0,
-        reason: Reason = Reason.ERROR,
-    ) -> None:
-        if exit_code:
-            self._reason = reason
-            self._failure = role or next(iter(self._replicas)), replica, exit_code
-        self._end(AppState.FAILED if exit_code else AppState.SUCCEEDED)
-
-    def cancel(self) -> None:
-        if "end_time" not in self._fields:
-            self._reason = Reason.CANCELLED
-            self._end(AppState.CANCELLED)
-
-    def _pack(self) -> None:
-        with contextlib.suppress(Exception):  # a test's own classes may not be picklable
-            self._submission = pickle.dumps(replace(self.submission, secret_values={}, inputs={}))
-
-    def _end(self, state: AppState) -> None:
-        self._fields["end_time"] = datetime.now(UTC)
-        self._enter(state)
-
-    def _enter(self, state: AppState) -> None:
-        self.state = state
-        self._fake._changed(self._id)
-
-    def _status(self) -> AppStatus:
-        failure = self._failure
-
-        def replica(role: str, index: int) -> ReplicaStatus:
-            state, code = self.state, 0 if self.state is AppState.SUCCEEDED else None
-            if failure and failure[:2] == (role, index):
-                code = failure[2]
-            elif failure:
-                state = AppState.CANCELLED
-            return ReplicaStatus(index, state, role, exit_code=code, attempt=self.attempt)
-
-        return AppStatus(
-            self.state,
-            num_restarts=self.attempt,
-            msg=describe_exit(*failure) if failure else "",
-            roles=[
-                RoleStatus(role, [replica(role, k) for k in range(count)])
-                for role, count in self._replicas.items()
-            ],
-            metadata=dict(self._metadata),
-            reason=self._reason,
-            **self._fields,
-        )
-
-    def _count(self, key: str) -> int:
-        return len(self._records.get(key, b"")) // _RECORD.size
-
-    def _record(self, key: str, index: int) -> tuple[int, int]:
-        at = index * _RECORD.size
-        return _RECORD.unpack(self._records[key][at : at + _RECORD.size])
-
-    def _sources(self) -> list[LogSource]:
-        started = self.attempt + (self.state is not AppState.PENDING)
-        return [
-            LogSource(f"{role}/{k}/{attempt}/{stream}", role, k, attempt, stream)
-            for role, count in self._replicas.items()
-            for k in range(count)
-            for attempt in range(started)
-            for stream in (Stream.STDOUT, Stream.STDERR)
-        ]
 
 
 class FakeScheduler:
@@ -349,7 +167,7 @@ class _Connection(Scheduler[_Options]):
         super().__init__(context)
         self.hints: set[str] = set()
         self.listening = False
-        self.waits = _Waits()
+        self.waits = Waits()
         self.fake._connections.add(self)
 
     async def close(self) -> None:

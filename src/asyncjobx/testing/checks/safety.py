@@ -9,12 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import (
-    AppState,
-    Secret,
-    UnknownAppError,
-    UnsupportedError,
-)
+from asyncjobx import AppState, Secret, UnknownAppError, UnsupportedError
 from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.plugins import LogRequest
 from asyncjobx.runner.outputs.storage import RunOutputs
@@ -120,7 +115,7 @@ class SafetyChecks:
                 assert _files(await runner.pull(handle, tmp_path / "3")) == {}
                 assert await runner.delete(handle) is None
             backend, _ = await (await engine_of(runner)).router.route(handle)
-            storage = await RunOutputs.latest(backend, app_id)
+            storage = await RunOutputs.latest(backend, app_id, outcome.status.uid)
             assert await runner.delete(handle, outputs=True) is None
             assert not await storage.list()
 

@@ -1,0 +1,1 @@
+"""The tests of `SchedulerConformance`: a module for each promise, and for each further topic."""
