@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import contextlib
 import functools
-import math
 import os
 import re
 import warnings
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -21,7 +18,7 @@ from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import PlanWarning, RunnerClosedError, UnknownAppError, UsageError
 from asyncjobx.model.handles import is_app_id
 from asyncjobx.model.options import Cfg
-from asyncjobx.model.status import AppState, AppStatus, WaitTimeoutError
+from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.runner.calls import Call
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery
@@ -34,6 +31,7 @@ from asyncjobx.runner.streams.event_stream import EventStream
 from asyncjobx.runner.streams.log_stream import LogStream
 from asyncjobx.runner.submitting.planner import WorkspaceLike
 from asyncjobx.runner.tasks import SharedCalls, wait_shielded
+from asyncjobx.runner.waiting import wait_at_most
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar  # type checkers bring their own copy
@@ -250,20 +248,11 @@ class Runner:
         async with (call := self._call("wait", handle)):
             backend, app_id = await call.route(handle, uid)
             if timeout is None:
-                call.app = status = await backend.wait(app_id, uid)
-                return addressed(status, handle)
-            if not isinstance(timeout, int | float) or math.isnan(timeout):
-                raise UsageError(f"timeout: expected a number of seconds, not {timeout!r}")
-            seen: deque[AppStatus] = deque(maxlen=1)
-            if timeout <= 0:  # it asks whether the app has ended, which takes one answer
-                seen.append((await backend.sight(app_id, uid, unsubmitted=True))[0])
-                if seen[0].is_terminal():
-                    return addressed(seen[0], handle)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    call.app = status = await backend.wait(app_id, uid, seen.append)
-                    return addressed(status, handle)
-            raise WaitTimeoutError(handle, timeout, addressed(seen[0], handle) if seen else None)
+                status = await backend.wait(app_id, uid)
+            else:
+                status = await wait_at_most(timeout, backend, app_id, uid, handle)
+            call.app = status
+            return addressed(status, handle)
 
     async def result(
         self, handle: str, timeout: float | None = None, *, uid: str | None = None
@@ -632,7 +621,7 @@ class Runner:
         return Call(functools.partial(engine_of, self), api, handle, scheduler, app)
 
     def _check_loop(self) -> None:
-        """Its tasks and connections live on the first loop, so a call on another would hang."""
+        """Refuse a second event loop: the Runner's tasks are on the first, so a call would hang."""
         loop = asyncio.get_running_loop()
         self._loop = self._loop or loop
         if loop is not self._loop:
