@@ -27,6 +27,13 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        # Some Pythons drop the `--` of `--flag=--`, and give the flag an empty list as its value.
+        # No public hook sees a value before that.
+        if action.option_strings and arg_strings == ["--"]:
+            raise argparse.ArgumentError(action, "expected a value, not '--'")
+        return super()._get_values(action, arg_strings)
+
 
 def dispatch(
     name: str, words: list[str], profile: str | None = None, log_level: str | None = None
@@ -61,7 +68,7 @@ def parser_for(entry: Entry) -> tuple[Any, argparse.ArgumentParser]:
 
 
 def add_command_arguments(entry: Entry, parser: argparse.ArgumentParser) -> Any:
-    """Returns the command."""
+    """Load a command, add its arguments to the parser, and return the command."""
     command = entry.load()
     if not (hasattr(command, "add_arguments") and hasattr(command, "run")):
         raise PluginError(f"{entry} is broken: it lacks add_arguments(parser) or run(args)")
@@ -94,7 +101,7 @@ def _run(name: str, words: list[str], profile: str | None) -> int:
 
 @contextlib.contextmanager
 def _blamed(entry: Entry) -> Iterator[None]:
-    """A fault in another distribution's command is one message. One of ours keeps its traceback."""
+    """Turn a fault in a plugin's command into one message. A fault in ours keeps its traceback."""
     try:
         yield
     except Exception as error:
