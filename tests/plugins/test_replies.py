@@ -2,7 +2,17 @@ from datetime import UTC, datetime
 
 import pytest
 
-from asyncjobx.plugins import dict_at, int_at, list_at, parse_json, parse_time_ns, text_at, time_at
+from asyncjobx import BackendRefusedError, BackendUnavailableError, UnknownAppError
+from asyncjobx.plugins import (
+    dict_at,
+    int_at,
+    list_at,
+    parse_json,
+    parse_time_ns,
+    reading_reply,
+    text_at,
+    time_at,
+)
 
 
 def test_a_field_of_another_type_counts_as_absent():
@@ -12,6 +22,15 @@ def test_a_field_of_another_type_counts_as_absent():
     for path in [("a", "flag"), ("a", "text", "deeper"), ("b",)]:
         found = [read(data, *path) for read in (text_at, int_at, list_at, dict_at, time_at)]
         assert found == ["", None, [], {}, None]
+
+
+def test_a_reply_of_the_wrong_shape_is_a_backend_error():
+    with pytest.raises(BackendUnavailableError, match="a job: KeyError"), reading_reply("a job"):
+        {}["id"]
+    with pytest.raises(BackendRefusedError), reading_reply("a job", BackendRefusedError):
+        int("x")
+    with pytest.raises(UnknownAppError), reading_reply("a job"):  # it is a LookupError too
+        raise UnknownAppError("a")
 
 
 def test_bad_json_is_none():

@@ -164,7 +164,7 @@ def test_a_damaged_job_gives_a_sound_status_or_our_error(data, state):
                 if isinstance(status, AppStatus):
                     assert status.state is not AppState.SUCCEEDED
                     assert isinstance(status.msg, str)
-                    assert isinstance(replies.run_of(status), int)
+                    assert isinstance(replies.start_ms(status), int)
 
 
 @fuzz

@@ -237,7 +237,13 @@ class WaitTimeoutError(AsyncJobXError, TimeoutError):
 
 
 def status_from_json(data: Mapping[str, Any]) -> AppStatus:
-    """The inverse of `AppStatus.to_json`. Raises `LookupError`, `TypeError` or `ValueError`."""
+    """Read back what `AppStatus.to_json` returned.
+
+    Raises:
+        LookupError: A field is missing, or a state is unknown.
+        TypeError: A field has the wrong type.
+        ValueError: A time is malformed.
+    """
     roles = [
         RoleStatus(
             role["role"],
@@ -279,7 +285,10 @@ def masked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def error_text(structured_error_msg: str) -> str:
-    """The traceback or message in a torchelastic error file; other text as it is."""
+    """Return the traceback or message in a `structured_error_msg`, or `""` if there is no error.
+
+    Text that is not in torchelastic's format is returned as it is.
+    """
     if structured_error_msg == NONE:
         return ""
     try:

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from asyncjobx.model.options import NoOptions as NoOptions
     from asyncjobx.model.options import option as option
     from asyncjobx.model.serial import app_from_dict as app_from_dict
+    from asyncjobx.model.status import error_text as error_text
     from asyncjobx.model.status import status_from_json as status_from_json
     from asyncjobx.plugins.contracts.exec import Console as Console
     from asyncjobx.plugins.contracts.exec import ExecRequest as ExecRequest
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.kit.replies import list_at as list_at
     from asyncjobx.plugins.kit.replies import parse_json as parse_json
     from asyncjobx.plugins.kit.replies import parse_time_ns as parse_time_ns
+    from asyncjobx.plugins.kit.replies import reading_reply as reading_reply
     from asyncjobx.plugins.kit.replies import text_at as text_at
     from asyncjobx.plugins.kit.replies import time_at as time_at
     from asyncjobx.plugins.kit.replies import value_at as value_at
@@ -118,14 +120,15 @@ else:
             "asyncjobx.plugins.contracts.workspace": (
                 "Progress WorkspaceBuilder WorkspaceContext WorkspacePlan"
             ),
-            "asyncjobx.model.status": "status_from_json",
+            "asyncjobx.model.status": "error_text status_from_json",
             "asyncjobx.plugins.kit.connecting": "SharedConnection",
             "asyncjobx.plugins.kit.http": (
                 "HttpRefusedError HttpUnavailableError "
                 "http_error http_errors http_session ignoring proxy_for submit_errors"
             ),
             "asyncjobx.plugins.kit.replies": (
-                "dict_at int_at list_at parse_json parse_time_ns text_at time_at value_at"
+                "dict_at int_at list_at text_at time_at value_at "
+                "parse_json parse_time_ns reading_reply"
             ),
             "asyncjobx.plugins.kit.failures": "describe_exit explain_failure",
             "asyncjobx.plugins.kit.stopping": "GangStopper",

@@ -15,7 +15,7 @@ from asyncjobx.plugins import LogChunk, LogEnd, LogGap, LogItem, LogRequest, Log
 from asyncjobx_ray.client import Client
 from asyncjobx_ray.driver.formats import attempt_name
 from asyncjobx_ray.frames import Demultiplexer, LogReply
-from asyncjobx_ray.replies import run_of
+from asyncjobx_ray.replies import start_ms
 from asyncjobx_ray.spool import Spool
 
 # The head has 100 connections to its job agent, for sockets, submits and stops alike.
@@ -75,7 +75,7 @@ class Logs:
         self._downloads = asyncio.Semaphore(_MAX_DOWNLOADS)
 
     def sources(self, app_id: str, status: AppStatus) -> list[LogSource]:
-        ref = _Ref(run_of(status), status.uid, status.is_terminal())
+        ref = _Ref(start_ms(status), status.uid, status.is_terminal())
         if feed := self._feeds.get((app_id, ref.run)):
             feed.listed, feed.app_ended = time.monotonic(), ref.app_ended
         return [

@@ -26,6 +26,7 @@ from asyncjobx.plugins import (
     int_at,
     list_at,
     parse_json,
+    reading_reply,
     text_at,
     time_at,
 )
@@ -36,7 +37,6 @@ T = TypeVar("T")
 Job = dict[str, Any]
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _STATES = {
     "PENDING": AppState.PENDING,
     "RUNNING": AppState.RUNNING,
@@ -111,7 +111,7 @@ def uid_of(job: Job) -> str:
     return read_record(job).run_uid(json.dumps([job.get("submission_id"), job.get("start_time")]))
 
 
-def run_of(status: AppStatus) -> int:
+def start_ms(status: AppStatus) -> int:
     """The job's start in milliseconds, which tells it from earlier jobs under its id."""
     return ((status.submit_time or _EPOCH) - _EPOCH) // timedelta(milliseconds=1)
 
@@ -136,9 +136,10 @@ def read_definition(job: Job) -> AppDef | None:
 
 def read_status(job: Job, base_url: str) -> AppStatus | AsyncJobXError:
     try:
-        return _status(job, base_url)
-    except _MALFORMED as error:
-        return BackendRefusedError(f"cannot read Ray's record of the job: {error!r:.200}")
+        with reading_reply("Ray's record of the job", BackendRefusedError):
+            return _status(job, base_url)
+    except AsyncJobXError as error:
+        return error
 
 
 def _status(job: Job, base_url: str) -> AppStatus:

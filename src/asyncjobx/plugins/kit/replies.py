@@ -6,14 +6,38 @@ With no path, it checks the value itself.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from asyncjobx.model.errors import AsyncJobXError, BackendError, BackendUnavailableError
+
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.A)
+_WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+@contextlib.contextmanager
+def reading_reply(
+    what: str, raises: type[BackendError] = BackendUnavailableError
+) -> Iterator[None]:
+    """Wrap code that indexes a reply directly, so that a reply of the wrong shape is our own error.
+
+    Args:
+        what: The reply's name in the message, which is "cannot read WHAT: CAUSE".
+        raises: The error that replaces a `KeyError`, a `TypeError` or the like. Pass
+            `BackendRefusedError` if asking again would give the same reply.
+    """
+    try:
+        yield
+    except AsyncJobXError:
+        raise
+    except _WRONG_SHAPE as error:
+        raise raises(f"cannot read {what}: {error!r:.200}") from error
 
 
 def parse_json(text: str | bytes) -> Any:

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from asyncjobx import AsyncJobXError, BackendRefusedError, BackendUnavailableError
-from asyncjobx.plugins import LogChunk, parse_time_ns
+from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import LogChunk, parse_time_ns, reading_reply
 
 _LONGEST_RECORD = 16 << 20
 _ERROR_STREAM = 3
-_WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
-@contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Turns what a reply of the wrong shape raises into our own error."""
-    try:
-        yield
-    except AsyncJobXError:
-        raise
-    except _WRONG_SHAPE as error:
-        raise BackendUnavailableError(f"cannot read {what} from Docker: {error!r:.200}") from error
+def reading(what: str) -> AbstractContextManager[None]:
+    """The kit's `reading_reply`, with Docker's name in the message."""
+    return reading_reply(f"{what} from Docker")
 
 
 def parse_time(text: str) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import shlex
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -19,8 +18,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from asyncjobx import AppDef, AppStatus, AsyncJobXError, Role
-from asyncjobx.specs import NONE
+from asyncjobx import AppDef, AsyncJobXError, Role
+from asyncjobx.plugins import error_text
 from asyncjobx_ui.model.fleet import Fleet
 from asyncjobx_ui.model.rows import Group, by_cause
 from asyncjobx_ui.model.runs import Run
@@ -96,7 +95,7 @@ class DetailsPane(VerticalScroll):
             ("Metadata", _pairs(status.metadata.items())),
             ("Options", _pairs((status.options or {}).items())),
         )
-        if error := _error(status):
+        if error := error_text(status.structured_error_msg):
             yield _heading("Error")
             yield Text(plain_lines(error[-_MAX_TEXT:]), RED)
         roles = {role.name: role for role in self._definition.roles} if self._definition else {}
@@ -136,7 +135,7 @@ def _of_group(group: Group) -> Iterator[RenderableType]:
             ("Newest", newest.handle),
             ("Message", newest.status.msg),
         )
-        if error := _error(newest.status):
+        if error := error_text(newest.status.structured_error_msg):
             yield _heading(f"Error of {newest.id}")
             yield Text(plain_lines(error[-_MAX_TEXT:]), RED)
         return
@@ -165,17 +164,6 @@ def _grid(*rows: tuple[str, object]) -> Grid:
 
 def _heading(title: str) -> Text:
     return Text(f"\n{plain_lines(title)}", f"bold {BLUE}")
-
-
-def _error(status: AppStatus) -> str:
-    """The traceback in torchelastic's error format, or else the text as it is."""
-    error = status.structured_error_msg
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        message = json.loads(error)["message"]
-        if isinstance(message, dict):
-            message = message.get("extraInfo", {}).get("py_callstack") or message["message"]
-        error = str(message)
-    return "" if error == NONE else error
 
 
 def _identity(item: Run | Group | None) -> object:
