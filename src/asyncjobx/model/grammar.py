@@ -30,7 +30,11 @@ def parse_bool(text: str) -> bool:
 
 
 def parse_pairs(text: str) -> dict[str, str]:
-    """Read `key=value` pairs. A value runs up to the separator before the next `key=`."""
+    """Read `key=value` pairs, as in `-cfg`. A value runs up to the separator before the next key.
+
+    Raises:
+        ValueError: The text does not start with a pair, or a key has no value.
+    """
     spans: list[tuple[str, int, int]] = []
     for start, end in _items(text):
         if pair := re.compile(_PAIR).fullmatch(text, start, end):

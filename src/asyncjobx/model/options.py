@@ -32,11 +32,15 @@ def option(
     connection: bool = False,
     secret: bool = False,
 ) -> Any:
-    """Declare a field of an options dataclass. Without a default it is required.
+    """Declare a field of an options dataclass.
 
-    `name` is the key that users write, where that differs from the field's. `connection` marks
-    what is needed to reach the backend at all, and so also for status and logs. A `secret` is
-    never stored or shown.
+    Args:
+        default: Without one, the option is required. A list or a dict is copied for each use.
+        help: A sentence for `asyncjobx runopts`.
+        name: The key that users write, where that differs from the field's name.
+        aliases: More keys that mean this option.
+        connection: It is needed to reach the backend at all, and so also for status and logs.
+        secret: Its value is never stored or shown.
     """
     notes = {
         "help": help,

@@ -44,7 +44,17 @@ class Console:
     async def run(
         self, argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: str | None = None
     ) -> int:
-        """Run a process on this machine with these streams, and return its exit code."""
+        """Run a process on this machine with these streams. Cancelling the call ends the process.
+
+        Args:
+            env: The whole environment. By default it is this process's.
+
+        Returns:
+            The exit code, which is 128 + N after signal N.
+
+        Raises:
+            OSError: The program cannot be started.
+        """
         process = await asyncio.create_subprocess_exec(
             *argv, env=env, cwd=cwd, stdin=self.stdin, stdout=self.stdout, stderr=self.stderr
         )
@@ -65,10 +75,14 @@ class Console:
         send: Callable[[bytes], Awaitable[object]],
         resize: Callable[[os.terminal_size], Awaitable[object]],
     ) -> AsyncGenerator[None, None]:
-        """Meanwhile, `send` gets the input and then `b""`, and `resize` each size of the terminal.
+        """Pass the caller's input on to a remote command, while the `async with` block lasts.
 
         A terminal is in raw mode, so that Ctrl-C reaches the command. An error in either function
         only ends its calls, as a command may exit without reading its input.
+
+        Args:
+            send: Called with each piece of the input, and with `b""` at its end.
+            resize: Called with the terminal's size, at the start and after each change.
         """
         with self._raw_mode():
             tasks = [asyncio.create_task(work) for work in (self._send(send), self._resize(resize))]

@@ -72,7 +72,10 @@ class Outputs(abc.ABC):
 
 
 def place_outputs(files: Iterable[OutputFile]) -> list[OutputFile]:
-    """The files under paths that fit into one folder: a name that is taken becomes `NAME~2`."""
+    """Return the files, in order, with the paths that `pull` gives them in one folder.
+
+    A name that is taken becomes `NAME~2`.
+    """
     is_folder: dict[str, bool] = {}
     placed = []
     for file in files:
@@ -110,7 +113,7 @@ class FolderOutputs(Outputs):
     async def read(self, files: Sequence[OutputFile]) -> AsyncGenerator[Piece, None]:
         pieces = self._pieces(files)
         with self._errors("read"):
-            while batch := await asyncio.to_thread(_some, pieces):
+            while batch := await asyncio.to_thread(_next_batch, pieces):
                 for piece in batch:
                     yield piece
 
@@ -195,7 +198,7 @@ def _remove_tree(root: str) -> None:
         shutil.rmtree(root)
 
 
-def _some(pieces: Iterator[Piece]) -> list[Piece]:
+def _next_batch(pieces: Iterator[Piece]) -> list[Piece]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)

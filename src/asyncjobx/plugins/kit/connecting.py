@@ -17,8 +17,12 @@ class SharedConnection(Generic[T]):
         if session := await self._session.release():  # in Scheduler.close
             await session.close()
 
-    Concurrent callers share one attempt, and its failure. The next caller tries again after a
-    failure, or once `is_usable` rejects the connection.
+    Concurrent callers share one attempt, and its failure. The next caller then tries again.
+
+    Args:
+        connect: Makes a connection.
+        is_usable: Checks the connection at each `get`. One that it rejects is replaced, and is not
+            closed.
     """
 
     def __init__(
@@ -33,7 +37,10 @@ class SharedConnection(Generic[T]):
         """The latest connection, usable or not. Set it to None to have `get` connect again."""
 
     async def get(self) -> T:
-        """A caller that is cancelled leaves the attempt running for the others."""
+        """Return the connection, connecting first if need be. It raises what `connect` raises.
+
+        A caller that is cancelled leaves the attempt running for the others.
+        """
         if self.current is not None and self._is_usable(self.current):
             return self.current
         if self._attempt is None or self._attempt.done():

@@ -17,8 +17,13 @@ def explain_failure(
 ) -> None:
     """Mark an app FAILED because of `replica`, and set its `reason`, `msg` and error.
 
-    Without a `cause`, the replica's last error line is told. An ERROR whose cause is a lack of
-    memory, as on a GPU, becomes OUT_OF_MEMORY.
+    Args:
+        status: The app's status. It is changed in place.
+        replica: The replica to blame, with its `exit_code` and `structured_error_msg` already set.
+            It is marked FAILED too.
+        reason: A `Reason` or its name. An ERROR whose cause is a lack of memory, as on a GPU,
+            becomes OUT_OF_MEMORY.
+        cause: The end of `msg`. By default it is the first line of the error's message.
     """
     status.state = replica.state = AppState.FAILED
     status.reason = Reason(reason)
@@ -36,7 +41,12 @@ def explain_failure(
 
 
 def describe_exit(role: str, replica: int, exit_code: int | None, cause: str = "") -> str:
-    """The `msg` of a failed app: `worker[1] exited with code 3`. -N stands for signal N."""
+    """Return the `msg` of a failed app, such as `worker[1] exited with code 3`.
+
+    Args:
+        exit_code: -N stands for signal N, and None for a code that is not known.
+        cause: Added after a colon.
+    """
     if exit_code is None:
         what = "failed"
     elif exit_code >= 0:

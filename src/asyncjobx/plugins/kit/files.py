@@ -85,11 +85,22 @@ def list_workspace(
     home: str | os.PathLike[str] | None = None,
     rules: Callable[[Callable[[str], str | None]], IgnoreRules] = IgnoreRules,
 ) -> Listing:
-    """All projects merged, sorted so that each folder comes before what is in it.
+    """List the files of all of a workspace's projects. It blocks.
 
-    Nothing lies below a link, so the list is safe to write out in order. The usual ignore files
-    and defaults always apply, and `rules` may leave out more. `.git`, `home`, sockets, pipes and
-    devices are never listed. Raises `WorkspaceError`.
+    The usual ignore files and defaults always apply. `.git`, sockets, pipes and devices are never
+    listed.
+
+    Args:
+        home: `WorkspaceContext.home`, which is never listed either.
+        rules: A subclass of `IgnoreRules`, to leave out more.
+
+    Returns:
+        A list of `WorkspaceFile`, with the attributes `left_out` and `warnings` for the plan. Each
+            folder comes before what is in it and nothing lies below a link, so the list is safe to
+            write out in order.
+
+    Raises:
+        WorkspaceError: A source or an ignore file cannot be read.
     """
     listing = Listing()
     merged: dict[str, WorkspaceFile] = {}
@@ -129,9 +140,17 @@ def list_folder(folder: str | os.PathLike[str]) -> list[WorkspaceFile]:
 
 
 def left_out_of(source: str, tracked: Iterable[str]) -> list[LeftOut]:
-    """Which of these tracked files the ignore files in the folder `source` leave out.
+    """Apply the ignore rules to a repository's files, for a builder that does not read the folder.
 
-    It is for a builder that takes its files from a repository, and not from the folder.
+    Args:
+        source: The local folder that has the ignore files.
+        tracked: The files' paths, relative to `source`.
+
+    Returns:
+        What the rules leave out. A folder stands for all the files in it.
+
+    Raises:
+        WorkspaceError: The folder or an ignore file cannot be read.
     """
     left_out = {}
     with _reading(source):
@@ -147,9 +166,17 @@ def left_out_of(source: str, tracked: Iterable[str]) -> list[LeftOut]:
 
 
 def digest_files(files: Iterable[WorkspaceFile], cache: dict[str, Any] | None = None) -> str:
-    """A hash of the paths, modes and content. It depends on neither location nor file times.
+    """Hash the paths, modes and content of files, and set the `sha256` of each. It blocks.
 
-    Given the same `cache` again, files that have not changed since are not read again.
+    Args:
+        files: From `list_workspace`, in its order.
+        cache: A dict to keep between calls, so that unchanged files are not read again.
+
+    Returns:
+        32 hex digits, which depend on neither the files' location nor their times.
+
+    Raises:
+        WorkspaceError: A file cannot be read, or changed while it was being read.
     """
     cache = {} if cache is None else cache
     digest = hashlib.sha256(b"workspace 1\0")

@@ -64,12 +64,18 @@ async def http_session(
     proxy: str | bool = True,
     middlewares: Sequence[aiohttp.ClientMiddlewareType] = (),
 ) -> aiohttp.ClientSession:
-    """A session for the server at `url`. The caller closes it, and its connector with it.
+    """Make a session that follows no redirect, keeps no cookies and never reads `.netrc`.
 
-    It follows no redirect, keeps no cookies and never reads `.netrc`. `proxy` is a URL, True for
-    `proxy_for(url)`, or False for none. A Unix socket's connector never gets a proxy. The default
-    connector has no limit on connections. `read_timeout` is the seconds of silence after which
-    a connection counts as dead. `middlewares` see every request, also another library's.
+    Args:
+        url: The server's address, which chooses the proxy.
+        connector: By default a TCP connector with no limit on connections.
+        read_timeout: The seconds of silence after which a connection counts as dead.
+        proxy: A URL, True for `proxy_for(url)`, or False for none. A Unix socket's connector never
+            gets a proxy.
+        middlewares: They see every request of the session, also those of another library.
+
+    Returns:
+        The session. The caller closes it, which closes the connector too.
     """
     await anyio.to_thread.run_sync(importlib.import_module, "aiohttp")  # The import is slow.
     import aiohttp
@@ -102,9 +108,16 @@ def proxy_for(url: str) -> str | None:
 def http_error(
     message: str, status: int, headers: Mapping[str, str] | None = None
 ) -> HttpRefusedError | HttpUnavailableError:
-    """The error for a reply: 408, 429 and 5xx are worth a retry, and the rest are refusals.
+    """Return the error for a failed reply, for the caller to raise.
 
-    `retry_after` comes from the Retry-After header, and is at most a minute.
+    Args:
+        message: The error's whole text.
+        status: The reply's HTTP status.
+        headers: The reply's headers. Retry-After gives `retry_after`, of at most a minute.
+
+    Returns:
+        `HttpUnavailableError` for 408, 429 and 5xx, which are worth a retry, and otherwise
+            `HttpRefusedError`.
     """
     if status not in (408, 429) and status < 500:
         return HttpRefusedError(message, status)
@@ -116,7 +129,14 @@ def http_error(
 def http_errors(server: str) -> Iterator[None]:
     """Turn the exceptions of aiohttp and the OS into our own, whichever client sends the request.
 
-    `server` names the backend in messages. Put the reading of the reply inside the block too.
+    Put the reading of the reply inside the block too.
+
+    Args:
+        server: The backend's name in messages.
+
+    Raises:
+        HttpRefusedError: The certificate or the URL is bad, or the proxy refused.
+        HttpUnavailableError: There was no connection, or no usable reply.
     """
     import aiohttp
 
@@ -143,7 +163,15 @@ def http_errors(server: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def submit_errors(handle: str) -> Iterator[None]:
-    """Wrap the request that starts a job: if it was sent and failed, its outcome is unknown."""
+    """Wrap the request that starts a job. Put it outside `http_errors`.
+
+    Args:
+        handle: The submission's handle.
+
+    Raises:
+        SubmitUnknownError: In place of an `HttpUnavailableError` whose request was `sent`, as the
+            job may have started.
+    """
     try:
         yield
     except HttpUnavailableError as error:

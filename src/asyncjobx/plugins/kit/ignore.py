@@ -40,8 +40,10 @@ class _Pattern(NamedTuple):
 class IgnoreRules:
     """A builder's own rules for one project, which leave out more than the usual ones do.
 
-    `read` gives the text of a file of the project, or None. Paths are relative to the project's
-    root, and a folder is asked about before what is in it.
+    Paths are relative to the project's root, and a folder is asked about before what is in it.
+
+    Args:
+        read: Returns the text of a file of the project, or None if there is no such file.
     """
 
     required: ClassVar[Collection[str]] = ()
@@ -59,7 +61,7 @@ class IgnoreRules:
         return False
 
     def explain(self, path: str) -> str:
-        """The rule that leaves an ignored path out, to end the words "left out by"."""
+        """Name the rule that ignores the path. Users read it after the words "left out by"."""
         return "the workspace builder's rules"
 
 

@@ -54,10 +54,12 @@ class JobRecord:
 
     @classmethod
     def from_dict(cls, data: object, **elsewhere: object) -> JobRecord:
-        """Read the fields from any JSON value. What cannot be read is left empty.
+        """Read a record from any JSON value. What cannot be read is left empty.
 
-        `elsewhere` gives the fields that are stored apart, as in `from_dict(data, uid=label)`.
-        `roles` is `{NAME: COUNT}`, `[[NAME, COUNT]]` or `[{"name": NAME, "replicas": COUNT}]`.
+        Args:
+            data: The fields by name. `roles` is `{NAME: COUNT}`, `[[NAME, COUNT]]` or
+                `[{"name": NAME, "replicas": COUNT}]`.
+            **elsewhere: The fields that are stored apart, as in `from_dict(data, uid=label)`.
         """
         data = dict_at(data) | elsewhere
         return cls(
@@ -72,7 +74,15 @@ class JobRecord:
 
     @classmethod
     def encode(cls, submission: Submission[Any], max_length: int) -> str:
-        """One line of ASCII. The app's definition is left out if it does not fit."""
+        """Return the submission's record as one line of ASCII.
+
+        Args:
+            max_length: The room that the backend has. The app's definition is left out if it does
+                not fit.
+
+        Raises:
+            UnsupportedError: The record is too long even without the definition.
+        """
         record = cls.of(submission)
         short = {
             "format": _FORMAT,
@@ -93,7 +103,7 @@ class JobRecord:
 
     @classmethod
     def decode(cls, encoded: str) -> JobRecord:
-        """Takes any text. What cannot be read is left empty."""
+        """Read what `encode` wrote. It never raises: what cannot be read is left empty."""
         return cls.from_dict(parse_json(encoded))
 
     def replicas(self) -> list[tuple[str, int]]:
@@ -107,7 +117,12 @@ class JobRecord:
     def status(
         self, state: AppState, replicas: Iterable[ReplicaStatus] = (), **fields: Any
     ) -> AppStatus:
-        """A status with the record's name, metadata, uid and output folder, and these fields."""
+        """Make a status with the record's name, metadata, uid and output folder.
+
+        Args:
+            replicas: The replicas of all roles. They are grouped by role.
+            **fields: More fields of `AppStatus`. They win over the record's.
+        """
         roles: dict[str, RoleStatus] = {}
         for replica in replicas:
             roles.setdefault(replica.role, RoleStatus(replica.role, [])).replicas.append(replica)
@@ -115,7 +130,7 @@ class JobRecord:
         return AppStatus(state, **{**stored, "roles": list(roles.values()), **fields})
 
     def app(self) -> AppDef | None:
-        """What `Scheduler.describe` returns."""
+        """Return the app for `Scheduler.describe`, or None without a readable definition."""
         try:
             return app_from_dict(self.definition)
         except InvalidAppError:

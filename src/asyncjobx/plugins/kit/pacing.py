@@ -29,7 +29,7 @@ class Backoff:
         self._next = self._first
 
     def delay(self, error: BaseException | None = None) -> float:
-        """The next pause, no shorter than `error` asks for."""
+        """Return the next pause in seconds. It is at least the `retry_after` of `error`."""
         delay = self._next * random.uniform(0.5, 1.0)
         self._next = min(self._next * 2, self._longest)
         return max(delay, getattr(error, "retry_after", None) or 0.0)
@@ -40,7 +40,18 @@ class Backoff:
 
 
 async def retrying(call: Callable[[], Awaitable[T]], *, attempts: int = 4) -> T:
-    """Repeat `call`, which must be safe to repeat, while the backend is unavailable."""
+    """Repeat a call, with growing pauses, while the backend is unavailable.
+
+    Args:
+        call: It must be safe to repeat.
+        attempts: The most calls to make, the first included.
+
+    Returns:
+        The result of the call that succeeded.
+
+    Raises:
+        BackendUnavailableError: The last attempt failed too. Other errors are raised at once.
+    """
     backoff = Backoff()
     for _ in range(attempts - 1):
         try:
@@ -51,7 +62,11 @@ async def retrying(call: Callable[[], Awaitable[T]], *, attempts: int = 4) -> T:
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the other calls, and is raised."""
+    """Run the calls concurrently, and return their results in the same order.
+
+    Unlike with `asyncio.gather`, the first failure cancels the other calls. It is raised as it is,
+    not in an exception group.
+    """
     import anyio  # not at the top: every `run` imports this module
 
     awaitables = list(calls)
@@ -74,9 +89,13 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def paged(fetch: Callable[[str], Awaitable[tuple[T, str]]]) -> AsyncGenerator[T, None]:
-    """The pages of a listing. `fetch` takes a token, at first "", and gives a page and the next.
+    """Yield the pages of a listing. An empty page does not end it; only an empty token does.
 
-    An empty page is not the last: only an empty token ends the listing.
+    Args:
+        fetch: Takes a token, at first `""`, and returns a page and the next token.
+
+    Raises:
+        BackendUnavailableError: `fetch` returned the token that it was given.
     """
     token = ""
     while True:
@@ -100,9 +119,12 @@ class RateLimiter:
 
     @classmethod
     def shared(cls, quota: Hashable, rate: float, burst: int = 1) -> RateLimiter:
-        """The running loop's one limiter for that quota, as long as somebody keeps it.
+        """Return the running loop's one limiter for a quota. It lives while somebody keeps it.
 
         A cloud's quota belongs to an account, which several schedulers and Runners may use.
+
+        Args:
+            quota: Names the quota, such as a tuple of the account, the region and the operation.
         """
         key = (id(asyncio.get_running_loop()), quota, rate, burst)
         return _shared_limiters.setdefault(key, cls(rate, burst))
@@ -122,8 +144,12 @@ class RateLimiter:
 class Batcher(Generic[T, R]):
     """Turns concurrent `await batcher(item)` calls into one `run(items)` at a time.
 
-    `run` returns a result or an exception for each item, in order. The item of a caller that is
-    cancelled is dropped if its batch has not begun.
+    The item of a caller that is cancelled is dropped if its batch has not begun.
+
+    Args:
+        run: Returns a result or an exception for each item, in order. If it raises, every caller
+            in the batch gets that error.
+        size: The most items in one batch.
     """
 
     def __init__(

@@ -34,7 +34,12 @@ class ShellExpression(str):
 
 
 def shell_word(text: str, values: Mapping[str, str] | None = None) -> str:
-    """`text` as one POSIX shell word that arrives byte for byte, but for the macros in `values`."""
+    """Quote `text` as one POSIX shell word, which the program gets byte for byte.
+
+    Args:
+        values: The macros to fill in, as from `macros.Values.to_dict`. A `ShellExpression` among
+            them is left for the shell to expand. Other macros stay as text.
+    """
     word = ""
     for index, part in enumerate(MACRO.split(text)):
         if index % 2:
@@ -45,7 +50,11 @@ def shell_word(text: str, values: Mapping[str, str] | None = None) -> str:
 
 
 def short_name(text: str, max_length: int = 63) -> str:
-    """`text` as a DNS label. A name that has to change gets a hash, to keep names distinct."""
+    """Return `text` as a DNS label. A name that has to change gets a hash, to keep names distinct.
+
+    Args:
+        max_length: The longest result. The hash takes 6 characters, so give at least that.
+    """
     name = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
     if name == text and 0 < len(name) <= max_length:
         return name

@@ -18,7 +18,10 @@ _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 @dataclass(frozen=True, kw_only=True)
 class RoleCommand:
-    """A POSIX shell in the container works out what differs between replicas and attempts."""
+    """One command for all replicas of a role, for a backend that takes one container specification.
+
+    A POSIX shell in the container works out what differs between replicas and attempts.
+    """
 
     env: dict[str, str]
     """The variables for the backend to set."""
@@ -39,10 +42,18 @@ class RoleCommand:
         backend_takes: Callable[[str, str], bool] = lambda name, value: True,
         make_output_dir: bool = False,
     ) -> RoleCommand:
-        """The three values are text or `ShellExpression`s.
+        """Build the role's command and environment, with its macros filled in.
 
-        `backend_takes` is called for each of the role's variables. The shell sets those it rejects.
-        With `make_output_dir`, the shell first creates the folder that `OUTPUT_ENV` names.
+        Args:
+            replica_id: As for `replica_env`, like `attempt` and `rank0_host`. Each is text, or a
+                `ShellExpression` if it is known only in the container.
+            backend_takes: Given a variable's name and value, whether the backend can set it. The
+                shell sets the others.
+            make_output_dir: Have the shell first create the folder that `OUTPUT_ENV` names.
+
+        Raises:
+            UnsupportedError: A variable's name is not valid in a shell, and the entrypoint has a
+                `=`, so that `env` cannot pass the variable either.
         """
         own = replica_env(replica_id=replica_id, attempt=attempt, rank0_host=rank0_host)
         values = macros.Values("", app_id, replica_id, RANK0_ENV)
@@ -78,7 +89,10 @@ class RoleCommand:
 
     @staticmethod
     def fill_macros(role: Role, app_id: str) -> Role:
-        """A copy, to read overlays from. `${replica_id}` stays if the role has several replicas."""
+        """Return a copy of the role with its macros filled in, to read overlays from.
+
+        `${replica_id}` stays if the role has several replicas.
+        """
         replica_id = macros.replica_id if role.num_replicas > 1 else "0"
         return macros.Values("", app_id, replica_id, RANK0_ENV).apply(role)
 

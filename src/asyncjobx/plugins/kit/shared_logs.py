@@ -25,10 +25,14 @@ class _Found(NamedTuple):
 
 
 class SharedLogs(abc.ABC, Generic[LogT]):
-    """Readers that ask while a search is under way share the next one.
+    """Reads many logs in few searches. A subclass implements `search`.
 
-    A search that finds much is cut short, and its readers ask again. So memory is bounded, and a
-    long log does not hold up the others. `LogT` is whatever names a log to the subclass.
+    Readers that ask while a search is under way share the next one. A search that finds much is
+    cut short, and its readers ask again. So memory is bounded, and a long log does not hold up the
+    others. `LogT` is whatever names a log to the subclass.
+
+    Args:
+        logs_per_search: The most logs that the service takes in one search.
     """
 
     def __init__(self, *, logs_per_search: int) -> None:
@@ -39,10 +43,17 @@ class SharedLogs(abc.ABC, Generic[LogT]):
     def search(
         self, wanted: Sequence[tuple[LogT, int]]
     ) -> AsyncGenerator[Sequence[tuple[int, LogChunk]], None]:
-        """Pages of these logs' records, oldest first, each with its log's index in `wanted`.
+        """Ask the service for the records of several logs. Pace the calls here.
 
-        Each log comes with the time in nanoseconds from which it is wanted; earlier records are
-        dropped. Raise `LookupError` to have the logs searched one by one. Pace the calls here.
+        Args:
+            wanted: Each log, with the time in nanoseconds from which it is wanted. Earlier records
+                may be yielded too, and are dropped.
+
+        Yields:
+            Pages of records, oldest first. Each record comes with its log's index in `wanted`.
+
+        Raises:
+            LookupError: Raise it to have the logs searched one by one, as when one is missing.
         """
 
     def group(self, log: LogT, since_ns: int) -> Hashable:
@@ -56,7 +67,12 @@ class SharedLogs(abc.ABC, Generic[LogT]):
     async def read(
         self, log: LogT, since_ns: int, last: int | None = None
     ) -> AsyncGenerator[list[LogChunk], None]:
-        """The records so far, as `Scheduler.logs` gives it. `last` is its hint `last_lines`."""
+        """Yield a log's records so far, in lists that `Scheduler.logs` can pass on.
+
+        Args:
+            since_ns: The time of the earliest record to give.
+            last: `LogRequest.last_lines`. With it, a long log is read through `read_last`.
+        """
         start: int | None = since_ns
         while start is not None:
             found = asyncio.ensure_future(self._next(log, start, last))

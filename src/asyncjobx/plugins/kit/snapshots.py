@@ -25,7 +25,7 @@ _ABANDONED_AFTER = 7 * 24 * 3600
 
 
 class Snapshots:
-    """The snapshots in one folder, for a builder whose result is a `directory`."""
+    """The snapshots in one folder, for a builder whose result is a `directory`. Methods block."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -46,7 +46,15 @@ class Snapshots:
             return False
 
     def make(self, path: Path, fill: Callable[[Path], object]) -> None:
-        """Have `fill` write the files into an empty folder, unless the snapshot is there."""
+        """Make a snapshot, unless it is there already. Nobody sees it half made.
+
+        Args:
+            path: What `path_for` returned.
+            fill: Writes the files into the empty folder that it is given.
+
+        Raises:
+            WorkspaceError: The files cannot be written, or the snapshot at `path` has been changed.
+        """
         if not path.is_dir():
             try:
                 self._publish(path, fill)
@@ -58,7 +66,7 @@ class Snapshots:
             raise WorkspaceError(f"{path} was changed after the plan was made; submit again")
 
     def remove(self, path: Path) -> None:
-        """A snapshot that has been written to stays, because it may hold someone's results."""
+        """Remove a snapshot. One that was written to stays, as it may hold someone's results."""
         if path.parent != self._folder or not _seal_of(path).exists():
             return
         if path.exists():

@@ -33,10 +33,17 @@ class GangStopper:
     async def stop(
         self, statuses: Mapping[str, S], stops: Mapping[str, Callable[[], Awaitable[object]]]
     ) -> dict[str, S]:
-        """Run the stops, by app id, side by side, and return the statuses to report.
+        """Run the stops concurrently.
 
         A stop that fails, as it does for a user who may only read, does not fail the poll or the
-        other stops. The app's `msg` tells of it, and a warning is logged once.
+        other stops. A warning is logged once.
+
+        Args:
+            statuses: What `poll` has read, by app id.
+            stops: The call that stops an app, for each app that needs it, by app id.
+
+        Returns:
+            The statuses to report. Where a stop failed, the app's `msg` says so.
         """
         result = dict(statuses)
 
