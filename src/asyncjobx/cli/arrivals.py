@@ -34,7 +34,7 @@ class Arrivals:
         self._began = 0  # in nanoseconds, by the file system's clock
 
     async def begin(self) -> None:
-        """From now on apps are new. This looks at none of those that have ended."""
+        """Start counting apps as new. It reads no app that has ended."""
         if home := self._engine.home:
             await asyncio.to_thread(self._begin, home)
 

@@ -116,7 +116,7 @@ class Selection:
         return home[word]
 
     def is_sweep(self, word: str) -> bool:
-        """Ask after `read_home`."""
+        """Whether the word is a sweep's id. Call `read_home` first."""
         return word in self._sweeps
 
     async def try_resolve(self, word: str) -> list[str]:

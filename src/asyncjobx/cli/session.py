@@ -50,7 +50,7 @@ async def open_session(
 
 
 def command_registry(profile: str | None) -> Registry:
-    """Only a rule that names commands hides a built-in one: allowing a distribution does not."""
+    """Make the registry for commands. Built-in ones stay unless an `allow` rule names commands."""
     policy = Config.load(home=default_home(), profile=profile).plugins
     allow = []
     for rules in policy.allow:

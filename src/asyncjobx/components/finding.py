@@ -89,7 +89,7 @@ def _from_file(path: Path) -> ModuleType:
 
 
 def _import_root(path: Path) -> Path:
-    """The folder above the file's packages. The folders below the current one count as such."""
+    """The folder to import the file from. Folders below the current one count as packages."""
     root = path.parent
     while (root / "__init__.py").exists() and root != root.parent:
         root = root.parent
@@ -100,7 +100,7 @@ def _import_root(path: Path) -> Path:
 
 
 def _module_name(path: Path, root: Path) -> str:
-    """The name that `import` has for the file, or a new one where that means another module."""
+    """The file's usual module name, or a unique one if `import` would find another module."""
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     unique = f"_component_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
     try:

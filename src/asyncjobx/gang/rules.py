@@ -138,7 +138,7 @@ class Gang:
             return self.time_limit
         if self.signalled is None:
             return self.time_limit - self.checkpoint.before
-        return self.signalled + self.checkpoint.before  # a late signal leaves as long to save
+        return self.signalled + self.checkpoint.before  # full time to save, even if it was late
 
     def succeeded(self, replica: int) -> Restart | End | None:
         """Take note of a replica's exit with code 0, and return the next step, if any."""
@@ -152,17 +152,17 @@ class Gang:
         return self._recover(replica, elapsed, "ERROR", may_restart)
 
     def interrupted(self, replica: int, elapsed: float = 0.0) -> Restart | Drop | End | None:
-        """It was preempted or evicted, or its node was lost. Its exit code means nothing."""
+        """Take note of a preemption, an eviction or a lost node, and return the next step."""
         may_restart = self.interruptions < self.max_interruptions
         return self._recover(replica, elapsed, "INTERRUPTED", may_restart)
 
     def lost(self, replica: int) -> Restart | End | None:
-        """It has ended, and nobody saw how. It may have succeeded, so the others may finish."""
+        """Take note of an exit that nobody saw. It may be a success, so the others may finish."""
         self._lost |= {replica} - self._sidecars
         return self.succeeded(replica)
 
     def cannot_run(self, replica: int, cause: str) -> End | None:
-        """Another attempt would fare no better, as with a program that does not exist."""
+        """Fail the app with no retry, as when the replica's program does not exist."""
         return None if self.end else self._finish(End("FAILED", replica, cause, "START_FAILED"))
 
     def time_passed(self, elapsed: float) -> Signal | Restart | End | None:

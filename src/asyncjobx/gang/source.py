@@ -180,7 +180,7 @@ class Sources:
         return self._checkouts[top][1]
 
     def _reached(self, directory: str, scripts: Iterable[str]) -> dict[str, str]:
-        """The blob of each script, and of each that those import or name in turn."""
+        """The git hash of each script, and of each file that the scripts import or name in turn."""
         paths = [os.path.normpath(os.path.join(directory, script)) for script in scripts]
         paths = [path for path in paths if path.endswith(_SUFFIXES) or _is_small(path)]
         programs = [path for path in paths if path.endswith(_SUFFIXES) or os.access(path, os.X_OK)]

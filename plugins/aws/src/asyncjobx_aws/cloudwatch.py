@@ -24,7 +24,8 @@ from asyncjobx_aws.client import Client, required_list
 from asyncjobx_aws.options import AwsOptions
 
 _MS = 1_000_000  # nanoseconds
-_LATENESS_NS = 30 * 10**9  # An event that is later is noticed with the next one, or at the end.
+# How late an event may arrive. A later one is found only with the next event, or at the end.
+_LATENESS_NS = 30 * 10**9
 _READABLE_WITHIN_NS = 5 * 10**9  # From arrival to search results, with a margin for clock skew.
 _PAGE_EVENTS = 10_000
 _NOT_FOUND = "ResourceNotFoundException"

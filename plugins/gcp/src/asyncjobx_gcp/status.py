@@ -43,7 +43,7 @@ class Reading(NamedTuple):
 
 
 class _Failure(NamedTuple):
-    """The least is to blame: an interruption, which makes its peers fail, or else the first."""
+    """Sorts the failure to blame first: an interruption, as it fails its peers, or the earliest."""
 
     own_fault: bool
     time_ns: int

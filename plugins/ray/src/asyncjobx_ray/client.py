@@ -123,7 +123,7 @@ class Client:
     ) -> Exception:
         status = response.status
         if status in (401, 403):
-            self._credentials = None  # they or the address may be configured by the next call
+            self._credentials = None  # read them again, as the user may fix them meanwhile
             if not self._is_configured:
                 advice = endpoint.how_to_configure(self._location, self.url)
                 return BackendRefusedError(

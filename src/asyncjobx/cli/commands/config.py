@@ -71,7 +71,7 @@ def _rows(config: Config) -> list[_Row]:
 
 
 def _row(registry: Registry, key: Key, setting: Setting) -> _Row:
-    """Under the names that the plugin itself uses, so that two spellings are seen to be one."""
+    """Show a setting under the plugin's own names, so that an alias gives the same key."""
     value = setting.value
     if key[0] in ("schedulers", "trackers") and (owner := _owner(registry, key[0], key[1])):
         name, sets = owner

@@ -108,7 +108,7 @@ async def run(args: argparse.Namespace) -> int:
 
 
 def _age(text: str) -> float:
-    """Whoever writes a bare 7 may mean days, and as seconds it would delete nearly everything."""
+    """Refuse a bare number: 7 may mean days, and as seconds it would delete nearly everything."""
     seconds = values.duration(text)
     if seconds and re.fullmatch(r"[\d.]+", text := text.strip()):
         raise argparse.ArgumentTypeError(f"{text} needs a unit, as in {text}d or {text}s")

@@ -98,7 +98,7 @@ def _cell(value: object) -> object:
 
 
 def _names_one(args: argparse.Namespace) -> bool:
-    """The output's shape follows from what was typed, not from how many runs a glob found."""
+    """Whether one run was typed. The output's shape must not depend on what a glob found."""
     return len(args.runs) == 1 and not is_glob(args.runs[0])
 
 

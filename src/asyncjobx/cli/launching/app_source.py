@@ -82,7 +82,7 @@ def note_if_described(words: list[str]) -> None:
 
 
 def apply_flags(app: AppDef, args: argparse.Namespace, registry: Registry) -> AppDef:
-    """A checked copy, with what the flags say of any app."""
+    """Return a checked copy of the app, with the flags such as `--name` and `--image` applied."""
     for role in app.roles:
         role.image = args.image or role.image
     app = checked_copy(app)

@@ -66,7 +66,7 @@ async def prepare(args: argparse.Namespace, session: Session, apps: Collection[A
 
 
 async def _dependencies(session: Session, selection: Selection, words: list[str]) -> list[str]:
-    """A backend can wait only for what it has, so this waits until all trials are submitted."""
+    """The handles for `--after`, once all are submitted: a backend waits only for jobs it has."""
     handles = [handle for word in words for handle in await selection.resolve(word)]
     trials = [handle for handle in handles if handle in selection.values]
     statuses = await asyncio.gather(*map(session.runner.status, trials))

@@ -95,7 +95,7 @@ def print_plan(plan: Plan) -> None:
 
 
 def _masked(request: Any, plan: Plan) -> Any:
-    """Hide in the request what is hidden of the `setup` lines among the options."""
+    """Mask the `setup` lines in the request too, as they are masked in the options."""
     if not isinstance(lines := plan.cfg.get("setup"), list | tuple) or not lines:
         return request
     if isinstance(request, dict):

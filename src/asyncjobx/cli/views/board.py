@@ -11,7 +11,7 @@ from itertools import islice
 from asyncjobx.cli.output import BOLD, CYAN, DIM, GREEN, RED, YELLOW, one_line, width
 from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.values import plural, run_time
-from asyncjobx.cli.views.cells import clip, fit_name, glimpse, natural_key
+from asyncjobx.cli.views.cells import clip, fit_name, natural_key, preview
 from asyncjobx.model.status import AppState, AppStatus
 
 Paint = Callable[[str, str | None], str]
@@ -175,7 +175,7 @@ def _detail(row: Row) -> Span:
     message = one_line(row.status.msg[:1000])
     if message and not (row.output and row.group in ("running", "succeeded")):
         return f"  {message}", RED if row.group == "failed" else DIM
-    output = glimpse(row.output)
+    output = preview(row.output)
     return output and f"  {output}", None if row.group == "running" else DIM
 
 

@@ -26,7 +26,7 @@ def strip_controls(text: str, *, colours: bool) -> str:
     return "\n".join(f"{line}\x1b[0m" if "\x1b" in line else line for line in text.split("\n"))
 
 
-def glimpse(text: str) -> str:
+def preview(text: str) -> str:
     """The start of a line, for a cell."""
     return strip_controls(text[:1000], colours=False).replace("\t", " ").strip()
 

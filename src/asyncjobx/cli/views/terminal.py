@@ -11,7 +11,7 @@ from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.values import run_time
 from asyncjobx.cli.views.base import View, is_last, source_name, state_text
 from asyncjobx.cli.views.board import GROUPS, Board, group_of
-from asyncjobx.cli.views.cells import clip, fit_name, glimpse, strip_controls
+from asyncjobx.cli.views.cells import clip, fit_name, preview, strip_controls
 from asyncjobx.cli.views.screen import Screen
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class TerminalView(View):
         footer = []
         for app, source, text in itertools.islice(bars, rows // 2):
             size, prefix = self._prefix(app, source)
-            footer.append(prefix + clip(glimpse(text), columns - size))
+            footer.append(prefix + clip(preview(text), columns - size))
         return footer
 
     def _prefix(self, app: _App, source: LogSource) -> tuple[int, str]:
@@ -167,7 +167,7 @@ def _hold_back_bars(lines: Lines, bars: dict[LogSource, str]) -> list[str]:
     kept, bar = [], bars.pop(lines.source, "")
     for text, end in zip(lines.texts, lines.ends or itertools.repeat("\n"), strict=False):
         if end == "\r" or text.endswith(_CURSOR_UP):
-            bar = text if glimpse(text) else bar
+            bar = text if preview(text) else bar
         else:
             kept.append(text or bar)
             bar = ""

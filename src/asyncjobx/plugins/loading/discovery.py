@@ -177,7 +177,10 @@ def _check_hooks(manager: pluggy.PluginManager, plugin: object) -> None:
 
 
 def _check_unmarked(plugin: object) -> None:
-    """pluggy passes over a misspelt hook that has no `@hookimpl`, as `asyncjobx_admit` may not."""
+    """Refuse a misspelt hook without `@hookimpl`, which pluggy would ignore.
+
+    A policy's `asyncjobx_admit` needs no marker, so a typo in its name would turn the policy off.
+    """
     for name in dir(plugin):
         if re.match(r"async_?jobx?_", name) and name not in (*_HOOKS, ADMIT):
             function = getattr(plugin, name)

@@ -153,7 +153,7 @@ class Registry:
         return winners[0]
 
     def distributions(self, kind: str, name: str) -> set[str]:
-        """Those that offer the name, or would if they were not broken."""
+        """The distributions that offer the name, or would if they were not broken."""
         offered = {entry.distribution for entry in self.offers(kind).get(name, ())}
         return offered | self._failed_takeovers(kind, name).keys()
 
@@ -174,7 +174,7 @@ class Registry:
         return sorted(active, key=lambda plugin: (plugin.priority, plugin.distribution))
 
     def warnings(self) -> list[str]:
-        """For every plan: a broken plugin that declares no name may have meant to take over any."""
+        """Warn of broken plugins that declare no names, as any name may have been theirs."""
         return [
             f"the plugin {plugin.distribution} is broken, and may have changed how this app "
             f"runs: {error}"

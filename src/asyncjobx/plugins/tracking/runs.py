@@ -104,7 +104,7 @@ class RunReader:
         return {k: v for data in records for k, v in data.items() if not k.startswith(_HIDDEN)}
 
     def run_metadata(self, handle: str, uid: str | None) -> dict[str, Any]:
-        """Of the run with a scheduler's uid, which a job of the first release did not record."""
+        """The metadata of the run with this uid. Jobs of 0.1.0 wrote under the bare handle."""
         by_handle = uid is None or self.uids(handle) == [FIRST]
         return self.metadata(handle if by_handle else f"{handle}#{uid}")
 

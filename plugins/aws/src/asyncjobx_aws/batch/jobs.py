@@ -75,7 +75,7 @@ class Jobs:
         return min((job for job in jobs if uid_of(job) == uid), key=creation_order, default=None)
 
     async def named(self, names: Collection[str]) -> dict[str, list[Job]]:
-        """Our jobs of these names, the earliest first. That one is the app."""
+        """Our jobs of each name, the earliest first. The earliest is the app, not its repeats."""
         summaries = None
         if len(names) >= _LIST_FROM:
             # One listing by prefix is cheaper, unless it has too many pages.

@@ -65,7 +65,7 @@ class Reading(NamedTuple):
 
 
 class _Failure(NamedTuple):
-    """The least is to blame: an interruption, which makes its peers fail, or else the first."""
+    """Sorts the failure to blame first: an interruption, as it fails its peers, or the earliest."""
 
     own_fault: bool
     time_ms: int
@@ -209,7 +209,7 @@ def _failure(node: object, index: int) -> _Failure:
 
 
 def _lost_its_host(node: object) -> bool:
-    """Whether its last run did. A program may exit 0 on the SIGTERM that comes first."""
+    """Whether the node's last run lost its host. Its program may have exited 0 on the SIGTERM."""
     reason = text_at(_last_run(node), "statusReason") or _reason(node)
     return has_ended(node) and reason.startswith(HOST_LOST)
 

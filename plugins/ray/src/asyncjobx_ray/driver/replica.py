@@ -52,7 +52,7 @@ class Replica:
 
     @property
     def has_news(self) -> bool:
-        """Its attempt came to an end by itself, and the gang does not know yet."""
+        """Whether its attempt has ended by itself, and the gang has not been told yet."""
         return not self.is_active and not self.counted
 
     @property

@@ -76,7 +76,7 @@ class Supervisor:
         return self._gang.end
 
     async def _next_change(self) -> Change | None:
-        """None when it is time to look at the clock or the nodes."""
+        """Wait for a change. Returns None when it is time to check the time limit or drains."""
         timeout, deadline = _DRAIN_POLL, self._gang.deadline
         if deadline is not None:
             timeout = min(timeout, deadline - self._elapsed())
@@ -128,7 +128,7 @@ class Supervisor:
             again[0].placed = True
 
     async def _leave_draining_nodes(self) -> None:
-        """A drain is an interruption with notice, so all whom it stops may save first."""
+        """Interrupt the replicas on draining nodes. All that this stops may save first."""
         gang = self._gang
         if gang.end or gang.signalled is not None or not (nodes := draining_nodes()):
             return

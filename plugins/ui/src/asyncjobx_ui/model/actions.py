@@ -85,7 +85,7 @@ class Actions:
         return outcome
 
     async def _check_without_uid(self, run: Run) -> None:
-        """On a scheduler that cannot tell runs apart, the time of the submit has to."""
+        """Refuse if the id was used again. With no uid, only the submit time can show that."""
         if run.status.uid is None and run.status.submit_time:
             now = await self._runner.status(run.handle)
             if now.submit_time and now.submit_time != run.status.submit_time:

@@ -115,7 +115,7 @@ class Fleet:
 
     async def _repeat(self, work: Callable[[], Awaitable[None]], pause: float) -> None:
         while True:
-            # Processor time, since waiting for a slow backend is no reason to rest.
+            # Count CPU time only: waiting for a slow backend must not lengthen the pause.
             began = time.process_time()
             try:
                 await work()

@@ -177,7 +177,7 @@ class LogWindow:
             self._unfinished[key] = line
 
     def _source(self, item: LogLine) -> str:
-        """Such as `worker/1#2`, less what the user has chosen or cannot choose."""
+        """A line's prefix, such as `worker/1#2`, without the parts that all shown lines share."""
         name = ""
         if self._choice.replica is None and (self._replicas != 1 or item.replica):
             name = "/".join(str(part) for part in (item.role, item.replica) if part is not None)

@@ -29,7 +29,7 @@ class Run:
 
     @property
     def identity(self) -> tuple[str, object]:
-        """Differs for each use of an id. Without a uid, the time of the submit has to tell."""
+        """Differs for each use of an id. With no uid, the submit time tells runs apart."""
         return self.handle, self.status.uid or self.submitted
 
     @cached_property
