@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from asyncjobx_hydra import multirun
+from asyncjobx_hydra.blocking import run_blocking
 from hydra import version
 from hydra.errors import CompactHydraException
 
 from asyncjobx import BindMount, Resource, Runner, Workspace
 from asyncjobx.plugins import list_workspace
 from asyncjobx.specs import resource
-from asyncjobx_hydra import multirun
-from asyncjobx_hydra.blocking import run_blocking
 
 PLUGIN = Path(__file__).parents[1]
 
