@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import dataclass
 
 import pytest
@@ -91,3 +92,20 @@ async def test_a_run_with_no_record_of_its_code_needs_current_code(new_runner, p
         with pytest.warns(PlanWarning, match="today's are used"):
             await runner.rerun("plain:///foreign", app_id="again", current_code=True)
     assert "again" in jobs
+
+
+@pytest.mark.filterwarnings("error::asyncjobx.PlanWarning")
+@pytest.mark.parametrize(
+    "image, program, warning",
+    [
+        ("trainer:latest", "python", "image trainer:latest may have changed"),
+        (None, "python", "files that are on the backend now"),
+        ("trainer@sha256:0a1b", "python", None),
+        (None, "sleep", None),
+    ],
+)
+async def test_a_rerun_says_what_it_cannot_check(runner, image, program, warning):
+    handle = await runner.submit(AppDef("a", [Role("main", image, entrypoint=program)]))
+    with pytest.warns(PlanWarning, match=warning) if warning else contextlib.nullcontext():
+        await runner.rerun(handle)
+    await runner.rerun(handle, current_code=True)

@@ -1,11 +1,13 @@
 """A call that is meant for one run never touches the next run of the same id."""
 
+import os
+
 import pytest
 from asyncjobx_docker.apps import store
 from asyncjobx_docker.options import DockerOptions
 from asyncjobx_docker.scheduler.scheduler import DockerScheduler
 
-from asyncjobx import AppState, UnknownAppError
+from asyncjobx import AppState, UnknownAppError, WorkspaceError
 from asyncjobx.plugins import LogRequest, SchedulerContext
 
 pytestmark = pytest.mark.service("podman")
@@ -63,3 +65,20 @@ async def test_a_deleted_run_shows_no_other_logs_and_its_tombstone_expires(
     await scheduler.delete(lab.id, new.uid)
     assert await scheduler.final_status(lab.id, old.uid) is None
     assert (await scheduler.final_status(lab.id, new.uid)).state is AppState.SUCCEEDED
+
+
+@pytest.mark.filterwarnings("error:.*may have changed")
+async def test_a_rerun_refuses_a_tag_that_has_moved(lab, podman, busybox):
+    lab.image = f"localhost/{lab.id}:moving"
+    podman("tag", busybox, lab.image)
+    handles = [await lab.submit(lab.app("true"))]
+    try:
+        handles.append(await lab.runner.rerun(handles[0]))
+        podman("tag", os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"], lab.image)
+        with pytest.raises(WorkspaceError, match=f"{lab.image} has changed"):
+            await lab.runner.rerun(handles[0])
+        handles.append(await lab.runner.rerun(handles[0], current_code=True))
+    finally:
+        for handle in handles:
+            await lab.runner.delete(handle, outputs=True)
+        podman("untag", lab.image, lab.image)

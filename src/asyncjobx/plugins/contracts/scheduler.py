@@ -317,6 +317,14 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         """The run's `Submission.provenance`, for `rerun`. Optional without `keeps_records`."""
         return None
 
+    async def image_ids(self, app_id: str, uid: str | None) -> Mapping[str, str]:
+        """By role, the id of the image that the run had. Without it, `rerun` warns of a tag.
+
+        A rerun's `Submission.provenance` has them by image name as `same_images`, and `submit`
+        raises `WorkspaceError` if such a name now leads to another image.
+        """
+        return {}
+
     async def changes(self) -> AsyncGenerator[Collection[str], None]:
         """Ids whose status may have changed, as the backend pushes them. They are polled at once.
 

@@ -20,6 +20,7 @@ from asyncjobx.runner.options import resolve_options
 from asyncjobx.runner.outputs.storage import RunOutputs
 
 _CURRENT = "give --current-code (current_code=True) to run today's code"
+_BY_DIGEST = re.compile(r"@\w+:[0-9a-f]+$")
 _RUN_NO_CODE = frozenset(
     {"echo", "printf", "true", "false", "exit", "sleep", "touch", "date", "pwd", "wc"}
     | {"hostname", "printenv", "nvidia-smi"}
@@ -68,13 +69,23 @@ async def plan_rerun(
         if not current_code:
             await asyncio.to_thread(_check_in_place, handle, app, roles, status, then, is_here)
             same_code = then.digest
+    workspaces = recorded.get("workspaces", {})
+    same_images, unchecked = {}, []
+    if not current_code:
+        is_same_place = target.backend.prefix == backend.prefix  # elsewhere, ids may differ
+        ids = await backend.call(backend.scheduler.image_ids, old_id, status.uid)
+        for role in app.roles:
+            built = workspaces.get(role.name, {}).get("image")
+            if is_same_place and role.name in ids:
+                same_images[built or role.image] = ids[role.name]
+            elif not (built or target.capabilities.in_place):
+                unchecked += _unchecked(handle, app, role, then)
     if "requested" in recorded:  # the policies make their edits again
         app = app_from_dict(recorded["requested"]["app"])
     if current_code:
         app.inputs.pop(MODULES, None)
     if app.inputs:
         await _restore_inputs(app, await RunOutputs.of(backend, old_id, status))
-    workspaces = recorded.get("workspaces", {})
     await asyncio.to_thread(_restore_workspaces, handle, app, workspaces, current_code)
     plan = await engine.planner.plan(
         app, target, app_id, parent_run_id=recorded.get("parent"), same_code=same_code
@@ -89,6 +100,10 @@ async def plan_rerun(
         submission.provenance |= {"workspaces": workspaces, "source": recorded["source"]}
     if same_code and then:  # so that it is known even if this run never starts
         submission.provenance["source"] = dict(vars(then))
+    if same_images:
+        submission.provenance["same_images"] = same_images
+    for warning in unchecked:
+        submission.warn(warning)
     if provenance is None:
         submission.warn(f"the options of {handle} were not recorded, so today's are used")
     return plan
@@ -131,19 +146,35 @@ def _check_in_place(
     if is_known and not then.commit:  # the digest may be of a configuration file alone
         scripts = {path for command in commands for path in scripts_of(command)}
         is_known = any(not is_here or os.path.isfile(os.path.join(folder, s)) for s in scripts)
-    if app.inputs:
-        from asyncjobx.functions.packing import holds_its_code
-
-        commands = [[r.entrypoint, *r.args] for r in roles if not holds_its_code(app, r)]
-    if not is_known and any(map(_may_run_code, commands)):
+    if not is_known and any(_may_run_code(app, role) for role in roles):
         raise WorkspaceError(
             f"{handle} ran in place, and its code was not recorded, so it may have changed; "
             f"{_CURRENT}. The code of a git checkout or a workspace is always recorded"
         )
 
 
-def _may_run_code(command: list[str]) -> bool:
-    program = os.path.basename(command[0])
+def _unchecked(handle: str, app: AppDef, role: Role, then: Source | None) -> list[str]:
+    """A warning if the role's code may have changed, and nothing can tell."""
+    if role.image and not _BY_DIGEST.search(role.image):
+        return [
+            f"the image {role.image} may have changed since {handle} ran, which cannot be checked "
+            "here; to repeat a run exactly, name its image by digest (NAME@sha256:...)"
+        ]
+    if not (role.image or role.workspace or (then and then.directory)) and _may_run_code(app, role):
+        return [
+            f"the code of {handle} was not recorded, so role {role.name} runs the files that are "
+            "on the backend now; to repeat a run exactly, submit it with a workspace"
+        ]
+    return []
+
+
+def _may_run_code(app: AppDef, role: Role) -> bool:
+    if app.inputs:
+        from asyncjobx.functions.packing import holds_its_code
+
+        if holds_its_code(app, role):
+            return False
+    program, command = os.path.basename(role.entrypoint), [role.entrypoint, *role.args]
     if program in ("sh", "bash") and len(command) > 2 and command[1] == "-c":
         parts = [part.split() for part in re.split(r"[;|\n(`]|(?<!>)&", command[2])]
         return any(words[0] not in _RUN_NO_CODE for words in parts if words)

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from asyncjobx import AppExistsError, BackendError, BackendRefusedError, WorkspaceError
-from asyncjobx.plugins import Submission
+from asyncjobx.plugins import Submission, text_at
 from asyncjobx_docker.api import images
 from asyncjobx_docker.api.tasks import all_of
 from asyncjobx_docker.apps.containers import (
@@ -73,6 +73,18 @@ class Launch:
             images.pull(self._daemon, name, "missing" if name in built and how != "never" else how)
             for name in {body["Image"] for body in self._bodies}
         )
+
+    async def check_images(self) -> None:
+        """A rerun must have the images of the first run, and a tag may have moved since."""
+        wanted = self._submission.provenance.get("same_images", {})
+        for name in sorted(wanted.keys() & {body["Image"] for body in self._bodies}):
+            now = text_at(await self._daemon.image(name), "Id").removeprefix("sha256:")
+            if now != (then := wanted[name].removeprefix("sha256:")):
+                raise WorkspaceError(
+                    f"the image {name} has changed since the first run: it was {then[:12]}, and "
+                    f"is {now[:12]}; tag that image so again, or give --current-code "
+                    "(current_code=True) to run today's"
+                )
 
     async def create(self) -> None:
         """Make all containers, or none. Nothing starts, and the app does not exist yet."""

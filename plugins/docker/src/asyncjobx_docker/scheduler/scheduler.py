@@ -103,6 +103,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
         if app is None:
             await launch.check_gpus()
             await launch.pull()
+            await launch.check_images()
         elif not app.waiting():
             await self._ensure_supervised([app])
             return app.rules.uid
@@ -167,6 +168,10 @@ class DockerScheduler(Scheduler[DockerOptions]):
         submission = await self._store.submission(app)
         with reading("the stored submission"):
             return app_from_dict(submission["definition"])
+
+    async def image_ids(self, app_id: str, uid: str | None) -> Mapping[str, str]:
+        containers = await self._store.containers(app_id)
+        return {c.role: c.image_id for c in containers if c.image_id and c.belongs_to(uid)}
 
     def changes(self) -> AsyncGenerator[Collection[str], None]:
         return self._store.changes()
