@@ -15,6 +15,7 @@ from asyncjobx import (
     Runner,
     UsageError,
 )
+from asyncjobx.home.sweeps import Sweeps
 from asyncjobx.testing import FakeScheduler
 
 
@@ -168,3 +169,21 @@ async def test_a_resume_counts_running_trials_towards_its_limit(tmp_path):
             await asyncio.sleep(0.001)
         fake["w-old"].finish()
         assert set((await resuming).values()) == {AppState.SUCCEEDED}
+
+
+async def test_a_batch_shares_its_first_poll_and_its_reads_of_the_sweep(tmp_path, app, monkeypatch):
+    fake, reads, read = FakeScheduler(max_batch=1000), [], Sweeps.read
+    monkeypatch.setattr(Sweeps, "read", lambda *given: reads.append(1) or read(*given))
+
+    async def submit_batch(self, batch):
+        uids = [await self.submit(*pair) for pair in batch]
+        fake.calls["poll"] = 0
+        return uids
+
+    fake._scheduler.submit_batch = submit_batch
+    async with Runner(home=tmp_path / "home", plugins=[fake]) as runner:
+        # The home records 200 at a time, so the last trial is accepted well after the first.
+        states = await results(runner, [app] * 201, scheduler="fake", id_prefix="w", wait=False)
+    assert states == dict.fromkeys(range(201), AppState.PENDING)
+    assert fake.calls["poll"] == 1
+    assert len(reads) < 100

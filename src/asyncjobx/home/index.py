@@ -41,6 +41,8 @@ FIRST_RELEASE = ".index"
 SUFFIX = ".jsonl"
 _MARKER = re.compile(r"[\w.,:+=-]+( [\w-]+){3}", re.ASCII)
 _MANY = 20  # runs, for which listing the markers is quicker than reading each record
+_BUFFER = 8192  # given a size, `open` makes fewer system calls
+_encode = json.JSONEncoder(default=str).encode
 
 
 @dataclass
@@ -85,14 +87,14 @@ class Index:
     """The records of one scheduler at one location."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder = str(folder)  # joining a Path takes longer than most of the calls on it
         self._writer = os.urandom(8).hex()
         self._markers = Markers(f"{folder}/{UNFINISHED}")
         self._noted: dict[tuple[str, str | None], str] = {}  # by run, from the last `origins`
 
     def exists(self) -> bool:
         """False for the folder of a scheduler that keeps its own records."""
-        return os.path.exists(self._folder / FIRST_RELEASE) or os.path.exists(self._markers.folder)
+        return any(os.path.exists(f"{self._folder}/{name}") for name in (UNFINISHED, FIRST_RELEASE))
 
     def begin(self, app_id: str, record: Record) -> Begun:
         """Note that a submit is about to be sent."""
@@ -206,9 +208,9 @@ class Index:
             for journal in self.journals(app_id):
                 with (
                     contextlib.suppress(FileNotFoundError),
-                    open(f"{folder}/{journal}", "rb") as lines,
+                    open(f"{folder}/{journal}", "rb", buffering=0) as file,
                 ):
-                    for line in filter(bytes.strip, lines):
+                    for line in filter(bytes.strip, file.read().split(b"\n")):
                         try:
                             entry = json.loads(line)
                             yield float(entry["at"]), journal, entry
@@ -221,23 +223,24 @@ class Index:
     def _create(self, app_id: str, journal: str, *entries: dict[str, Any]) -> None:
         while True:
             with contextlib.suppress(FileExistsError):
-                (self._folder / app_id).mkdir(0o700)
+                os.mkdir(f"{self._folder}/{app_id}", 0o700)
             with contextlib.suppress(FileNotFoundError):  # another process took the empty folder
                 return self._append(app_id, journal, *entries)
 
     def _append(self, app_id: str, journal: str, *entries: dict[str, Any]) -> None:
         # The newline comes first, so that a torn entry cannot swallow the next one.
-        text = "".join(f"\n{json.dumps(entry, default=str)}" for entry in entries)
-        with open(f"{self._folder}/{app_id}/{journal}", "a") as file:
-            file.write(text)
+        text = "".join(f"\n{_encode(entry)}" for entry in entries)
+        with open(f"{self._folder}/{app_id}/{journal}", "ab", _BUFFER) as file:
+            file.write(text.encode())
 
     def _unlink(self, app_id: str, journals: Collection[str]) -> None:
         for journal in journals:
-            (self._folder / app_id / journal).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._folder}/{app_id}/{journal}")
 
     def _remove_if_empty(self, app_id: str) -> bool:
         try:
-            os.rmdir(self._folder / app_id)
+            os.rmdir(f"{self._folder}/{app_id}")
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return True
@@ -258,7 +261,7 @@ def _ending(uid: str | None) -> str:
 def _origin(definition: Mapping[str, Any], provenance: Mapping[str, Any] | None) -> str:
     parts = [*map(definition.get, ("name", "metadata"))]
     parts += map((provenance or {}).get, ("source", "options"))
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(_encode(parts).encode()).hexdigest()[:16]
 
 
 def _fold(

@@ -54,6 +54,7 @@ class Tracking:
         self._reading = threading.Lock()
         path = home.path if home else None
         self._pending = Writer("the home", functools.partial(_Pending, path))
+        self._maybe_reused: list[tuple[Run, str]] = []  # with their submit times
         available = registry.offers("trackers").keys() - config.disabled_trackers
         implicit: dict[str, Any] = (
             {DEFAULT_TRACKER: {}} if home and DEFAULT_TRACKER in available else {}
@@ -127,8 +128,9 @@ class Tracking:
                     self._pending.put(functools.partial(_Pending.add, name=name, record=record))
                 writer.put(functools.partial(_write_submit, record=record))
         elif uid == submission.uid and not new_id:
-            run = Run(submission.handle, submission.uid)
-            self._pending.put(functools.partial(self._record_reuse, run=run, submit_time=now()))
+            if not self._maybe_reused:  # a thread for each trial of a sweep would slow it down
+                asyncio.get_running_loop().call_soon(self._hand_over_reuses)
+            self._maybe_reused.append((Run(submission.handle, submission.uid), now()))
 
     def changed(self, status: AppStatus) -> None:
         """Called when this Runner first sees an app in a state."""
@@ -141,6 +143,7 @@ class Tracking:
             return RunReader(self._first()).run_metadata(handle, uid) if self._first else {}
 
     async def close(self) -> None:
+        self._hand_over_reuses()
         writers: list[Writer[Any]] = [self._pending, *self._writers.values()]
         if any(writer.backlog for writer in writers):
             timeout = flush_timeout(_TIMEOUT)
@@ -150,15 +153,22 @@ class Tracking:
     def _open(self, setup: TrackerSetup) -> RunWriter:
         return RunWriter(setup.make(), self._configured)
 
-    def _record_reuse(self, pending: _Pending, run: Run, submit_time: str) -> None:
-        """Have the handle mean the new run in the home's tracker, even if that records nothing."""
+    def _hand_over_reuses(self) -> None:
+        submits, self._maybe_reused = self._maybe_reused, []
+        if submits:
+            self._pending.put(functools.partial(self._record_reuses, submits=submits))
 
-        def write(runs: RunWriter) -> None:
+    def _record_reuses(self, pending: _Pending, submits: list[tuple[Run, str]]) -> None:
+        """Have each handle mean its new run in the home's tracker, even if that records nothing."""
+
+        def write(runs: RunWriter, run: Run, submit_time: str) -> None:
             if runs.knows(run.handle):
                 runs.record(run, submit_time)
 
         if pending.home and (pending.home / "trackers" / DEFAULT_TRACKER).exists():
-            self._writers[DEFAULT_TRACKER].put(write)
+            writer = self._writers[DEFAULT_TRACKER]
+            for run, submit_time in submits:
+                writer.put(functools.partial(write, run=run, submit_time=submit_time))
 
     def _record_outcome(self, pending: _Pending, status: AppStatus) -> None:
         def write(runs: RunWriter, name: str, record: _Record) -> None:

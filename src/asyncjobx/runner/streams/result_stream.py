@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncjobx.model.app import AppDef, Plan
@@ -39,6 +40,7 @@ from asyncjobx.runner.tasks import wait_shielded
 K = TypeVar("K")
 Result = tuple[K, AppStatus | AsyncJobXError]
 _STARTING_AT_ONCE = 256  # so that an endless iterable is drawn only as fast as it is submitted
+_ADMITTING_AT_ONCE = 32
 
 
 class ResultStream(Stream[Result[K]]):
@@ -153,10 +155,16 @@ class ResultStream(Stream[Result[K]]):
             self._trials = Trials(target, self._prefix, rerun_failed=self._rerun_failed)
             if isinstance(self._apps, Mapping) and name == self._prefix:
                 self._has_one_place = True
-                await self._trials.record(self._apps, self.values, self.how_to_resume)
+                at_once = self._limit if self._limit and not by_backend else _STARTING_AT_ONCE
+                shown = self._apps
+                if requested.is_partial:
+                    shown = await self._as_admitted(engine, requested, self._apps, at_once)
+                await self._trials.record(shown, self.values, self.how_to_resume)
                 # Trials that may still be running count towards the limit before new ones do.
                 order = sorted(self._apps.items(), key=lambda item: not self.was_reused(item[0]))
                 self._apps = dict(order)
+                for key, _ in order[at_once:] if self._admitted else ():
+                    self._admitted.pop(key, None)  # a quota has to be asked when its turn comes
         self._tasks.spawn(self._launch_all(engine, requested))
 
     async def _admit_first(self, engine: Engine, target: Target) -> None:
@@ -167,6 +175,29 @@ class ResultStream(Stream[Result[K]]):
                 self._admitted[key] = error
             else:
                 return
+
+    async def _as_admitted(
+        self, engine: Engine, target: Target, apps: Mapping[Any, AppDef], at_once: int
+    ) -> dict[Any, AppDef]:
+        """The apps with the names and metadata that the policies give them, for the record.
+
+        The answers for the first `at_once` apps also serve their submits, which follow at once.
+        """
+        shown, waiting = dict(apps), enumerate(apps.items())
+
+        async def ask() -> None:
+            for index, (key, app) in waiting:
+                answer: Admitted | AsyncJobXError
+                try:
+                    answer = await self._admit(engine, target, key, app)
+                    shown[key] = AppDef(answer.app.name, [], answer.app.metadata)
+                except AsyncJobXError as error:
+                    answer = error
+                if index < at_once:
+                    self._admitted[key] = answer
+
+        await asyncio.gather(*(ask() for _ in range(_ADMITTING_AT_ONCE)))
+        return shown
 
     async def _admit(self, engine: Engine, target: Target, key: K, app: AppDef) -> Admitted:
         admitted = self._admitted.pop(key, None)
@@ -212,8 +243,8 @@ class ResultStream(Stream[Result[K]]):
                     return
                 self._pending += 1
                 self._unsent += 1
-                join_batch = self._batches.expect() if self._batches else None
-                self._tasks.spawn(self._run(engine, target, *entry, join_batch))
+                place = self._batches.expect() if self._batches else 0
+                self._tasks.spawn(self._run(engine, target, *entry, place))
                 if self._pending % 32 == 0:
                     await asyncio.sleep(0)
         except Exception as error:  # the caller's iterable: raised after the results so far
@@ -223,18 +254,19 @@ class ResultStream(Stream[Result[K]]):
             self._pending -= 1
             self._changed.set()
 
-    async def _run(
-        self, engine: Engine, target: Target, key: K, app: AppDef, join_batch: Submit | None
-    ) -> None:
+    async def _run(self, engine: Engine, target: Target, key: K, app: AppDef, place: int) -> None:
+        join_batch = partial(self._batches.join, place) if self._batches else None
         try:
             try:
                 backend, app_id, uid = await self._launch(engine, target, key, app, join_batch)
             finally:
                 self._starting.release()
                 if self._batches:
-                    self._batches.release()
+                    self._batches.release(place)
                 self._sent_one()
             del app  # waiting for many apps should not keep all their definitions
+            if self._batches:
+                await self._batches.wait_for_accepted()
             if self._wait:
                 status = await backend.wait(app_id, uid)
             else:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import itertools
 from typing import Any, NamedTuple
 
 from asyncjobx.model.errors import AsyncJobXError, PluginError
 from asyncjobx.plugins.contracts.scheduler import Scheduler, Submission
-from asyncjobx.runner.backend import Submit
 from asyncjobx.runner.tasks import Tasks, translated
 
 
@@ -34,25 +32,35 @@ class Batches:
         self._waiting: list[_Entry] = []
         self._places = itertools.count()
         self._is_sending = False
+        self._accepted: set[int] = set()  # the places of accepted apps that are not released yet
+        self._all_released = asyncio.Event()
 
-    def expect(self) -> Submit:
-        """An app is on its way. It may call the result several times, and ends with `release`."""
+    def expect(self) -> int:
+        """An app is on its way. It may `join` in this place several times, and is then released."""
         self._expected += 1
-        return functools.partial(self._join, next(self._places))
+        return next(self._places)
 
     def go_to(self, scheduler: Scheduler[Any]) -> bool:
         return scheduler is self._scheduler
 
-    def release(self) -> None:
+    def release(self, place: int) -> None:
         self._expected -= 1
+        self._accepted.discard(place)
+        if not self._accepted:
+            self._all_released.set()
         self._send_if_complete()
+
+    async def wait_for_accepted(self) -> None:
+        """Wait until every accepted app is released, so that one poll can serve them all."""
+        if self._accepted:
+            await self._all_released.wait()
 
     def close(self) -> None:
         """Expect no more. Apps that have joined are still sent, as a single submit would be."""
         self._expected = 0
         self._send_if_complete()
 
-    async def _join(self, place: int, submission: Submission[Any], request: object) -> str | None:
+    async def join(self, place: int, submission: Submission[Any], request: object) -> str | None:
         result: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Entry(place, submission, request, result))
         self._send_if_complete()
@@ -74,12 +82,14 @@ class Batches:
                 raise PluginError(f"submit_batch gave {len(outcomes)} results for {len(batch)}")
         except Exception as error:
             outcomes = [translated(error, "submit_batch")] * len(batch)
-        for (*_, result), outcome in zip(batch, outcomes, strict=True):
+        for (place, *_, result), outcome in zip(batch, outcomes, strict=True):
             if result.cancelled():
                 continue
             if isinstance(outcome, AsyncJobXError):
                 result.set_exception(outcome)
             else:
+                self._accepted.add(place)
+                self._all_released.clear()
                 result.set_result(outcome)
         self._is_sending = False
         self._send_if_complete()

@@ -10,12 +10,14 @@ from typing import Any
 from asyncjobx.home.sweeps import Launch, Sweep, Trial, run_id
 from asyncjobx.model.errors import AsyncJobXError, InvalidHandleError, UnknownAppError
 from asyncjobx.model.status import AppState
+from asyncjobx.plugins.kit.pacing import Batcher
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.statuses.filters import text_metadata
 from asyncjobx.runner.submitting.capabilities import check_app_id
 
 _RERUN = (AppState.FAILED, AppState.CANCELLED)
 _ASKED_AT_ONCE = 1000
+_CHECKED_AT_ONCE = 200
 
 
 class Trials:
@@ -28,6 +30,7 @@ class Trials:
         self._earlier = Sweep(sweep_id)
         self._launch: Launch | None = None
         self._ending: asyncio.Future[None] | None = None
+        self._checks = Batcher(self._are_withdrawn, size=_CHECKED_AT_ONCE)
         self.reused: set[str] = set()
         """The keys, as text, whose runs were submitted before."""
 
@@ -75,10 +78,7 @@ class Trials:
 
     async def is_withdrawn(self, app_id: str) -> bool:
         """Whether someone has cancelled or deleted the trial since it was recorded."""
-        if self._launch is None:
-            return False
-        found = (await self._records.trials([app_id])).get(app_id)
-        return found is None or found[1].cancelled
+        return self._launch is not None and await self._checks(app_id)
 
     def close(self) -> None:
         """Tell readers that no more trials are going to be submitted, in the background."""
@@ -87,8 +87,14 @@ class Trials:
             self._ending = self._records.end_sweep(launch)
 
     async def wait_closed(self) -> None:
+        await self._checks.close()
         if self._ending and not self._ending.done():
             await asyncio.wait([self._ending])
+
+    async def _are_withdrawn(self, app_ids: list[str]) -> list[bool]:
+        """Concurrent checks share one read of the journal, which begins after all of them did."""
+        found = await self._records.trials(app_ids)
+        return [app_id not in found or found[app_id][1].cancelled for app_id in app_ids]
 
     def _reruns(self, key: object) -> int:
         before = self._earlier.trials.get(f"{key}")
