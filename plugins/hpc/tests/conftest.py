@@ -151,7 +151,7 @@ def shims(tmp_path, monkeypatch):
 def lsf(tmp_path, monkeypatch):
     folder, program = tmp_path / "lsf", Path(__file__).with_name("stand_in_lsf.py")
     (folder / "bin").mkdir(parents=True)
-    for name in ("bsub", "bjobs", "bhist", "bkill", "brequeue", "blaunch"):
+    for name in ("bsub", "bjobs", "bhist", "bkill", "brequeue", "blaunch", "lsid"):
         command = shlex.join([sys.executable, "-IS", str(program), str(folder), name])
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
@@ -160,8 +160,11 @@ def lsf(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-async def bench_for(tmp_path):
-    """Makes the conformance suite's bench, which deletes its apps afterwards."""
+async def bench_for(tmp_path, monkeypatch):
+    """Makes the conformance suite's bench, which deletes its apps afterwards.
+
+    Asking for `monkeypatch` keeps the stand-ins on the PATH until those deletes are done.
+    """
     async with contextlib.AsyncExitStack() as stack:
 
         async def make(scheduler, cfg, **more):

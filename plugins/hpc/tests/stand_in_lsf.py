@@ -202,6 +202,10 @@ def brequeue():
     print(f"Job <{number}> is being requeued")
 
 
+def lsid():
+    print("IBM Spectrum LSF Standard 10.1.0.13\n\nMy cluster name is lab\nMy master name is login")
+
+
 if COMMAND != "blaunch" and read("down") is not None:
     fail("batch system daemon not responding ... still trying")
-{command.__name__: command for command in (bsub, bjobs, bhist, bkill, brequeue, blaunch)}[COMMAND]()
+{f.__name__: f for f in (bsub, bjobs, bhist, bkill, brequeue, blaunch, lsid)}[COMMAND]()

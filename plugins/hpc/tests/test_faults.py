@@ -222,6 +222,7 @@ async def test_a_job_that_starts_while_slurmctld_is_away_waits_for_it(
     # A closed port, since for two minutes after a real restart Slurm may hold back a first step.
     write_impatient_conf(shims, "SlurmctldPort=16816\n")
     away = '[[ $2 == hostnames || $2 == job ]] || echo >>"$here/tries"'
+    away = f'[ -n "$SLURM_JOB_ID" ] || exec "$real" "$@"; {away}'
     shims.add(command, f'{away}\nSLURM_CONF=$here/slurm.conf exec "$real" "$@"')
     bench, tries = await bench_for("slurm", local_cfg), shims.folder / "tries"
     handle = await bench.submit(bench.app("echo $ASYNCJOBX_RANK0_HOST $ASYNCJOBX_ATTEMPT"))

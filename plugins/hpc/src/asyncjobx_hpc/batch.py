@@ -42,6 +42,7 @@ from asyncjobx_hpc.polling import Poller, PollResult, failure
 from asyncjobx_hpc.scripts.rendering import job_files, snapshots_of, submit_functions
 from asyncjobx_hpc.scripts.sources import with_source
 from asyncjobx_hpc.status import never_started
+from asyncjobx_hpc.storage.cluster import Cluster
 from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.storage.logs import LogFiles, sources_of
@@ -90,7 +91,9 @@ class BatchScheduler(BatchSystem[OptionsT]):
         preamble = "\n".join([self._profile, scripts.LOGIN, self.commands])
         self._shells = Shells(self._transport, preamble)
         self._folders = JobFolders(self._shells, self._location, self.name)
-        self._poller = Poller(self, self._folders)
+        self._outage = f"{self.unavailable}|{self.in_doubt}"
+        self._cluster = Cluster(self._folders, self._outage)
+        self._poller = Poller(self, self._folders, self._cluster)
         self._logs = LogFiles(self._folders, min(0.5, options.poll_interval / 2))
         self.capabilities = dataclasses.replace(
             self.capabilities,
@@ -110,7 +113,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
             launch,
             folder=self._location.path(self.name, submission.app_id),
             cwd=shlex.quote(os.getcwd()) if self._is_here else '"$HOME"',
-            outage=f"{self.unavailable}|{self.in_doubt}",
+            outage=self._outage,
         )
         if self._is_here:
             files = with_source(files, submission, launch.containers, os.getcwd())
@@ -128,17 +131,22 @@ class BatchScheduler(BatchSystem[OptionsT]):
         polled = await self._poller.poll(None)
         if polled.queue_error:
             raise polled.queue_error
+        named = {app_id: r.cluster for app_id, r in polled.records.items() if r.cluster}
+        ours = await self._cluster.name() if named else ""
         return {
             app_id: s if isinstance(s, AppStatus) else AppStatus(AppState.UNKNOWN, msg=str(s))
             for app_id, s in polled.statuses.items()
+            if not ours or named.get(app_id, ours) == ours
         }
 
     async def cancel(self, app_id: str, uid: str | None = None) -> None:
+        await self._cluster.name()
         [result] = await self._folders.run(f"cancel {shlex.join([app_id, uid or ''])}")
         if result and result.code:
             raise failure(self, result)
 
     async def delete(self, app_id: str, uid: str | None = None) -> str | None:
+        await self._cluster.name()
         self._poller.forget(app_id)
         if uid is None:
             [result] = await self._folders.run(f"delete_claim {shlex.quote(app_id)}")
@@ -152,7 +160,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
         return await self._poller.deleted_status(app_id, uid)
 
     def outputs(self, app_id: str, status: AppStatus) -> Outputs:
-        return ClusterOutputs(self._folders, app_id, status.uid or "")
+        return ClusterOutputs(self._folders, self._cluster, app_id, status.uid or "")
 
     async def describe(self, app_id: str) -> AppDef | None:
         path = shlex.quote(f"{app_id}/app.json")
@@ -205,6 +213,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
         return result.text.rpartition("\n")[2]
 
     async def _poll_dependencies(self, submissions: Sequence[Submission[OptionsT]]) -> PollResult:
+        """Learn what `_completed` needs from the cluster, which includes its name."""
+        await self._cluster.name()
         app_ids = {i for s in submissions if s.after for i in (*s.after, s.app_id)}
         return await self._poller.poll([*app_ids]) if app_ids else PollResult()
 
@@ -219,7 +229,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
             "state/batch": "",
         }
         command, after_uids = self._with_dependencies(submission, request.command, files, polled)
-        files["state/app"] = f"{app_line(submission, after_uids, time.time())}\n"
+        line = app_line(submission, self._folders.cluster, after_uids, time.time())
+        files["state/app"] = f"{line}\n"
         return BatchRequest([*command], files)
 
     def _with_dependencies(

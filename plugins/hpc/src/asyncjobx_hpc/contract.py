@@ -137,7 +137,9 @@ class BatchSystem(Scheduler[OptionsT]):
     - `find_job NAME` prints a line for each unfinished job of that name: its number, then a path
       in the folder that it was submitted from;
     - `cancel_job NUMBER` succeeds also if the job has ended already;
-    - `list_history NUMBER...`, which is optional, prints forgotten jobs for `read_history`.
+    - `list_history NUMBER...`, which is optional, prints forgotten jobs for `read_history`;
+    - `cluster_name`, which is optional, prints only the name that tells this cluster from others
+      with the same job folders.
     """
     accepted: ClassVar[str]
     """Matches the line of the submit command's output whose first group is the job's number."""

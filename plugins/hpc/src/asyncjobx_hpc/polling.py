@@ -23,11 +23,13 @@ from asyncjobx import (
 )
 from asyncjobx_hpc.contract import BatchSystem, Job
 from asyncjobx_hpc.status import build_status, infer_outcome, lost, status_of, with_full_disk
+from asyncjobx_hpc.storage.cluster import Cluster, foreign_error
 from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.records import ENDED, Record, read_records, verdict_line
 from asyncjobx_hpc.transport.shells import Result
 
 _YIELD_EVERY = 1000  # apps, so that a large poll does not hold up the event loop
+_LOG_HEADER = re.compile(r"^==> (\S+)/batch\.log <==$", re.MULTILINE)
 
 
 @dataclass
@@ -46,9 +48,10 @@ class _Queued(NamedTuple):
 
 
 class Poller:
-    def __init__(self, system: BatchSystem[Any], folders: JobFolders) -> None:
+    def __init__(self, system: BatchSystem[Any], folders: JobFolders, cluster: Cluster) -> None:
         self._system = system
         self._folders = folders
+        self._cluster = cluster
         # While the queue says the same of a waiting job, its folder need not be read.
         self._queued: dict[str, _Queued] = {}
 
@@ -74,6 +77,7 @@ class Poller:
             [changed] = await self._folders.run(_reading(list(map(shlex.quote, known))))
             if changed:
                 await self._join(polled, changed, jobs, known)
+        await self._refuse_foreign(polled)
         if polled.over:
             await self._settle(polled)
         return polled
@@ -134,6 +138,20 @@ class Poller:
             if count % _YIELD_EVERY == 0:
                 await anyio.lowlevel.checkpoint()
 
+    async def _refuse_foreign(self, polled: PollResult) -> None:
+        """A job of another cluster is missing from this queue, but that does not end it."""
+        if not (named := {i: name for i in polled.over if (name := polled.records[i].cluster)}):
+            return
+        errors: dict[str, BackendError]
+        try:
+            ours = await self._cluster.name()
+            errors = {i: foreign_error(i, name, ours) for i, name in named.items() if name != ours}
+        except BackendUnavailableError as error:
+            errors = dict.fromkeys(named, error)
+        for app_id in errors:
+            del polled.over[app_id]
+        polled.statuses |= errors
+
     async def _settle(self, polled: PollResult) -> None:
         """Decide the outcome of jobs that have ended with none on record.
 
@@ -141,23 +159,24 @@ class Poller:
         """
         system, over = self._system, polled.over
         before = [polled.records[app_id] for app_id in over]
-        forgotten = [
-            r.job for r, job in zip(before, over.values(), strict=True) if r.job and not job
-        ]
+        unlisted = [app_id for app_id, job in over.items() if not job]
+        forgotten = [number for app_id in unlisted if (number := polled.records[app_id].job)]
         traces = {f"{i}-{uid}" for r in before for i, uid in r.after_uids.items()}
-        again, deleted, disk, history, *farewells = await self._folders.run(
+        again, deleted, disk, history, logs = await self._folders.run(
             f"read_records {shlex.join({*over, *(i for r in before for i in r.after)})}",
             _reading_traces([*traces]),
             ":" if all(r.cancelled for r in before) else "! disk_is_full .",
             f"list_history {' '.join(forgotten)}" if forgotten else ":",
-            *(f"tail -c 8192 {shlex.quote(app_id)}/batch.log" for app_id in over),
+            f"read_log_ends {shlex.join(unlisted)}" if unlisted else ":",
         )
+        _, *parts = _LOG_HEADER.split(logs.text if logs else "")
+        farewells = dict(zip(parts[::2], parts[1::2], strict=True))
         records = read_records(again.text, self._folders.job_dir) if again else {}
         others = records | (read_records(deleted.text) if deleted else {})
         past = system.read_history(history.text) if history and forgotten else {}
         history_is_down = history and history.code and _is_temporary(system, history)
         commands = []
-        for (app_id, job), earlier, farewell in zip(over.items(), before, farewells, strict=True):
+        for (app_id, job), earlier in zip(over.items(), before, strict=True):
             if (record := records.get(app_id)) is None:
                 continue  # deleted meanwhile
             polled.records[app_id] = record
@@ -167,8 +186,8 @@ class Poller:
             if not status and not (record.job or record.cancelled):
                 continue  # a claim whose submit never reached the queue
             job = job or _ended(past, app_id, record)
-            if not job and record.stopped and farewell:
-                job = system.read_farewell(farewell.text)
+            if not job and record.stopped:
+                job = system.read_farewell(farewells.get(app_id, ""))
             if status:
                 polled.statuses[app_id] = status
                 continue

@@ -20,6 +20,12 @@ list_jobs() {
 
 list_history() { bhist -n 10 -UF "$@"; }
 
+cluster_name() {
+  local said; said=$(lsid 2>&1)
+  [[ $said =~ My\ cluster\ name\ is\ ([^[:space:]]+) ]] || { echo "$said"; return 1; }
+  echo "${BASH_REMATCH[1]}"
+}
+
 find_job() {
   local said; said=$(bjobs -noheader -o 'jobid sub_cwd' -J "$1" 2>&1)
   [[ $? == 0 || $said =~ is\ not\ found|job\ found ]] || { echo "$said"; return 1; }

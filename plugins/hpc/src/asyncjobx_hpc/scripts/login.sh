@@ -4,7 +4,9 @@
 unset CDPATH # or `cd ID` could enter another folder of that name
 export -n request # it may hold secrets, and is exported if the user has a variable of that name
 
-list_history() { :; } # the batch system's `commands` may replace this
+# The batch system's `commands` may replace these.
+list_history() { :; }
+cluster_name() { :; }
 
 enter() { # FOLDER: exits with 44 if there is none
   cd -- "$1" 2>/dev/null && job_folders=$PWD job_dir=${PWD%/*} && return
@@ -37,9 +39,28 @@ enter_run() { # ID UID: fails unless that run has the id. An empty UID means any
   cd "$job_folders/$1" 2>/dev/null && read_uid . && [ "${2:-$uid}" = "$uid" ]
 }
 
+is_foreign() { # FOLDER [UID]: sets owner, if another cluster has that run. See storage/cluster.py.
+  local app
+  read -r app 2>/dev/null <"$1/state/app" &&
+    [[ $app =~ ^\{\"format\":[0-9]+,\"uid\":\"([0-9a-f]+)\",\"cluster\":\"([^\"]+)\" ]] &&
+    [[ -z $2 || $2 == "${BASH_REMATCH[1]}" ]] &&
+    owner=${BASH_REMATCH[2]} && [ "$owner" != "$this_cluster" ]
+}
+
+refuse_foreign() { # ID [UID]
+  local owner ours=${this_cluster:-one with no known name}
+  is_foreign "$job_folders/$1" "$2" || return 0
+  echo "$1 belongs to the cluster $owner, and this is $ours: use a login node there" >&2
+  exit 1
+}
+
 read_records() { # ID...: prints FILE:LINE. Ids hold no spaces and no wildcards.
   local LC_ALL=C # no status needs the file `group`, which is left out
   printf '%s\0' ${@/%//state/[!g]*} | LC_ALL=C xargs -0 grep -aH '' --
+}
+
+read_log_ends() { # ID...: prints the line `==> ID/batch.log <==` before each
+  printf '%s\0' "${@/%//batch.log}" | xargs -0 tail -v -c 8192 -- 2>/dev/null
 }
 
 read_apps() { LC_ALL=C grep -aH '' -- "${@/%//state/app}"; } # ID...
@@ -76,6 +97,7 @@ retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
 
 delete() { # ID UID: prints a NUL, and then each place that holds outputs, with a NUL
   local outputs=$job_dir/outputs/$1-$2 left
+  refuse_foreign "$@"
   retire "$@"
   case $? in
     0) collect_outputs "$outputs"; left=$(find_own -o ! -type d -print -quit) ;;
@@ -136,7 +158,7 @@ take_lock() { # the submit lock of the current folder
 delete_claim() { # ID: removes what an interrupted submit left, and never a run
   local me job
   printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1
-  enter_run "$1" && ! is_run && { take_lock || take_lock; } || return 0
+  enter_run "$1" && ! is_run && ! is_foreign . && { take_lock || take_lock; } || return 0
   trap 'rm -f state/sending' EXIT
   look_for_job "$1" || return
   [ -n "$job" ] || is_run || withdraw_claim "$1"
@@ -175,7 +197,7 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
     if [ ! -d "$id" ]; then
       claim "$id" "${@:6}" && { enter_run "$id" "$5" || exit 46; } && break
     elif { cd "$id" && read -r stored <fingerprint; } 2>/dev/null; then
-      [ "$stored" = "$2" ] || exit 45
+      [ "$stored" = "$2" ] && ! is_foreign . || exit 45
       is_run && accept
       take_lock && resumed=1 && break
     elif ((try > 10)); then
@@ -218,6 +240,7 @@ record_job() { # JOB: the batch script makes the same claim, so of two jobs only
 cancel() { # ID UID
   local job= marked=
   enter_run "$@" || return 0
+  refuse_foreign "$@"
   # An ended job may still be in the queue, and cancelling it would cancel its dependants.
   grep -qs '^[0-9]* end ' state/batch && return
   # Write the mark first, so that the batch script does not take the signals for a failure.
@@ -230,6 +253,6 @@ cancel() { # ID UID
 
 settle() { # ID UID [VERDICT]: for a job that has ended with no record of its own
   enter_run "$1" "$2" || return 0
-  rm -rf secrets
+  [ ! -e secrets ] || rm -rf secrets
   [ -z "$3" ] || create state/verdict "$3"
 }

@@ -60,6 +60,7 @@ send_outputs() { # ID UID BYTES: that many bytes of names, each with a NUL, come
 }
 
 remove_outputs() { # ID UID
+  refuse_foreign "$@"
   remove_tree "$job_dir/outputs/$1-$2" || return
   enter_run_or_trace "$@" || return 0
   remove_tree $(work_folders) && find_own -o ! -type d -print0 | xargs -0 rm -f --

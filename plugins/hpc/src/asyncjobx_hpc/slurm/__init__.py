@@ -35,6 +35,12 @@ list_history() {
   sacct --allocations --noheader --parsable2 --format=JobID,State,ExitCode,JobName,WorkDir -j "$*"
 }
 
+cluster_name() {
+  local said; said=$(scontrol show config 2>&1)
+  [[ $'\n'$said =~ $'\n'ClusterName\ *=\ *([^[:space:]]+) ]] || { echo "$said"; return 1; }
+  echo "${BASH_REMATCH[1]}"
+}
+
 find_job() { squeue --me --all --noheader --name="$1" --format='%i %Z'; }
 
 cancel_job() {

@@ -31,6 +31,8 @@ class JobFolders:
         self._exists = False
         self.job_dir = ""
         """As an absolute path on the cluster, once `run` has found the job folders."""
+        self.cluster = ""
+        """The cluster's name, once `Cluster.name` has learnt it."""
 
     async def run(self, *commands: str) -> list[Result | None]:
         """Run commands among the job folders. None where nothing was ever submitted here."""
@@ -47,7 +49,7 @@ class JobFolders:
         return [None if r.code == _NO_FOLDER else r for r in results[: len(commands)]]
 
     def _inside(self, command: str) -> str:
-        return f"enter {self._root}\n{command}"
+        return f"this_cluster={self.cluster}\nenter {self._root}\n{command}"
 
     async def run_outside(self, command: str) -> Result:
         [result] = await self._shells.run(command)

@@ -12,6 +12,7 @@ import anyio
 
 from asyncjobx import OutputError
 from asyncjobx.plugins import OutputFile, Outputs
+from asyncjobx_hpc.storage.cluster import Cluster
 from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.transport.shells import CHUNK, Reply
 
@@ -32,8 +33,9 @@ _HARMLESS = re.compile(
 class ClusterOutputs(Outputs):
     """Each `ref` is a path on the cluster: absolute, or relative to the run's job folder."""
 
-    def __init__(self, folders: JobFolders, app_id: str, uid: str) -> None:
+    def __init__(self, folders: JobFolders, cluster: Cluster, app_id: str, uid: str) -> None:
         self._folders = folders
+        self._cluster = cluster
         self._run = shlex.join([app_id, uid])
 
     async def list(self) -> Sequence[OutputFile]:
@@ -64,6 +66,7 @@ class ClusterOutputs(Outputs):
             raise OutputError(f"cannot read the outputs: {problems[0].removeprefix('tar: ')}")
 
     async def remove(self) -> None:
+        await self._cluster.name()
         await self._do("remove", f"remove_outputs {self._run}")
 
     async def _do(self, action: str, command: str) -> bytes:

@@ -1,6 +1,6 @@
 """The records in a job's `state/` folder, each file with one writer. No I/O.
 
-app            JSON: format, uid, name, metadata, roles, after, after_uids, secrets, time
+app            JSON: format, uid, cluster, name, metadata, roles, after, after_uids, secrets, time
 sending        HOST PID TIME, while a submit is under way
 job            the job's number, or ARRAY_INDEX for an array task
 group          the name of its sweep
@@ -15,7 +15,8 @@ replica.R.K    TIME ATTEMPT start HOST | pid SUPERVISOR_PID RANK0_HOST SLURM_NOD
 verdict        JSON: what the batch system said of a job that could not record its own end
 
 An error file's line feeds are stored as carriage returns, and those of stderr as the byte 0x1e.
-The first release wrote no `uid`, `after_uids` or `secrets`. Its uid is a hash of the `app` line.
+The first release wrote no `uid`, `cluster`, `after_uids` or `secrets`. Its uid is a hash of the
+`app` line.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from asyncjobx import (
     Source,
 )
 from asyncjobx.gang import error_from_stderr, shorten_error
-from asyncjobx.plugins import JobRecord, Submission, describe_exit
+from asyncjobx.plugins import JobRecord, Submission, describe_exit, text_at
 
 FORMAT = 1
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
@@ -53,6 +54,7 @@ class Record:
 
     app: JobRecord = field(default_factory=JobRecord)
     uid: str = ""
+    cluster: str = ""
     output_dir: str | None = None
     after: list[str] = field(default_factory=list)
     after_uids: dict[str, str] = field(default_factory=dict)
@@ -78,12 +80,15 @@ class Record:
     error: AsyncJobXError | None = None
 
 
-def app_line(submission: Submission[Any], after_uids: Sequence[str], now: float) -> str:
-    """`uid` comes second, where the scripts look for it."""
+def app_line(
+    submission: Submission[Any], cluster: str, after_uids: Sequence[str], now: float
+) -> str:
+    """`uid` comes second and `cluster` third, where the scripts look for them."""
     app = JobRecord.of(submission)
     fields = {
         "format": FORMAT,
         "uid": submission.uid,
+        "cluster": cluster,
         "name": app.name,
         "metadata": app.metadata,
         "roles": app.roles,
@@ -161,7 +166,7 @@ def _read_app(record: Record, line: str) -> None:
     if all(map(_NAME.fullmatch, [*app.roles, *after, uid, *after_uids])):
         record.submitted, record.has_secrets = _time(fields["time"]), bool(fields.get("secrets"))
         record.after, record.after_uids = after, dict(zip(after, after_uids, strict=False))
-        record.app, record.uid = app, uid
+        record.app, record.uid, record.cluster = app, uid, text_at(fields, "cluster")
 
 
 def _read_batch(record: Record, content: str) -> None:
