@@ -79,7 +79,8 @@ async def test_a_failed_set_up_says_why_though_lsf_holds_its_output(bench_for, l
 async def test_a_role_with_an_image_runs_in_a_container(
     bench_for, local_cfg, lsf, shims, tmp_path, lab, eventually
 ):
-    shims.add("docker", '{ echo "$@"; env; } >>"$here/calls"; exec podman "$@"')
+    # Without `docker rm`, as when LSF kills all of a job's processes at once.
+    shims.add("docker", '{ echo "$@"; env; } >>"$here/calls"; [ $1 = rm ] || exec podman "$@"')
     (tmp_path / "token").write_text("canary-1f9")
     lsf.set("kill-wait", "1")
     (project := tmp_path / "project").mkdir()
@@ -110,6 +111,7 @@ async def test_a_role_with_an_image_runs_in_a_container(
         return not await lab.run("podman", "ps", "--all", "--quiet")
 
     await eventually(none_is_left)
+    await eventually(lambda: " ".join(shims.calls()).count("rm -f asyncjobx-") == 2)
 
 
 async def test_a_truncated_log_is_a_gap(bench_for, local_cfg, lsf, job_dir):

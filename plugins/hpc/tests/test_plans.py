@@ -168,10 +168,12 @@ async def test_lsf_gives_docker_the_roles_limits_mounts_and_ports(sh, shims, tmp
     words = subprocess.check_output(command, text=True).splitlines()
     assert words.pop(3).startswith("--name=")
     assert re.fullmatch(r"--volume=(/j/outputs/job-\w{16}):\1", words.pop(4))
+    assert words.pop(-5).endswith('exec /bin/sh "$@" 3<&-')
     assert words == [
         *("run", "--rm", "--init", "--volume=/j/lsf/job:/j/lsf/job", '--gpus="device=2,3"'),
+        "--interactive",
         *("--cpus=8", "--memory=4096m", "--mount=type=bind,src=/a b,dst=/a,readonly"),
         *("--mount=type=volume,src=v,dst=/v", "--device=/d:/e:r", "--workdir=/w"),
         *("--shm-size=64m", "--publish=29500:29500", "--entrypoint=/bin/sh", "app:1"),
-        *("/j/lsf/job/container-main.sh", "/j/lsf/job", "0"),
+        *("-c", "sh", "/j/lsf/job/container-main.sh", "/j/lsf/job", "0"),
     ]

@@ -12,13 +12,22 @@ from collections.abc import Sequence
 from asyncjobx import BindMount, DeviceMount, Role, UnsupportedError
 from asyncjobx_hpc.scripts.rendering import snapshot_digest, workspace_is_in_image
 
-# A container is no child of `docker run`, and would outlive one that is killed.
+# A container is no child of `docker run`, and would outlive one that is killed. So a helper removes
+# it. As LSF may kill the helper too, `docker run` also gets an input that ends only when it does.
 _DOCKER_RUN = r"""
 name=asyncjobx-$(od -An -N8 -tx8 /dev/urandom | tr -d " ")
 setsid sh -c "trap \"\" INT TERM HUP; tail --pid=$$ -s 0.2 -f /dev/null && docker rm -f $name" \
   </dev/null >/dev/null 2>&1 &
+pipe=${TMPDIR:-/tmp}/$name
+mkfifo -m 600 "$pipe" 2>/dev/null && exec <>"$pipe" && rm "$pipe" && echo >&0
 exec docker run --rm --init --name="$name" "$@"
 """
+# In the container, kills the program when that input ends. Its one line shows that it is connected.
+_DIE_WITH_DOCKER_RUN = (
+    "exec 3<&0 </dev/null; "
+    "( { read -r _ && { read -r _; kill -s KILL $$; }; } <&3 >/dev/null 2>&1 & ); "
+    'exec /bin/sh "$@" 3<&-'
+)
 # Apptainer ignores an image's WORKDIR, but keeps it among the JSON objects of the .sif file.
 # Arguments: the folder to use if it is unset or /, the image, and a command that runs the image.
 _WORKDIR = r"""
@@ -96,6 +105,8 @@ def docker(role: Role, flags: Sequence[str]) -> list[str]:
             access = ",readonly" if mount.read_only else ""
             words.append(f"--mount=type={kind},src={source},dst={mount.dst_path}{access}")
     words += [*flags, "--entrypoint=/bin/sh", _image(role)]
+    if not any(re.fullmatch("-i?ti?|--tty(=.*)?", flag) for flag in flags):  # Docker would refuse
+        words = ["--interactive", *words, "-c", _DIE_WITH_DOCKER_RUN, "sh"]
     # Docker's daemon is outside the job, so it has to be told which GPUs are the job's.
     gpus = ['"--gpus=\\"device=$CUDA_VISIBLE_DEVICES\\""'] if resource and resource.gpu > 0 else []
     run = shlex.join(["/bin/sh", "-c", _DOCKER_RUN, "sh"])
