@@ -142,6 +142,7 @@ async def test_a_blocking_policy_stalls_no_other_call(new_runner, app, until):
         assert len(set(await submits)) == 33
 
 
+@pytest.mark.filterwarnings("ignore:the code of .* was not recorded")
 async def test_edits_are_made_once_and_do_not_make_another_submit(new_runner, runner, fake, app):
     async with new_runner(plugins=[stamping()]) as guarded:
         handle = await guarded.schedule(await guarded.dryrun(app, app_id="a"))
@@ -283,6 +284,7 @@ def by_name(request):
     request.cfg["cluster"] = request.app.name
 
 
+@pytest.mark.filterwarnings("ignore:the code of .* was not recorded")
 async def test_a_sweep_is_kept_where_the_policy_sends_it(new_runner, fake, app):
     apps = [replace(app, name=name) for name in ("bad", "east", "east", "west")]
     async with new_runner(plugins=[policy(by_name)]) as runner:
@@ -309,3 +311,25 @@ async def test_a_batch_holds_only_apps_that_go_to_its_location(app):
         results = await collect(runner.map(apps, "fake"))
     assert batches == [["east", "east"]]
     assert (results[2].state, results[2].handle[:12]) == (AppState.SUCCEEDED, "fake://west/")
+
+
+async def test_unsubmitted_trials_have_the_policys_metadata(new_runner, fake, app, until):
+    calls = []
+
+    def admit(request):
+        calls.append(request.app.name)
+        if request.app.name == "bad":
+            raise PermissionError("bad")
+        request.app.metadata["tenant"] = request.app.name
+
+    apps = [replace(app, name=name) for name in ("a", "b", "bad", "a")]
+    async with new_runner(plugins=[policy(admit)]) as runner:
+        async with runner.map(apps, id_prefix="s", limit=1) as results:
+            await until(lambda: fake.calls["start"])
+            assert sorted(calls) == ["a", "a", "b", "bad"]
+            chosen = await runner.list(metadata={"tenant": "a"})
+            assert {status.handle for status in chosen} == {"fake:///s-0", "fake:///s-3"}
+            await runner.cancel("fake:///s-0")
+            await anext(results)
+            await until(lambda: fake.calls["start"] == 2)
+        assert calls.count("b") == 2  # a trial that had to wait is admitted when it is submitted
