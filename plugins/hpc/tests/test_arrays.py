@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -44,6 +45,7 @@ async def test_many_trials_take_one_sbatch_even_if_its_reply_is_lost(
     bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
     shims.add("sbatch", f'{LOG_SBATCH}; "$real" "$@" >/dev/null; {TIMED_OUT}')
     shims.add("mv", 'echo >>"$here/mv.log"; exec "$real" "$@"')
+    shims.count("ln")
     try:  # from another home, which spares the bench 52 deletes
         statuses = await sweep(bench, [bench.app("true")] * 52, "lost", bench.stranger(), limit=4)
     finally:
@@ -52,6 +54,7 @@ async def test_many_trials_take_one_sbatch_even_if_its_reply_is_lost(
     [call] = sbatch_calls(shims)
     assert "--array=0-51%4" in call
     assert (shims.folder / "mv.log").read_text() == "\n"  # all folders were claimed together
+    assert not shims.calls() or not shutil.which("perl")  # and linked by one process
     assert {status.state for status in statuses} == {AppState.PENDING}
     assert [status.native_id.partition("_")[2] for status in statuses] == [*map(str, range(52))]
     assert gone.state is AppState.CANCELLED
@@ -90,10 +93,11 @@ async def test_a_limit_holds_across_arrays_other_requests_and_a_resume(
 
 @slurm
 async def test_a_task_is_a_job_like_any_other(
-    bench_for, local_cfg, lab, job_dir, tmp_path, project, monkeypatch, files_in
+    bench_for, local_cfg, lab, job_dir, tmp_path, project, monkeypatch, files_in, shims
 ):
     bench = await bench_for("slurm", local_cfg)
     monkeypatch.setenv("SWEEP_TOKEN", "s3cret-value")
+    shims.add("perl", '"$real" "$@"; exit 1')  # `ln` takes over, whatever perl has left
     gates = [tmp_path / name for name in ("before", "trials")]
     hold = 'until [ -e "$1" ]; do sleep 0.1; done'
     before = await bench.submit(bench.app(hold, str(gates[0])))

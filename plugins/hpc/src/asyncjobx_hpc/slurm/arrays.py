@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ _LOG_FLAGS = {
     "--error=batch.log": "--error=%a/batch.log",
 }
 _DEPENDENCY = "--dependency="
+_LONG_ENDING = 300  # characters: for fewer, opening each file again costs more than it saves
 _REPORT = re.compile(rb"\0([!-~]+) (\d{1,9}) ([^\0]*)\0")
 
 
@@ -39,8 +41,7 @@ def max_array_size(config: str) -> int:
 
 def prepare_script(trials: Sequence[Trial], group: str, inputs: Inputs) -> str:
     """Most of a job's files is the same for all, and the request has that text once."""
-    paths = [path for path in trials[0].files if all(path in trial.files for trial in trials)]
-    endings = {path: _common_ending({trial.files[path] for trial in trials}) for path in paths}
+    endings = _shared_endings(trials)
     # A function for each trial, as bash would copy one long `case` at every call.
     lines, words = [], [group]
     for trial in trials:
@@ -112,5 +113,20 @@ def _secrets_function(submission: Submission[Any]) -> str:
     return f"write_secrets_{submission.uid}() {body}"
 
 
-def _common_ending(texts: Iterable[str]) -> str:
-    return os.path.commonprefix([text[::-1] for text in texts])[::-1]  # noqa: RUF071
+def _shared_endings(trials: Sequence[Trial]) -> dict[str, str]:
+    """By path, the text that all trials' files end with, where it is whole or long."""
+    endings = {}
+    for path, ending in trials[0].files.items():
+        texts = [trial.files[path] for trial in trials if path in trial.files]
+        for text in texts:
+            ending = ending if text.endswith(ending) else _shortened(ending, text)
+        is_worthwhile = len(ending) >= _LONG_ENDING or all(text == ending for text in texts)
+        if is_worthwhile and len(texts) == len(trials):
+            endings[path] = ending
+    return endings
+
+
+def _shortened(ending: str, text: str) -> str:
+    """The longest end of `ending` that `text` ends with."""
+    starts = range(len(ending))
+    return ending[bisect.bisect_left(starts, True, key=lambda n: text.endswith(ending[n:])) :]

@@ -25,7 +25,7 @@ prepare() { # GROUP TRIAL...: reports each as `submit` would, or with 49 if it i
       report "$id" 1 "$job_folders/$id is in the way, and is not a job folder that you can read"
     else
       create state/group "$1" # an earlier run counts for the limit, however it was submitted
-      if [[ $trial != "$id/$stored/"* ]]; then report "$id" 45 ""
+      if [[ $trial != "$id/$stored/"* ]] || is_foreign .; then report "$id" 45 ""
       elif is_run; then report_run "$id"
       else report "$id" 49 ""
       fi
@@ -62,5 +62,9 @@ claim_new() { # uses the variables of `prepare`. The draft of a trial whose id i
 
 append_to_all() { printf %s "$2" | tee -a -- "${ids[@]/%//$1}" >/dev/null; } # PATH TEXT
 
-# xargs starts a program in a fraction of the time that a shell with a large request takes.
-make_links() { (($# == 0)) || printf '%s\0' "$@" | xargs -0 -n 2 -P 4 ln -s --; } # TARGET NAME...
+# `ln` needs a process for each link whose name is not its target's, and perl one for all of them.
+make_links() { # TARGET NAME...
+  (($#)) || return 0
+  perl -e 'while (@ARGV) { symlink(shift, shift) or exit 1 }' -- "$@" >/dev/null 2>&1 ||
+    printf '%s\0' "$@" | xargs -0 -n 2 -P 4 ln -sfT --
+}
