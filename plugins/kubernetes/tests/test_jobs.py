@@ -170,7 +170,7 @@ async def test_what_ends_an_app_from_outside_is_never_success(cluster, runner):
     async def after(app_id, deed):
         app = cluster.app("trap 'exit 0' TERM; echo started; sleep 900 & wait")
         app.max_interruptions = 0
-        handle = await runner.submit(app, app_id=app_id)
+        handle = await runner.submit(app, cfg={"grace_period": 30}, app_id=app_id)
         await cluster.printed(runner, handle, "started")
         [pod] = await cluster.list("pods", labelSelector=f"asyncjobx/app-id={app_id}")
         await deed(pod["metadata"]["name"])
@@ -200,13 +200,64 @@ async def test_kueue_holds_admits_and_preempts(cluster, runner):
     status = await runner.status(handle)
     assert (status.state, status.msg) == waiting
     await cluster.call("PATCH", path, {"spec": {"suspend": False}})
-    await cluster.seen(runner, handle, lambda status: status.state is AppState.RUNNING)
+    await cluster.printed(runner, handle, "started")
+    assert await cluster.log(runner, handle) == (["started"], [])
     await cluster.call("PATCH", path, {"spec": {"suspend": True}})
+    await cluster.until_none("pods")
     await cluster.seen(runner, handle, lambda status: (status.state, status.msg) == waiting)
     await runner.cancel(handle)
     assert (await cluster.ended(runner, handle)).state is AppState.CANCELLED
+    lines, notices = await cluster.log(runner, handle)
+    assert (lines, "Kueue suspended" in str(notices)) == ([], True)
     job = await cluster.call("GET", path)
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] != "team"
+
+
+async def test_the_logs_from_before_a_preemption_are_kept_or_missed(cluster):
+    mounts = [BindMount(str(cluster.folder), "/data")]
+    app = cluster.app(
+        "[ -e /data/again ] && echo second || { echo first; sleep 900; }", mounts=mounts
+    )
+    outputs = {"output_root": "/data", "output_url": str(cluster.folder)}
+    handle = await cluster.launch(app, "app", kueue_queue="team", always_use_helper=True, **outputs)
+    path = cluster.path("jobs", "app", "batch/v1")
+    async with cluster.runner(**outputs) as mounted, cluster.runner() as remote:
+        await cluster.call("PATCH", path, {"spec": {"suspend": False}})
+        await cluster.printed(remote, handle, "first")
+        await cluster.call("PATCH", path, {"spec": {"suspend": True}})
+        await cluster.until_none("pods")
+        (cluster.folder / "again").touch()
+        await cluster.call("PATCH", path, {"spec": {"suspend": False}})
+        assert (await cluster.ended(remote, handle)).state is AppState.SUCCEEDED
+        assert (await cluster.log(mounted, handle))[0] == ["first", "second"]
+        lines, notices = await cluster.log(remote, handle)
+    assert (lines, "Kueue suspended" in str(notices)) == (["second"], True)
+
+
+async def test_a_reader_that_comes_after_a_rotation_is_told(cluster, runner, tmp_path):
+    """Kubelet looks every 10 seconds for logs of over 10 MiB."""
+    script = (
+        "until [ -e /in/start ]; do sleep 0.1; done; sleep 6; "
+        "head -c 11000000 /dev/zero | tr '\\0' x; echo; "
+        "until [ -e /in/go ]; do echo tick; sleep 0.5; done"
+    )
+    app = cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")])
+    handle = await runner.submit(app, cfg={"always_use_helper": True})
+    await cluster.seen(runner, handle, lambda status: status.state is AppState.RUNNING)
+    (tmp_path / "start").touch()
+    [pod] = await cluster.list("pods")
+    url = cluster.url + cluster.path("pods", f"{pod['metadata']['name']}/log")
+
+    async def is_rotated():
+        async with cluster.session.get(url, params={"limitBytes": 4}) as reply:
+            return await reply.read() in (b"tick", b"xxxx")
+
+    await cluster.until(is_rotated)
+    (tmp_path / "go").touch()
+    await cluster.ended(runner, handle)
+    lines, notices = await cluster.log(runner, handle)
+    assert sum(map(len, lines)) < 10_000_000
+    assert notices == ["lines of main[0] may be missing: the log was rotated"]
 
 
 async def test_a_refused_launch_leaves_nothing(cluster, runner):

@@ -271,12 +271,13 @@ def test_any_error_reply_is_translated(code, body, retry_after):
 def test_stamps_come_off_however_the_bytes_are_cut(lines, size):
     stamp = b"2030-01-01T01:00:00.%09d+01:00 "
     log = b"".join(stamp % n + line + b"\n" for n, line in enumerate(lines))
-    reader, found = StampedLines(), {}
+    log = stamp % 0 + b"the mark\n" + log
+    reader, found = StampedLines("the mark\n"), {}
     for at in range(0, len(log), size):
         for chunk in reader.feed(log[at : at + size]):
             found[chunk.time_ns] = found.get(chunk.time_ns, b"") + chunk.data
     assert found == {1893456000 * 10**9 + n: line + b"\n" for n, line in enumerate(lines)}
-    assert reader.error_text() == ""
+    assert (reader.error_text(), reader.found_mark) == ("", True)
 
 
 @fuzz

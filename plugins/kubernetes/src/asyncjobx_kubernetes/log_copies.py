@@ -27,6 +27,11 @@ class LogCopy:
     content: bytes | tuple[FolderOutputs, OutputFile]
     """The end of the log, or the file that has its start."""
 
+    @property
+    def stored(self) -> bool:
+        """Whether it is in the output folder."""
+        return not isinstance(self.content, bytes)
+
     async def read(self) -> AsyncGenerator[LogItem, None]:
         if isinstance(data := self.content, bytes):
             if not self.whole:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 from asyncjobx import AppState, AppStatus, BackendUnavailableError, Stream, UnknownAppError
@@ -34,13 +34,18 @@ _READ_SIZE = 64 * 1024
 _RUNTIME_LINE = 16 * 1024  # the runtime stores a longer line as several
 _MAX_TAIL = 1024 * 1024
 _MAX_GAPS = 1000  # for one replica, whatever a damaged annotation says of its attempt
+_MARK_DELAY = timedelta(seconds=5)  # the shell may print a warning before its script starts
+_LONGEST_START = timedelta(minutes=1)
 _GONE = "its pod was deleted, and any log with it"
+_ROTATED = "the log was rotated"
+_REQUEUED = LogGap("Kueue suspended the app, which deleted its pods and any logs with them")
 
 
 def log_sources(
     app: App | None, status: AppStatus, copies: Iterable[LogCopy] = ()
 ) -> list[LogSource]:
     """A source for each attempt. Its `ref` is the pod, a copy of its log, or None if both are gone.
+    The pods that Kueue's suspensions took share one more source, whose `ref` is their gap.
 
     A copy has the key of its pod, so that a follower does not get the same lines again.
     """
@@ -73,8 +78,28 @@ def log_sources(
         for attempt in range(max(0, attempts - _MAX_GAPS), attempts):
             if (role, k, attempt - shift) not in kept:
                 sources.append(LogSource(f"{role}.{k}.{attempt}", role, k, attempt))
+    sources += _requeued_sources(app, replicas, refs.values()) if app else ()
     order: dict[str | None, int] = {role.role: index for index, role in enumerate(status.roles)}
-    return sorted(sources, key=lambda s: (order.get(s.role, 0), s.replica, s.attempt))
+    # After a suspension the attempts start at 0 again, so a pod follows what is left of others.
+    return sorted(
+        sources,
+        key=lambda s: (order.get(s.role, 0), s.replica, s.attempt, isinstance(s.ref, Pod)),
+    )
+
+
+def _requeued_sources(
+    app: App, replicas: Iterable[tuple[str, int]], refs: Iterable[Pod | LogCopy]
+) -> list[LogSource]:
+    roots = [root for root in app.roots if root.requeued]
+    # An output folder has the log of every pod, and a pod that is still stopping has its own.
+    kept = {(r.role, r.replica) for r in refs if isinstance(r, LogCopy) and r.stored}
+    if any(root.suspended for root in roots):
+        kept |= {(pod.role, pod.replica) for pod in app.pods if pod.live}
+    return [
+        LogSource(f"{role}.{k}.requeued", role, k, 0, ref=_REQUEUED)
+        for role, k in replicas
+        if (role, k) not in kept and any(app.owner or root.role == role for root in roots)
+    ]
 
 
 def lacks_logs(sources: Iterable[LogSource]) -> bool:
@@ -85,6 +110,21 @@ def lacks_logs(sources: Iterable[LogSource]) -> bool:
 def _is_going(pod: Pod) -> bool:
     """The Job controller keeps a deleted pod for a while, but kubelet removes its log."""
     return pod.deleting and not pod.live
+
+
+def _was_rotated(pod: Pod, since_ns: int | None, first: LogChunk | None) -> bool:
+    """Whether lines are missing from a read that starts with `first`, and not with the mark."""
+    if since_ns and since_ns > 1:  # 1 stands for any time up to 1970
+        # A resumed read starts at a line's own time, which has nanoseconds; a user's has none.
+        return bool(since_ns % 1000) and (first is None or (first.time_ns or 0) > since_ns)
+    if not (pod.marks_log and pod.started):
+        return False
+    if first:
+        return (first.time_ns or 0) / 10**9 > (pod.started + _MARK_DELAY).timestamp()
+    # A pod that has only just started, or was killed at once, has not printed its mark.
+    if pod.state is AppState.RUNNING:
+        return datetime.now(UTC) - pod.started > _LONGEST_START
+    return bool(pod.report)
 
 
 class LogReader:
@@ -103,7 +143,7 @@ class LogReader:
         pod = await self._refreshed(ref) if isinstance(ref, Pod) else None
         if pod is None:
             await self._check_run(request)
-            yield LogGap(_GONE)
+            yield ref if isinstance(ref, LogGap) else LogGap(_GONE)
             yield LogEnd()
             return
         # Only a read that began after the container's end is known to be whole.
@@ -125,14 +165,8 @@ class LogReader:
                     if ended:
                         yield LogEnd()
                     return
-            # A resumed read starts at a line's own time, which has nanoseconds; a user's has none.
-            resumed = request.since_ns if (request.since_ns or 0) % 1000 else None
-            reading = self._chunks(pod, query, "stream" if follow else "log")
-            async with contextlib.aclosing(reading) as batches:
+            async with contextlib.aclosing(self._chunks(pod, query, request.since_ns)) as batches:
                 async for item in batches:
-                    if resumed and isinstance(item, list) and (item[0].time_ns or 0) > resumed:
-                        yield LogGap("the log was rotated")
-                    resumed = None
                     yield item
         except HttpRefusedError as error:
             if error.status not in (400, 404):
@@ -149,23 +183,30 @@ class LogReader:
             yield LogEnd()
 
     async def _chunks(
-        self, pod: Pod, query: Query, purpose: Purpose
+        self, pod: Pod, query: Query, since_ns: int | None
     ) -> AsyncGenerator[list[LogChunk] | LogGap, None]:
-        lines = StampedLines()
-        async with self._open(pod, query, purpose) as response:
+        lines, empty, follow = StampedLines(pod.log_mark), True, "follow" in query
+        async with self._open(pod, query, "stream" if follow else "log") as response:
             async for data in response.content.iter_chunked(_READ_SIZE):
                 if chunks := lines.feed(data):
+                    if empty and not lines.found_mark and _was_rotated(pod, since_ns, chunks[0]):
+                        yield LogGap(_ROTATED)
+                    empty = False
                     yield chunks
         # A node that is out of inotify instances cannot follow, but the next read loses nothing.
-        if (error_text := lines.error_text()) and pod.started and "follow" not in query:
+        if follow or not pod.started:
+            return
+        if error_text := lines.error_text():
             yield LogGap(error_text)
+        elif empty and not lines.found_mark and _was_rotated(pod, since_ns, None):
+            yield LogGap(_ROTATED)
 
     async def _tail(self, pod: Pod, query: Query, count: int) -> list[LogChunk] | None:
         """One chunk a line, or None where the server's way of counting lines differs from ours."""
         query = {**query, "tailLines": count, "limitBytes": _MAX_TAIL}
         async with self._open(pod, query, "log") as response:
             data = await response.read()
-        lines = StampedLines()
+        lines = StampedLines(pod.log_mark)
         chunks = lines.feed(data)
         split = any(len(chunk.data) >= _RUNTIME_LINE for chunk in chunks)
         return None if split or len(data) >= _MAX_TAIL or lines.error_text() else chunks

@@ -35,6 +35,7 @@ REPLICA = "asyncjobx/replica"  # where the controller gives no index
 CONTAINER = "asyncjobx/container"  # the one that runs the role's command
 RULES = "asyncjobx/rules"  # on a plain Job, as `Rules`; the first release wrote none
 SCRIPT = "asyncjobx/script"  # on a pod: what supervises its program
+REQUEUED = "asyncjobx/requeued"  # written with STOPPED, if Kueue had suspended it
 STOPPED = "asyncjobx/stopped"  # why: one of the next two
 CANCELLED = "cancelled"
 OTHER_ROLE_FAILED = "other-role-failed"
@@ -59,6 +60,7 @@ GUARD = "zz-asyncjobx-guard"
 HELPER = "asyncjobx-helper"  # the init container that copies busybox in
 HELPER_SHELL = "/.asyncjobx/bin/sh"
 
+LOG_MARK = "asyncjobx: start of the log of pod "  # and its uid; from shell/replica.sh
 LOG_FOLDER = f"{INPUTS_FOLDER}/pod-logs"  # in the output folder
 
 # How the scripts exit, for the Job's failure policy.

@@ -134,6 +134,8 @@ def _expiring_spec(wrapped: list[object]) -> Json:
 
 def _mark(workload: Workload, reason: str, exact: bool) -> Json:
     metadata: Json = {"annotations": {schema.STOPPED: workload.stopped or reason}}
+    if workload.requeued:
+        metadata["annotations"][schema.REQUEUED] = "true"
     if exact:
         metadata["resourceVersion"] = workload.version
     if workload.queue and workload.suspended:

@@ -9,11 +9,14 @@ _LONGEST_ERROR = 500
 
 
 class StampedLines:
-    """A line becomes one chunk, or several if it comes in parts."""
+    """A line becomes one chunk, or several if it comes in parts. The line `mark` is left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: str = "") -> None:
+        self.found_mark = False
+        self._mark = mark.encode(errors="replace")
+        self._first = True
         self._time = 0  # of the current line: 0 before its timestamp, -1 if it has none
-        self._start = b""  # the start of a line, too short so far to hold a timestamp
+        self._start = b""  # the start of a line, too short so far to hold a timestamp or the mark
         self._error_text = b""
 
     def feed(self, data: bytes) -> list[LogChunk]:
@@ -24,7 +27,14 @@ class StampedLines:
             if not self._time:
                 stamp, space, _ = data[at : at + _LONGEST_STAMP].partition(b" ")
                 if space and (time := parse_time_ns(stamp.decode("latin-1")) or 0) > 0:
-                    self._time, at = time, at + len(stamp) + 1
+                    text_at = at + len(stamp) + 1
+                    if self._mark and data.startswith(self._mark, text_at):
+                        self.found_mark, self._first, at = True, False, end
+                        continue
+                    if self._mark and self._first and self._mark.startswith(data[text_at:]):
+                        self._start = data[at:]
+                        break
+                    self._time, self._first, at = time, False, text_at
                 elif not end and len(data) - at < _LONGEST_STAMP:
                     self._start = data[at:]
                     break

@@ -73,12 +73,23 @@ def read_object(kind: Kind, data: object) -> Record:
         record.suspended = flag_at(spec, "suspend")
         record.is_counter = schema.COUNTER in labels
         record.queue = text_at(labels, schema.KUEUE_QUEUE)
+        record.requeued = _was_requeued(record, metadata, notes)
         record.output_dir = text_at(notes, schema.OUTPUT_DIR)
         record.outcome = text_at(notes, schema.OUTCOME)
         record.rules = _read_rules(text_at(notes, schema.RULES))
         if kind is not schema.SERVICE:
             (_read_job if kind is schema.JOB else _read_custom)(record, spec, status)
     return record
+
+
+def _was_requeued(workload: Workload, metadata: Json, notes: Json) -> bool:
+    """Only the number of changes to its spec tells: the creation, an admission, a suspension, and
+    perhaps another admission. A stop changes the spec too, so it stores the answer first.
+    """
+    if workload.stopped:
+        return schema.REQUEUED in notes
+    changes = 3 if workload.suspended else 4
+    return bool(workload.queue) and count_at(metadata, "generation") >= changes
 
 
 @functools.lru_cache(maxsize=256)

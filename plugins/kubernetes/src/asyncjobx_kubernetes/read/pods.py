@@ -42,6 +42,7 @@ def read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None
     keys = schema.JOB_ATTEMPT, schema.JOB_IGNORED, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT
     pod.attempt = sum(annotated_number(notes, key) or 0 for key in keys)
     pod.container = text_at(notes, schema.CONTAINER)
+    pod.marks_log = schema.LOG_MARK in text_at(notes, schema.SCRIPT)
     if any(text_at(each, "name") == schema.HELPER for each in list_at(spec, "initContainers")):
         pod.shell = schema.HELPER_SHELL
     pod.grace_period = count_at(spec, "terminationGracePeriodSeconds")
@@ -68,7 +69,8 @@ def read_pod_status(pod: Pod, status: Json, *, supervised: bool) -> None:
         pod.state = AppState.FAILED
         pod.reason, pod.why = _why_failed(status, exited)
         if pod.reason is not Reason.START_FAILED:  # kubelet has put the end of the log there
-            pod.error = error_from_stderr(text_at(exited, "message").encode(errors="replace"))
+            end = text_at(exited, "message").replace(pod.log_mark, "")
+            pod.error = error_from_stderr(end.encode(errors="replace"))
         elif supervised and '"/bin/sh"' in pod.why:
             pod.why = _NO_SHELL
     elif phase == "Succeeded" or exited:

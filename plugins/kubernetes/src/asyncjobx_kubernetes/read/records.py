@@ -66,12 +66,18 @@ class Pod(Record):
     """Its supervisor's word for how the program ended."""
     verdict: str = ""
     """How the app ended, if its supervisor knew."""
+    marks_log: bool = False
+    """Whether its log starts with `log_mark`."""
     held_logs: tuple[HeldLog, ...] = ()
     live: bool = True
     """Whether any of its containers runs, or is yet to start."""
     grace_period: int = 0
     fixed_name: bool = False
     """A restart, or a later run of the same id, may give its name to another pod."""
+
+    @property
+    def log_mark(self) -> str:
+        return f"{schema.LOG_MARK}{self.uid}\n" if self.marks_log else ""
 
     @property
     def busy(self) -> bool:
@@ -90,6 +96,8 @@ class Workload(Record):
     stopped: str = ""
     suspended: bool = False
     queue: str = ""
+    requeued: bool = False
+    """Kueue has suspended it after admitting it, which deletes its pods and counts nothing."""
     phase: str = ""
     """A custom resource's own word for its state."""
     restarts: int = 0

@@ -14,6 +14,8 @@ state=waiting code=- pid= verdict= restart_code= stopped_at= signalled= terminat
 tail_pids= handed_over_at= log_offer=-
 read -r pod_uid </.asyncjobx-pod/uid
 log_name=$me.$attempt.$pod_uid
+# Kubelet does not say that it has rotated a log, so readers look for this line, and remove it.
+echo "asyncjobx: start of the log of pod $pod_uid"
 trap 'terminated=${terminated:-${now:-0}}' TERM
 
 read_clock() { read -r now _ </proc/uptime && now=${now%.*}; }
