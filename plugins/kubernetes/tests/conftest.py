@@ -96,17 +96,23 @@ class Cluster:
 
     async def call(self, method, path, body=None, *, missing_ok=False, **query):
         kind = "merge-patch+json" if method == "PATCH" else "json"
-        async with self.session.request(
-            method,
-            self.url + path,
-            params={"fieldValidation": "Strict", **query},
-            data=body and json.dumps(body),
-            headers={"Content-Type": f"application/{kind}"},
-        ) as reply:
-            if missing_ok and reply.status == 404:
-                return None
-            assert reply.status < 300, await reply.text()
-            return await reply.json()
+
+        async def answered():
+            """The server throttles when it is busy, and while it loads a new kind."""
+            async with self.session.request(
+                method,
+                self.url + path,
+                params={"fieldValidation": "Strict", **query},
+                data=body and json.dumps(body),
+                headers={"Content-Type": f"application/{kind}"},
+            ) as reply:
+                return reply.status != 429 and (reply.status, await reply.text())
+
+        status, text = await self.until(answered)
+        if missing_ok and status == 404:
+            return None
+        assert status < 300, text
+        return json.loads(text)
 
     async def create(self, plural, name, api="v1", **fields):
         return await self.call(

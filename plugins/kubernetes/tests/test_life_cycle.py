@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from asyncjobx import JOIN, AppDef, AppState, Checkpoint, Reason, Role, set_overlay
+from asyncjobx import JOIN, AppDef, AppState, BindMount, Checkpoint, Reason, Role, set_overlay
 
 pytestmark = pytest.mark.service("kubernetes")
 WAIT = "echo started $ASYNCJOBX_ATTEMPT; sleep 900 & wait"
@@ -36,26 +36,29 @@ async def test_a_lone_replica_survives_an_eviction_with_no_helper(cluster, runne
 
 
 async def test_a_deleted_pod_is_an_interruption(cluster, runner):
-    async def deleted(app_id, first, replicas, time_limit=None):
+    async def deleted(app_id, first, replicas, time_limit=None, **cfg):
         app = cluster.app(f"[ $ASYNCJOBX_ATTEMPT = 1 ] || {{ {first}; }}", num_replicas=replicas)
         app.time_limit = time_limit
-        handle = await cluster.launch(app, app_id)
+        handle = await cluster.launch(app, app_id, **cfg)
         await cluster.printed(runner, handle, "started 0", times=replicas)
         *_, pod = await cluster.list("pods", labelSelector=f"asyncjobx/app-id={app_id}")
         await cluster.call("DELETE", cluster.path("pods", pod["metadata"]["name"]))
         status = await cluster.unwatched_end(handle)
         return status.state, status.num_restarts
 
-    ends = deleted("timed", POLITE, 1, 900), deleted("deaf", f"trap '' TERM; {WAIT}", 2)
-    assert await asyncio.gather(*ends) == [(AppState.SUCCEEDED, 1)] * 2
+    timed = deleted("timed", POLITE, 1, 900, grace_period=30)
+    deaf = deleted("deaf", f"trap '' TERM; {WAIT}", 2)
+    assert await asyncio.gather(timed, deaf) == [(AppState.SUCCEEDED, 1)] * 2
 
 
 async def test_a_gang_restarts_together_and_keeps_every_log(cluster, runner):
     script = (
         "echo run $ASYNCJOBX_ATTEMPT; case $ASYNCJOBX_REPLICA_ID$ASYNCJOBX_ATTEMPT in "
-        "00) sleep 900;; 10) sleep 2; exit 3;; esac"
+        "00) touch /in/up; sleep 900;; 10) until [ -e /in/up ]; do sleep 0.2; done; exit 3;; esac"
     )
-    handle = await cluster.launch(cluster.app(script, num_replicas=2, max_retries=1), "gang")
+    mounts = [BindMount(str(cluster.folder), "/in")]
+    app = cluster.app(script, num_replicas=2, max_retries=1, mounts=mounts)
+    handle = await cluster.launch(app, "gang")
     status = await cluster.unwatched_end(handle)
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 1), status.msg
     expected = [("main", k, n, f"run {n}") for k in range(2) for n in range(2)]
@@ -63,10 +66,16 @@ async def test_a_gang_restarts_together_and_keeps_every_log(cluster, runner):
 
 
 async def test_a_failed_trainer_stops_the_server_and_tells_why(cluster, runner):
-    code = "import time; print('up'); time.sleep(2 if ${replica_id} else 900); open('data.csv')"
+    code = (
+        "import os, time; print('up'); os.mkdir('/in/${replica_id}')\n"
+        "while not (${replica_id} and {'0', 'server'} <= set(os.listdir('/in'))): time.sleep(0.2)\n"
+        "open('data.csv')"
+    )
     image = os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
     trainers = Role("trainer", image, entrypoint="python3", args=["-c", code], num_replicas=2)
-    app = AppDef("ps", [trainers, cluster.role("echo up; sleep 900", "server")])
+    app = AppDef("ps", [trainers, cluster.role("echo up; touch /in/server; sleep 900", "server")])
+    for role in app.roles:
+        role.mounts = [BindMount(str(cluster.folder), "/in")]
     handle = await cluster.launch(app, "ps")
     status = await cluster.unwatched_end(handle)
     assert (status.state, status.reason) == (AppState.FAILED, Reason.ERROR)
@@ -141,7 +150,7 @@ async def test_the_checkpoint_signal_reaches_only_the_program(cluster, runner):
         "until [ $saved ]; do sh -c 'trap \"echo child\" INT; sleep 1'; done; sleep 1"
     )
     app = cluster.app(script, env={"state": "as", "attempt": "given"})
-    app.time_limit, app.checkpoint = 63, Checkpoint("INT", before=60, max_continuations=1)
+    app.time_limit, app.checkpoint = 65, Checkpoint("INT", before=60, max_continuations=1)
     locked = {"runAsNonRoot": True, "runAsUser": 1234, "readOnlyRootFilesystem": True}
     container = {"name": "main", "securityContext": locked}
     set_overlay(app, "kubernetes", "V1Pod", {"spec": {JOIN("containers", on="name"): [container]}})

@@ -17,9 +17,11 @@ from asyncjobx_kubernetes.shell import script
 from asyncjobx import AppDef, Checkpoint, RetryPolicy, Role, Runner
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the script reads /proc")
+# Once it is ready for the signal, the supervisor's clock jumps to the time for that.
 SAVES = (
-    "import signal, sys; assert signal.getsignal(2) is signal.default_int_handler; "
-    "signal.signal(2, lambda *_: sys.exit(0)); signal.pause()"
+    "import os, signal, sys, time; assert signal.getsignal(2) is signal.default_int_handler; "
+    "signal.signal(2, lambda *_: sys.exit(0)); "
+    "os.mkdir(os.environ['READY']); time.sleep(120)"
 )
 FAILS = "import os, sys; sys.exit('attempt ' + os.environ['ASYNCJOBX_ATTEMPT'])"
 KILLS_ITS_GROUP = "import os, signal; signal.signal(15, signal.SIG_IGN); os.kill(0, 15)"
@@ -46,7 +48,7 @@ async def attempt(request, tmp_path, monkeypatch):
         program, failures=0, restarts=0, *, env=(), cfg=None, inbox="", count="", **fields
     ):
         app = AppDef("a", [Role("main", "image", entrypoint="run", **{"max_retries": 1} | fields)])
-        app.time_limit = 64 if program is SAVES else 900
+        app.time_limit = 900
         app.checkpoint = Checkpoint("INT", before=60, max_continuations=1)
         job = (await runner.dryrun(app, "kubernetes", cfg)).request["items"][1]
         uid = job["metadata"]["labels"]["asyncjobx/uid"]
@@ -57,6 +59,7 @@ async def attempt(request, tmp_path, monkeypatch):
             "silence='15'": "silence='1'",
             "/.asyncjobx": str(work),
             "/dev/termination-log": "message",
+            "now=${now%.*};": "now=${now%.*}; [ ! -e ready ] || now=$((now + 850));",
         }.items():
             script = script.replace(old, new)
         (work / "script").write_text(script)
@@ -69,6 +72,7 @@ async def attempt(request, tmp_path, monkeypatch):
         (work / "inbox").write_text(inbox)
         values = {"SHELL": shell, "FAILURES": failures, "RESTARTS": restarts or "", "REPLICA_ID": 0}
         own = {f"ASYNCJOBX_{key}": str(value) for key, value in values.items()}
+        own["READY"] = str(work / "ready")
         command = shell, work / "script", sys.executable, "-Sc", program
         process = await asyncio.create_subprocess_exec(
             *command, env=os.environ | own | dict(env), stderr=-1, start_new_session=True
