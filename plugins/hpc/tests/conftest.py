@@ -88,8 +88,9 @@ class Shims:
         draft.rename(self.folder / name)
 
     def count(self, *names):
+        """Leaves out what jobs call, as they may start at any time."""
         for name in names:
-            self.add(name, f'echo {name} >>"$here/calls"; exec "$real" "$@"')
+            self.add(name, f'[ "$SLURM_JOB_ID" ] || echo {name} >>"$here/calls"; exec "$real" "$@"')
 
     def calls(self):
         path = self.folder / "calls"

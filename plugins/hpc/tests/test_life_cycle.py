@@ -223,19 +223,20 @@ signal.signal(signal.SIGUSR1, lambda *_: due.append(True))
 dist.init_process_group("gloo")
 path = os.path.join(os.environ["ASYNCJOBX_OUTPUT_DIR"], "last.pt")
 attempt = int(os.environ["ASYNCJOBX_ATTEMPT"])
+torch.manual_seed(0)
 model = torch.nn.Linear(1, 1, bias=False)
 step = 0
 if os.path.exists(path):
     step, weights = torch.load(path)
     model.load_state_dict(weights)
 print("resumed", attempt, step)
-trained = torch.nn.parallel.DistributedDataParallel(model)
 # Each attempt trains for 20 steps, and the first two then wait for their signal.
 while step < 60:
     if step < 20 * (attempt + 1):
         model.zero_grad()
-        ((trained(torch.ones(1)) - 3) ** 2).sum().backward()
-        model.weight.data -= 0.1 * model.weight.grad
+        ((model(torch.ones(1)) - 3) ** 2).sum().backward()
+        dist.all_reduce(model.weight.grad)  # by hand, as DistributedDataParallel is slow to load
+        model.weight.data -= 0.1 * model.weight.grad / dist.get_world_size()
         if (step := step + 1) % 20 == 0:
             print("reached", step)
         continue
@@ -252,7 +253,7 @@ dist.destroy_process_group()
 
 @pytest.mark.service("slurm", "torch")
 async def test_training_outlasts_a_preemption_and_its_time_limit(
-    bench_for, local_cfg, lab, tmp_path
+    bench_for, local_cfg, lab, tmp_path, job_dir, eventually
 ):
     (project := tmp_path / "project").mkdir()
     (project / "train.py").write_text(TRAIN)
@@ -270,17 +271,23 @@ async def test_training_outlasts_a_preemption_and_its_time_limit(
                 if line.text.endswith(f"reached {step}"):
                     return await bench.runner.status(handle)
 
+    async def hurry(restart):
+        await bench.until(
+            handle, lambda s: s.state is AppState.PENDING or s.num_restarts == restart
+        )
+        await lab.hurry(job)
+
     job = (await reach(20)).native_id
     node = (await lab.run("squeue", "-h", "-j", job, "-o", "%N")).strip()
     await lab.run("sbatch", "-p", "main", "-w", node, "-c", "32", "-o", os.devnull, "--wrap=true")
-    await bench.until(handle, lambda status: status.state is AppState.PENDING)
-    await lab.hurry(job)
+    await hurry(1)
     await reach(40)
     # Bring the limit forward, since a short one would depend on how quickly PyTorch loads.
     await lab.run("scontrol", "update", f"job={job}", "TimeLimit=2")
-    await bench.until(handle, lambda status: "time limit" in status.msg)
+    [journal] = job_dir.glob("slurm/*/state/batch")
+    await eventually(lambda: " checkpoint\n" in journal.read_text())
     await lab.run("scontrol", "update", f"job={job}", "TimeLimit=60")
-    await lab.hurry(job)
+    await hurry(2)
     outcome = await bench.outcome(handle)
     assert (outcome.status.state, outcome.status.num_restarts) == (AppState.SUCCEEDED, 2)
     said = set(re.findall(r"resumed \d+ \d+|weight \S+", "\n".join(outcome.texts)))

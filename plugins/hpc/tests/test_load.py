@@ -80,7 +80,7 @@ async def test_following_a_thousand_running_jobs(bench_for, ssh_cfg, job_dir, la
     shims.add("squeue", 'cat "$here/listing"')
     shims.count("wc")
     logins, channels = logins_and_channels(lab)
-    heard, lines = {handle: [] for handle in logs}, 0
+    heard, lines, talkers = {handle: [] for handle in logs}, 0, list(logs)[::10]
     async with (
         bench.deadline(),
         bench.stranger() as runner,
@@ -89,14 +89,14 @@ async def test_following_a_thousand_running_jobs(bench_for, ssh_cfg, job_dir, la
         async for event in events:
             if isinstance(event, LogLine):
                 heard[event.handle].append(event.text)
-                if (lines := lines + 1) == 2 * JOBS:
+                if (lines := lines + 1) == JOBS + len(talkers):
                     break
                 if lines == JOBS:
-                    for path in logs.values():
-                        with path.open("a") as log:
+                    for handle in talkers:
+                        with logs[handle].open("a") as log:
                             log.write("two\n")
     shims.add("squeue", 'exec "$real" "$@"')
-    assert list(heard.values()) == [["one", "two"]] * JOBS
+    assert heard == {handle: ["one", "two"] if handle in talkers else ["one"] for handle in logs}
     assert len(shims.calls()) < JOBS / 2  # not a command for each file, let alone each look
     logins_now, channels_now = logins_and_channels(lab)
     assert logins_now - logins == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from asyncjobx_hpc.lsf import Lsf
 
-from asyncjobx import AppState, BackendRefusedError, BindMount, Secret
+from asyncjobx import AppState, BackendRefusedError, BindMount, Reason, Secret
 
 LONG = "echo started; sleep 900"
 
@@ -42,6 +42,24 @@ async def test_a_forgotten_job_is_found_in_history_or_its_report(
     assert status.state is AppState.FAILED
     assert "TERM_RUNLIMIT" in status.msg
     assert ("code 143" in status.msg) == history
+
+
+async def test_the_reports_of_forgotten_jobs_are_read_together(
+    bench_for, local_cfg, lsf, shims, job_dir
+):
+    bench = await bench_for("lsf", local_cfg)
+    app = {"format": 1, "name": "a", "roles": {"main": 1}, "after": [], "time": 1}
+    reports = {"a": "TERM_RUNLIMIT: too long", "b": None, "c": "TERM_OWNER: killed by owner"}
+    for name, report in reports.items():
+        (state := job_dir / "lsf" / name / "state").mkdir(parents=True)
+        for file, text in {"app": json.dumps(app), "job": "7", "batch": "2 stopped"}.items():
+            (state / file).write_text(f"{text}\n")
+        if report:
+            state.with_name("batch.log").write_text(report)
+    shims.count("tail")
+    reasons = [status.reason for status in await bench.runner.list("lsf")]
+    assert reasons == [Reason.TIME_LIMIT, Reason.LOST, Reason.CANCELLED]
+    assert shims.calls() == ["tail"]
 
 
 async def test_a_lost_reply_starts_no_second_job(bench_for, local_cfg, lsf, shims):
