@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.logs import LogSource as LogSource
     from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER as INPUTS_FOLDER
     from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV as OUTPUT_ENV
-    from asyncjobx.plugins.contracts.outputs import FolderOutputs as FolderOutputs
     from asyncjobx.plugins.contracts.outputs import OutputFile as OutputFile
     from asyncjobx.plugins.contracts.outputs import Outputs as Outputs
     from asyncjobx.plugins.contracts.outputs import place_outputs as place_outputs
@@ -49,6 +48,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.kit.files import digest_files as digest_files
     from asyncjobx.plugins.kit.files import left_out_of as left_out_of
     from asyncjobx.plugins.kit.files import list_workspace as list_workspace
+    from asyncjobx.plugins.kit.folder_outputs import FolderOutputs as FolderOutputs
     from asyncjobx.plugins.kit.http import HttpRefusedError as HttpRefusedError
     from asyncjobx.plugins.kit.http import HttpUnavailableError as HttpUnavailableError
     from asyncjobx.plugins.kit.http import http_error as http_error
@@ -82,6 +82,8 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.kit.role_command import RoleCommand as RoleCommand
     from asyncjobx.plugins.kit.shared_logs import SharedLogs as SharedLogs
     from asyncjobx.plugins.kit.snapshots import Snapshots as Snapshots
+    from asyncjobx.plugins.kit.sorting import natural_key as natural_key
+    from asyncjobx.plugins.kit.sorting import sort_by_value as sort_by_value
     from asyncjobx.plugins.kit.stopping import GangStopper as GangStopper
 else:
     __getattr__ = lazy_exports(
@@ -101,7 +103,7 @@ else:
                 "LogChunk LogEnd LogGap LogIdle LogItem LogRequest LogSource"
             ),
             "asyncjobx.plugins.contracts.outputs": (
-                "INPUTS_FOLDER OUTPUT_ENV FolderOutputs OutputFile Outputs place_outputs"
+                "INPUTS_FOLDER OUTPUT_ENV OutputFile Outputs place_outputs"
             ),
             "asyncjobx.plugins.contracts.policy": "AdmissionRequest",
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
@@ -131,6 +133,8 @@ else:
                 "parse_json parse_time_ns reading_reply"
             ),
             "asyncjobx.plugins.kit.failures": "describe_exit explain_failure",
+            "asyncjobx.plugins.kit.folder_outputs": "FolderOutputs",
+            "asyncjobx.plugins.kit.sorting": "natural_key sort_by_value",
             "asyncjobx.plugins.kit.stopping": "GangStopper",
         },
     )

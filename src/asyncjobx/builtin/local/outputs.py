@@ -16,12 +16,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from asyncjobx.builtin.local.records import layout
 from asyncjobx.model.errors import OutputError
-from asyncjobx.plugins.contracts.outputs import (
-    INPUTS_FOLDER,
-    FolderOutputs,
-    OutputFile,
-    place_outputs,
-)
+from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER, OutputFile, place_outputs
+from asyncjobx.plugins.kit.folder_outputs import FolderOutputs
 
 _MANIFEST = "manifest.json"
 _FICLONE = 0x40049409

@@ -12,7 +12,6 @@ import asyncio
 import contextlib
 import csv
 import json
-import math
 from typing import Any
 
 from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, stdout
@@ -20,6 +19,7 @@ from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.versions import note_mixed_code, version_of
 from asyncjobx.model.errors import AsyncJobXError, UnknownAppError, UsageError, suggestion
+from asyncjobx.plugins.kit.sorting import sort_by_value
 
 Row = dict[str, Any]
 _AT_ONCE = 16
@@ -92,24 +92,11 @@ def _columns(rows: list[Row], own: list[str]) -> dict[str, tuple[str, str]]:
 def _sorted(
     rows: list[Row], columns: dict[str, tuple[str, str]], title: str, *, descending: bool
 ) -> list[Row]:
-    """Numbers come first, then text. A trial with NaN or with nothing is last in either order."""
     if title not in columns:
         hint = suggestion(title, columns) or f"; there are: {', '.join(columns) or 'none'}"
         raise UsageError(f"--sort: no trial has {title!r}{hint}")
     group, key = columns[title]
-    numbers, texts, rest = [], [], []
-    for row in rows:
-        value = row[group].get(key)
-        number = _number(value)
-        if value is None or (number is not None and math.isnan(number)):
-            rest.append(row)
-        elif number is None:
-            texts.append((str(value), row))
-        else:
-            numbers.append((number, row))
-    numbers.sort(key=lambda pair: pair[0], reverse=descending)
-    texts.sort(key=lambda pair: pair[0], reverse=descending)
-    return [row for _, row in [*numbers, *texts]] + rest
+    return sort_by_value(rows, lambda row: row[group].get(key), descending=descending)
 
 
 def _number(value: Any) -> float | None:

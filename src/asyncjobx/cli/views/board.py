@@ -11,8 +11,9 @@ from itertools import islice
 from asyncjobx.cli.output import BOLD, CYAN, DIM, GREEN, RED, YELLOW, one_line, width
 from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.values import plural, run_time
-from asyncjobx.cli.views.cells import clip, fit_name, natural_key, preview
+from asyncjobx.cli.views.cells import clip, fit_name, preview
 from asyncjobx.model.status import AppState, AppStatus
+from asyncjobx.plugins.kit.sorting import natural_key
 
 Paint = Callable[[str, str | None], str]
 Span = tuple[str, str | None]

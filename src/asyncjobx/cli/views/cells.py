@@ -13,7 +13,6 @@ _SEQUENCE = re.compile(
     r"|\x1b[ -/]*[0-~]"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 )
-_NUMBER = re.compile(r"0*([0-9]+)")
 
 
 def strip_controls(text: str, *, colours: bool) -> str:
@@ -48,8 +47,3 @@ def fit_name(name: str, columns: int) -> str:
         head = (columns - 1) * 2 // 3
         name = f"{name[:head]}…{name[len(name) - (columns - 1 - head) :]}"
     return name.ljust(columns)
-
-
-def natural_key(name: str) -> str:
-    """Sorts `job-2` before `job-10`: each number gets its length in front."""
-    return _NUMBER.sub(lambda number: f"{len(number[1]):03}{number[1]}", name)

@@ -12,12 +12,8 @@ from typing import Any
 
 from asyncjobx.model.errors import AsyncJobXError, OutputError, UnknownAppError, UnsupportedError
 from asyncjobx.model.status import AppStatus
-from asyncjobx.plugins.contracts.outputs import (
-    FolderOutputs,
-    OutputFile,
-    Outputs,
-    Piece,
-)
+from asyncjobx.plugins.contracts.outputs import OutputFile, Outputs, Piece
+from asyncjobx.plugins.kit.folder_outputs import FolderOutputs
 from asyncjobx.plugins.kit.pacing import retrying
 from asyncjobx.runner.backend import Backend
 from asyncjobx.runner.tasks import plugin_errors

@@ -21,8 +21,9 @@ from asyncjobx.model.errors import (
     UnsupportedError,
 )
 from asyncjobx.model.status import other_run
-from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER, FolderOutputs
+from asyncjobx.plugins.contracts.outputs import INPUTS_FOLDER
 from asyncjobx.plugins.contracts.scheduler import Submission
+from asyncjobx.plugins.kit.folder_outputs import FolderOutputs
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.tasks import log
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from asyncjobx import AsyncJobXError, Runner
+from asyncjobx.plugins import sort_by_value
 from asyncjobx_ui.model.runs import Run
-from asyncjobx_ui.model.text import natural_key, plain
+from asyncjobx_ui.model.text import plain
 
 _AT_ONCE = 4
 _REREAD_AFTER = 5.0  # seconds, for a trial that runs or whose metrics could not be read
@@ -48,19 +49,13 @@ class Result:
 
 
 def sort_results(results: Sequence[Result], column: str, *, descending: bool) -> list[Result]:
-    """Numbers come first, then text. A trial with NaN or with nothing is last in either order."""
-    numbers, texts, rest = [], [], []
-    for result in results:
+    def value_of(result: Result) -> object:
         cell = result.cells.get(column)
-        if cell and cell.number is not None:
-            numbers.append((cell.number, result))
-        elif cell and cell.text.lower() not in ("nan", "null"):
-            texts.append((natural_key(cell.text), result))
-        else:
-            rest.append(result)
-    numbers.sort(key=lambda pair: pair[0], reverse=descending)
-    texts.sort(key=lambda pair: pair[0], reverse=descending)
-    return [result for _, result in [*numbers, *texts]] + rest
+        if cell is None or cell.text == "null":
+            return None
+        return cell.text if cell.number is None else cell.number
+
+    return sort_by_value(results, value_of, descending=descending)
 
 
 class Metrics:

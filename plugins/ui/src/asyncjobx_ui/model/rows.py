@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from asyncjobx import group_failures
+from asyncjobx.plugins import natural_key
 from asyncjobx_ui.model.fleet import Fleet
 from asyncjobx_ui.model.runs import PHASES, Run
-from asyncjobx_ui.model.text import natural_key, plain
+from asyncjobx_ui.model.text import plain
 
 _STATES = {*PHASES, "stale", "submitted", "unsubmitted"}
 _URGENCY = {phase: rank for rank, phase in enumerate(PHASES)}

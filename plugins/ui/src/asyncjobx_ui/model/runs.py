@@ -6,7 +6,8 @@ import time
 from functools import cached_property
 
 from asyncjobx import AppStatus, group_failures
-from asyncjobx_ui.model.text import natural_key, plain
+from asyncjobx.plugins import natural_key
+from asyncjobx_ui.model.text import plain
 
 PHASES = ("failed", "unknown", "running", "pending", "cancelled", "succeeded")
 """The states that the screen tells apart, the most urgent first."""

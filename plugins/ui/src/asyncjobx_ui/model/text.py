@@ -11,7 +11,6 @@ _ESCAPES = re.compile(
 )
 # Control characters, line separators, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NUMBER = re.compile(r"0*([0-9]+)")
 
 
 def plain(text: str) -> str:
@@ -23,11 +22,6 @@ def plain(text: str) -> str:
 
 def plain_lines(text: str) -> str:
     return "\n".join(map(plain, text.splitlines()))
-
-
-def natural_key(name: str) -> str:
-    """Sorts `job-2` before `job-10`: each number gets its length in front."""
-    return _NUMBER.sub(lambda number: f"{len(number[1]):03}{number[1]}", name)
 
 
 def plural(count: int, noun: str) -> str:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
+from asyncjobx.plugins import natural_key
 from asyncjobx_ui.model.results import Cell, Result
-from asyncjobx_ui.model.text import natural_key
 from asyncjobx_ui.widgets.look import BLUE, DIM, FAINT, YELLOW
 
 
