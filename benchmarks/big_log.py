@@ -3,16 +3,24 @@
 The file is sparse but for its last 100,000 lines. Reading the hole would take seconds.
 """
 
+import os
 import statistics
+from pathlib import Path
 
 import harness
 import tools
 from report import duration
 
-SCRIPTS = {
-    "small": "seq 99991 100000",
-    "large": "truncate -s 5GB /proc/$$/fd/1 && seq 100000",
-}
+FIRST_LINES = {"small": 99_991, "large": 1}
+HOLE = 5 * 10**9
+
+
+def _put_hole_before(app_id):
+    [log] = Path(os.environ["ASYNCJOBX_HOME"]).glob(f"apps/**/{app_id}/*.stdout")
+    lines = log.read_bytes()
+    with log.open("wb") as file:
+        file.seek(HOLE)
+        file.write(lines)
 
 
 def _tail(app_id):
@@ -23,11 +31,13 @@ def _tail(app_id):
 
 
 def ours():
-    for app_id, script in SCRIPTS.items():
-        tools.timed_command("asyncjobx", "run", "-d", "--id", app_id, "--", "sh", "-c", script)
+    for app_id, first in FIRST_LINES.items():
+        command = "seq", str(first), "100000"
+        tools.timed_command("asyncjobx", "run", "-d", "--id", app_id, "--", *command)
         tools.timed_command("asyncjobx", "wait", app_id)
-    rounds = [{app_id: _tail(app_id) for app_id in SCRIPTS} for _ in range(7)]
-    return {app_id: statistics.median(each[app_id] for each in rounds) for app_id in SCRIPTS}
+    _put_hole_before("large")
+    rounds = [{app_id: _tail(app_id) for app_id in FIRST_LINES} for _ in range(7)]
+    return {app_id: statistics.median(each[app_id] for each in rounds) for app_id in FIRST_LINES}
 
 
 def run(report):
