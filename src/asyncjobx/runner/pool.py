@@ -76,7 +76,7 @@ class JobFuture(concurrent.futures.Future[T]):
 
 def _default_limit(target: Target) -> int | None:
     """A cluster queues what does not fit, whereas a single machine would start it all at once."""
-    if target.capabilities.remote and target.name != "ssh":
+    if target.capabilities.remote and not target.capabilities.single_host:
         return None
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

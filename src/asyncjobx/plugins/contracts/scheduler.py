@@ -74,10 +74,12 @@ class Capabilities:
     """Jobs see the submitter's folder, so the command line sends no workspace unless asked."""
     remote: bool = True
     """Jobs run on other machines: images are pushed, and the command line does not attach."""
+    single_host: bool = False
+    """With `remote`: all jobs share one machine, so an Executor limits how many run at once."""
     overlays: str | None = None
     """The key in `metadata` under which an overlay may be given as a file name."""
     undeclared_overlays: bool = False
-    """It may read overlays under any key, so a policy takes whatever could be one for one."""
+    """It may read overlays under any key, so policies treat all but plain labels as overlays."""
     keeps_records: bool = False
     """Keeps a folder per app in `context.directory`; the Runner writes no record of its own.
 

@@ -50,7 +50,11 @@ _PULL_WINDOW = 8 << 20
 class Ssh(Scheduler[SshOptions]):
     Options = SshOptions
     capabilities = replace(
-        LocalScheduler.capabilities, in_place=False, remote=True, keeps_records=False
+        LocalScheduler.capabilities,
+        in_place=False,
+        remote=True,
+        single_host=True,
+        keeps_records=False,
     )
 
     def __init__(self, context: SchedulerContext[SshOptions]) -> None:
