@@ -88,7 +88,7 @@ async def test_a_job_runs_and_another_runner_follows_it(runner, output):
         assert await output(theirs, stranger, streams="stderr") == ["bad", "bad"]
 
 
-async def test_a_policy_is_not_undone_by_what_torchx_applies_later():
+async def test_a_policy_is_not_undone_by_what_torchx_applies_later(tmp_path):
     class Policy:
         def asyncjobx_admit(self, request): ...
 
@@ -103,6 +103,10 @@ async def test_a_policy_is_not_undone_by_what_torchx_applies_later():
         await runner.dryrun(app(), "acme", "queue=q")
         # A subclass of TorchX's Kubernetes scheduler reads "kubernetes", whatever its own name.
         overlays = [("acme", {"gpus": 64}), ("kubernetes", {"V1Pod": {}}), ("other", "pod.yaml")]
+        # TorchX loads whatever file the text names, through fsspec.
+        (file := tmp_path / "pod").write_text("{}")
+        names = [str(file), f"{tmp_path}/p*", f"{file}::file", "s3://bucket/pod"]
+        overlays += [("kubernetes", name) for name in names]
         on_roles = [app(metadata=dict([overlay])) for overlay in overlays]
         on_apps = [specs.AppDef("a", app().roles, dict([overlay])) for overlay in overlays]
         for edited in (app(Editing), *on_roles, *on_apps):

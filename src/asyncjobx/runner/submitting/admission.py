@@ -6,7 +6,9 @@ import asyncio
 import copy
 import inspect
 import io
+import os
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from types import FunctionType
@@ -28,6 +30,7 @@ from asyncjobx.runner.tasks import plugin_errors
 # The text of these, such as a KeyError's, says too little without its type.
 _BUGS = (LookupError, AttributeError, TypeError, NameError, SystemExit)
 _EDITED_REQUEST = "a request that was edited by hand or by pre_proc"
+_FILE_NAME = re.compile(r"://|::|\*|\.(json|ya?ml)$", re.IGNORECASE)  # as fsspec would open it
 
 
 @dataclass
@@ -166,7 +169,9 @@ def _overlays(app: AppDef, target: Target) -> set[str]:
 
 def _is_label(value: object) -> bool:
     """Other text may name an overlay's file, and a subclass of `str` may stand for any object."""
-    return type(value) is str and not value.lower().endswith((".json", ".yaml", ".yml"))
+    if type(value) is not str or _FILE_NAME.search(value):
+        return False
+    return not os.path.isfile(os.path.expanduser(value))
 
 
 def _copy(plan: Plan) -> Plan:
