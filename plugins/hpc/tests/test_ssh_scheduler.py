@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from asyncjobx import (
     UnknownAppError,
     UnsupportedError,
 )
+from asyncjobx.futures import Executor
+from asyncjobx.sync import get_runner
 from asyncjobx.testing import SchedulerConformance, Subject
 
 pytestmark = pytest.mark.service("sshd", "oldpython")
@@ -199,6 +202,15 @@ async def test_python_is_found_where_there_is_only_python3(bench_for, cfg, sh, t
     bench = await bench_for("ssh", cfg, python=str(python3), setup=["PATH=/nowhere"])
     (app := sh("import sys; print(sys.version_info[:2])")).roles[0].entrypoint = "python"
     assert (await bench.run(app)).texts == ["(3, 10)"]
+
+
+def test_an_executor_runs_a_call_for_each_cpu_by_default(cfg, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    with Executor("ssh", cfg | {"python": sys.executable}) as pool, get_runner() as runner:
+        running, held = pool.submit(signal.pause), pool.submit(abs, -1)
+        statuses = [runner.status(future.handle) for future in (running, held)]
+        running.cancel()
+    assert (bool(statuses[0]), statuses[1], held.result()) == (True, None, 1)
 
 
 async def test_an_edited_request_runs(bench_for, cfg, sh):
