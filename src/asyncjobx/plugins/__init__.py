@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.workspace import WorkspaceContext as WorkspaceContext
     from asyncjobx.plugins.contracts.workspace import WorkspacePlan as WorkspacePlan
     from asyncjobx.plugins.kit.connecting import SharedConnection as SharedConnection
+    from asyncjobx.plugins.kit.escapes import ESCAPE_SEQUENCE as ESCAPE_SEQUENCE
     from asyncjobx.plugins.kit.failures import describe_exit as describe_exit
     from asyncjobx.plugins.kit.failures import explain_failure as explain_failure
     from asyncjobx.plugins.kit.files import LeftOut as LeftOut
@@ -132,6 +133,7 @@ else:
                 "dict_at int_at list_at text_at time_at value_at "
                 "parse_json parse_time_ns reading_reply"
             ),
+            "asyncjobx.plugins.kit.escapes": "ESCAPE_SEQUENCE",
             "asyncjobx.plugins.kit.failures": "describe_exit explain_failure",
             "asyncjobx.plugins.kit.folder_outputs": "FolderOutputs",
             "asyncjobx.plugins.kit.sorting": "natural_key sort_by_value",

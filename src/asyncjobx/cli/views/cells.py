@@ -5,14 +5,10 @@ from __future__ import annotations
 import re
 
 from asyncjobx.cli.output import CONTROLS, width
+from asyncjobx.plugins.kit.escapes import ESCAPE_SEQUENCE
 
-_SEQUENCE = re.compile(
-    r"(\x1b\[[0-9;:]{0,64}m)"  # a colour
-    r"|\x1b\[[0-?]*[ -/]*[@-~]"  # cursor moves, erasing, modes
-    r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links, the clipboard
-    r"|\x1b[ -/]*[0-~]"
-    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-)
+_COLOUR = r"\x1b\[[0-9;:]{0,64}m"
+_SEQUENCE = re.compile(f"({_COLOUR})|{ESCAPE_SEQUENCE.pattern}|{CONTROLS.pattern}")
 
 
 def strip_controls(text: str, *, colours: bool) -> str:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import re
 
-_ESCAPES = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours, cursor moves and modes
-    r"|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)"  # titles, links and the clipboard
-    r"|\x1b[ -/]*[0-~]"
-)
+from asyncjobx.plugins import ESCAPE_SEQUENCE
+
 # Control characters, line separators, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -17,7 +14,7 @@ def plain(text: str) -> str:
     """One line that a terminal shows and does not obey."""
     if text.isprintable():
         return text
-    return _UNSAFE.sub("\ufffd", _ESCAPES.sub("", text).expandtabs().replace("\n", " "))
+    return _UNSAFE.sub("\ufffd", ESCAPE_SEQUENCE.sub("", text).expandtabs().replace("\n", " "))
 
 
 def plain_lines(text: str) -> str:
