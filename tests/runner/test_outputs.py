@@ -184,6 +184,16 @@ async def test_delete_keeps_outputs_until_it_is_asked(runner, new_runner, job, t
             await later.pull(A, tmp_path / "to")
 
 
+async def test_deleting_an_earlier_run_again_does_not_make_it_the_last(runner, job, tmp_path):
+    first = await job({"last.pt": "first"})
+    uid = (await runner.status(A)).uid
+    await runner.delete(A)
+    await job({"last.pt": "second"})
+    await runner.delete(A)
+    assert await runner.delete(A, uid=uid) == f"/mnt/results/{first.name}"
+    assert files(await runner.pull(A, tmp_path / "to")) == {"last.pt": "second"}
+
+
 @pytest.mark.parametrize("days_later", [0, 30])  # the home keeps a run's outcome for a week
 async def test_a_uid_pulls_a_deleted_run_of_a_reused_id(
     runner, new_runner, job, tmp_path, monkeypatch, days_later

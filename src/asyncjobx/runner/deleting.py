@@ -63,7 +63,8 @@ async def delete(
         location = await _kept(run, status.output_dir, tidy=has_ended)
     elif has_inputs:
         location = await _kept(run, location, tidy=has_ended)
-    if location:
+    # A run that is deleted a second time keeps its record, or it would pass for the last run.
+    if location and not (uid and await records.outputs(app_id, uid)):
         await records.add_outputs(app_id, KeptOutputs(status, location, run.connection))
     await records.remove(app_id, status.uid, journals, is_latest=not sighting.deleted)
     backend.observer.forget(app_id, status.uid)
