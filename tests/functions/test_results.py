@@ -332,3 +332,26 @@ def test_an_edit_after_the_submit_never_reaches_the_job(script, tmp_path):
                 print(str(error).startswith(f"{project}/helper.py has changed"))
     """  # noqa: E501
     assert script(text, path="project/main.py") == "1 1 mine\n2\nTrue\n"
+
+
+def test_a_job_never_runs_the_bytecode_of_an_earlier_edit(script, tmp_path):
+    text = """
+        import os, pathlib, py_compile
+        import asyncjobx
+        from asyncjobx.sync import get_runner
+
+        def job():
+            import settings
+            return settings.N
+
+        # Both edits have the same size and the same second, which is all that Python compares.
+        settings = pathlib.Path(__file__).with_name("settings.py")
+        settings.write_text("N = 1")
+        os.utime(settings, (1e9, 1e9 + 0.1))
+        os.utime(py_compile.compile(settings), (1e9, 1e9 + 0.2))
+        settings.write_text("N = 2")
+        os.utime(settings, (1e9, 1e9 + 0.3))
+        with get_runner() as runner:
+            print(runner.result(runner.run(asyncjobx.function_app(job), "local")))
+    """
+    assert script(text) == "2\n"

@@ -163,9 +163,12 @@ class _SubmittedModules:
         self._texts = marshal.loads(zlib.decompress(texts)) if texts else {}
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in self._files or self._is_unchanged(*self._files[name]):
+        if name not in self._files:
             return None
-        file = self._files[name][0]
+        file, digest = self._files[name]
+        if self._is_unchanged(file, digest):
+            _remove_stale_bytecode(file)
+            return None
         if name in self._texts and os.path.isdir(os.path.dirname(file)):
             from importlib.util import spec_from_file_location
 
@@ -187,6 +190,17 @@ class _SubmittedModules:
                 return self._hash(file.read()).hexdigest() == digest
         except OSError:
             return False
+
+
+def _remove_stale_bytecode(file: str) -> None:
+    """Python would miss an edit that keeps the file's size, and the second of its mtime."""
+    import contextlib
+    from importlib.util import cache_from_source
+
+    with contextlib.suppress(OSError):
+        cached = cache_from_source(file)
+        if 0 <= os.path.getmtime(file) - os.path.getmtime(cached) < 1:
+            os.unlink(cached)
 
 
 def _loader(name: str, file: str, text: bytes) -> "Any":
