@@ -141,6 +141,27 @@ async def test_the_termination_message_holds_no_secret(attempt):
     ) == ["?token=***&*** ***\n***\n***\n", "x" * 2995 + "\n", ""]
 
 
+def test_an_evicted_leader_offers_its_log_until_a_peer_has_it(tmp_path):
+    """The shell plays both pods, a minute after the offer began."""
+    steps = """
+    uid=u leader=host replicas=2 roles=1 role_0='0 2 2 0 REPLICA 0' interval=1 silence=15
+    tick=1 now=60 terminated=1 handed_over_at=0
+    mkdir -p www/cgi-bin peer; serve_logs; echo ' ready ' >orders; echo asyncjobx-log a >held
+    http_get() { QUERY_STRING=${2#u.logs?} sh "$OLDPWD/www/cgi-bin/u.logs"; }
+    offer() { take_report 1 0 0 $1; tally; offer_logs; echo $log_offer; }
+    offer running
+    offer left
+    (cd peer; http_get host u.logs >/dev/null)  # a reply that has not arrived
+    offer running
+    (cd peer; take_logs; cat held)
+    offer running
+    """
+    functions = (script("leader") + script("logs")).replace("PATH=/.asyncjobx/bin\n", "")
+    text = functions.replace("/.asyncjobx", str(tmp_path)) + steps
+    said = subprocess.check_output(["sh", "-c", text], cwd=tmp_path, text=True)
+    assert said.splitlines() == ["ready", "-", "ready", "asyncjobx-log a", "-"]
+
+
 @pytest.mark.skipif(not shutil.which("busybox"), reason="there is no busybox")
 def test_the_program_starts_though_a_child_exits_meanwhile(tmp_path):
     [function] = [line for line in script("replica").splitlines() if line.startswith("write_go()")]

@@ -17,6 +17,7 @@
 #   heard_at_i      the time of that report
 #   failed_tick_i   the tick at which it reported a failure
 #   leaving_i       1 while the pod of an earlier attempt still runs
+#   present_i       1 from a pod's first report until its last
 #   dropped_i       1 if its elastic role goes on without it
 #   ended_i         1 once it has acted on the verdict
 
@@ -54,9 +55,10 @@ take_report() {
   : $((heard_tick_$1 = tick)) $((heard_at_$1 = now))
   : $((failures_$1 = $3 > failures_$1 ? $3 : failures_$1)) $((leaving_$1 = $2 < attempt_$1))
   case $4 in
-  left) : $((leaving_$1 = 0)) && return ;;
-  ended) : $((ended_$1 = 1)) && return ;;
+  left) : $((leaving_$1 = 0)) $((present_$1 = 0)) && return ;;
+  ended) : $((ended_$1 = 1)) $((present_$1 = 0)) && return ;;
   esac
+  : $((present_$1 = 1))
   [ $2 -lt $((attempt_$1)) ] && return
   if [ $2 -gt $((attempt_$1)) ]; then # its pod was replaced, and this leader had not asked for that
     [ $2 -gt $((attempt_$last_interrupted)) ] && last_interrupted=$1
@@ -75,6 +77,7 @@ tally_replica() {
   : $((earliest = attempt_$1 < earliest ? attempt_$1 : earliest))
   [ $policy = APPLICATION ] && : $((app_restarts = attempt_$1 > app_restarts ? attempt_$1 : app_restarts))
   [ $((leaving_$1)) = 1 ] && [ $((now - heard_at_$1)) -lt $silence ] && any_leaving=1
+  [ $1 != 0 ] && [ $((present_$1)) = 1 ] && [ $((now - heard_at_$1)) -lt $silence ] && any_peer=1
   if [ $((heard_tick_$1)) != 0 ]; then
     [ $((ended_$1)) = 0 ] && any_untold=1
   elif [ $minimum = $size ] && [ "${verdict%:*}" != ABSENT ]; then
@@ -118,7 +121,7 @@ tally() {
     role=$((role + 1))
   done
   all_retries=0 app_restarts=0 earliest=$((attempt_0)) quietest=0 absent= absent_and_needed=
-  any_leaving= any_untold= any_unfinished= any_running= any_signalled=
+  any_leaving= any_untold= any_unfinished= any_running= any_signalled= any_peer=
   for_each tally_replica
   # A continuation restarts every replica, whatever its policy.
   [ -n "$signal" ] && app_restarts=$((earliest > app_restarts ? earliest : app_restarts))

@@ -85,19 +85,23 @@ hand_over_logs() {
 }
 
 # Sets the leader's offer: `soon` makes peers stay for it, and `ready` makes one of them take it.
+# It lasts while a peer is there, however slow, and a few seconds for one that has yet to report.
 offer_logs() {
   log_offer=-
   is_evicted || return
   if [ -z "$handed_over_at" ]; then
     log_offer=soon
-  elif [ -s held ] && [ $((now - handed_over_at)) -le $((interval + 3)) ]; then
-    log_offer=ready
+  elif [ -n "$any_peer" ] || [ $((now - handed_over_at)) -le $((interval + 3)) ]; then
+    if [ -s held ] || [ -s offered ]; then log_offer=ready; fi
   fi
 }
 
-take_logs() { http_get $leader $uid.logs | grep '^asyncjobx-log ' >>held; }
+take_logs() {
+  http_get $leader $uid.logs | grep '^asyncjobx-log ' >>held && http_get $leader "$uid.logs?taken" >/dev/null
+}
 
-# A POST adds to the logs that the leader holds, and a GET takes them away.
+# A POST adds to the logs that the leader holds, and a GET fetches them. They stay on offer until
+# the peer says that it has them, or else the leader could exit in the middle of its reply.
 serve_logs() {
   cat >www/cgi-bin/$uid.logs <<'CGI'
 #!/.asyncjobx/bin/sh
@@ -108,9 +112,14 @@ if [ "$REQUEST_METHOD" = POST ]; then
   [ -n "$lines" ] && echo "$lines" >posted.$$ && cat posted.$$ >>held
   rm -f posted.$$
   printf 'Content-Type: text/plain\r\n\r\n'
+elif [ "$QUERY_STRING" = taken ]; then
+  rm -f offered
+  printf 'Content-Type: text/plain\r\n\r\n'
 else
   printf 'Content-Type: text/plain\r\n\r\n'
-  grep -q ' ready ' orders && mv held taken.$$ && cat taken.$$
+  grep -q ' ready ' orders || exit
+  [ -e offered ] || mv held offered
+  cat offered
 fi
 CGI
 }
