@@ -82,3 +82,13 @@ async def test_a_rerun_refuses_a_tag_that_has_moved(lab, podman, busybox):
         for handle in handles:
             await lab.runner.delete(handle, outputs=True)
         podman("untag", lab.image, lab.image)
+
+
+async def test_a_rerun_keeps_its_workspace_image_when_the_name_is_built_again(lab, podman, busybox):
+    (folder := lab.folder / "code").mkdir()
+    (folder / "code.txt").write_text(lab.id)
+    plan = await lab.runner.dryrun(lab.app("cat code.txt"), "docker", workspace=folder)
+    first = await lab.runner.schedule(plan)
+    podman("tag", busybox, plan.app.roles[0].image)  # as when two processes build it at once
+    await lab.wait(again := await lab.runner.rerun(first))
+    assert await lab.texts(again) == [lab.id]

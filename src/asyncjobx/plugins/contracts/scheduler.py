@@ -322,8 +322,8 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
     async def image_ids(self, app_id: str, uid: str | None) -> Mapping[str, str]:
         """By role, the id of the image that the run had. Without it, `rerun` warns of a tag.
 
-        A rerun's `Submission.provenance` has them by image name as `same_images`, and `submit`
-        raises `WorkspaceError` if such a name now leads to another image.
+        A rerun's `Submission.provenance` has them by image name as `same_images`. If such a name
+        now leads to another image, `submit` runs the earlier one or raises `WorkspaceError`.
         """
         return {}
 

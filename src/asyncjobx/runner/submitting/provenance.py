@@ -7,7 +7,7 @@ parent       the `parent_run_id`
 host         added by a scheduler whose jobs run in a folder of that machine, not of the launcher
 requested    the `app` and `options` as the caller gave them, if a policy edited either
 same_code    for a rerun in place, the digest that the code must have when it starts
-same_images  for a rerun, the id that each image's name must still lead to
+same_images  for a rerun, the id of each image of the first run, by the image's name
 """
 
 from __future__ import annotations

@@ -77,9 +77,18 @@ class Launch:
     async def check_images(self) -> None:
         """A rerun must have the images of the first run, and a tag may have moved since."""
         wanted = self._submission.provenance.get("same_images", {})
+        roles = self._submission.app.roles
+        built = {r.image for r in roles if r.workspace is not None and not r.workspace.directory}
         for name in sorted(wanted.keys() & {body["Image"] for body in self._bodies}):
             now = text_at(await self._daemon.image(name), "Id").removeprefix("sha256:")
-            if now != (then := wanted[name].removeprefix("sha256:")):
+            if now == (then := wanted[name].removeprefix("sha256:")):
+                continue
+            # A workspace's name moves without the user, as when two processes build it at once.
+            if name in built and await self._daemon.image(wanted[name]):
+                for body in self._bodies:
+                    if body["Image"] == name:
+                        body["Image"] = wanted[name]
+            else:
                 raise WorkspaceError(
                     f"the image {name} has changed since the first run: it was {then[:12]}, and "
                     f"is {now[:12]}; tag that image so again, or give --current-code "
