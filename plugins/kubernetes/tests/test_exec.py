@@ -5,7 +5,7 @@ import os
 import termios
 
 import pytest
-from asyncjobx_kubernetes.api.channels import Channels
+from asyncjobx_kubernetes.api.channels import Channels, CommandError
 
 from asyncjobx import JOIN, AppState, BackendUnavailableError, BindMount, set_overlay
 from asyncjobx.plugins import Console
@@ -84,6 +84,12 @@ async def test_a_commands_end_loses_nothing(cluster, runner, monkeypatch):
     monkeypatch.setattr(Console, "write", slow_write)
     assert await cluster.exec(runner, handle, "sh", "-c", script) == expected
     assert not await shell_waits()
+
+    def container_has_ended(_):
+        raise CommandError("failed while waiting for exec: ttrpc: closed")
+
+    monkeypatch.setattr(Channels, "exit_code", container_has_ended)
+    assert await cluster.exec(runner, handle, "sh", "-c", script) == expected
 
     # The API server says this when it has lost the node.
     monkeypatch.setattr(Channels, "exit_code", lambda _: 0)

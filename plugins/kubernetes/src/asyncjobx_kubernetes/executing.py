@@ -141,7 +141,13 @@ async def _relay_until_reported(
             with contextlib.suppress(OSError):  # the input may have ended already
                 await channels.send(b"")
             await _release(client, pod, channels, console, pid)
-    if not (code := channels.exit_code()):  # the shell never ends with 0
+    try:
+        code = channels.exit_code()
+    except CommandError:
+        if report.code is None:
+            raise
+        return report.code  # the runtime lost the waiting shell, as when its container ends
+    if not code:  # the shell never ends with 0
         raise BackendUnavailableError(CUT_SHORT)
     return code if report.code is None else report.code
 
