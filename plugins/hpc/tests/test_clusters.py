@@ -1,5 +1,7 @@
 """Two clusters that share their job folders. The second is a set of shims with an empty queue."""
 
+import asyncio
+
 import pytest
 
 from asyncjobx import AppExistsError, AppState, AsyncJobXError, BackendRefusedError
@@ -13,6 +15,13 @@ SECOND = {
     "bhist": ":",
 }
 SYSTEMS = ["lsf", pytest.param("slurm", marks=pytest.mark.service("slurm"))]
+
+
+async def test_calls_at_once_ask_for_the_name_once(bench_for, local_cfg, lsf, shims):
+    shims.count("lsid")
+    bench = await bench_for("lsf", local_cfg)
+    await asyncio.gather(*(bench.submit(bench.app("true")) for _ in range(2)))
+    assert shims.calls() == ["lsid"]
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

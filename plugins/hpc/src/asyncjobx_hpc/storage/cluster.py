@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import re
 
+import anyio
+
 from asyncjobx import BackendRefusedError, BackendUnavailableError
 from asyncjobx_hpc.storage.folders import JobFolders
 
@@ -17,17 +19,22 @@ class Cluster:
         self._folders = folders
         self._outage = outage
         self._has_answered = False
+        self._asking = anyio.Lock()
 
     async def name(self) -> str:
         """Empty if the batch system does not tell. Call it before `is_foreign` in login.sh."""
-        if not self._has_answered:
-            said = await self._folders.run_outside("cluster_name")
-            if not said.code:  # the name must need no escape in JSON, as the scripts read it too
-                self._folders.cluster = re.sub(r"[^A-Za-z0-9_.-]", "_", said.text.strip())
-                self._has_answered = True
-            elif 128 < said.code < 160 or re.search(self._outage, said.text):
-                raise BackendUnavailableError(said.complaint)
+        async with self._asking:
+            if not self._has_answered:
+                await self._ask()
         return self._folders.cluster
+
+    async def _ask(self) -> None:
+        said = await self._folders.run_outside("cluster_name")
+        if not said.code:  # the name must need no escape in JSON, as the scripts read it too
+            self._folders.cluster = re.sub(r"[^A-Za-z0-9_.-]", "_", said.text.strip())
+            self._has_answered = True
+        elif 128 < said.code < 160 or re.search(self._outage, said.text):
+            raise BackendUnavailableError(said.complaint)
 
 
 def foreign_error(app_id: str, theirs: str, ours: str) -> BackendRefusedError:
