@@ -13,7 +13,7 @@ from asyncjobx.gang import ERROR_FILE_ENV, shorten_error
 
 @pytest.mark.parametrize("policy", ["REPLICA", "ROLE"])
 async def test_no_retry_begins_past_the_time_limit(
-    bench_for, local_cfg, lsf, shims, tmp_path, policy
+    bench_for, local_cfg, lsf, shims, tmp_path, job_dir, policy
 ):
     """The clock jumps, or stopping takes long, before the batch script next checks the limit."""
     late = tmp_path / "late"
@@ -30,6 +30,8 @@ async def test_no_retry_begins_past_the_time_limit(
     status = await bench.wait(await bench.submit(app))
     assert (status.state, status.num_restarts) == (AppState.FAILED, 0)
     assert status.msg == f"the app ran past its time limit of {limit} s"
+    if policy == "REPLICA":  # or the other replica might have failed for lack of a retry
+        assert not [*job_dir.glob("lsf/*/tokens/retry.*")]
 
 
 @pytest.mark.parametrize("policy", ["REPLICA", "APPLICATION"])

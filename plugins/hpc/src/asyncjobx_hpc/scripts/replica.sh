@@ -114,6 +114,8 @@ record_error() { # It never uses the reserve, which is for the exit code.
   [ -z "${_error#* }" ] || printf '%s %s %s\n' "$(date +%s)" "$_attempt" "$_error" >>"$_journal"
 }
 
+has_retry_left() { [ "$_retries" != 0 ] && [ ! -e "tokens/retry.$_role.$_retries" ]; }
+
 fail() { # [TOKEN]: tells the batch script of this failure, and why it must not be retried
   [ -z "$1" ] || create "tokens/$1" ""
   _cause=$(printf %s "${_cause##*exec: }" | hide_secrets | tail -c 300)
@@ -156,16 +158,17 @@ until is_ordered_to_stop; do
   esac
   _cause=
 
-  if [ "$_policy" = REPLICA ] && take_token "tokens/retry.$_role" "$_retries"; then
+  # The clock comes first. A peer would take a retry that is spent in vain for the cause of the end.
+  if [ "$_policy" = REPLICA ] && has_retry_left; then
     [ "$_deadline" = 0 ] || [ "$(date +%s)" -le "$_deadline" ] || fail "overdue.$_deadline"
+  fi
+  if [ "$_policy" = REPLICA ] && take_token "tokens/retry.$_role" "$_retries"; then
     stop_leftovers
     _attempt=$((_attempt + 1))
     record restart
     continue
   fi
-  if [ "$_retries" = 0 ] || [ -e "tokens/retry.$_role.$_retries" ]; then
-    take_token "tokens/lost.$_role.$_round" "$_spares" && exit
-  fi
+  has_retry_left || { take_token "tokens/lost.$_role.$_round" "$_spares" && exit; }
   fail
 done
 # Slurm kills a step once one of its tasks fails, and the other replicas may still be saving.
