@@ -116,7 +116,8 @@ async def test_a_task_is_a_job_like_any_other(
     for handle in (requeued, plain):
         await bench.until_line(handle, "started")
     await lab.run("scontrol", "requeue", trials[0].native_id)
-    waiting = await bench.until(requeued, lambda status: status.state is AppState.PENDING)
+    waiting = await bench.until(requeued, lambda status: "to run again" in status.msg)
+    assert waiting.state is AppState.PENDING
     assert waiting.msg.startswith("the job was requeued")
     assert "CANCELLED AT" in (job_dir / "slurm/like-0/batch.log").read_text()
     await lab.hurry(trials[0].native_id)

@@ -19,7 +19,8 @@ from asyncjobx.components.dist import ddp
 
 slurm = pytest.mark.service("slurm")
 KEYBOARD_SIGNALS = signal.SIGINT, signal.SIGQUIT
-# Says which signals it gets, and leaves with 0 a while after the first.
+# Says which signals it gets, and leaves with 0 a while after the first. It says so at once, since
+# Slurm may kill it meanwhile, and again at the end if there is more to say.
 LISTENER = """
 import os, signal, subprocess, sys, time
 if os.environ.get("ASYNCJOBX_ATTEMPT", "0") != "0":
@@ -33,8 +34,12 @@ child = subprocess.Popen(["sleep", "900"], stdout=subprocess.DEVNULL, stderr=sub
 print("started", flush=True)
 while not got:
     time.sleep(0.05)
+def report():
+    return " ".join(["got", *got, "child", "alive" if child.poll() is None else "dead"])
+print(first := report(), flush=True)
 time.sleep(2)
-print("got", *got, "child", "alive" if child.poll() is None else "dead")
+if report() != first:
+    print(report())
 """
 APP = (
     'a/state/app:{"format":1,"name":"a","metadata":{},"roles":{"main":1},"after":["b"],"time":1}\n'
@@ -43,6 +48,14 @@ APP = (
 
 def listener(bench):
     return bench.app('exec "$1" -c "$2"', sys.executable, LISTENER)
+
+
+async def schedule_with_quick_replans(bench, app, **arguments):
+    """The job then notices within a second that its time limit was changed."""
+    plan = await bench.runner.dryrun(app, "slurm", **arguments)
+    files = plan.request.files
+    files["batch.sh"] = files["batch.sh"].replace("replan_interval=60", "replan_interval=1")
+    return await bench.runner.schedule(plan)
 
 
 async def start_task(folder, program, settings=""):
@@ -93,7 +106,7 @@ async def test_a_signal_reaches_the_program_once_and_decides_nothing(bench_for, 
         await lab.run("scancel", f"--signal={name}", *flags, job)
         outcome = await bench.outcome(handle)
         assert (outcome.status.state, outcome.status.num_restarts) == (AppState.SUCCEEDED, 0)
-        assert outcome.said("got")[0].startswith(f"SIG{name} child"), flags
+        assert outcome.said("got")[-1].startswith(f"SIG{name} child"), flags
 
     # `--signal=B:USR1@90` is delivered as `scancel --batch` is, but up to 30 seconds later.
     cases = ["USR1 --batch", "USR2 --batch", "TERM --batch", "TERM", "USR1", "USR1 --full"]
@@ -116,7 +129,8 @@ async def test_a_preemption_signals_requeues_and_says_so(bench_for, local_cfg, l
         await spare.until_line(handle, "started")
     watching = asyncio.create_task(spare.outcome(handles[2]))
     await main.submit(main.app("true", resource=Resource(32, 0, 64)))
-    waiting = await spare.until(handles[0], lambda status: status.state is AppState.PENDING)
+    waiting = await spare.until(handles[0], lambda status: "to run again" in status.msg)
+    assert waiting.state is AppState.PENDING
     assert waiting.msg.startswith("the job was preempted; waiting to run again")
     for handle in handles:
         await lab.hurry((await spare.runner.status(handle)).native_id)
@@ -150,13 +164,15 @@ async def test_a_lost_node_is_an_interruption(bench_for, local_cfg, lab):
 @slurm
 async def test_a_job_that_requeues_itself_is_requeued_once(bench_for, local_cfg, lab, shims):
     shims.add("scontrol", '[ "$1" != requeue ] || echo requeue >>"$here/calls"; exec "$real" "$@"')
-    bench = await bench_for("slurm", local_cfg, time="1")
+    bench = await bench_for("slurm", local_cfg, time="60")
     app = bench.app(
         "[ $ASYNCJOBX_ATTEMPT = 0 ] || exit 0; "
-        "trap 'scontrol requeue $SLURM_JOB_ID; exit 0' USR1; sleep 900 & wait"
+        "limit() { scontrol update job=$SLURM_JOB_ID TimeLimit=$1; }; "
+        "trap 'limit 60; scontrol requeue $SLURM_JOB_ID; exit 0' USR1; limit 2; sleep 900 & wait"
     )
-    app.checkpoint, app.max_interruptions = Checkpoint("USR1", before=50), 0
-    handle = await bench.submit(app)
+    # The program brings the limit forward once it is ready, and puts it back for the next run.
+    app.checkpoint, app.max_interruptions = Checkpoint("USR1", before=120), 0
+    handle = await schedule_with_quick_replans(bench, app)
     waiting = await bench.until(handle, lambda s: "time limit" in s.msg or s.is_terminal())
     await lab.hurry(waiting.native_id)
     status = await bench.wait(handle)
@@ -260,10 +276,7 @@ async def test_training_outlasts_a_preemption_and_its_time_limit(
     bench = await bench_for("slurm", local_cfg, partition="spare", time="1:00:00")
     app = ddp(script="train.py", j="1x2")
     app.checkpoint = Checkpoint("USR1", before=120)
-    plan = await bench.runner.dryrun(app, "slurm", workspace=project)
-    files = plan.request.files
-    files["batch.sh"] = files["batch.sh"].replace("replan_interval=60", "replan_interval=1")
-    handle = await bench.runner.schedule(plan)
+    handle = await schedule_with_quick_replans(bench, app, workspace=project)
 
     async def reach(step):
         async with bench.deadline(), bench.runner.logs(handle, follow=True) as lines:

@@ -62,6 +62,22 @@ async def test_the_reports_of_forgotten_jobs_are_read_together(
     assert shims.calls() == ["tail"]
 
 
+async def test_a_requeue_during_a_poll_gets_its_cause(bench_for, local_cfg, lsf, job_dir):
+    """The job records the cause after its folder was read, and waits again before the listing."""
+    bench = await bench_for("lsf", local_cfg)
+    handle = await bench.submit(bench.app(LONG))
+    await bench.until_line(handle, "started")
+    [journal] = job_dir.glob("lsf/*/state/batch")
+    async with bench.stranger() as stranger:
+        lsf.set("stat", "PEND")
+        assert (await stranger.status(handle)).state is AppState.PENDING
+        with journal.open("a") as file:
+            file.write("2 interrupted the job was preempted\n")
+        status = await stranger.status(handle)
+        lsf.unset("stat")
+    assert status.msg.startswith("the job was preempted; waiting")
+
+
 async def test_a_lost_reply_starts_no_second_job(bench_for, local_cfg, lsf, shims):
     shims.add("bsub", '"$real" "$@" >/dev/null; echo "Failed in an LSF library call"; exit 255')
     bench = await bench_for("lsf", local_cfg)
@@ -106,7 +122,7 @@ async def test_a_role_with_an_image_runs_in_a_container(
     say = (
         'echo "$TOKEN" >"$ASYNCJOBX_OUTPUT_DIR/$N"; echo in ${LSB_JOBID:-a container} $N $(ls /in)'
     )
-    (project / "go.sh").write_text(f"trap '' INT TERM; {say}; sleep 900")
+    (project / "go.sh").write_text(f"trap '' INT TERM; kill 0; {say}; sleep 900")
     (data / "mounted").touch()
     bench = await bench_for("lsf", local_cfg, host_network=True)
     app = bench.app(

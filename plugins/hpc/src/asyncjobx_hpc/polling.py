@@ -133,7 +133,13 @@ class Poller:
                 polled.over[app_id] = job
                 continue
             polled.statuses[app_id] = status
-            if isinstance(status, AppStatus) and status.state is AppState.PENDING and job:
+            # A job that was requeued during this poll may have recorded why since it was read.
+            if (
+                isinstance(status, AppStatus)
+                and status.state is AppState.PENDING
+                and job
+                and (record.requeued_because or not record.began)
+            ):
                 self._queued[app_id] = _Queued(record, job, status)
             if count % _YIELD_EVERY == 0:
                 await anyio.lowlevel.checkpoint()

@@ -25,7 +25,8 @@ exec docker run --rm --init --name="$name" "$@"
 # In the container, kills the program when that input ends. Its one line shows that it is connected.
 _DIE_WITH_DOCKER_RUN = (
     "exec 3<&0 </dev/null; "
-    "( { read -r _ && { read -r _; kill -s KILL $$; }; } <&3 >/dev/null 2>&1 & ); "
+    '( trap "" HUP INT TERM USR1 USR2; '  # the program may signal its whole process group
+    "{ read -r _ && { read -r _; kill -s KILL $$; }; } <&3 >/dev/null 2>&1 & ); "
     'exec /bin/sh "$@" 3<&-'
 )
 # Apptainer ignores an image's WORKDIR, but keeps it among the JSON objects of the .sif file.
