@@ -1,6 +1,7 @@
 """Plain Jobs on the real cluster, beyond the conformance suite."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -234,17 +235,15 @@ async def test_the_logs_from_before_a_preemption_are_kept_or_missed(cluster):
     assert (lines, "Kueue suspended" in str(notices)) == (["second"], True)
 
 
-async def test_a_reader_that_comes_after_a_rotation_is_told(cluster, runner, tmp_path):
+async def test_a_reader_that_comes_after_a_rotation_is_told(cluster, runner, tmp_path, monkeypatch):
     """Kubelet looks every 10 seconds for logs of over 10 MiB."""
     script = (
-        "until [ -e /in/start ]; do sleep 0.1; done; sleep 6; "
         "head -c 11000000 /dev/zero | tr '\\0' x; echo; "
         "until [ -e /in/go ]; do echo tick; sleep 0.5; done"
     )
     app = cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")])
     handle = await runner.submit(app, cfg={"always_use_helper": True})
     await cluster.seen(runner, handle, lambda status: status.state is AppState.RUNNING)
-    (tmp_path / "start").touch()
     [pod] = await cluster.list("pods")
     url = cluster.url + cluster.path("pods", f"{pod['metadata']['name']}/log")
 
@@ -255,9 +254,11 @@ async def test_a_reader_that_comes_after_a_rotation_is_told(cluster, runner, tmp
     await cluster.until(is_rotated)
     (tmp_path / "go").touch()
     await cluster.ended(runner, handle)
-    lines, notices = await cluster.log(runner, handle)
-    assert sum(map(len, lines)) < 10_000_000
-    assert notices == ["lines of main[0] may be missing: the log was rotated"]
+    for delay in timedelta(0), timedelta(hours=1):  # as if it came long after the start, or at once
+        monkeypatch.setattr("asyncjobx_kubernetes.logs._MARK_DELAY", delay)
+        lines, notices = await cluster.log(runner, handle)
+        assert sum(map(len, lines)) < 10_000_000
+        assert notices == ["lines of main[0] may be missing: the log was rotated"]
 
 
 async def test_a_refused_launch_leaves_nothing(cluster, runner):

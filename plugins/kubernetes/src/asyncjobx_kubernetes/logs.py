@@ -186,19 +186,23 @@ class LogReader:
         self, pod: Pod, query: Query, since_ns: int | None
     ) -> AsyncGenerator[list[LogChunk] | LogGap, None]:
         lines, empty, follow = StampedLines(pod.log_mark), True, "follow" in query
+        told = False
         async with self._open(pod, query, "stream" if follow else "log") as response:
             async for data in response.content.iter_chunked(_READ_SIZE):
                 if chunks := lines.feed(data):
                     if empty and not lines.found_mark and _was_rotated(pod, since_ns, chunks[0]):
+                        told = True
                         yield LogGap(_ROTATED)
                     empty = False
                     yield chunks
         # A node that is out of inotify instances cannot follow, but the next read loses nothing.
         if follow or not pod.started:
             return
+        # Lines from the pod's first seconds may come before the mark, so only the end can tell.
+        in_doubt = empty or ((since_ns or 0) <= 1 and not told)
         if error_text := lines.error_text():
             yield LogGap(error_text)
-        elif empty and not lines.found_mark and _was_rotated(pod, since_ns, None):
+        elif in_doubt and not lines.found_mark and _was_rotated(pod, since_ns, None):
             yield LogGap(_ROTATED)
 
     async def _tail(self, pod: Pod, query: Query, count: int) -> list[LogChunk] | None:
