@@ -222,13 +222,16 @@ async def test_an_edited_request_runs(bench_for, cfg, sh):
     assert (await bench.outcome(await bench.runner.schedule(plan))).texts == ["a b"]
 
 
-async def test_a_host_that_only_a_handle_names_gets_no_agent(account, cfg, tmp_path, monkeypatch):
+async def test_a_host_that_only_a_handle_names_gets_no_agent(
+    account, cfg, tmp_path, monkeypatch, eventually
+):
     seen, config = tmp_path / "seen", tmp_path / "ssh_config"
     (account / ".bash_profile").write_text(f"echo ${{SSH_AUTH_SOCK:+keys}}. >>{seen}")
     config.write_text(f"ForwardAgent yes\n{Path(cfg['ssh_config']).read_text()}")
     monkeypatch.setenv("SSH_AUTH_SOCK", address := f"{account}/agent")
     keys = await asyncio.create_subprocess_exec("ssh-agent", "-D", "-a", address)
     try:
+        await eventually(Path(address).exists)
         for named in ({}, {"host": "lab"}):
             options = {"ssh_config": str(config), "transport": "ssh", **named}
             async with Runner({"schedulers": {"ssh": options}}, home=False) as runner:
