@@ -176,6 +176,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
         return self._logs.read(request)
 
     async def close(self) -> None:
+        await self._cluster.close()
         await self._logs.close()
         await self._shells.close()
 

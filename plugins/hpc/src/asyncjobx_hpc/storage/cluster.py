@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import re
 
-import anyio
-
 from asyncjobx import BackendRefusedError, BackendUnavailableError
+from asyncjobx.plugins import SharedConnection
 from asyncjobx_hpc.storage.folders import JobFolders
 
 
@@ -18,23 +17,24 @@ class Cluster:
         """`outage` matches what the batch system's commands say when it cannot be reached."""
         self._folders = folders
         self._outage = outage
-        self._has_answered = False
-        self._asking = anyio.Lock()
+        # Calls that come together share a failure too, which takes seconds in an outage.
+        self._has_answered = SharedConnection(self._ask, is_usable=bool)
 
     async def name(self) -> str:
         """Empty if the batch system does not tell. Call it before `is_foreign` in login.sh."""
-        async with self._asking:
-            if not self._has_answered:
-                await self._ask()
+        await self._has_answered.get()
         return self._folders.cluster
 
-    async def _ask(self) -> None:
+    async def close(self) -> None:
+        await self._has_answered.release()
+
+    async def _ask(self) -> bool:
         said = await self._folders.run_outside("cluster_name")
         if not said.code:  # the name must need no escape in JSON, as the scripts read it too
             self._folders.cluster = re.sub(r"[^A-Za-z0-9_.-]", "_", said.text.strip())
-            self._has_answered = True
         elif 128 < said.code < 160 or re.search(self._outage, said.text):
             raise BackendUnavailableError(said.complaint)
+        return not said.code
 
 
 def foreign_error(app_id: str, theirs: str, ours: str) -> BackendRefusedError:
