@@ -158,6 +158,25 @@ async def test_a_crash_counts_again_once_the_time_to_save_is_over(finish, projec
     assert "RuntimeError: boom" in status.msg
 
 
+def test_a_signal_that_comes_while_workers_start_reaches_them():
+    program = """if True:
+        import signal
+        from types import SimpleNamespace as Object
+        from asyncjobx.components._jobs.torchrun_node import forward_signals
+
+        class SubprocessContext:
+            _poll = _close = None
+
+            def _start(self):
+                self.subprocess_handlers = {0: Object(proc=Object(send_signal=print))}
+                signal.raise_signal(signal.SIGUSR1)
+
+        forward_signals(Object(SubprocessContext=SubprocessContext))
+        SubprocessContext()._start()
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", program])) == signal.SIGUSR1
+
+
 def test_the_packed_program_is_current_and_leaves_room_on_aws_batch():
     script = Path(__file__).parents[2] / "scripts/pack-torchrun"
     subprocess.run([sys.executable, script, "--check"], check=True)

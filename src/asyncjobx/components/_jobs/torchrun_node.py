@@ -128,11 +128,21 @@ def forward_signals(api: Any) -> None:
         for worker in workers:
             worker.send_signal(number)
 
-    def start_workers(self: Any) -> None:
-        start(self)
-        workers[:] = [handler.proc for handler in self.subprocess_handlers.values()]
+    def handle_signals(handler: Any) -> None:
         for name in ("USR1", "USR2", "TERM", "INT", "HUP"):
-            signal.signal(getattr(signal, f"SIG{name}"), forward)
+            signal.signal(getattr(signal, f"SIG{name}"), handler)
+
+    def start_workers(self: Any) -> None:
+        # The first workers run before `start` returns, so a signal has to wait until all are known.
+        early: list[int] = []
+        handle_signals(lambda number, _: early.append(number))
+        try:
+            start(self)
+            workers[:] = [handler.proc for handler in self.subprocess_handlers.values()]
+        finally:
+            handle_signals(forward)
+        for number in early:
+            forward(number, None)
 
     def poll_workers(self: Any) -> Any:
         while signals and time.monotonic() < max(signals.values()) + TIME_TO_SAVE:
