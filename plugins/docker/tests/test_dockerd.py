@@ -6,6 +6,10 @@ import os
 from pathlib import Path
 
 import pytest
+from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.apps.store import Store
+from asyncjobx_docker.supervision import supervisor
+from asyncjobx_docker.supervision.control import Control
 
 from asyncjobx import AppState, Checkpoint, DeviceMount, PlanWarning, Reason, Runner
 
@@ -73,6 +77,26 @@ async def test_a_stop_sends_the_checkpoints_signal_and_a_cancel_sigterm(lab, doc
     await lab.runner.cancel(handle)
     assert (await lab.wait(handle)).reason is Reason.CANCELLED
     assert await lab.texts(handle) == ["up 0", "save", "up 1", "term"]
+
+
+async def test_a_supervisor_that_finishes_a_cancel_sends_no_second_sigterm(lab, monkeypatch):
+    signals, kill = [], Control._kill
+
+    async def noted(control, container, name):
+        signals.append(name)
+        await kill(control, container, name)
+
+    app = lab.app("exec sleep 900")
+    app.time_limit, app.checkpoint = 900, Checkpoint("USR1")
+    handle = await lab.submit(app, grace_period=0, network="host")
+    monkeypatch.setattr(Control, "_kill", noted)
+    monkeypatch.setattr(supervisor, "_CANCELLER_FIRST", -60)
+    daemon = Daemon(os.environ["DOCKER_HOST"])
+    await Control(Store(daemon)).end(lab.id, None, Reason.CANCELLED)
+    await supervisor.Supervisor(daemon)._act(lab.id)
+    await daemon.close()
+    [replica] = (await lab.wait(handle)).roles[0].replicas
+    assert ("TERM" in signals, replica.exit_code) == (False, 137)
 
 
 async def test_another_signal_leaves_the_outcome_to_the_program(lab, dockerd):

@@ -154,6 +154,9 @@ class Control:
             for container in containers
         )
 
+    async def kill(self, containers: Iterable[Container]) -> None:
+        await all_of(self._kill(container, "KILL") for container in containers)
+
     async def _stop(self, container: Container, grace_period: int) -> None:
         with contextlib.suppress(BackendRefusedError):  # it was not running any more
             async with self._daemon.client() as api:

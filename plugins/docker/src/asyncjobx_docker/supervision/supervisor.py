@@ -12,7 +12,6 @@ import logging
 import os
 import sys
 import time
-from dataclasses import replace
 
 import anyio
 
@@ -130,9 +129,10 @@ class Supervisor:
             wait = app.step.time + rules.grace_period + _CANCELLER_FIRST - now
             if app.step.verdict is AppState.CANCELLED and wait > 0:
                 return wait
-            if app.step.verdict is AppState.CANCELLED and rules.checkpoint:
-                rules = replace(rules, grace_period=0)  # the canceller left only the SIGKILL to us
-            if left := await self._control.drop_waiting(app):
+            left = await self._control.drop_waiting(app)
+            if left and app.step.verdict is AppState.CANCELLED and rules.checkpoint:
+                await self._control.kill(left.running())  # the canceller has sent the SIGTERM
+            elif left:
                 await self._control.stop(left.running(), rules)
         elif step and step.verdict is not None:
             await self._store.write(app, step)
