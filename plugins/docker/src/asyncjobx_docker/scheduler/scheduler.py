@@ -88,6 +88,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
         self._store = Store(self._daemon)
         self._control = Control(self._store)
         self._logs = Logs(self._store)
+        self._spawning = anyio.Lock()
 
     @classmethod
     def locate(cls, options: DockerOptions) -> str:
@@ -109,7 +110,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
             return app.rules.uid
         may_exist = False
         if launch.rules().needs_supervisor:
-            await spawn_supervisor(self._daemon)  # if that fails, nothing is started
+            await self._spawn_supervisor()  # if that fails, nothing is started
         try:
             async with app_lock(self._daemon, submission.app_id):
                 if not (earlier := await launch.existing()):
@@ -238,4 +239,8 @@ class DockerScheduler(Scheduler[DockerOptions]):
 
     async def _try_to_spawn_supervisor(self) -> None:
         with contextlib.suppress(BackendRefusedError):  # the next reader tries again
+            await self._spawn_supervisor()
+
+    async def _spawn_supervisor(self) -> None:
+        async with self._spawning:  # or concurrent submits would each start a thread for it
             await spawn_supervisor(self._daemon)
