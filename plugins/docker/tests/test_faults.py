@@ -6,7 +6,6 @@ import pickle
 import re
 import signal
 import sys
-import time
 
 import pytest
 from asyncjobx_docker.api.daemon import Daemon
@@ -210,8 +209,15 @@ async def test_two_supervisors_retry_once_and_an_idle_one_leaves(lab, monkeypatc
 
 
 async def test_a_lock_outlasts_its_lease_only_while_it_is_renewed(lab, intercept, monkeypatch):
-    monkeypatch.setattr(lock, "_LEASE", 6)
-    daemon, leases = Daemon(os.environ["DOCKER_HOST"]), []
+    """Time passes only while the lock sleeps, so the daemon's speed plays no part."""
+    daemon, leases, loop = Daemon(os.environ["DOCKER_HOST"]), [], asyncio.get_running_loop()
+    started, elapsed = loop.time(), 0
+
+    async def sleep(seconds):
+        nonlocal elapsed
+        for _ in range(round(seconds)):
+            elapsed += 1
+            await asyncio.sleep(0)
 
     async def renew_once(daemon, line, send):
         if line.startswith("POST volumes/create"):
@@ -221,10 +227,12 @@ async def test_a_lock_outlasts_its_lease_only_while_it_is_renewed(lab, intercept
         return await send()
 
     intercept(renew_once)
-    started = time.monotonic()
-    with pytest.raises(BackendUnavailableError, match="too long"):
+    with monkeypatch.context() as patch, pytest.raises(BackendUnavailableError, match="too long"):
+        patch.setattr(loop, "time", lambda: started + elapsed)
+        patch.setattr("anyio.sleep", sleep)
         async with asyncio.timeout(120), lock.app_lock(daemon, lab.id):
             await asyncio.Event().wait()
     await daemon.close()
     assert (len(leases), lab.traces()) == (2, [])
-    assert time.monotonic() - started > 5.9, "the first lease alone is given up after 4.5 seconds"
+    # The first lease alone is given up after 45 seconds, and the second expires after 75.
+    assert 60 <= elapsed < 75

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.apps.lock import app_lock
 
 from asyncjobx import AppDef, AppState, Reason, Role
 
@@ -24,14 +25,16 @@ APP = AppDef("old", [Role("w", "localhost/busybox:1", **ROLE)], {"team": "releas
 
 async def test_it_is_read_retried_cancelled_and_deleted_with_its_files_kept(lab):
     daemon, runner, lab.id = Daemon(os.environ["DOCKER_HOST"]), lab.runner, "released"
-    for call in json.loads(Path(__file__).with_name("released_app.json").read_text()):
-        body, headers = json.dumps(call["body"]), {"Content-Type": "application/json"}
-        async with daemon.request(
-            "POST", call["path"], data=body, headers=headers, **call["params"]
-        ):
-            pass
+    # A submitter holds the lock, or a supervisor that an earlier test left could start it too.
+    async with app_lock(daemon, lab.id):
+        for call in json.loads(Path(__file__).with_name("released_app.json").read_text()):
+            body, headers = json.dumps(call["body"]), {"Content-Type": "application/json"}
+            async with daemon.request(
+                "POST", call["path"], data=body, headers=headers, **call["params"]
+            ):
+                pass
+        lab.podman("start", *lab.containers())
     await daemon.close()
-    lab.podman("start", *lab.containers())
 
     [status] = [s for s in await runner.list("docker") if s.handle.endswith("/released")]
     handle = status.handle
