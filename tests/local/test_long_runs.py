@@ -19,7 +19,7 @@ sleep 300 & child=$!
 trap 'echo $$ >> signalled' USR1
 echo $$ >> pids
 hold saved$ASYNCJOBX_REPLICA_ID
-grep -q 'State:.S' /proc/$child/status && echo child lives
+grep -q 'State:.[RSD]' /proc/$child/status && echo child lives
 exit $((3 * ASYNCJOBX_REPLICA_ID))
 """
 # The supervisor's time runs only once the file exists, so no trap is ever set too late.
