@@ -39,7 +39,13 @@ async def test_secrets_and_copied_variables_survive_a_retry_and_are_in_no_record
     (link := lab.folder / "s").symlink_to(os.environ["DOCKER_HOST"].removeprefix("unix://"))
     script = 'printf %s "$TOKEN$PASS_ON" | sha256sum; [ $ASYNCJOBX_ATTEMPT = 2 ]'
     app = lab.app(script, env={"TOKEN": Secret.from_env("SOURCE")}, max_retries=2)
-    status, texts = await lab.run(app, copy_env=["PASS_*"], docker_host=f"unix://{link}")
+    handle = await lab.submit(app, copy_env=["PASS_*"], docker_host=f"unix://{link}")
+    # The supervisor leaves some seconds after the app's end, so it is examined first.
+    log = lock_path(f"unix://{link}")
+    pid = (await lab.until(lambda: re.search(r"supervisor (\d+) serves", log.read_text())))[1]
+    assert b"canary-5f1c" not in Path(f"/proc/{pid}/environ").read_bytes()
+
+    status, texts = await lab.wait(handle), await lab.texts(handle)
     assert status.state is AppState.SUCCEEDED
     assert texts == [f"{hashlib.sha256(CANARY.encode() * 2).hexdigest()}  -"] * 3
 
@@ -52,8 +58,6 @@ async def test_secrets_and_copied_variables_survive_a_retry_and_are_in_no_record
     assert "canary-5f1c" not in f"{volumes} {await lab.runner.describe(status.handle)}"
     # A released supervisor must leave the app alone, as it would restart it without its secrets.
     assert set(re.findall(r'format\\":(\d)', volumes)) == {"2"}
-    pid = re.search(r"supervisor (\d+) serves", lock_path(f"unix://{link}").read_text())[1]
-    assert b"canary-5f1c" not in Path(f"/proc/{pid}/environ").read_bytes()
 
 
 @contextlib.asynccontextmanager
