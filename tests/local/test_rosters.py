@@ -30,6 +30,8 @@ async def test_a_supervisor_that_goes_on_drops_ended_apps_from_its_roster(lab, r
     held = await lab.start("hold go", app_id="held")
     async with lab.runner.map([AppDef("job", [lab.role("true")])] * 105) as results:
         assert all([status.state is AppState.SUCCEEDED async for _, status in results])
+    roster = lab.folder("/.rosters") / lab.records(held)[0]["owner"]["id"]
+    await lab.until(lambda: len(roster.read_text().split()) < 100)  # it follows the apps' ends
     reads.clear()
     assert await running() == [held]
     assert len(reads) < 100
