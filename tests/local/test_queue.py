@@ -1,6 +1,7 @@
 """The queue, with a script in the place of `nvidia-smi`. Each Runner has its own supervisor."""
 
 import asyncio
+import contextlib
 import os
 import random
 from pathlib import Path
@@ -257,8 +258,9 @@ async def test_racing_submitters_and_kills_neither_share_nor_lose_a_gpu(
         supervisor, standby = lab.records(batch[0])[0]["owner"]["pids"]
         if all(lab.records(handle)[-1]["event"] != "end" for handle in batch[-2:]):
             both = turn % 3 == 1
-            await lab.kill(*(supervisor, standby)[: 1 + both])
-            lost.update(batch if both else ())
+            with contextlib.suppress(ProcessLookupError):  # its last apps have ended since
+                await lab.kill(*(supervisor, standby)[: 1 + both])
+                lost.update(batch if both else ())
     # It starts only if every GPU comes back, and no reader helps with that.
     whole = await start(lab, "whole", 3, f"{script}; touch whole")
     await lab.until(Path("whole").exists)
