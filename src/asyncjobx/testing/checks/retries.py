@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from asyncjobx import AppDef, AppState, RetryPolicy
-from asyncjobx.gang import Gang, Restart
+from asyncjobx.gang import Drop, Gang, Restart
 from asyncjobx.testing.checks.common import LONG, SAY_RUN
 from asyncjobx.testing.scenarios import SCENARIOS, Scenario
 from asyncjobx.testing.subject import Bench
@@ -90,10 +90,12 @@ def _scenario_script(scenario: Scenario) -> str:
     attempts, cases, before = dict.fromkeys(names, 0), [], ""
     for name, attempt, code in scenario.steps():
         needed = " ".join(f"{other}.{number}" for other, number in attempts.items())
-        # No job can see that its scheduler has taken in a failure, so it leaves a moment for that.
         cases.append(f"{name}.{attempt}) await {needed}; {before} : > $me.over; exit {code};;")
-        before = f"await {name}.{attempt}.over; sleep {int(bool(code))};"
         step = gang.failed(names.index(name)) if code else None
+        # No job can see that its scheduler has taken in a failure, so it leaves a moment for that.
+        # A drop needs longer, as no new attempt follows that the next exit would wait for.
+        pause = 3 if isinstance(step, Drop) else int(bool(code))
+        before = f"await {name}.{attempt}.over; sleep {pause};"
         for index in step.replicas if isinstance(step, Restart) else ():
             attempts[names[index]] += 1
     return (
