@@ -1,7 +1,7 @@
 """Plain Jobs on the real cluster, beyond the conformance suite."""
 
 import asyncio
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -13,6 +13,7 @@ from asyncjobx import (
     BackendRefusedError,
     BindMount,
     LogLine,
+    Notice,
     Resource,
     RetryPolicy,
     UnknownAppError,
@@ -252,6 +253,12 @@ async def test_a_reader_that_comes_after_a_rotation_is_told(cluster, runner, tmp
             return await reply.read() in (b"tick", b"xxxx")
 
     await cluster.until(is_rotated)
+    # A follower is told too, though the lines that it begins with could have come before the mark.
+    age = datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
+    monkeypatch.setattr("asyncjobx_kubernetes.logs._MARK_DELAY", age)
+    async with asyncio.timeout(120), runner.logs(handle, follow=True) as items:
+        notice = await anext(item async for item in items if isinstance(item, Notice))
+    assert notice.message.endswith("the log was rotated")
     (tmp_path / "go").touch()
     await cluster.ended(runner, handle)
     for delay in timedelta(0), timedelta(hours=1):  # as if it came long after the start, or at once

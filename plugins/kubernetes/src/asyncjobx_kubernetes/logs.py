@@ -112,15 +112,15 @@ def _is_going(pod: Pod) -> bool:
     return pod.deleting and not pod.live
 
 
-def _was_rotated(pod: Pod, since_ns: int | None, first: LogChunk | None) -> bool:
-    """Whether lines are missing from a read that starts with `first`, and not with the mark."""
+def _was_rotated(pod: Pod, since_ns: int | None, line: LogChunk | None) -> bool:
+    """Whether lines are missing from a read that has come to `line` without the mark."""
     if since_ns and since_ns > 1:  # 1 stands for any time up to 1970
         # A resumed read starts at a line's own time, which has nanoseconds; a user's has none.
-        return bool(since_ns % 1000) and (first is None or (first.time_ns or 0) > since_ns)
+        return bool(since_ns % 1000) and (line is None or (line.time_ns or 0) > since_ns)
     if not (pod.marks_log and pod.started):
         return False
-    if first:
-        return (first.time_ns or 0) / 10**9 > (pod.started + _MARK_DELAY).timestamp()
+    if line:
+        return (line.time_ns or 0) / 10**9 > (pod.started + _MARK_DELAY).timestamp()
     # A pod that has only just started, or was killed at once, has not printed its mark.
     if pod.state is AppState.RUNNING:
         return datetime.now(UTC) - pod.started > _LONGEST_START
@@ -185,21 +185,21 @@ class LogReader:
     async def _chunks(
         self, pod: Pod, query: Query, since_ns: int | None
     ) -> AsyncGenerator[list[LogChunk] | LogGap, None]:
-        lines, empty, follow = StampedLines(pod.log_mark), True, "follow" in query
-        told = False
+        lines, follow = StampedLines(pod.log_mark), "follow" in query
+        # Lines from the pod's first seconds may precede the mark, so a whole read keeps looking.
+        is_whole, in_doubt = (since_ns or 0) <= 1, True
         async with self._open(pod, query, "stream" if follow else "log") as response:
             async for data in response.content.iter_chunked(_READ_SIZE):
                 if chunks := lines.feed(data):
-                    if empty and not lines.found_mark and _was_rotated(pod, since_ns, chunks[0]):
-                        told = True
+                    line = chunks[-1 if is_whole else 0]
+                    if in_doubt and not lines.found_mark and _was_rotated(pod, since_ns, line):
+                        in_doubt = False
                         yield LogGap(_ROTATED)
-                    empty = False
+                    in_doubt &= is_whole
                     yield chunks
         # A node that is out of inotify instances cannot follow, but the next read loses nothing.
         if follow or not pod.started:
             return
-        # Lines from the pod's first seconds may come before the mark, so only the end can tell.
-        in_doubt = empty or ((since_ns or 0) <= 1 and not told)
         if error_text := lines.error_text():
             yield LogGap(error_text)
         elif in_doubt and not lines.found_mark and _was_rotated(pod, since_ns, None):
