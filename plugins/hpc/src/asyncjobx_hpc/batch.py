@@ -121,7 +121,7 @@ class BatchScheduler(BatchSystem[OptionsT]):
 
     async def submit(self, submission: Submission[OptionsT], request: BatchRequest) -> str:
         request = self._completed(submission, request, await self._poll_dependencies([submission]))
-        async with Inputs(self._folders, [submission]) as inputs:
+        async with Inputs(self._folders, submission.inputs.values()) as inputs:
             return self._uid(submission, await self._send(submission, request, inputs))
 
     async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
@@ -163,8 +163,8 @@ class BatchScheduler(BatchSystem[OptionsT]):
         return ClusterOutputs(self._folders, self._cluster, app_id, status.uid or "")
 
     async def describe(self, app_id: str) -> AppDef | None:
-        path = shlex.quote(f"{app_id}/app.json")
-        text = await self._folders.do(f"[ ! -e {path} ] || cat {path}")
+        folder = shlex.quote(app_id)
+        text = await self._folders.do(f"! cd {folder} 2>/dev/null || print_definition")
         if text and parse_json(text) is None:
             raise BackendRefusedError(f"the job folder of {app_id} is damaged")
         return app_from_dict(parse_json(text)) if text else None

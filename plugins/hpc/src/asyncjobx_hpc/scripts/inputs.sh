@@ -16,8 +16,10 @@ receive_inputs() { # NAME SIZE: unpacks a tar archive from stdin
 link_input() { # NAME NUMBER TARGET: fails with 48 if the upload is missing
   local folder=$job_dir/uploads/.$1.tar.d
   [ -e "$folder/whole" ] && [ -e "$folder/$2" ] || return 48
-  # Some file systems, such as AFS, have no hard links between folders.
-  ln "$folder/$2" "$3" 2>/dev/null || cp "$folder/$2" "$3"
+  link_or_copy "$folder/$2" "$3"
 }
+
+# Some file systems, such as AFS, have no hard links between folders.
+link_or_copy() { ln "$1" "$2" 2>/dev/null || cp "$1" "$2"; } # SOURCE TARGET
 
 remove_inputs() { rm -rf "$job_dir/uploads/.$1.tar.d"; } # NAME

@@ -8,6 +8,14 @@ export -n request # it may hold secrets, and is exported if the user has a varia
 list_history() { :; }
 cluster_name() { :; }
 
+# Slurm replaces these, for array tasks. They work in a job's folder.
+read_fingerprint() { read -r stored <fingerprint; }
+print_definition() { [ ! -e app.json ] || cat app.json; }
+is_array_being_sent() { false; }
+unpack() { :; }
+look_for_task() { :; }
+leave_arrays() { :; }
+
 enter() { # FOLDER: exits with 44 if there is none
   cd -- "$1" 2>/dev/null && job_folders=$PWD job_dir=${PWD%/*} && return
   local error; error=$(LC_ALL=C ls -d -- "$1/." 2>&1)
@@ -85,14 +93,14 @@ retire() { # ID UID: enters the trace, or fails with 44 if there is no such run
   for try in first last; do
     enter_run "$@" || break
     # The first try may have failed on a full disk, so make room.
-    [ $try = first ] || rm -f reserve batch.log logs/*.[0-9]*.[0-9]*.{out,err}
+    [ $try = first ] || rm -f reserve ../.arrays/*.reserve batch.log logs/*.[0-9]*.[0-9]*.{out,err}
     touch state 2>/dev/null # `sweep` takes this for the time of the delete
     mkdir -p -m 700 "${trace%/*}" && mv -T "$job_folders/$1" "$trace" && break
     [ -d "$trace" ] && break
     [ $try = first ] || return 1
   done
   cd "$trace" 2>/dev/null || return 44
-  [ ! -e state/array ] || leave_arrays || : # see slurm/arrays.sh
+  leave_arrays || :
 }
 
 delete() { # ID UID: prints a NUL, and then each place that holds outputs, with a NUL
@@ -150,6 +158,7 @@ withdraw_claim() { # ID: removes the current folder, whose job never reached the
 }
 
 take_lock() { # the submit lock of the current folder
+  ! is_array_being_sent || return
   create state/sending "$me" && return
   lock_is_stale state/sending && rm -f state/sending
   return 1
@@ -179,7 +188,7 @@ look_for_job() { # ID: sets job, if the queue has a job of this folder
   while read -r line; do
     [[ $line == *"$(pwd -P)"* || $line == *"$PWD"* ]] && [[ $line =~ ^[0-9]+ ]] && job=$BASH_REMATCH
   done < <(echo "$said") # a here-string may need a file, and the disk may be full
-  [ ! -e state/array ] || look_for_task || return
+  look_for_task || return
   [ . -ef "$PWD" ] || job= # another run has the folder's name by now
   return 0
 }
@@ -196,7 +205,7 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
     cd ".ended/$id-$5" 2>/dev/null && accept # an earlier try started it, and it was deleted
     if [ ! -d "$id" ]; then
       claim "$id" "${@:6}" && { enter_run "$id" "$5" || exit 46; } && break
-    elif { cd "$id" && read -r stored <fingerprint; } 2>/dev/null; then
+    elif { cd "$id" && read_fingerprint; } 2>/dev/null; then
       [ "$stored" = "$2" ] && ! is_foreign . || exit 45
       is_run && accept
       take_lock && resumed=1 && break
@@ -212,7 +221,7 @@ submit() { # ID FINGERPRINT ACCEPTED_PATTERN DOUBT_PATTERN UID DIGEST...
   is_run && accept
   [ -z "$resumed" ] || look_for_job "$id" || exit 46
   if [ -z "$job" ]; then
-    (umask 077; write_secrets) || { withdraw_claim "$id"; exit 1; }
+    unpack && (umask 077; write_secrets) || { withdraw_claim "$id"; exit 1; }
     said=$(send <batch.sh 2>&1)
     code=$?
     while read -r line; do

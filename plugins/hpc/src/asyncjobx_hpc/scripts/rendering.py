@@ -60,7 +60,7 @@ def submit_functions(
 ) -> str:
     """Bash that defines `write_files`, `write_secrets` and `send`, for `submit` in login.sh."""
     return (
-        f"write_files() {{ {inputs} && {_writes(files)}; }}\n"
+        f"write_files() {{ {inputs} && {file_writes(files)}; }}\n"
         f"write_secrets() {{ {secret_writes(submission)}; }}\n"
         f"send() {{ {hide_secrets([submission])}exec {shlex.join(command)}; }}"
     )
@@ -74,7 +74,7 @@ def secret_writes(submission: Submission[Any]) -> str:
     for role, values in submission.secret_values.items():  # for `hide_secrets` in replica.sh
         forms = b"\n".join(secret_forms(values.values()))
         secrets[f"secrets/{role}@forms"] = forms.decode(errors="surrogateescape")
-    return f"mkdir -p secrets && {_writes(secrets)}" if secrets else ":"
+    return f"mkdir -p secrets && {file_writes(secrets)}" if secrets else ":"
 
 
 def hide_secrets(submissions: Iterable[Submission[Any]]) -> str:
@@ -90,7 +90,7 @@ def hide_secrets(submissions: Iterable[Submission[Any]]) -> str:
     return f"export -n {hidden}; " if hidden else ""
 
 
-def _writes(files: Mapping[str, str]) -> str:
+def file_writes(files: Mapping[str, str]) -> str:
     """`printf` is a builtin, so no process gets a secret as an argument."""
     return " &&\n".join(f"printf %s {shlex.quote(v)} >{shlex.quote(k)}" for k, v in files.items())
 

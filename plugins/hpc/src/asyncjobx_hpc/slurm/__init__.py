@@ -50,7 +50,9 @@ cancel_job() {
   return 1
 }
 """
-_ARRAYS = "\n".join((files(__package__) / name).read_text() for name in ("claims.sh", "arrays.sh"))
+_ARRAYS = "\n".join(
+    (files(__package__) / name).read_text() for name in ("packs.sh", "claims.sh", "arrays.sh")
+)
 
 
 class Slurm(BatchScheduler[SlurmOptions]):
@@ -96,7 +98,8 @@ class Slurm(BatchScheduler[SlurmOptions]):
                 trials.append(Trial(submission, completed.command, completed.files))
             except AsyncJobXError as error:
                 results[submission.app_id] = error
-        async with Inputs(self._folders, submissions) as inputs:
+        contents = (content for s in submissions for content in s.inputs.values())
+        async with Inputs(self._folders, contents) as inputs:
             results |= await self._groups.send(trials, cast("Group", submissions[0].group), inputs)
         return [self._outcome(submission, results[submission.app_id]) for submission in submissions]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import os
 import re
 import shlex
@@ -11,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncjobx.plugins import Submission
-from asyncjobx_hpc.scripts.rendering import hide_secrets, secret_writes, snapshots_of
+from asyncjobx.plugins import Group, Submission
+from asyncjobx_hpc.scripts.rendering import file_writes, hide_secrets, secret_writes, snapshots_of
+from asyncjobx_hpc.slurm import packs
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import Result
 
@@ -21,7 +21,6 @@ _LOG_FLAGS = {
     "--error=batch.log": "--error=%a/batch.log",
 }
 _DEPENDENCY = "--dependency="
-_LONG_ENDING = 300  # characters: for fewer, opening each file again costs more than it saves
 _REPORT = re.compile(rb"\0([!-~]+) (\d{1,9}) ([^\0]*)\0")
 
 
@@ -39,41 +38,56 @@ def max_array_size(config: str) -> int:
     return min(int(size[1]) if size else 0, int(tasks[1]) if tasks else sys.maxsize)
 
 
-def prepare_script(trials: Sequence[Trial], group: str, inputs: Inputs) -> str:
-    """Most of a job's files is the same for all, and the request has that text once."""
-    endings = _shared_endings(trials)
-    # A function for each trial, as bash would copy one long `case` at every call.
-    lines, words = [], [group]
-    for trial in trials:
-        s, writes = trial.submission, [inputs.writes(trial.submission)]
-        for path, text in trial.files.items():
-            if (start := text.removesuffix(endings.get(path, ""))) or path not in endings:
-                writes.append(f"printf %s {shlex.quote(start)} >{shlex.quote(path)}")
-        lines.append(f"write_files_{s.uid}() {{ {' && '.join(writes)}; }}")
-        words.append("/".join([s.app_id, s.fingerprint, s.uid, " ".join(snapshots_of(s))]))
-    appends = "".join(f" && append_to_all {shlex.join(ending)}" for ending in endings.items())
-    return "\n".join([*lines, f"write_endings() {{ :{appends}; }}", f"prepare {shlex.join(words)}"])
+def survey_script(trials: Sequence[Trial], group: str) -> str:
+    return f"survey {group} {_words(trials)}"
 
 
-def send_script(
-    trials: Sequence[Trial], group: str, limit: int | None, size: int, patterns: Sequence[str]
-) -> str:
-    """`size` is that of the largest array. `patterns` are those that `send_trials` takes."""
-    lines = [f"open_group {group} {min(limit or 0, 10**9)}"]
-    for command, members in _units(trials, group, size):
-        submissions = [trial.submission for trial in members]
-        # Slurm heeds only the last of these flags, so the script merges this with its own.
-        after = "".join(w.removeprefix(_DEPENDENCY) for w in command if w.startswith(_DEPENDENCY))
-        program, *flags = (word for word in command if not word.startswith(_DEPENDENCY))
-        folder = f"{group}.{os.urandom(6).hex()}" if len(members) > 1 else ""
-        runs = [f"{s.app_id}/{s.fingerprint}/{s.uid}" for s in submissions]
-        lines += [
-            *map(_secrets_function, submissions),
-            f"send() {{ {hide_secrets(submissions)}"
-            f'exec {shlex.quote(program)} "$@" {shlex.join(flags)}; }}',
-            f"send_trials {shlex.join([folder, after, *patterns, *runs])}",
+class Sending:
+    """The request that claims the trials' folders and submits their jobs."""
+
+    def __init__(self, trials: Sequence[Trial], group: Group, size: int, inputs: Inputs) -> None:
+        """`size` is that of the largest array."""
+        self._group = group
+        self._units: list[tuple[Sequence[str], Sequence[Trial], str, int]] = []
+        self._tables = ["declare -A own_files=() secret_files=()"]
+        rows: list[packs.Files] = []
+        records = []
+        for command, members in _units(trials, group.name, size):
+            folder = f"{group.name}.{os.urandom(6).hex()}" if len(members) > 1 else ""
+            self._units.append((command, members, folder, len(rows)))
+            for index, trial in enumerate(members):
+                app, own, packed = (
+                    packs.split_files(trial.files, f"{folder}/{index}", len(rows))
+                    if folder
+                    else ("\n\n", {}, trial.files)
+                )
+                records.append(app)
+                rows.append(packed)
+                self._tables += _table_entries(trial.submission, own, inputs)
+        self.files = {".pack": packs.pack(rows), ".records": "".join(records).encode()}
+        """For `open_drafts` in arrays.sh."""
+
+    def script(self, carrier: Inputs, patterns: Sequence[str]) -> str:
+        """`carrier` brings `files`. `patterns` are those that `send_trials` takes."""
+        writes = " && ".join(carrier.write(data, path) for path, data in self.files.items())
+        lines = [
+            "unset own_files secret_files",
+            *self._tables,
+            f"receive() {{ {writes}; }}",
+            f"open_group {self._group.name} {min(self._group.limit or 0, 10**9)}",
+            "open_drafts",
         ]
-    return "\n".join(lines)
+        for command, members, folder, first in self._units:
+            # Slurm heeds only the last of these flags, so the script merges this with its own.
+            after = [w.removeprefix(_DEPENDENCY) for w in command if w.startswith(_DEPENDENCY)]
+            program, *flags = (word for word in command if not word.startswith(_DEPENDENCY))
+            arguments = shlex.join([folder, str(first), "".join(after), *patterns])
+            lines += [
+                f"send() {{ {hide_secrets(trial.submission for trial in members)}"
+                f'exec {shlex.quote(program)} "$@" {shlex.join(flags)}; }}',
+                f"send_trials {arguments} {_words(members)}",
+            ]
+        return "\n".join(lines)
 
 
 def read_reports(result: Result, trials: Sequence[Trial], otherwise: int) -> dict[str, Result]:
@@ -108,25 +122,18 @@ def _array_command(trial: Trial, group: str) -> tuple[str, ...] | None:
     return tuple(changes.get(word, word) for word in trial.command)
 
 
-def _secrets_function(submission: Submission[Any]) -> str:
-    body = f"(umask 077; {secret_writes(submission)})" if submission.secret_values else "{ :; }"
-    return f"write_secrets_{submission.uid}() {body}"
+def _words(trials: Sequence[Trial]) -> str:
+    """Each as a TRIAL in claims.sh."""
+    return shlex.join(
+        f"{s.app_id}/{s.fingerprint}/{s.uid}/{' '.join(snapshots_of(s))}"
+        for s in (trial.submission for trial in trials)
+    )
 
 
-def _shared_endings(trials: Sequence[Trial]) -> dict[str, str]:
-    """By path, the text that all trials' files end with, where it is whole or long."""
-    endings = {}
-    for path, ending in trials[0].files.items():
-        texts = [trial.files[path] for trial in trials if path in trial.files]
-        for text in texts:
-            ending = ending if text.endswith(ending) else _shortened(ending, text)
-        is_worthwhile = len(ending) >= _LONG_ENDING or all(text == ending for text in texts)
-        if is_worthwhile and len(texts) == len(trials):
-            endings[path] = ending
-    return endings
-
-
-def _shortened(ending: str, text: str) -> str:
-    """The longest end of `ending` that `text` ends with."""
-    starts = range(len(ending))
-    return ending[bisect.bisect_left(starts, True, key=lambda n: text.endswith(ending[n:])) :]
+def _table_entries(submission: Submission[Any], files: packs.Files, inputs: Inputs) -> list[str]:
+    entries = {}
+    if files or submission.inputs:
+        entries["own_files"] = f"{inputs.writes(submission)} && {file_writes(files) or ':'}"
+    if submission.secret_values:
+        entries["secret_files"] = f"(umask 077; {secret_writes(submission)})"
+    return [f"{table}[{submission.uid}]={shlex.quote(code)}" for table, code in entries.items()]

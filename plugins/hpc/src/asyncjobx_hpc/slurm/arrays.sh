@@ -1,9 +1,12 @@
 # Submits the trials of a sweep, on the login node. See groups.py for the order of the calls.
 #
 # An array is submitted from the folder .arrays/GROUP.RANDOM, which holds a link to the job folder
-# of each task. Such a path, GROUP.RANDOM/INDEX, is what `state/array` lists.
-
-report() { printf '\0%s %s %s\0' "$@"; } # ID CODE TEXT, with the codes of `submit` in login.sh
+# of each task. Such a path, GROUP.RANDOM/INDEX, is what a trial's records call its task. These lie
+# beside that folder, and go with its last link:
+#
+#   GROUP.RANDOM.pack      the files of the tasks that have not started; see packs.py
+#   GROUP.RANDOM.reserve   makes room for a delete on a full disk
+#   GROUP.RANDOM.sending   stands for `state/sending` in each folder that was claimed for the array
 
 # Fills `queued` with the user's unfinished jobs, by app id or by the path of the array task.
 read_unfinished() {
@@ -20,20 +23,31 @@ read_unfinished() {
 }
 
 match_task() { # sets job, if `queued` has an array task for the current folder
-  local task
-  [ -e state/array ] || return 0
-  while read -r task; do job=${job:-${task:+${queued[$task]}}}; done <state/array
+  local task tasks
+  read_tasks
+  for task in "${tasks[@]}"; do job=${job:-${task:+${queued[$task]}}}; done
 }
 
-look_for_task() { local -A queued; read_unfinished && match_task; } # for `look_for_job`
+look_for_task() { # for `look_for_job`
+  local tasks
+  local -A queued
+  read_tasks
+  ((${#tasks[@]} == 0)) || { read_unfinished && match_task; }
+}
 
 leave_arrays() { # for `retire`
-  local task
-  while read -r task; do
-    [[ $task =~ ^[A-Za-z0-9][^/]*/[0-9]+$ ]] || continue
-    rm -f "$job_folders/.arrays/$task"
-    rmdir "$job_folders/.arrays/${task%/*}" 2>/dev/null
-  done <state/array
+  local task tasks
+  read_tasks
+  for task in "${tasks[@]}"; do
+    [[ ! $task =~ ^[A-Za-z0-9][^/]*/[0-9]+$ ]] || unlink_tasks "${task%/*}" "${task#*/}"
+  done
+}
+
+unlink_tasks() { # ARRAY_FOLDER INDEX...
+  local base=$job_folders/.arrays/$1
+  shift
+  (cd "$base" 2>/dev/null && rm -f -- "$@")
+  ! rmdir "$base" 2>/dev/null || rm -f "$base".{pack,reserve,sending}
 }
 
 stamp() { printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1; }
@@ -51,7 +65,8 @@ open_group() { # GROUP LIMIT: takes the group's lock, and gives its unfinished j
     ((try < 200)) || { echo "cannot take $lock: another process is submitting the sweep"; exit 46; }
     sleep 0.2
   done
-  trap 'rm -f "$lock"' EXIT
+  drafts=$job_folders/.new.$HOSTNAME.$BASHPID.$RANDOM
+  trap 'rm -rf "$lock" "$drafts"' EXIT
   read_unfinished || exit 46
   for key in "${!queued[@]}"; do
     name=${key%.*}
@@ -65,53 +80,80 @@ open_group() { # GROUP LIMIT: takes the group's lock, and gives its unfinished j
   fi
 }
 
-# Sends the trials that still need it, as one array or one job. The request defines `send`, which
-# takes more flags, and `write_secrets_UID` for each trial.
-send_trials() { # ARRAY_FOLDER|'' DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN ID/FINGERPRINT/UID...
-  local array=$1 dependency=$2 doubt=$3 accepted=$4 trial id stored job said ids=() locked=()
+# The request defines `receive`, which writes the files `.pack` and `.records`. The latter has the
+# two lines of `state/app` for each row of the pack.
+open_drafts() {
+  mkdir -m 700 "$drafts" && cd "$drafts" && receive && mapfile -t records <.records || exit
+}
+
+# Sends the trials that still need it, as one array or one job. Their rows in the pack begin at
+# FIRST. The request defines `send`, which takes more flags. Its tables `own_files` and
+# `secret_files` have, by uid, the commands that write what is not in the pack.
+send_trials() { # ARRAY_FOLDER|'' FIRST DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN TRIAL...
+  local array=$1 first=$2 dependency=$3 doubt=$4 accepted=$5 trials=("${@:6}")
+  local trial id uid index job said code claim=claim_job locked=() unused=()
+  local ids=() uids=() # by index: the trials to send, and the uids of those that are new
+  if [ -n "$halted" ]; then
+    for trial in "${trials[@]}"; do report "${trial%%/*}" 46 "$halted"; done
+    return
+  fi
   stamp
   echo "$me" >"$lock" # so that a long sweep's lock does not look stale
-  for trial in "${@:5}"; do
-    id=${trial%%/*} job= stored=
-    if [ -n "$halted" ]; then report "$id" 46 "$halted"; continue; fi
-    cd "$job_folders/$id" 2>/dev/null && read -r stored <fingerprint
-    if [[ $trial != "$id/$stored/"* ]]; then report "$id" 46 "it was deleted meanwhile"; continue; fi
-    take_lock || take_lock || { report "$id" 46 "another process is submitting it"; continue; }
-    locked+=("$job_folders/$id/state/sending")
-    if is_run; then report_run "$id"; continue; fi
-    [ ! -e state/group ] || job=${queued[$id]} # an earlier try may have lost its reply
-    match_task
-    if [ -n "$job" ]; then
-      adopt "$id" "$job"
-    elif enlist "${trial##*/}" ${#ids[@]}; then
-      ids+=("$id")
+  for index in "${!trials[@]}"; do
+    trial=${trials[index]}
+    ! is_new || ids[index]=$id uids[index]=$uid
+  done
+  [ -z "$array" ] || claim=claim_tasks locked=("$job_folders/.arrays/$array.sending")
+  { said=$($claim 2>&1); } 3>&1
+  code=$?
+  for index in "${!trials[@]}"; do
+    id=${ids[index]}
+    if [[ $array && $id && $code == 0 && ! -d $drafts/$id ]]; then
+      [ -z "${secret_files[${uids[index]}]}" ] && continue
+      cd "$job_folders/$id" && finish_claim eval "${secret_files[${uids[index]}]}" && continue
     else
-      (withdraw_claim "$id")
-      report "$id" 1 "its files cannot be written"
+      [ -z "$id" ] || (cd "$drafts/$id" && release_uploads && rm -rf "$PWD") 2>/dev/null
+      trial=${trials[index]}
+      unset "uids[index]"
+      is_new
+      if ((code)); then report "$id" $code "$said"
+      elif resume; then ids[index]=$id; continue
+      fi
     fi
+    unset "ids[index]" "uids[index]"
+    unused+=("$index")
   done
   ((${#ids[@]} == 0)) || send_enlisted
+  [[ ! $array || ! $unused ]] || unlink_tasks "$array" "${unused[@]}"
   printf '%s\0' "${locked[@]}" | xargs -0 rm -f -- 2>/dev/null
 }
 
-enlist() { # UID INDEX: in the trial's folder
-  (($2 % 20)) || printf . # a silent shell would be taken for a lost one
-  echo "$group" >state/group && "write_secrets_$1" || return
-  [ -z "$array" ] || echo "$array/$2" >>state/array
+resume() { # enlists a trial whose folder was not claimed for this array, or else reports and fails
+  enter_unsent || return
+  take_lock || take_lock || { report "$id" 46 "another process is submitting it"; return 1; }
+  locked+=("$job_folders/$id/state/sending")
+  if is_run; then report_run "$id"; return 1; fi
+  job=${queued[$id]} # an earlier try may have lost its reply
+  match_task
+  [ -z "$job" ] || { adopt "$id" "$job"; return 1; }
+  printf . # a silent shell would be taken for a lost one
+  finish_claim enlist
 }
 
-link_tasks() { # makes the array's folder and enters it; descriptor 3 is the reply
-  local index links=()
-  mkdir -p -m 700 "$job_folders/.arrays/$array" && cd "$job_folders/.arrays/$array" || return
-  for index in "${!ids[@]}"; do
-    links+=("../../${ids[index]}" "$index")
-    ((${#links[@]} < 400)) || { make_links "${links[@]}" && links=() && printf . >&3; } || return
-  done
-  make_links "${links[@]}"
+enlist() {
+  unpack && echo "$group" >state/group && eval "${secret_files[$uid]}" || return
+  [ -z "$array" ] || echo "$array/$index" >>state/array
+}
+
+finish_claim() { # COMMAND...: runs it in the trial's folder, and gives the folder up if it fails
+  "$@" && return
+  (withdraw_claim "$id")
+  report "$id" 1 "its files cannot be written"
+  return 1
 }
 
 send_enlisted() { # uses the variables of `send_trials`
-  local count=${#ids[@]} width=0 waits=$barrier flags=() lane code line number= index
+  local count=${#ids[@]} width=0 waits=$barrier flags=() lane code line number= index ranges= last=-2
   ((limit == 0)) || width=$((count < limit ? count : limit))
   for ((lane = next_lane; lane < next_lane + width; lane++)); do
     for job in ${lanes[lane % limit]//:/ }; do
@@ -121,9 +163,13 @@ send_enlisted() { # uses the variables of `send_trials`
   [ -z "$waits" ] || dependency+=${dependency:+,}afterany$waits
   [ -z "$dependency" ] || flags+=("--dependency=$dependency")
   if [ -n "$array" ]; then
-    flags+=("--array=0-$((count - 1))")
+    for index in "${!ids[@]}"; do
+      if ((index == last + 1)); then ranges=${ranges%-*}-$index; else ranges+=,$index-$index; fi
+      last=$index
+    done
+    flags+=("--array=${ranges#,}")
     ((limit == 0)) || flags[${#flags[@]} - 1]+=%$width
-    { said=$(link_tasks 2>&1 && array_script | send "${flags[@]}" 2>&1 3>&-); } 3>&1
+    said=$(cd "$job_folders/.arrays/$array" && array_script | send "${flags[@]}" 2>&1)
   else
     said=$(cd "$job_folders/${ids[0]}" && send "${flags[@]}" <batch.sh 2>&1)
   fi
@@ -133,6 +179,7 @@ send_enlisted() { # uses the variables of `send_trials`
   done < <(echo "$said")
   if [ -n "$number" ]; then
     for ((; width > 0; width--, next_lane++)); do lanes[next_lane % limit]+=:$number; done
+    [ -z "$array" ] || record_tasks "$number"
   elif ((code == 0 || (code > 128 && code < 160))) || [[ $said =~ $doubt ]]; then
     halted=${said:-sbatch gave no reply} # later jobs could not wait for one whose number is unknown
   fi
@@ -151,18 +198,36 @@ send_enlisted() { # uses the variables of `send_trials`
   done
 }
 
-array_script() { # The check keeps a deleted run's task from starting a later run with its id.
+# Does what `adopt` does for the trials that were just claimed, in a third of its time. Those with
+# anything unusual stay in `ids`.
+record_tasks() { # ARRAY_NUMBER
+  local index state reports=()
+  set -C
+  for index in "${!uids[@]}"; do
+    state=$job_folders/${ids[index]}/state
+    { echo "$1_$index" || ! rm -f "$state/job"; } >"$state/job" || continue
+    [[ ! -e $state/cancel ]] || continue
+    reports+=("${ids[index]}" 0 "${uids[index]}")
+    unset "ids[index]"
+    ((index % 100)) || printf .
+  done 2>/dev/null
+  set +C
+  ((${#reports[@]} == 0)) || report "${reports[@]}"
+}
+
+array_script() { # Its own names stay in a subshell, as the job's environment may have them too.
   echo '#!/bin/bash
-task=${PWD##*/}/$SLURM_ARRAY_TASK_ID
-cd -P "./$SLURM_ARRAY_TASK_ID" && grep -qxF "$task" state/array &&
-  SLURM_SUBMIT_DIR=$PWD exec /bin/bash "$PWD/batch.sh"'
+('
+  declare -f read_packed read_tasks read_pack read_own_pack place_file unpack start_task
+  echo 'start_task
+) && cd -P "./$SLURM_ARRAY_TASK_ID" && SLURM_SUBMIT_DIR=$PWD exec /bin/bash "$PWD/batch.sh"'
+}
+
+start_task() { # The check keeps a deleted run's task from starting a later run with its id.
+  local own=${PWD##*/}/$SLURM_ARRAY_TASK_ID tasks
+  cd -P "./$SLURM_ARRAY_TASK_ID" && read_tasks && [[ " ${tasks[*]} " == *" $own "* ]] && unpack
 }
 
 adopt() { # ID JOB
   if record_job "$2"; then report_run "$1"; else report "$1" 46 "cannot record job $2"; fi
-}
-
-report_run() { # ID
-  local uid
-  if read_uid .; then report "$1" 0 "$uid"; else report "$1" 46 "cannot read its folder"; fi
 }

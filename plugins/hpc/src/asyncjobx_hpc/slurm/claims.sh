@@ -1,70 +1,95 @@
-# Claims the job folders of many trials at once, on the login node. It does what `claim` in login.sh
-# does for one, but starts each program once for all of them, as that is what takes the time.
+# Claims the job folders of a sweep's trials, on the login node.
 #
-# A TRIAL is ID/FINGERPRINT/UID/DIGESTS, with spaces between the digests. The request defines
-# `write_files_UID`, which writes the start of one trial's files, and `write_endings`, which appends
-# to them what all have in common.
+# A TRIAL is ID/FINGERPRINT/UID/DIGESTS, with spaces between the digests.
 
-prepare() { # GROUP TRIAL...: reports each as `submit` would, or with 49 if it is not sent yet
-  local drafts=$job_folders/.new.$HOSTNAME.$BASHPID.$RANDOM LC_ALL=C trial id uid stored said code=0
-  local -A new=() # UID/DIGESTS, by id
-  for trial in "${@:2}"; do
-    id=${trial%%/*} uid=${trial#*/*/}
-    [ -d "$id" ] || [ -d ".ended/$id-${uid%/*}" ] || new[$id]=$uid
-  done
-  ((${#new[@]} == 0)) || said=$(claim_new 2>&1) || code=$?
-  for trial in "${@:2}"; do
-    id=${trial%%/*} uid=${trial#*/*/}
-    if [ -n "${new[$id]}" ] && ((code)); then
-      report "$id" $code "$said"
-    elif [ -n "${new[$id]}" ] && [ ! -d "$drafts/$id" ]; then
-      report "$id" 49 ""
-    elif cd "$job_folders/.ended/$id-${uid%/*}" 2>/dev/null; then
-      report_run "$id"
-    elif ! { cd "$job_folders/$id" && read -r stored <fingerprint; } 2>/dev/null; then
-      report "$id" 1 "$job_folders/$id is in the way, and is not a job folder that you can read"
-    else
-      create state/group "$1" # an earlier run counts for the limit, however it was submitted
-      if [[ $trial != "$id/$stored/"* ]] || is_foreign .; then report "$id" 45 ""
-      elif is_run; then report_run "$id"
-      else report "$id" 49 ""
-      fi
-    fi
-  done
-  for id in "${!new[@]}"; do cd "$drafts/$id" 2>/dev/null && release_uploads; done
-  cd "$job_folders" && rm -rf "$drafts"
+report() { printf '\0%s %s %s\0' "$@"; } # ID CODE TEXT, with the codes of `submit` in login.sh
+
+report_run() { # ID
+  local uid
+  if read_uid .; then report "$1" 0 "$uid"; else report "$1" 46 "cannot read its folder"; fi
 }
 
-claim_new() { # uses the variables of `prepare`. The draft of a trial whose id is taken stays.
-  local ids=("${!new[@]}") digest upload link links=()
-  for id in "${ids[@]}"; do
-    for digest in ${new[$id]#*/}; do find_upload "$digest" || return 48; done
-  done
-  mkdir -m 700 "$drafts" && cd "$drafts" &&
-    mkdir -m 700 "${ids[@]}" "${ids[@]/%//state}" "${ids[@]/%//logs}" "${ids[@]/%//tokens}" || return
-  for id in "${ids[@]}"; do
-    cd "$drafts/$id" && "write_files_${new[$id]%/*}" || return
-    for digest in ${new[$id]#*/}; do # as `hold_uploads` does
-      find_upload "$digest" || return 48
-      link=$upload/users/${drafts##*/.new.}.${#links[@]}
-      echo "$link" >>uploads || return
-      links+=("../../../${job_folders##*/}/$id" "$job_dir/uploads/$link")
-    done
-  done
-  cd "$drafts" && write_endings && append_to_all reserve "$(printf %32768s)" || return
-  if ! make_links "${links[@]}"; then
-    for link in "${links[@]}"; do [[ $link != /* || -d ${link%/*} ]] || return 48; done
-    return 1
-  fi
-  mv -t "$job_folders" -- "${ids[@]}" 2>/dev/null
+survey() { # GROUP TRIAL...: reports the trials that need no sending
+  local group=$1 LC_ALL=C trial id uid
+  for trial in "${@:2}"; do is_new || enter_unsent; done
   return 0
 }
 
-append_to_all() { printf %s "$2" | tee -a -- "${ids[@]/%//$1}" >/dev/null; } # PATH TEXT
+is_new() { # sets id and uid from $trial. A trace means that an earlier try has started it.
+  id=${trial%%/*} uid=${trial#*/*/} uid=${uid%/*}
+  [[ ! -e $job_folders/$id && ! -d $job_folders/.ended/$id-$uid ]]
+}
+
+enter_unsent() { # after `is_new`: enters a claim that has no job, or else reports and fails
+  local task row stored
+  if cd "$job_folders/.ended/$id-$uid" 2>/dev/null; then
+    report_run "$id"
+  elif { cd "$job_folders/$id" && { read_packed || read_fingerprint; }; } 2>/dev/null; then
+    # An earlier run counts for the limit, however it was submitted. A task's array tells its group.
+    [ -n "$task" ] || create state/group "$group"
+    if [[ $trial != "$id/$stored/"* ]] || is_foreign .; then report "$id" 45 ""
+    elif is_run; then report_run "$id"
+    else return 0
+    fi
+  elif [ -e "$job_folders/$id" ]; then
+    report "$id" 1 "$job_folders/$id is in the way, and is not a job folder that you can read"
+  else
+    report "$id" 46 "it was deleted meanwhile"
+  fi
+  return 1
+}
+
+# The rest uses the variables of `send_trials` in arrays.sh.
+
+claim_job() { # the folder of a trial that is alone. It succeeds also if the id is taken.
+  local me=
+  write_file() { printf %s "$2" >"$1"; }
+  write_files() { eval "${own_files[${uids[0]}]}" && read_pack "$drafts/.pack" "$first" write_file; }
+  ((${#ids[@]} == 0)) || { cd "$job_folders" && claim "${ids[0]}" ${trials[0]##*/}; }
+  return 0
+}
+
+# Makes the array's folder, and a packed folder for each new trial. It starts each program once for
+# all of them, as that is what takes the time. The draft of a trial whose id is taken stays.
+claim_tasks() {
+  local base=$job_folders/.arrays/$array LC_ALL=C index id digest upload link links=() users=()
+  for index in "${!trials[@]}"; do links+=("../../${trials[index]%%/*}" "$index"); done
+  mkdir -p -m 700 "${base%/*}" "$base" && cd "$base" && echo "$me" >"$base.sending" &&
+    make_links "${links[@]}" && printf %32768s >"$base.reserve" &&
+    link_or_copy "$drafts/.pack" "$base.pack" && cd "$drafts" &&
+    for_all mkdir -m 700 -- "${ids[@]}" "${ids[@]/%//state}" || return
+  for index in "${!ids[@]}"; do
+    ((index % 100)) || printf . >&3 # a silent shell would be taken for a lost one
+    id=${ids[index]}
+    printf '%s\n%s\n' "${records[2 * (first + index)]}" "${records[2 * (first + index) + 1]}" \
+      >"$id/state/app" || return
+    [ -z "${own_files[${uids[index]}]}" ] ||
+      { cd "$id" && eval "${own_files[${uids[index]}]}" && cd ..; } || return
+    for digest in ${trials[index]##*/}; do # as `hold_uploads` does
+      find_upload "$digest" || return 48
+      link=$upload/users/$array.${#users[@]}
+      echo "$link" >>"$id/uploads" || return
+      users+=("../../../${job_folders##*/}/$id" "$job_dir/uploads/$link")
+    done
+  done
+  if ! make_links "${users[@]}"; then
+    for link in "${users[@]}"; do [[ $link != /* || -d ${link%/*} ]] || return 48; done
+    return 1
+  fi
+  for_all mv -t "$job_folders" -- "${ids[@]}" 2>/dev/null
+  return 0
+}
+
+# Runs a program on any number of names, in as many calls as the system needs.
+for_all() { # PROGRAM OPTION VALUE -- NAME...
+  (($# == 4)) || printf '%s\0' "${@:5}" | xargs -0 "${@:1:4}"
+}
 
 # `ln` needs a process for each link whose name is not its target's, and perl one for all of them.
 make_links() { # TARGET NAME...
   (($#)) || return 0
-  perl -e 'while (@ARGV) { symlink(shift, shift) or exit 1 }' -- "$@" >/dev/null 2>&1 ||
+  printf '%s\0' "$@" |
+    perl -0e 'chomp(@n = <STDIN>); while (@n) { symlink(shift @n, shift @n) or exit 1 }' \
+      >/dev/null 2>&1 ||
     printf '%s\0' "$@" | xargs -0 -n 2 -P 4 ln -sfT --
 }

@@ -1,12 +1,11 @@
 """Submits many trials of one sweep together.
 
-First each trial's folder is claimed, a hundred in a request. Then one request sends them all
-under the group's lock, so that it is finished even if the connection is cut.
+One request finds the trials that were submitted before. Another claims the folders of the rest and
+sends them, under the group's lock, so that it is finished even if the connection is cut.
 """
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,30 +21,31 @@ from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import ReplyLostError, Result
 
-_UNSENT = 49  # see `prepare` in claims.sh
-_CLAIMED_AT_ONCE = 100  # `tee` opens one file of each at once
+_UNSENT = 49  # stands for a trial that `survey` in claims.sh does not report
+Results = dict[str, Result | AsyncJobXError]
 
 
 class GroupSender:
     def __init__(self, system: BatchSystem[Any], folders: JobFolders) -> None:
         self._system = system
         self._folders = folders
-        self._shells = asyncio.Semaphore(system.capabilities.max_concurrent_submits)
 
-    async def send(
-        self, trials: Sequence[Trial], group: Group, inputs: Inputs
-    ) -> dict[str, Result | AsyncJobXError]:
+    async def send(self, trials: Sequence[Trial], group: Group, inputs: Inputs) -> Results:
         """By id, what `submit` in login.sh would have answered for each."""
         size = await self._max_array_size() if len(trials) > 1 else 1
-        results: dict[str, Result | AsyncJobXError] = {}
-        parts = (trials[n : n + _CLAIMED_AT_ONCE] for n in range(0, len(trials), _CLAIMED_AT_ONCE))
-        for prepared in await asyncio.gather(*(self._prepare(p, group, inputs) for p in parts)):
-            results |= prepared
-        if unsent := [t for t in trials if _has_code(results[t.submission.app_id], _UNSENT)]:
-            patterns = self._system.in_doubt, self._system.accepted
-            script = arrays.send_script(unsent, group.name, group.limit, size, patterns)
-            results |= await self._run(script, unsent)
-        return results
+        results = await self._run(arrays.survey_script(trials, group.name), trials, _UNSENT)
+        unsent = _with_code(trials, results, _UNSENT)
+        error: AsyncJobXError = BackendUnavailableError(
+            "the uploaded workspace keeps being removed"
+        )
+        try:
+            for _ in range(UPLOAD_TRIES):
+                if unsent:
+                    results |= await self._send(unsent, group, size, inputs)
+                    unsent = _with_code(unsent, results, NO_UPLOAD)
+        except AsyncJobXError as raised:
+            error = raised
+        return results | {trial.submission.app_id: error for trial in unsent}
 
     async def _max_array_size(self) -> int:
         config = await self._folders.run_outside("scontrol show config")
@@ -53,40 +53,31 @@ class GroupSender:
             raise e
         return arrays.max_array_size(config.text)
 
-    async def _prepare(
-        self, trials: Sequence[Trial], group: Group, inputs: Inputs
-    ) -> dict[str, Result | AsyncJobXError]:
-        results: dict[str, Result | AsyncJobXError] = {}
-        error: AsyncJobXError = BackendUnavailableError(
-            "the uploaded workspace keeps being removed"
-        )
-        try:
-            async with self._shells:
-                for _ in range(UPLOAD_TRIES):
-                    script = arrays.prepare_script(trials, group.name, inputs)
-                    results |= await self._run(script, trials)
-                    trials = [
-                        t for t in trials if _has_code(results[t.submission.app_id], NO_UPLOAD)
-                    ]
-                    if not trials:
-                        break
-                    await inputs.upload()
-                    missing = {d: p for t in trials for d, p in snapshots_of(t.submission).items()}
-                    for digest, directory in missing.items():
-                        await self._folders.upload(digest, directory)
-        except AsyncJobXError as raised:
-            error = raised
-        return results | {trial.submission.app_id: error for trial in trials}
+    async def _send(
+        self, trials: Sequence[Trial], group: Group, size: int, inputs: Inputs
+    ) -> Results:
+        await inputs.upload()
+        snapshots = {d: path for t in trials for d, path in snapshots_of(t.submission).items()}
+        for digest, directory in snapshots.items():
+            await self._folders.upload(digest, directory)
+        sending = arrays.Sending(trials, group, size, inputs)
+        async with Inputs(self._folders, sending.files.values()) as carrier:
+            await carrier.upload()
+            script = sending.script(carrier, (self._system.in_doubt, self._system.accepted))
+            return await self._run(script, trials, IN_DOUBT)
 
-    async def _run(self, script: str, trials: Sequence[Trial]) -> dict[str, Result]:
+    async def _run(self, script: str, trials: Sequence[Trial], unreported: int) -> Results:
+        """`unreported` is the code of the trials that a script which succeeds says nothing of."""
         try:
             result = await self._folders.create_and_run(script)
         except ReplyLostError as error:
             result = Result(IN_DOUBT, str(error).encode())
-        # Code 1 with no report means that the folder of all jobs could not be entered.
+        # Code 1 with no report means that it failed before it came to any trial.
         has_begun = result.code != 1 or b"\0" in result.output
-        return arrays.read_reports(result, trials, IN_DOUBT if has_begun else 1)
+        otherwise = (IN_DOUBT if has_begun else 1) if result.code else unreported
+        return {**arrays.read_reports(result, trials, otherwise)}
 
 
-def _has_code(result: Result | AsyncJobXError, code: int) -> bool:
-    return isinstance(result, Result) and result.code == code
+def _with_code(trials: Sequence[Trial], results: Results, code: int) -> list[Trial]:
+    answers = ((trial, results[trial.submission.app_id]) for trial in trials)
+    return [t for t, result in answers if isinstance(result, Result) and result.code == code]

@@ -23,14 +23,18 @@ from asyncjobx_hpc.storage.folders import JobFolders
 from asyncjobx_hpc.transport.shells import CHUNK
 
 _MAX_INLINE = 1 << 17  # bytes of one content, times the number of apps that have it
+_MAX_INLINE_IN_ALL = 1 << 19  # bash takes long to read a large request
 
 
 class Inputs:
     """A context manager, which removes the upload at its end."""
 
-    def __init__(self, folders: JobFolders, submissions: Iterable[Submission[Any]]) -> None:
-        uses = Counter(content for s in submissions for content in s.inputs.values())
-        large = (content for content, count in uses.items() if len(content) * count > _MAX_INLINE)
+    def __init__(self, folders: JobFolders, contents: Iterable[bytes]) -> None:
+        """Give each content as often as it is going to be written."""
+        sizes = {content: len(content) * count for content, count in Counter(contents).items()}
+        large = [content for content, size in sizes.items() if size > _MAX_INLINE]
+        if sum(size for size in sizes.values() if size <= _MAX_INLINE) > _MAX_INLINE_IN_ALL:
+            large = [*sizes]
         self._numbers = {content: number for number, content in enumerate(large)}
         self._folders = folders
         self._name = os.urandom(8).hex()
@@ -49,13 +53,14 @@ class Inputs:
         """Bash that puts an app's inputs in the current folder. It gives 48 before `upload`."""
         commands = [f"mkdir {INPUTS_FOLDER}" if submission.inputs else ":"]
         for name, content in submission.inputs.items():
-            path = shlex.quote(f"{INPUTS_FOLDER}/{name}")
-            if content in self._numbers:
-                commands.append(f"link_input {self._name} {self._numbers[content]} {path}")
-            else:
-                text = base64.b64encode(content).decode()
-                commands.append(f"printf %s '{text}' | base64 -d >{path}")
+            commands.append(self.write(content, f"{INPUTS_FOLDER}/{name}"))
         return " &&\n".join(commands)
+
+    def write(self, content: bytes, path: str) -> str:
+        """The same for one file."""
+        if content in self._numbers:
+            return f"link_input {self._name} {self._numbers[content]} {shlex.quote(path)}"
+        return f"printf %s '{base64.b64encode(content).decode()}' | base64 -d >{shlex.quote(path)}"
 
     async def upload(self) -> None:
         """Send the large inputs, unless that has been done."""

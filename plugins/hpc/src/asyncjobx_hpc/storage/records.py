@@ -1,10 +1,11 @@
 """The records in a job's `state/` folder, each file with one writer. No I/O.
 
 app            JSON: format, uid, cluster, name, metadata, roles, after, after_uids, secrets, time
+               A task of an array has a second line, for its `array` and `source`: see packs.py
 sending        HOST PID TIME, while a submit is under way
 job            the job's number, or ARRAY_INDEX for an array task
 group          the name of its sweep
-array          FOLDER/INDEX in `.arrays`, a line for each array that it was sent in
+array          FOLDER/INDEX in `.arrays`, a line for each other array that it was sent in
 awaits         ID-UID of each array task in `after`
 cancel         TIME
 source         JSON, for a job in place: its folder, and then its code at each start
@@ -132,7 +133,11 @@ def read_records(text: str, job_dir: str = "") -> dict[str, Record]:
 
 
 def _read_line(record: Record, file: str, content: str) -> None:
-    if file == "app":
+    if file == "app" and content.startswith("packed "):
+        _, task, _, _, source = content.split(" ", 4)
+        record.tasks += (task,)
+        record.source = Source(**json.loads(source)) if source else None
+    elif file == "app":
         _read_app(record, content)
     elif file == "job":
         record.job = content if _JOB.fullmatch(content) else None
