@@ -97,7 +97,7 @@ async def test_a_commands_end_loses_nothing(cluster, runner, monkeypatch):
         await cluster.exec(runner, handle, "true")
 
 
-async def test_a_terminal_is_resized_and_passes_on_ctrl_c(cluster, runner):
+async def test_a_terminal_is_resized_and_passes_on_ctrl_c(cluster, runner, monkeypatch):
     handle = await running(cluster, runner, cluster.app("echo started; sleep 900"))
     keyboard, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (30, 100))
@@ -119,16 +119,32 @@ async def test_a_terminal_is_resized_and_passes_on_ctrl_c(cluster, runner):
         await shown(b"30 100\r\n")
         termios.tcsetwinsize(terminal, (40, 120))
         await shown(b"40 120\r\n")
-        os.write(keyboard, b"\x03")
-        assert await asyncio.wait_for(call, 120) == 5
+        with monkeypatch.context() as patch:  # as when the API server has lost the node
+            patch.setattr(Channels, "exit_code", lambda _: 0)
+            os.write(keyboard, b"\x03")
+            assert await asyncio.wait_for(call, 120) == 5
         assert b"asyncjobx" not in screen
+
+        # An interactive shell has a process group of its own, and ends with its caller too.
+        call = asyncio.create_task(runner.exec(handle, ["sh", "-i"], **streams))
+        await shown(b"# ")
+        os.write(keyboard, b"echo $((6 * 111)); sleep 777\r")
+        await shown(b"666")
+        call.cancel()
+        await asyncio.wait([call])
+
+        async def all_ended():
+            processes = (await cluster.exec(runner, handle, "ps"))[1]
+            return not any(text in processes for text in ("sh -i", "sleep 777", "sleep 3600"))
+
+        await cluster.until(all_ended)
     finally:
         asyncio.get_running_loop().remove_reader(keyboard)
         os.close(keyboard)
         os.close(terminal)
 
 
-async def test_a_command_needs_no_shell(cluster, runner, tmp_path):
+async def test_a_command_needs_no_shell(cluster, runner, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     image, hidden = os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"], str(tmp_path / "empty")
     app = cluster.app("", image=image, mounts=[BindMount(hidden, "/bin")])
@@ -138,3 +154,29 @@ async def test_a_command_needs_no_shell(cluster, runner, tmp_path):
     program = "import sys; print(sys.stdin.read()); sys.exit('bye')"
     assert await cluster.exec(runner, handle, "python3", "-c", program) == (1, "input\n", "bye\n")
     assert await cluster.exec(runner, handle, "sh", stdin=b"") == (127, "", "sh: not found\n")
+
+    # In version 5 the API server reports success for a connection that broke.
+    command = "python3", "-c", "import sys; print(len(sys.stdin.read()))"
+    assert await cluster.exec(runner, handle, *command) == (0, "5\n", "")
+    monkeypatch.setattr("asyncjobx_kubernetes.executing._SLOW_READER", 0)
+    with pytest.raises(BackendUnavailableError, match=r"exit code is unknown.*reader was behind"):
+        await cluster.exec(runner, handle, *command)
+    reading, writing = os.pipe()
+    os.write(writing, b"more to come")
+    try:
+        with pytest.raises(BackendUnavailableError, match="its input had not ended"):
+            await runner.exec(handle, [*command[:2], "import os; os.read(0, 1)"], stdin=reading)
+    finally:
+        os.close(reading)
+        os.close(writing)
+    exit_code = Channels.exit_code
+    monkeypatch.setattr(
+        Channels,
+        "exit_code",
+        lambda self: exit_code(self) * (self._socket.protocol != "v5.channel.k8s.io"),
+    )
+    keyboard, terminal = os.openpty()
+    with open(os.devnull) as nothing, open(keyboard), open(terminal):
+        for stdin, program in (nothing.fileno(), "len(sys.stdin.read()) + 3"), (terminal, "3"):
+            words = [*command[:2], f"import sys; sys.exit({program})"]
+            assert await runner.exec(handle, words, stdin=stdin, stdout=terminal) == 3

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import re
 import shlex
+import time
+from typing import NamedTuple
 
 import anyio
 
@@ -22,6 +25,8 @@ from asyncjobx_kubernetes.api.channels import (
     CUT_SHORT,
     STDERR,
     STDOUT,
+    V4,
+    V5,
     Channels,
     CommandError,
     open_channels,
@@ -31,13 +36,24 @@ from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.records import Pod
 from asyncjobx_kubernetes.shell import script
 
-_STARTED = re.compile(rb"asyncjobx ([0-9]+)\r?\n")  # from shell/exec.sh
+_STARTED = re.compile(rb"asyncjobx ([0-9]+) ([0-9]+)\r?\n")  # from shell/exec.sh
 # The shell stays, so its arguments move to a variable, where a `pgrep -f` does not match them.
 _RUN_SCRIPT = 'export ASYNCJOBX_SCRIPT="$1"; exec "$0" -c \'eval "$ASYNCJOBX_SCRIPT"\' asyncjobx'
 _CODE_DIGITS = 3
 _NOT_FOUND = re.compile("executable file not found|no such file or directory", re.IGNORECASE)
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _STOP_TIMEOUT = 15  # seconds
+_SLOW_READER = 1  # seconds in all for which it has held up the output
+_UNSURE = (
+    "the command's exit code is unknown, and the end of its output may be lost, because {}; "
+    "an image without a shell needs always_use_helper for that, or the input /dev/null"
+)
+
+
+class _Started(NamedTuple):
+    shell: int
+    command: int
+    """Both are process ids."""
 
 
 async def execute(client: Client, app: App | None, request: ExecRequest) -> int:
@@ -47,28 +63,27 @@ async def execute(client: Client, app: App | None, request: ExecRequest) -> int:
         raise UnsupportedError(f"{word!r:.80} is not UTF-8, which Kubernetes cannot pass on")
     pod, console = _running_pod(app, request), request.console
     terminal = console.size is not None
-    arguments = shlex.join([app.uid, "terminal" if terminal else "pipes", *request.command])
+    arguments = shlex.join([app.uid, *request.command])
     command = [pod.shell, "-c", _RUN_SCRIPT, pod.shell, f"set -- {arguments}\n{script('exec')}"]
-    async with open_channels(client, pod, command, terminal=terminal) as channels:
+    # A terminal has Ctrl-D, while any other command would wait for ever for its input to end.
+    protocols = (V5, V4) if terminal else (V5,)
+    async with open_channels(client, pod, command, protocols, terminal=terminal) as channels:
         starting = asyncio.ensure_future(_start(channels))
         try:
-            if pid := await asyncio.shield(starting):
-                if terminal:
-                    return await _relay(channels, console)
-                return await _relay_until_reported(client, pod, channels, console, pid)
+            if started := await asyncio.shield(starting):
+                return await _relay_until_reported(client, pod, channels, console, started.shell)
         except (asyncio.CancelledError, OSError, BackendError):
             # An interactive shell ignores SIGTERM, and passes SIGHUP on to its jobs.
             await _stop(client, pod, starting, "HUP" if terminal else "TERM")
             raise
     # The image has no shell, so the pod has no supervisor either, and no variable to adjust.
-    async with open_channels(client, pod, request.command, terminal=terminal) as channels:
-        try:
-            return await _relay(channels, console)
-        except CommandError as error:
-            if not _NOT_FOUND.search(str(error)):
-                raise
-            await console.write(f"{request.command[0]}: not found\n".encode(), stderr=True)
-            return 127
+    try:
+        return await _run_without_shell(client, pod, request)
+    except CommandError as error:
+        if not _NOT_FOUND.search(str(error)):
+            raise
+        await console.write(f"{request.command[0]}: not found\n".encode(), stderr=True)
+        return 127
 
 
 def _running_pod(app: App, request: ExecRequest) -> Pod:
@@ -79,8 +94,8 @@ def _running_pod(app: App, request: ExecRequest) -> Pod:
     raise BackendRefusedError(f"{request.role}[{request.replica}] is no longer running")
 
 
-async def _start(channels: Channels) -> int | None:
-    """The command's process id, or None if there is no shell to start it."""
+async def _start(channels: Channels) -> _Started | None:
+    """None if there is no shell to start the command."""
     printed, errors = b"", b""
     while output := await channels.receive():
         if output[0] == STDERR:
@@ -88,7 +103,7 @@ async def _start(channels: Channels) -> int | None:
         elif found := _STARTED.search(printed := printed + output[1]):
             # The two channels keep no order between them.
             channels.unread += [(STDOUT, printed[found.end() :]), (STDERR, errors)]
-            return int(found[1])
+            return _Started(int(found[1]), int(found[2]))
     try:
         channels.exit_code()
     except CommandError as error:
@@ -99,20 +114,43 @@ async def _start(channels: Channels) -> int | None:
     raise BackendRefusedError(f"the command did not start: {cause}")
 
 
-async def _relay(channels: Channels, console: Console) -> int:
-    async with console.relaying(channels.send, channels.resize):
+async def _run_without_shell(client: Client, pod: Pod, request: ExecRequest) -> int:
+    """Only the server can tell the exit code, so this avoids version 5 where it can."""
+    console, terminal = request.console, request.console.size is not None
+    stdin = not os.path.samestat(os.fstat(console.stdin), os.stat(os.devnull))
+    protocol, held_up = V5 if stdin and not terminal else V4, 0.0
+    async with (
+        open_channels(
+            client, pod, request.command, [protocol], terminal=terminal, stdin=stdin
+        ) as channels,
+        console.relaying(channels.send, channels.resize),
+    ):
         while output := await channels.receive():
+            began = time.monotonic()
             await console.write(output[1], stderr=output[0] == STDERR)
-    return channels.exit_code()
+            held_up += time.monotonic() - began
+    if (code := channels.exit_code()) or protocol == V4:
+        return code
+    # This success may stand for a broken connection, so the causes of one are ruled out.
+    if channels.sending:
+        raise BackendUnavailableError(_UNSURE.format("its input had not ended"))
+    if held_up > _SLOW_READER:
+        raise BackendUnavailableError(_UNSURE.format("its reader was behind"))
+    try:
+        await _run_script(client, pod, "")
+    except BackendError as error:
+        if not (isinstance(error, CommandError) and _NOT_FOUND.search(str(error))):
+            raise BackendUnavailableError(_UNSURE.format("its pod is out of reach")) from error
+    return 0
 
 
 class _ExitReport:
-    """Takes the exit code that `shell/exec.sh` reports out of stderr, wherever that is cut."""
+    """Takes the exit code that `shell/exec.sh` reports out of the output, wherever that is cut."""
 
     def __init__(self, pid: int) -> None:
         self.code: int | None = None
         self.held = b""
-        """The end of stderr so far, if it may be the start of the report."""
+        """The end of the output so far, if it may be the start of the report."""
         self._prefix = b"\x1easyncjobx %d " % pid
 
     def remove_from(self, data: bytes) -> bytes:
@@ -130,17 +168,22 @@ async def _relay_until_reported(
     client: Client, pod: Pod, channels: Channels, console: Console, pid: int
 ) -> int:
     """Relay a command whose shell waits until its report, and so its output, has arrived."""
-    report = _ExitReport(pid)
+    report, terminal = _ExitReport(pid), console.size is not None
     async with console.relaying(channels.send, channels.resize):
         while report.code is None and (output := await channels.receive()):
             data, stderr = output[1], output[0] == STDERR
-            await console.write(report.remove_from(data) if stderr else data, stderr=stderr)
+            data = report.remove_from(data) if stderr or terminal else data
+            await console.write(data, stderr=stderr)
         if report.code is None:  # the shell was killed, or the connection was lost
-            await console.write(report.held, stderr=True)
-        else:
+            await console.write(report.held, stderr=not terminal)
+        elif not terminal:
             with contextlib.suppress(OSError):  # the input may have ended already
                 await channels.send(b"")
             await _release(client, pod, channels, console, pid)
+    if terminal and report.code is not None:  # it has one stream, so no output is still behind
+        with contextlib.suppress(BackendError):  # the container may have ended
+            await _run_script(client, pod, 'kill -HUP "-$1"', str(pid))
+        return report.code
     try:
         code = channels.exit_code()
     except CommandError:
@@ -172,13 +215,13 @@ async def _release(
 
 
 async def _stop(
-    client: Client, pod: Pod, starting: asyncio.Future[int | None], signal: str
+    client: Client, pod: Pod, starting: asyncio.Future[_Started | None], signal: str
 ) -> None:
     """End the command and its children, if the server can still be reached."""
     with contextlib.suppress(BackendError, TimeoutError):
         async with asyncio.timeout(_STOP_TIMEOUT):
-            if pid := await starting:
-                await _run_script(client, pod, script("stop"), str(pid), signal)
+            if started := await starting:
+                await _run_script(client, pod, script("stop"), signal, *map(str, started))
 
 
 async def _run_script(client: Client, pod: Pod, text: str, *arguments: str) -> None:

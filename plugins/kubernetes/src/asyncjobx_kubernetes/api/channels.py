@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     import aiohttp
 
 _STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
-_V5, _V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"  # only the first can close a channel
+# Only version 5 can end the input. The API server translates it for the node, and reports success
+# if that connection breaks. Version 4 is passed through, so its status is the runtime's own.
+V5, V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"
 _PING_INTERVAL = 20  # seconds; load balancers drop a quiet connection
 _CLOSE_TIMEOUT = 2  # seconds
 CUT_SHORT = "the connection ended before the command's output did"
@@ -37,6 +39,9 @@ class Channels:
         self._socket = socket
         self._status = b""
         self._input_ended = False
+        self._receiving = False
+        self.sending = False
+        """Whether the input has begun, and not ended."""
 
     async def send(self, data: bytes) -> None:
         """Empty data ends the input. After that, it raises `BrokenPipeError`."""
@@ -46,9 +51,10 @@ class Channels:
         if self._input_ended:
             raise BrokenPipeError
         self._input_ended = not data
+        self.sending = bool(data)
         if data:
             await self._socket.send_bytes(bytes([_STDIN]) + data)
-        elif self._socket.protocol == _V5:
+        elif self._socket.protocol == V5:
             await self._socket.send_bytes(bytes([_CLOSE, _STDIN]))
 
     async def resize(self, size: os.terminal_size) -> None:
@@ -56,16 +62,30 @@ class Channels:
         await self._socket.send_bytes(bytes([_RESIZE]) + message.encode())
 
     async def receive(self) -> tuple[int, bytes] | None:
-        """The next output and its channel, or None once the server has closed the connection."""
+        """The next output and its channel, or None at the end."""
         if self.unread:
             return self.unread.pop(0)
-        async for message in self._socket:
-            if isinstance(message.data, bytes) and (data := message.data[1:]):
-                if message.data[0] in (STDOUT, STDERR):
-                    return message.data[0], data
-                if message.data[0] == _STATUS:
-                    self._status += data
+        self._receiving = True
+        try:
+            # The status comes last. Unread input may keep the server from closing after it.
+            while not parse_json(self._status) and (message := await anext(self._socket, None)):
+                if isinstance(message.data, bytes) and (data := message.data[1:]):
+                    if message.data[0] in (STDOUT, STDERR):
+                        return message.data[0], data
+                    if message.data[0] == _STATUS:
+                        self._status += data
+        finally:
+            self._receiving = False
         return None
+
+    async def keep_alive(self) -> None:
+        """aiohttp's heartbeat would hang up while a slow reader keeps it from a pong."""
+        with contextlib.suppress(OSError):
+            while True:
+                await asyncio.sleep(_PING_INTERVAL)
+                # A ping that reaches a runtime which has finished resets what it has yet to send.
+                if self._receiving or self._socket.protocol == V5:
+                    await self._socket.ping()
 
     def exit_code(self) -> int:
         """Call it after the last output."""
@@ -83,31 +103,29 @@ class Channels:
 
 @contextlib.asynccontextmanager
 async def open_channels(
-    client: Client, pod: Pod, command: Sequence[str], *, terminal: bool = False
+    client: Client,
+    pod: Pod,
+    command: Sequence[str],
+    protocols: Sequence[str] = (V5, V4),
+    *,
+    terminal: bool = False,
+    stdin: bool = True,
 ) -> AsyncGenerator[Channels, None]:
-    streams = ("stdin", "stdout", "tty" if terminal else "stderr")
+    streams = ["stdin"] * stdin + ["stdout", "tty" if terminal else "stderr"]
     query = [("container", pod.container), *((name, "true") for name in streams)]
     query += [("command", word) for word in command]
     path = client.path(schema.POD, f"{pod.name}/exec")
     try:
-        # A terminal has Ctrl-D, while any other command would wait for ever for its input to end.
-        socket = await client.connect(path, query, (_V5, _V4) if terminal else (_V5,))
+        socket = await client.connect(path, query, protocols)
     except HttpRefusedError as error:
         needs = "the verbs get and create on pods/exec, and without a terminal, Kubernetes 1.30"
         hint = f"; that takes {needs}" if error.status in (400, 403) else ""
         raise BackendRefusedError(f"cannot run a command in {pod.name}: {error}{hint}") from None
-    pings = asyncio.create_task(_keep_alive(socket))
+    channels = Channels(socket)
+    pings = asyncio.create_task(channels.keep_alive())
     try:
-        yield Channels(socket)
+        yield channels
     finally:
         pings.cancel()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(socket.close(), _CLOSE_TIMEOUT)
-
-
-async def _keep_alive(socket: aiohttp.ClientWebSocketResponse) -> None:
-    """aiohttp's heartbeat would hang up while a slow reader of the output keeps it from a pong."""
-    with contextlib.suppress(OSError):
-        while True:
-            await asyncio.sleep(_PING_INTERVAL)
-            await socket.ping()

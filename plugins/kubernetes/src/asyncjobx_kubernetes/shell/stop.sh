@@ -1,9 +1,11 @@
-# Ends the command of `exec` that has the process id $1. The runtime gave it a group of its own.
-# $2 is the signal to try first.
+# Ends a command of `exec`. $1 is the signal to try first. $2 is the process group that the runtime
+# made, and $3 the one that the command makes for itself if it is an interactive shell.
 PATH=/.asyncjobx/bin:$PATH:/usr/bin:/bin
-kill -$2 -$1
+kill -$1 -$3
+kill -$1 -$2
 for _ in 1 2 3 4 5; do
-  kill -0 -$1 || exit
+  kill -0 -$2 || kill -0 -$3 || exit
   sleep 1
 done
-kill -KILL -$1
+kill -KILL -$3
+kill -KILL -$2
