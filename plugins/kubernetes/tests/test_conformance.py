@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import inspect
 import os
+import re
 from urllib.parse import urlsplit
 
 import pytest
@@ -52,12 +54,15 @@ class TestKubernetes(SchedulerConformance):
         return os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]
 
     @pytest.fixture
-    async def subject(self, cluster):
+    async def subject(self, cluster, request):
         wire = Wire(cluster.url)
         server = await asyncio.start_server(wire.serve, "127.0.0.1", 0)
         url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         results = cluster.folder / "results"
         outputs = {"output_root": "/results", "output_url": str(results)}
+        # With an output folder every pod has a supervisor, and no check would reach the guard.
+        if not re.search("output|input", inspect.getsource(request.function), re.IGNORECASE):
+            outputs = {}
         yield Subject(
             "kubernetes",
             {"grace_period": 0, "helper_image": cluster.image} | outputs,

@@ -51,6 +51,18 @@ async def test_an_eviction_spends_no_continuation_of_an_app_without_outputs(clus
     await cluster.until(all_have_ended)
 
 
+async def test_the_output_folder_keeps_a_lone_replicas_log(cluster):
+    app = cluster.app("echo started; exec sleep 900", mounts=[BindMount(str(cluster.folder), "/d")])
+    app.max_interruptions = 0
+    async with cluster.runner(output_root="/d", output_url=str(cluster.folder)) as runner:
+        handle = await runner.submit(app, app_id="app")
+        await cluster.printed(runner, handle, "started")
+        await cluster.evict("app")
+        await cluster.until_none("pods")
+        assert (await cluster.ended(runner, handle)).reason is Reason.INTERRUPTED
+        assert await cluster.log(runner, handle) == (["started"], [])
+
+
 async def test_the_output_folder_keeps_the_log_and_a_peer_its_end(cluster, monkeypatch):
     """The leader is evicted, and its peer runs on until it has succeeded."""
     monkeypatch.setenv("LAB_TOKEN", "canary")

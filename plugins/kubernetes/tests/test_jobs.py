@@ -1,9 +1,10 @@
 """Plain Jobs on the real cluster, beyond the conformance suite."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import pytest
+from asyncjobx_kubernetes.schema import GUARD, LOG_MARK
 
 from asyncjobx import (
     JOIN,
@@ -221,7 +222,7 @@ async def test_the_logs_from_before_a_preemption_are_kept_or_missed(cluster):
         "[ -e /data/again ] && echo second || { echo first; sleep 900; }", mounts=mounts
     )
     outputs = {"output_root": "/data", "output_url": str(cluster.folder)}
-    handle = await cluster.launch(app, "app", kueue_queue="team", always_use_helper=True, **outputs)
+    handle = await cluster.launch(app, "app", kueue_queue="team", **outputs)
     path = cluster.path("jobs", "app", "batch/v1")
     async with cluster.runner(**outputs) as mounted, cluster.runner() as remote:
         await cluster.call("PATCH", path, {"spec": {"suspend": False}})
@@ -236,36 +237,85 @@ async def test_the_logs_from_before_a_preemption_are_kept_or_missed(cluster):
     assert (lines, "Kueue suspended" in str(notices)) == (["second"], True)
 
 
-async def test_a_reader_that_comes_after_a_rotation_is_told(cluster, runner, tmp_path, monkeypatch):
+async def raw_log(cluster, app_id, container="main", **query):
+    [pod] = await cluster.list("pods", labelSelector=f"asyncjobx/app-id={app_id}")
+    url = cluster.url + cluster.path("pods", f"{pod['metadata']['name']}/log")
+    async with cluster.session.get(url, params={"container": container, **query}) as reply:
+        return await reply.read()
+
+
+async def marked(cluster, runner, handle):
+    """Waits until the guard has marked the log."""
+    await cluster.seen(runner, handle, lambda status: status.state is AppState.RUNNING)
+
+    async def confirmed():
+        return LOG_MARK.encode() in await raw_log(cluster, handle.rpartition("/")[2], GUARD)
+
+    await cluster.until(confirmed)
+
+
+async def test_a_rotated_log_is_read_from_its_copy_or_with_a_notice(cluster, runner, tmp_path):
     """Kubelet looks every 10 seconds for logs of over 10 MiB."""
     script = (
-        "head -c 11000000 /dev/zero | tr '\\0' x; echo; "
-        "until [ -e /in/go ]; do echo tick; sleep 0.5; done"
+        "after() { until [ -e /in/$1 ]; do sleep 0.1; done; }; echo first; after flood; "
+        "head -c 11000000 /dev/zero | tr '\\0' x; echo; after tick; echo tick; after end; echo end"
     )
-    app = cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")])
-    handle = await runner.submit(app, cfg={"always_use_helper": True})
-    await cluster.seen(runner, handle, lambda status: status.state is AppState.RUNNING)
-    [pod] = await cluster.list("pods")
-    url = cluster.url + cluster.path("pods", f"{pod['metadata']['name']}/log")
+    app, began = cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")]), datetime.now(UTC)
+    outputs = {"output_root": "/in", "output_url": str(tmp_path)}
+    copied = await cluster.launch(app, "copied", **outputs)
+    guarded = await runner.submit(app, app_id="guarded")
+    await cluster.printed(runner, copied, "first")
+    await marked(cluster, runner, guarded)
+    for handle in guarded, copied:
+        assert await cluster.log(runner, handle, since=began) == (["first"], [])
+    (tmp_path / "flood").touch()
 
-    async def is_rotated():
-        async with cluster.session.get(url, params={"limitBytes": 4}) as reply:
-            return await reply.read() in (b"tick", b"xxxx")
+    async def are_rotated():
+        heads = [await raw_log(cluster, name, limitBytes=4) for name in ("guarded", "copied")]
+        return set(heads) <= {b"", b"xxxx", b"\n"}
 
-    await cluster.until(is_rotated)
-    # A follower is told too, though the lines that it begins with could have come before the mark.
-    age = datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
-    monkeypatch.setattr("asyncjobx_kubernetes.logs._MARK_DELAY", age)
-    async with asyncio.timeout(120), runner.logs(handle, follow=True) as items:
-        notice = await anext(item async for item in items if isinstance(item, Notice))
-    assert notice.message.endswith("the log was rotated")
-    (tmp_path / "go").touch()
-    await cluster.ended(runner, handle)
-    for delay in timedelta(0), timedelta(hours=1):  # as if it came long after the start, or at once
-        monkeypatch.setattr("asyncjobx_kubernetes.logs._MARK_DELAY", delay)
-        lines, notices = await cluster.log(runner, handle)
-        assert sum(map(len, lines)) < 10_000_000
-        assert notices == ["lines of main[0] may be missing: the log was rotated"]
+    await cluster.until(are_rotated)
+    told = ["lines of main[0] may be missing: the log was rotated"]
+    assert (await cluster.log(runner, guarded))[1] == told
+    (tmp_path / "tick").touch()
+
+    async def check(handle):
+        async with asyncio.timeout(120), runner.logs(handle, follow=True) as items:
+            first = await anext(items)
+        assert isinstance(first, Notice)
+        assert [first.message] == told
+
+    await asyncio.gather(check(guarded), check(copied))
+    later = datetime.now(UTC)
+    (tmp_path / "end").touch()
+    for handle in guarded, copied:
+        await cluster.ended(runner, handle)
+        for query in {}, {"since": began}:
+            lines, notices = await cluster.log(runner, handle, **query)
+            assert ("first" in lines, lines[-2:], notices) == (False, ["tick", "end"], told)
+        for query in {"since": later}, {"last": 1}:
+            assert await cluster.log(runner, handle, **query) == (["end"], [])
+    async with cluster.runner(**outputs) as mounted:
+        for query in {}, {"last": 100}:
+            lines, notices = await cluster.log(mounted, copied, **query)
+            assert ("".join(lines) == f"first{'x' * 11_000_000}tickend", notices) == (True, [])
+
+
+async def test_the_guards_mark_reaches_no_reader_and_none_of_the_programs_files(
+    cluster, runner, tmp_path
+):
+    async def log(start):
+        script = f"{start}; until [ -e /in/$ASYNCJOBX_UID ]; do sleep 0.1; done; echo ed >&2"
+        handle = await runner.submit(cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")]))
+        await marked(cluster, runner, handle)
+        (tmp_path / (await runner.status(handle)).uid).touch()
+        await cluster.ended(runner, handle)
+        return await cluster.log(runner, handle)
+
+    assert await asyncio.gather(
+        log("printf unfinish >&2"), log("exec 2> >(cat >/in/piped); printf a")
+    ) == [(["unfinished"], []), (["a"], [])]
+    assert LOG_MARK not in (tmp_path / "piped").read_text()
 
 
 async def test_a_refused_launch_leaves_nothing(cluster, runner):

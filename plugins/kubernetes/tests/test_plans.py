@@ -385,7 +385,9 @@ async def test_the_output_folder_is_a_sub_path_of_the_nearest_mount(
     plan, member, volume, key, parent
 ):
     planned = await plan(member, output_root="/data/runs")
-    mount = container(planned)["volumeMounts"][-1]
+    [mount] = [
+        each for each in container(planned)["volumeMounts"] if "outputs" in each["mountPath"]
+    ]
     assert (mount["name"], mount[key]) == (volume, f"{parent}app-{env(planned)['ASYNCJOBX_UID']}")
 
 

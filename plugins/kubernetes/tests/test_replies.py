@@ -267,17 +267,33 @@ def test_any_error_reply_is_translated(code, body, retry_after):
 
 
 @fuzz
-@given(st.lists(st.binary().map(lambda line: line.replace(b"\n", b""))), st.integers(1, 80))
-def test_stamps_come_off_however_the_bytes_are_cut(lines, size):
-    stamp = b"2030-01-01T01:00:00.%09d+01:00 "
-    log = b"".join(stamp % n + line + b"\n" for n, line in enumerate(lines))
-    log = stamp % 0 + b"the mark\n" + log
-    reader, found = StampedLines("the mark\n"), {}
-    for at in range(0, len(log), size):
-        for chunk in reader.feed(log[at : at + size]):
-            found[chunk.time_ns] = found.get(chunk.time_ns, b"") + chunk.data
+@given(
+    st.lists(st.binary().map(lambda line: line.replace(b"\n", b""))),
+    st.integers(1, 80),
+    st.integers(0, 9),
+    st.integers(0, 9),
+)
+def test_stamps_and_the_mark_come_off_however_the_bytes_are_cut(lines, size, marked, column):
+    stamp, lines = b"2030-01-01T01:00:00.%09d+01:00 ", [*lines, b""]
+    records = [stamp % n + line + b"\n" for n, line in enumerate(lines)]
+    marked %= len(lines)
+    start, rest = lines[marked][:column], lines[marked][column:]
+    records[marked] = stamp % marked + start + b"the mark\n" + stamp % marked + rest + b"\n"
+    log, reader, found = b"".join(records), StampedLines("the mark\n"), {}
+    chunks = [
+        chunk for at in range(0, len(log), size) for chunk in reader.feed(log[at : at + size])
+    ]
+    for chunk in chunks:
+        found[chunk.time_ns] = found.get(chunk.time_ns, b"") + chunk.data
     assert found == {1893456000 * 10**9 + n: line + b"\n" for n, line in enumerate(lines)}
     assert (reader.error_text(), reader.found_mark) == ("", True)
+
+
+def test_a_last_line_that_ends_like_the_start_of_the_mark_is_whole():
+    reader = StampedLines("asyncjobx\n")
+    chunks = reader.feed(b"2030-01-01T01:00:00.1Z data")
+    assert reader.error_text() == ""
+    assert [chunk.data for chunk in (*chunks, *reader.flush())] == [b"dat", b"a"]
 
 
 @fuzz

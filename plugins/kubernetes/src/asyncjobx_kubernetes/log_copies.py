@@ -1,16 +1,18 @@
-"""What is left of the logs of deleted pods. `shell/logs.sh` makes these copies."""
+"""Copies of the logs that were deleted with their pods, or rotated. `shell/logs.sh` makes them."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 
+from asyncjobx import AppStatus, OutputError
 from asyncjobx.plugins import FolderOutputs, LogChunk, LogEnd, LogGap, LogItem, OutputFile
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.read.apps import App
 
+LocateOutputs = Callable[[str, AppStatus], Awaitable[str]]
 _NAME = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})\.([0-9a-f-]+)")  # index, attempt, the pod's uid
 _CHUNK = 256 * 1024
 _ONLY_END = "its pod was deleted, and only the end of its log is left"
@@ -60,9 +62,15 @@ def held_copies(app: App | None) -> list[LogCopy]:
     ]
 
 
-async def stored_copies(app: App, output_url: str) -> list[LogCopy]:
-    folder = FolderOutputs(f"{output_url}/{schema.LOG_FOLDER}")
-    files = {file.path: file for file in await folder.list() if file.target is None}
+async def stored_copies(app: App, status: AppStatus, locate: LocateOutputs | None) -> list[LogCopy]:
+    """From the output folder, if this machine can read that."""
+    if not (app.roots[0].supervised and status.output_dir and locate):
+        return []
+    try:
+        folder = FolderOutputs(f"{await locate(app.roots[0].app_id, status)}/{schema.LOG_FOLDER}")
+        files = {file.path: file for file in await folder.list() if file.target is None}
+    except OutputError:  # readers are told of the gaps that remain
+        return []
     return [
         LogCopy(*origin, f"{name}.whole" in files, (folder, file))
         for path, file in files.items()

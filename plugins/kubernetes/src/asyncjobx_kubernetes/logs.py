@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from asyncjobx import AppState, AppStatus, BackendUnavailableError, Stream, UnknownAppError
@@ -20,11 +20,12 @@ from asyncjobx.plugins import (
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.api.client import Client, Purpose, Query
 from asyncjobx_kubernetes.inventory import Inventory
-from asyncjobx_kubernetes.log_copies import LogCopy
+from asyncjobx_kubernetes.log_copies import LocateOutputs, LogCopy, stored_copies
 from asyncjobx_kubernetes.read.apps import App
 from asyncjobx_kubernetes.read.lines import StampedLines
 from asyncjobx_kubernetes.read.objects import read_object
 from asyncjobx_kubernetes.read.records import Pod
+from asyncjobx_kubernetes.rotations import was_rotated
 
 if TYPE_CHECKING:
     import aiohttp
@@ -34,10 +35,8 @@ _READ_SIZE = 64 * 1024
 _RUNTIME_LINE = 16 * 1024  # the runtime stores a longer line as several
 _MAX_TAIL = 1024 * 1024
 _MAX_GAPS = 1000  # for one replica, whatever a damaged annotation says of its attempt
-_MARK_DELAY = timedelta(seconds=5)  # the shell may print a warning before its script starts
-_LONGEST_START = timedelta(minutes=1)
 _GONE = "its pod was deleted, and any log with it"
-_ROTATED = "the log was rotated"
+_ROTATED = LogGap("the log was rotated")
 _REQUEUED = LogGap("Kueue suspended the app, which deleted its pods and any logs with them")
 
 
@@ -112,25 +111,11 @@ def _is_going(pod: Pod) -> bool:
     return pod.deleting and not pod.live
 
 
-def _was_rotated(pod: Pod, since_ns: int | None, line: LogChunk | None) -> bool:
-    """Whether lines are missing from a read that has come to `line` without the mark."""
-    if since_ns and since_ns > 1:  # 1 stands for any time up to 1970
-        # A resumed read starts at a line's own time, which has nanoseconds; a user's has none.
-        return bool(since_ns % 1000) and (line is None or (line.time_ns or 0) > since_ns)
-    if not (pod.marks_log and pod.started):
-        return False
-    if line:
-        return (line.time_ns or 0) / 10**9 > (pod.started + _MARK_DELAY).timestamp()
-    # A pod that has only just started, or was killed at once, has not printed its mark.
-    if pod.state is AppState.RUNNING:
-        return datetime.now(UTC) - pod.started > _LONGEST_START
-    return bool(pod.report)
-
-
 class LogReader:
-    def __init__(self, client: Client, inventory: Inventory) -> None:
+    def __init__(self, client: Client, inventory: Inventory, locate: LocateOutputs | None) -> None:
         self._client = client
         self._inventory = inventory
+        self._locate = locate
         self._followers = 0
 
     async def read(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:
@@ -156,6 +141,7 @@ class LogReader:
             # A second early: the lines of stdout and stderr can be slightly out of order.
             since = datetime.fromtimestamp(max(0, request.since_ns // 10**9 - 1), UTC)
             query["sinceTime"] = since.strftime("%Y-%m-%dT%H:%M:%SZ")
+        copy = None
         self._followers += follow
         try:
             if request.last_lines and not follow:
@@ -167,6 +153,8 @@ class LogReader:
                     return
             async with contextlib.aclosing(self._chunks(pod, query, request.since_ns)) as batches:
                 async for item in batches:
+                    if item is _ROTATED and (copy := await self._whole_copy(pod, request)):
+                        break
                     yield item
         except HttpRefusedError as error:
             if error.status not in (400, 404):
@@ -179,40 +167,67 @@ class LogReader:
             ended = True
         finally:
             self._followers -= follow
-        if ended:
+        if copy:
+            async with contextlib.aclosing(copy.read()) as items:
+                async for piece in items:
+                    yield piece
+        elif ended:
             yield LogEnd()
 
     async def _chunks(
         self, pod: Pod, query: Query, since_ns: int | None
     ) -> AsyncGenerator[list[LogChunk] | LogGap, None]:
         lines, follow = StampedLines(pod.log_mark), "follow" in query
-        # Lines from the pod's first seconds may precede the mark, so a whole read keeps looking.
-        is_whole, in_doubt = (since_ns or 0) <= 1, True
+        # A resumed read starts at a line's own time, which has nanoseconds; a user's has none.
+        # 1 stands for any time up to 1970.
+        resumed_at = since_ns if since_ns and since_ns > 1 and since_ns % 1000 else None
+
+        async def misses_lines(first: LogChunk | None) -> bool:
+            if first and (first.time_ns or 0) <= (since_ns or 0):
+                return False
+            if resumed_at:
+                return True
+            return not lines.found_mark and await was_rotated(self._client, pod, since_ns)
+
+        empty = True
         async with self._open(pod, query, "stream" if follow else "log") as response:
             async for data in response.content.iter_chunked(_READ_SIZE):
                 if chunks := lines.feed(data):
-                    line = chunks[-1 if is_whole else 0]
-                    if in_doubt and not lines.found_mark and _was_rotated(pod, since_ns, line):
-                        in_doubt = False
-                        yield LogGap(_ROTATED)
-                    in_doubt &= is_whole
+                    if empty and await misses_lines(chunks[0]):
+                        yield _ROTATED
+                    empty = False
                     yield chunks
         # A node that is out of inotify instances cannot follow, but the next read loses nothing.
         if follow or not pod.started:
             return
+        chunks = lines.flush()
         if error_text := lines.error_text():
             yield LogGap(error_text)
-        elif in_doubt and not lines.found_mark and _was_rotated(pod, since_ns, None):
-            yield LogGap(_ROTATED)
+        elif empty and await misses_lines(chunks[0] if chunks else None):
+            yield _ROTATED
+        if chunks:
+            yield chunks
+
+    async def _whole_copy(self, pod: Pod, request: LogRequest) -> LogCopy | None:
+        """A copy has no times, and storage may show it late while it grows."""
+        if request.since_ns or not pod.report:
+            return None
+        app = await self._inventory.fetch_one(pod.app_id)
+        copies = await stored_copies(app, app.status(), self._locate) if app else []
+        return next((copy for copy in copies if copy.pod_uid == pod.uid and copy.whole), None)
 
     async def _tail(self, pod: Pod, query: Query, count: int) -> list[LogChunk] | None:
-        """One chunk a line, or None where the server's way of counting lines differs from ours."""
+        """One chunk a line, or None where the server's last lines may not be ours."""
         query = {**query, "tailLines": count, "limitBytes": _MAX_TAIL}
         async with self._open(pod, query, "log") as response:
             data = await response.read()
         lines = StampedLines(pod.log_mark)
         chunks = lines.feed(data)
-        split = any(len(chunk.data) >= _RUNTIME_LINE for chunk in chunks)
+        if lines.found_mark and data.count(b"\n") >= count:  # the mark has taken a line's place
+            return None
+        if pod.report and not lines.found_mark and len(chunks) < count:  # a copy may have more
+            return None
+        split = lines.flush() or any(len(chunk.data) >= _RUNTIME_LINE for chunk in chunks)
         return None if split or len(data) >= _MAX_TAIL or lines.error_text() else chunks
 
     @contextlib.asynccontextmanager

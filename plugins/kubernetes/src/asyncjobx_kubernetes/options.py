@@ -86,7 +86,8 @@ class KubernetesOptions(ClusterOptions):
     helper_image: str = option(
         "docker.io/library/busybox:1.37.0-musl",
         help="An image with a static /bin/busybox, which plain Jobs of several replicas copy in "
-        "to stop and restart together, and which guards the pods of a JobSet.",
+        "to stop and restart together, as does one replica to keep its log in an output folder. "
+        "It also guards the pods of a JobSet.",
     )
     always_use_helper: bool = option(
         False, help="Use `helper_image` for one replica too, as for an image without /bin/sh."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import asyncio
 import builtins
-import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from functools import partial
@@ -18,7 +17,6 @@ from asyncjobx import (
     AsyncJobXError,
     BindMount,
     DeviceMount,
-    OutputError,
     RetryPolicy,
     VolumeMount,
 )
@@ -84,7 +82,7 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         super().__init__(context)
         self._client = Client(context.options, context.location)
         self._inventory = Inventory(self._client, self._name, self._custom_kinds)
-        self._logs = LogReader(self._client, self._inventory)
+        self._logs = LogReader(self._client, self._inventory, context.locate_outputs)
         self._deleter = Deleter(self._client, self._inventory)
         self._events = Events(self._client)
         self._stopper = GangStopper()
@@ -163,11 +161,9 @@ class _ClusterScheduler(Scheduler[OptionsT]):
         if app and app.uid != status.uid:
             app = None
         sources = log_sources(app, status, held_copies(app))
-        locate = self.context.locate_outputs
-        if app and app.roots[0].supervised and status.output_dir and locate and lacks_logs(sources):
-            with contextlib.suppress(OutputError):  # readers are told of the gaps that remain
-                stored = await stored_copies(app, await locate(app_id, status))
-                sources = log_sources(app, status, [*held_copies(app), *stored])
+        if app and lacks_logs(sources):
+            stored = await stored_copies(app, status, self.context.locate_outputs)
+            sources = log_sources(app, status, [*held_copies(app), *stored])
         return sources
 
     def logs(self, request: LogRequest) -> AsyncGenerator[LogItem, None]:

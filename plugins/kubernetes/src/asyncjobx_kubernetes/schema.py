@@ -60,7 +60,7 @@ GUARD = "zz-asyncjobx-guard"
 HELPER = "asyncjobx-helper"  # the init container that copies busybox in
 HELPER_SHELL = "/.asyncjobx/bin/sh"
 
-LOG_MARK = "asyncjobx: start of the log of pod "  # and its uid; from shell/replica.sh
+LOG_MARK = "asyncjobx: start of the log of pod "  # and its uid; from replica.sh and guard.sh
 LOG_FOLDER = f"{INPUTS_FOLDER}/pod-logs"  # in the output folder
 
 # How the scripts exit, for the Job's failure policy.

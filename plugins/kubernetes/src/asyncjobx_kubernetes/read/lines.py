@@ -9,14 +9,16 @@ _LONGEST_ERROR = 500
 
 
 class StampedLines:
-    """A line becomes one chunk, or several if it comes in parts. The line `mark` is left out."""
+    """A line becomes one chunk, or several if it comes in parts. `mark` is left out.
+
+    A guard cannot wait for the program to finish a line, so its mark may be the end of one.
+    """
 
     def __init__(self, mark: str = "") -> None:
         self.found_mark = False
         self._mark = mark.encode(errors="replace")
-        self._first = True
         self._time = 0  # of the current line: 0 before its timestamp, -1 if it has none
-        self._start = b""  # the start of a line, too short so far to hold a timestamp or the mark
+        self._start = b""  # what may be the start of a timestamp, or of the mark
         self._error_text = b""
 
     def feed(self, data: bytes) -> list[LogChunk]:
@@ -27,14 +29,7 @@ class StampedLines:
             if not self._time:
                 stamp, space, _ = data[at : at + _LONGEST_STAMP].partition(b" ")
                 if space and (time := parse_time_ns(stamp.decode("latin-1")) or 0) > 0:
-                    text_at = at + len(stamp) + 1
-                    if self._mark and data.startswith(self._mark, text_at):
-                        self.found_mark, self._first, at = True, False, end
-                        continue
-                    if self._mark and self._first and self._mark.startswith(data[text_at:]):
-                        self._start = data[at:]
-                        break
-                    self._time, self._first, at = time, False, text_at
+                    self._time, at = time, at + len(stamp) + 1
                 elif not end and len(data) - at < _LONGEST_STAMP:
                     self._start = data[at:]
                     break
@@ -42,13 +37,30 @@ class StampedLines:
             piece = data[at : end or None]
             if self._time < 0:
                 self._error_text = (self._error_text + piece)[:_LONGEST_ERROR]
-            elif piece:
+            elif piece := self._without_mark(piece) if self._mark else piece:
                 chunks.append(LogChunk(piece, None, self._time))
             at = end or len(data)
             if end:
                 self._time = 0
         return chunks
 
+    def flush(self) -> list[LogChunk]:
+        """The end of an unfinished last line, if that was held back as the start of a mark."""
+        if self._time <= 0 or not self._start:
+            return []
+        held, self._start = self._start, b""
+        return [LogChunk(held, None, self._time)]
+
+    def _without_mark(self, piece: bytes) -> bytes:
+        if piece.endswith(self._mark):
+            piece, self._mark, self.found_mark = piece.removesuffix(self._mark), b"", True
+        elif not piece.endswith(b"\n"):
+            starts = range(max(0, len(piece) - len(self._mark)), len(piece))
+            cut = next((at for at in starts if self._mark.startswith(piece[at:])), len(piece))
+            piece, self._start = piece[:cut], piece[cut:]
+        return piece
+
     def error_text(self) -> str:
         """Text without a timestamp: kubelet reports errors in the body of a successful reply."""
-        return (self._error_text + self._start).decode(errors="replace").strip()
+        unstamped = b"" if self._time > 0 else self._start
+        return (self._error_text + unstamped).decode(errors="replace").strip()

@@ -64,7 +64,7 @@ def read_object(kind: Kind, data: object) -> Record:
     )
     if isinstance(record, Pod):
         read_pod_identity(record, text_at(metadata, "namespace"), notes, spec)
-        read_pod_status(record, status, supervised=schema.SCRIPT in notes)
+        read_pod_status(record, status)
         record.fixed_name = "generateName" not in metadata
     elif isinstance(record, Workload):
         record.version = text_at(metadata, "resourceVersion")

@@ -31,7 +31,7 @@ _REPORTED_STATES = {
     "missing": AppState.FAILED,
     "interrupted": AppState.FAILED,
 }
-_NO_SHELL = "its image has no /bin/sh, which retries and checkpoints need; set always_use_helper"
+_NO_SHELL = "its image has no /bin/sh, which its supervisor needs; set always_use_helper"
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
@@ -42,7 +42,10 @@ def read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None
     keys = schema.JOB_ATTEMPT, schema.JOB_IGNORED, schema.JOBSET_ATTEMPT, schema.VOLCANO_ATTEMPT
     pod.attempt = sum(annotated_number(notes, key) or 0 for key in keys)
     pod.container = text_at(notes, schema.CONTAINER)
-    pod.marks_log = schema.LOG_MARK in text_at(notes, schema.SCRIPT)
+    pod.supervised = schema.SCRIPT in notes
+    guards = (each for each in list_at(spec, "containers") if text_at(each, "name") == schema.GUARD)
+    scripts = [text_at(notes, schema.SCRIPT), *list_at(next(guards, None), "command")]
+    pod.marks_log = any(isinstance(text, str) and schema.LOG_MARK in text for text in scripts)
     if any(text_at(each, "name") == schema.HELPER for each in list_at(spec, "initContainers")):
         pod.shell = schema.HELPER_SHELL
     pod.grace_period = count_at(spec, "terminationGracePeriodSeconds")
@@ -50,7 +53,7 @@ def read_pod_identity(pod: Pod, namespace: str, notes: Json, spec: Json) -> None
         pod.hostname = f"{host}.{subdomain}.{namespace}.svc"
 
 
-def read_pod_status(pod: Pod, status: Json, *, supervised: bool) -> None:
+def read_pod_status(pod: Pod, status: Json) -> None:
     phase, containers = text_at(status, "phase"), list_at(status, "containerStatuses")
     main = next(
         (dict_at(c, "state") for c in containers if text_at(c, "name") == pod.container), {}
@@ -61,7 +64,7 @@ def read_pod_status(pod: Pod, status: Json, *, supervised: bool) -> None:
     pod.ended = time_at(exited, "finishedAt")
     if exited and text_at(exited, "reason") != "ContainerStatusUnknown":  # its 137 is made up
         pod.exit_code = count_at(exited, "exitCode")
-    if supervised and (report := _REPORT.match(text_at(exited, "message"))):
+    if pod.supervised and (report := _REPORT.match(text_at(exited, "message"))):
         _read_report(pod, report)
     elif (phase == "Failed" and not _only_guard_failed(pod, status)) or (
         exited and pod.exit_code != 0
@@ -71,7 +74,7 @@ def read_pod_status(pod: Pod, status: Json, *, supervised: bool) -> None:
         if pod.reason is not Reason.START_FAILED:  # kubelet has put the end of the log there
             end = text_at(exited, "message").replace(pod.log_mark, "")
             pod.error = error_from_stderr(end.encode(errors="replace"))
-        elif supervised and '"/bin/sh"' in pod.why:
+        elif pod.supervised and '"/bin/sh"' in pod.why:
             pod.why = _NO_SHELL
     elif phase == "Succeeded" or exited:
         pod.state = AppState.SUCCEEDED

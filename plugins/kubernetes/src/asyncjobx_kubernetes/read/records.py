@@ -66,8 +66,9 @@ class Pod(Record):
     """Its supervisor's word for how the program ended."""
     verdict: str = ""
     """How the app ended, if its supervisor knew."""
+    supervised: bool = False
     marks_log: bool = False
-    """Whether its log starts with `log_mark`."""
+    """Whether its supervisor or its guard writes `log_mark` into its log."""
     held_logs: tuple[HeldLog, ...] = ()
     live: bool = True
     """Whether any of its containers runs, or is yet to start."""

@@ -1,6 +1,7 @@
 """The guard: a container beside an unsupervised program, which fails a pod that is stopped early.
 
-Otherwise a program that exits 0 on SIGTERM would make its Job succeed.
+Otherwise a program that exits 0 on SIGTERM would make its Job succeed. It also marks the start of
+the program's log (`rotations.py`).
 """
 
 from __future__ import annotations
@@ -59,6 +60,7 @@ def add_guard_container(spec: Json, helper_image: str = "") -> Json:
     guard |= {
         "name": schema.GUARD,
         "command": [*shell, "-c", text.replace("$", "$$"), "guard", main["name"]],
+        "env": [{"name": "pod_uid", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
         "resources": {"requests": nothing, "limits": dict(nothing)},
     }
     pod["containers"].append(guard)  # kubelet starts containers in order

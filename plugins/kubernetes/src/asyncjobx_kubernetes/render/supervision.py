@@ -41,10 +41,14 @@ _SUPERVISE = "".join(map(script, ("leader", "continuations", "logs", "replica"))
 
 
 def needs_supervisor(draft: Draft, options: KubernetesOptions) -> bool:
+    """Only a supervisor can copy the program's log into an output folder."""
+    return bool(_has_own_rules(draft) or draft.submission.output_dir or options.always_use_helper)
+
+
+def _has_own_rules(draft: Draft) -> bool:
     """A Job has one budget of restarts, sends no signal, and restarts no peers."""
     app = draft.submission.app
-    two_budgets = draft.retried and app.max_interruptions
-    return bool(draft.replicas > 1 or two_budgets or app.checkpoint or options.always_use_helper)
+    return bool(draft.replicas > 1 or (draft.retried and app.max_interruptions) or app.checkpoint)
 
 
 def add_supervisor(
@@ -57,7 +61,9 @@ def add_supervisor(
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     if draft.replicas > 1:
         _check_network(pod, draft, role)
-    if draft.replicas > 1 or options.always_use_helper:
+    # An output folder alone must not ask the image for a shell.
+    only_for_log = options.helper_image and not _has_own_rules(draft)
+    if draft.replicas > 1 or options.always_use_helper or only_for_log:
         pod["initContainers"] = [*list_at(pod, "initContainers"), _helper(pod, main, options)]
         shell = schema.HELPER_SHELL
     if not main.get("command"):

@@ -21,11 +21,36 @@ is_program() {
   return 1
 }
 
-for process in /proc/[0-9]*; do
+read_fd() { { read -r _; read -r _ flags; read -r _ mount; } <${1%/fd/*}/fdinfo/${1##*/}; }
+
+# Whether our descriptor 3 leads to the runtime, and not to where the program has sent its output.
+# It then is a pipe, of the kind that our own stdout is, and nothing in the pod reads it.
+is_log() {
+  read_fd /proc/self/fd/1 && pipes=$mount && read_fd /proc/self/fd/3 && [ $mount = $pipes ] || return
+  for fd in /proc/[0-9]*/fd/*; do
+    [ $fd -ef /proc/self/fd/3 ] && read_fd $fd || continue
+    case $flags in *1) ;; *) return 1 ;; esac
+  done
+  return 0
+}
+
+# Readers look for this line in the program's log, and remove it. Our own log says that it is there.
+mark_log() {
+  mark="asyncjobx: start of the log of pod $pod_uid"
+  for stream in $1/fd/2 $1/fd/1; do
+    [ -p $stream ] && (is_log && echo "$mark" >&3) 3>>$stream || continue
+    [ -e $stream ] && echo "$mark"
+    return
+  done
+}
+
+# In the order of their ids, because a command of `exec` has no parent in the pod either.
+for process in /proc/[0-9] /proc/[0-9][0-9] /proc/[0-9][0-9][0-9]*; do
   if is_program "$process" "$1" 2>/dev/null; then
-    while [ -e "$process" ]; do sleep 1 & wait; done
+    mark_log $process 2>/dev/null &
+    while [ -e "$process" ]; do sleep 1 & wait $!; done
     break
   fi
 done
 # If the program ended on a SIGTERM, ours is on its way.
-sleep 1 & wait
+sleep 1 & wait $!
