@@ -2,14 +2,17 @@
 
 import asyncio
 import gc
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from asyncjobx import AppState, LogLine, StatusChange
 from asyncjobx.plugins import LogIdle
 from asyncjobx.plugins.tracking.writers import Writer
+from asyncjobx.runner import tasks
 from asyncjobx.runner.logs import followed, outbox
-from asyncjobx.runner.statuses import packing, publisher
+from asyncjobx.runner.statuses import observer, packing, publisher
 from asyncjobx.testing import FakeScheduler
 
 APPS = 300
@@ -73,11 +76,11 @@ async def test_a_quiet_app_is_few_objects(runner, fake, handles, as_with_thousan
     for handle in handles:
         fake[handle].write("one\ntw")
     await runner.list()
-    before, tasks = census(), len(asyncio.all_tasks())
+    before, running = census(), len(asyncio.all_tasks())
     async with runner.watch(handles, logs=True) as events:
         await read_lines(events, APPS)
         await until(lambda: fake.calls["logs"] >= 2 * APPS)
-        await until(lambda: len(asyncio.all_tasks()) <= tasks + 2)
+        await until(lambda: len(asyncio.all_tasks()) <= running + 2)
         assert census() - before < 5 * APPS  # three for each app, with the scheduler's future
         for handle in handles:
             fake[handle].write("o\nthree")
@@ -95,6 +98,30 @@ async def test_a_big_poll_is_made_in_batches(runner, fake, handles):
     statuses = await asyncio.gather(*map(runner.status, handles))
     assert [status.handle for status in statuses] == handles
     assert fake.calls["poll"] == APPS // 100
+
+
+async def test_the_parts_of_a_poll_share_a_time_slice(runner, fake, handles, monkeypatch):
+    """By this clock, a part takes half a slice."""
+    published, turn = Counter(), 0
+    publish, loop = publisher.Publisher.publish, asyncio.get_running_loop()
+
+    def counted(self, *arguments):
+        published[turn] += 1
+        return publish(self, *arguments)
+
+    def next_turn():
+        nonlocal turn, ticking
+        turn, ticking = turn + 1, loop.call_soon(next_turn)
+
+    clock = SimpleNamespace(monotonic=lambda: published.total() * tasks.TIME_SLICE / 20)
+    monkeypatch.setattr(tasks, "time", clock)
+    monkeypatch.setattr(observer, "_REPLIES_AT_ONCE", 10)
+    monkeypatch.setattr(publisher.Publisher, "publish", counted)
+    ticking = loop.call_soon(next_turn)
+    await asyncio.gather(*map(runner.status, handles))
+    ticking.cancel()
+    assert published.total() == APPS
+    assert max(published.values()) <= 30
 
 
 async def test_bursts_are_spread_over_turns_of_the_loop(runner, fake, app, busiest_turn):

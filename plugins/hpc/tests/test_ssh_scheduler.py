@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from asyncjobx_hpc.ssh.scheduler import Ssh
 
 from asyncjobx import (
     AppDef,
@@ -254,6 +255,31 @@ async def test_the_code_is_sent_once_and_mended(cfg, account):
     assert await connect() == first
     agent.write_text("raise SystemExit")
     assert await connect() != first
+
+
+async def test_an_exit_reaches_its_waiter_without_a_poll(bench_for, cfg, sh, tmp_path, monkeypatch):
+    bench, go, polled, poll = await bench_for("ssh", cfg), tmp_path / "go", [], Ssh.poll
+
+    async def noting(self, app_ids):
+        polled.append(replies := await poll(self, app_ids))
+        return replies
+
+    monkeypatch.setattr(Ssh, "poll", noting)
+    for _ in range(5):  # a poll that is under way for another reason may see the end first
+        go.unlink(missing_ok=True)
+        polled.clear()
+        handle = await bench.submit(sh(f"echo up; {HOLD.format(go)}; exit 3"))
+        waiting = asyncio.create_task(bench.wait(handle))
+        await bench.until_line(handle, "up")
+        await bench.runner.status(handle)
+        go.touch()
+        ended = await waiting
+        if not any(status.is_terminal() for replies in polled for status in replies.values()):
+            break
+    else:
+        pytest.fail("every end was polled")
+    assert ended.state is AppState.FAILED
+    assert ended == await bench.runner.status(handle)
 
 
 async def test_an_unread_log_holds_up_nothing(bench_for, cfg, sh):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from asyncjobx.home.index import Record
@@ -47,7 +47,8 @@ class Observer:
         lag = scheduler.capabilities.listing_lag
         self._publisher = Publisher(prefix, lag, records, on_change)
         self._watched, self._recent = self._publisher.watched, self._publisher.recent
-        self._due: set[str] = set()
+        self._due: dict[str, object] = {}
+        """The apps to poll, each with what was pushed of it, if that alone made it due."""
         self._asked: set[str] = set()  # those of `_due` that are polled even if nobody watches
         self._queries: list[asyncio.Future[dict[str, Sighting]]] = []
         self._wake = asyncio.Event()
@@ -120,7 +121,7 @@ class Observer:
         self._publisher.close()
 
     def _poll_soon(self, app_ids: Collection[str]) -> None:
-        self._due.update(app_ids)
+        self._due.update(dict.fromkeys(app_ids))
         self._wake.set()
         if not self._polling:
             self._polling = True
@@ -140,11 +141,18 @@ class Observer:
                 async with contextlib.aclosing(self._scheduler.changes()) as changes:
                     async for app_ids in changes:
                         backoff.reset()
-                        self.refresh(app_ids)
+                        self._take_push(app_ids)
             except Exception as error:
                 log.debug("%s stopped pushing changes", self._prefix, exc_info=True)
                 failure = error
             await backoff.sleep(failure)
+
+    def _take_push(self, changed: Collection[str]) -> None:
+        """A pushed status waits for the next round, so that no older reply can come after it."""
+        statuses = changed.items() if isinstance(changed, Mapping) else ()
+        pushed = {i: s for i, s in statuses if i in self._watched and i not in self._due}
+        self.refresh(changed)
+        self._due.update(pushed)
 
     async def _poll_forever(self) -> None:
         pacing = self._scheduler.capabilities
@@ -156,15 +164,15 @@ class Observer:
                     async with asyncio.timeout(wait):
                         await self._wake.wait()
             full_round = time.monotonic() >= self._next_round
-            watched = self._watched if full_round else self._due & self._watched.keys()
-            asked, self._due, self._asked = self._asked, set(), set()
+            due, asked, self._due, self._asked = self._due, self._asked, {}, set()
+            watched = self._watched if full_round else due.keys() & self._watched.keys()
             app_ids = [*watched, *(i for i in asked if i not in self._watched)]
             if not app_ids:  # they have ended since
                 continue
             queries, self._queries = self._queries, []
             sightings = None
             try:
-                sightings, changed, pause = await self._round(app_ids, asked)
+                sightings, changed, pause = await self._round(app_ids, asked, due)
             finally:
                 _answer(queries, sightings)
             if changed:
@@ -178,7 +186,7 @@ class Observer:
             await asyncio.sleep(max(pause, pacing.min_poll_gap))
 
     async def _round(
-        self, app_ids: list[str], asked: set[str]
+        self, app_ids: list[str], asked: set[str], pushed: Mapping[str, object]
     ) -> tuple[dict[str, Sighting], bool, float]:
         """Poll and publish. Returns the sightings of `asked`, whether anything changed, and how
         long to pause."""
@@ -188,10 +196,10 @@ class Observer:
         for batch in _batches(app_ids, self._scheduler.capabilities.max_poll_batch):
             began, replies = time.time(), dict[str, object]()
             try:
-                replies = replies if failure else await self._ask(self._poll, batch)
+                replies = replies if failure else await self._ask(self._poll, batch, pushed)
             except AsyncJobXError as error:
                 failure = error  # it counts for the later batches too
-            for part in _batches(batch, _REPLIES_AT_ONCE):
+            async for part in sliced(_batches(batch, _REPLIES_AT_ONCE)):
                 # Taken out of `replies`, so that they are not all freed in one go.
                 taken = {i: reply for i in part if (reply := replies.pop(i, failure)) is not None}
                 async for app_id, reply in sliced(await self._interpret(part, taken, began)):
@@ -201,8 +209,21 @@ class Observer:
                         sightings[app_id] = sighting
         return sightings, changed, getattr(failure, "retry_after", None) or 0.0
 
-    async def _poll(self, app_ids: Sequence[str]) -> dict[str, object]:
-        return dict(await self._scheduler.poll(app_ids))
+    async def _poll(self, app_ids: list[str], pushed: Mapping[str, object]) -> dict[str, object]:
+        ends = {i: pushed[i] for i in app_ids if self._ends_followed_run(i, pushed.get(i))}
+        rest = [app_id for app_id in app_ids if app_id not in ends]
+        return {**await self._scheduler.poll(rest), **ends} if rest else ends
+
+    def _ends_followed_run(self, app_id: str, pushed: object) -> bool:
+        """Whether a push saves a poll. However old it is, a run's end stays true. But it cannot
+        tell which run has the id now, so it serves only subscribers that follow its run."""
+        return (
+            isinstance(pushed, AppStatus)
+            and pushed.is_terminal()
+            and pushed.uid is not None
+            and self._publisher.followed_runs(app_id) == [pushed.uid]
+            and self._is_plain(app_id, pushed)
+        )
 
     async def _interpret(
         self, app_ids: list[str], replies: dict[str, object], began: float

@@ -120,8 +120,9 @@ class Ssh(Scheduler[SshOptions]):
             async with contextlib.aclosing(agent.stream("changes")) as changes:
                 await anext(changes)
                 yield {*self._unfinished}  # they may have changed while nobody listened
-                async for change in changes:
-                    yield change.value
+                async for _, _, changed, _ in changes:
+                    self._unfinished.difference_update(i for i, end in changed.items() if end)
+                    yield changed
         except BackendUnavailableError:
             yield {*self._unfinished}  # so that they read as stale at once
             raise

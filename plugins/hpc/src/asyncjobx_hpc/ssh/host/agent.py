@@ -8,7 +8,7 @@ import contextvars
 import dataclasses
 import os
 import warnings
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ from asyncjobx_hpc.ssh.host.wire import Message
 Items = AsyncGenerator[tuple[Any, bytes], None]
 _ALIVE_INTERVAL = 20
 _ITEM_SIZE = 1 << 18  # small files share a message
+_ENDS_IN_A_PUSH = 100  # more would stall the launcher's event loop, so it polls the others
 _BIN = Path(__file__).parents[3] / "bin"
 _call: contextvars.ContextVar[int] = contextvars.ContextVar("call", default=0)
 
@@ -53,6 +54,7 @@ class Methods:
         self._environments = Environments()
         self._inputs: dict[int, Any] = {}  # bytearrays, which pass for bytes without a copy
         self._commands: dict[str, Command] = {}
+        self._unfinished: set[str] = set()  # at the launcher's last poll, and not reported since
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._local, name)
@@ -79,11 +81,21 @@ class Methods:
     async def drop_input(self, key: int) -> None:
         self._inputs.pop(key, None)
 
+    async def poll(self, app_ids: Sequence[str]) -> Mapping[str, AppStatus | AsyncJobXError]:
+        replies = await self._local.poll(app_ids)
+        self._unfinished.update(i for i, reply in replies.items() if not _has_ended(reply))
+        return replies
+
     async def changes(self) -> Items:
-        yield [], b""  # a poll that comes after this is followed up
+        """An item maps ids to None or to a final status, which saves the launcher a round trip."""
+        yield {}, b""  # a poll that comes after this is followed up
         async with contextlib.aclosing(self._local.changes()) as changes:
             async for app_ids in changes:
-                yield list(app_ids), b""
+                wanted = self._unfinished.intersection(app_ids)
+                self._unfinished -= wanted
+                replies = await self._local.poll([*wanted][:_ENDS_IN_A_PUSH])
+                ends = {i: reply for i, reply in replies.items() if _has_ended(reply)}
+                yield dict.fromkeys(app_ids) | ends, b""
 
     async def log_sources(self, app_id: str, uid: str | None) -> list[LogSource]:
         return [dataclasses.replace(s, ref=uid) for s in await self._sources(app_id, uid)]
@@ -161,6 +173,10 @@ class Methods:
 
     async def _sources(self, app_id: str, uid: str | None) -> Sequence[LogSource]:
         return await self._local.log_sources(app_id, AppStatus(AppState.UNKNOWN, uid=uid))
+
+
+def _has_ended(reply: AppStatus | AsyncJobXError) -> bool:
+    return isinstance(reply, AppStatus) and reply.is_terminal()
 
 
 class Server:
