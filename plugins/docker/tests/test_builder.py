@@ -39,8 +39,10 @@ live = pytest.mark.service("podman", "registry")
 async def builder():
     made = []
 
-    def make(remote=False, **options):
-        context = WorkspaceContext(options=BuilderOptions(**options), remote=remote, directory=None)
+    def make(remote=False, home=None, **options):
+        context = WorkspaceContext(
+            options=BuilderOptions(**options), remote=remote, directory=None, home=home
+        )
         made.append(DockerBuilder(context))
         return made[-1]
 
@@ -375,3 +377,22 @@ async def test_stored_credentials_and_helpers_open_a_private_registry(
     podman("untag", image, image)
     _, heard = await build(builder(), project({"b": ""}, image, "on-private"))
     assert steps(heard) == {"pulling", "building"}
+
+
+@pytest.mark.service("podman", "dockerd")
+@pytest.mark.parametrize("daemon", ["podman", "dockerd"])
+async def test_an_image_that_lost_its_name_is_removed_too(
+    request, daemon, builder, project, busybox, tmp_path
+):
+    command = request.getfixturevalue(daemon)
+    base, one = f"localhost/base:{uuid.uuid4().hex}", builder(home=tmp_path / "home")
+    plan, made = await one.plan(project({"code": base}, image=base)), set()
+    # A changed base gives the name to a new image, as the later of two builds at once does.
+    for version in busybox, os.environ["ASYNCJOBX_TEST_PYTHON_IMAGE"]:
+        command("tag", version, base)
+        await one.build(plan, lambda *_: None)
+        made |= set(command("images", "-q", "--no-trunc", plan.image).split())
+    assert len(made & set(command("images", "-aq", "--no-trunc").split())) == 2
+    await one.remove(plan)
+    assert not made & set(command("images", "-aq", "--no-trunc").split())
+    command("rmi", base)

@@ -30,7 +30,7 @@ from asyncjobx.plugins import (
     text_at,
 )
 from asyncjobx_docker.api import archive, images
-from asyncjobx_docker.api.daemon import Daemon, NotFoundError
+from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.api.endpoint import find_host
 from asyncjobx_docker.builder.context import BuildContext
 from asyncjobx_docker.builder.dockerignore import DOCKERFILE, DockerIgnoreRules
@@ -38,6 +38,7 @@ from asyncjobx_docker.options import BuilderOptions
 
 _LOCAL_REPOSITORY = "localhost/asyncjobx/workspace"
 _BASES_LABEL = "asyncjobx.workspace.bases"
+_NAME_LABEL = "asyncjobx.workspace.name"
 _PUSH_LASTS = 60  # seconds for which an image is not pushed again, as in a burst of submits
 _TURN_OFF = "to run the image as it is, turn the workspace off: --workspace ''"
 
@@ -79,11 +80,17 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         # that was built for a push is only a copy of what the registry has.
         if self.context.remote or image.startswith(f"{_LOCAL_REPOSITORY}/"):
             self._pushed.pop(image, None)
-            with contextlib.suppress(NotFoundError):
-                await self._daemon.call(lambda api: api.images.delete(image))
+            # A later build takes the name, as when two run at once or the base has changed.
+            filters = {"label": [f"{_NAME_LABEL}={image}"], "dangling": ["true"]}
+            nameless = await self._daemon.call(lambda api: api.images.list(filters=filters))
+            for name in *(text_at(each, "Id") for each in nameless), image:
+                await self._delete(name)
 
     async def close(self) -> None:
         await self._daemon.close()
+
+    async def _delete(self, image: str) -> None:
+        await self._daemon.find(lambda api: api.images.delete(image))
 
     def _repository(self) -> str:
         repository = self.context.options.image_repo
@@ -147,7 +154,10 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
         # A tag such as `latest` may have moved since, and the old result is then wrong.
         if built and text_at(built, "Config", "Labels", _BASES_LABEL) == stamp:
             return False
-        params = {"buildargs": source.arguments, "labels": {_BASES_LABEL: stamp}}
+        params = {
+            "buildargs": source.arguments,
+            "labels": {_BASES_LABEL: stamp, _NAME_LABEL: image},
+        }
         now = self._daemon.now()
         async with archive.packed(lambda file: file.writelines(source.tar(now))) as tar:
             await images.build(
