@@ -3,6 +3,7 @@
 import asyncio
 import os
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +54,22 @@ async def test_a_terminal_is_resized_and_no_end_of_a_command_is_the_replicas(dae
     assert (status.state, status.num_restarts) == (AppState.SUCCEEDED, 0)
     os.close(ours)
     os.close(theirs)
+
+
+async def test_unread_input_costs_no_output(daemon, lab, tmp_path):
+    handle = await lab.submit(lab.app("exec sleep 900"), grace_period=0)
+    paths = Path("/dev/zero"), tmp_path / "out", tmp_path / "err"
+    for ending, expected in ("exit 3", 3), ("kill -9 $$", 137):
+        with paths[0].open() as stdin, paths[1].open("w") as stdout, paths[2].open("w") as stderr:
+            streams = {
+                "stdin": stdin.fileno(),
+                "stdout": stdout.fileno(),
+                "stderr": stderr.fileno(),
+            }
+            command = ["sh", "-c", f"seq 200000; printf end >&2; {ending}"]
+            code = await lab.runner.exec(handle, command, **streams)
+        assert (code, len(paths[1].read_text().split()), paths[2].read_text()) == (
+            expected,
+            200000,
+            "end",
+        )

@@ -49,7 +49,11 @@ class Attachment:
 
     async def send(self, data: bytes) -> None:
         """`b""` ends the input."""
-        await (self._stream.send(data) if data else self._socket.send_eof())
+        await (self._stream.send(data) if data else self.end_input())
+
+    async def end_input(self) -> None:
+        with contextlib.suppress(OSError, *_CLOSED):  # the command may be gone
+            await self._socket.send_eof()
 
     async def receive(self) -> tuple[bytes, bool] | None:
         """The next piece of output and whether it is of stderr, or None at the end."""
