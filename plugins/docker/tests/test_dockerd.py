@@ -1,6 +1,7 @@
 """Stops from outside, and what only Docker's own daemon does."""
 
 import copy
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -58,6 +59,30 @@ async def test_the_daemons_shutdown_is_no_success(without_live_restore, lab, con
     control("restart", "dockerd")
     assert await ended(trapped) == (AppState.FAILED, Reason.LOST, 0)
     assert await ended(killed) == (AppState.SUCCEEDED, None, 1)
+
+
+async def test_a_stop_counts_after_the_daemon_has_forgotten_its_events(lab, dockerd):
+    script, names = f"trap 'exit 0' TERM USR2; {UP}", {}
+    for ending in "stopped", "finished":
+        async with Runner() as runner:  # an open one would revive the supervisor
+            app = dataclasses.replace(lab.app(script), max_interruptions=0)
+            handle = await runner.submit(app, "docker", {"network": "host"})
+            names[ending] = handle, (await runner.status(handle)).native_id
+    await lab.until(lambda: all(dockerd("logs", name) for _, name in names.values()))
+    await lab.kill_the_supervisor()
+    dockerd("stop", names["stopped"][1])
+    dockerd("exec", "-d", names["finished"][1], "sh", "-c", "kill -USR2 1")
+    assert dockerd("wait", *(name for _, name in names.values())) == "0\n0\n"
+    daemon = Daemon(os.environ["DOCKER_HOST"])
+    for _ in range(256):  # an event each
+        await daemon.call(lambda api: api.images.tag(lab.image, "localhost/noise"))
+    await daemon.close()
+    dockerd("rmi", "localhost/noise")
+    statuses = [await lab.wait(handle) for handle, _ in names.values()]
+    assert [(status.state, status.reason) for status in statuses] == [
+        (AppState.FAILED, Reason.INTERRUPTED),
+        (AppState.SUCCEEDED, None),
+    ]
 
 
 async def test_the_daemons_log_rotation_loses_no_line(without_live_restore, lab):

@@ -113,7 +113,7 @@ def test_format_1_is_read_and_a_newer_one_spoils_only_its_app():
         '"name":"app","metadata":{},"time":100.0,"time_limit":null,"grace_period":10,'
         '"roles":{"w":[2,0,"APPLICATION"]},"replicas":[["w",0,"h0"],["w",1,"h1"]]}}'
     )
-    texts = {"a": text, "b": '{"format": 3}'}
+    texts = {"a": text, "b": '{"format": 4}'}
     apps = state.read_records({"asyncjobx.app": key, "asyncjobx.step": texts[key]} for key in texts)
     assert apps["a"] == state.App("a", RULES, LAUNCH, [])
     written = json.loads(state.step_text(RULES, LAUNCH, with_rules=True))

@@ -24,13 +24,13 @@ async def test_resources_and_devices():
     host = container["HostConfig"]
     assert host["CpuQuota"] / host["CpuPeriod"] == 96
     assert (host["Memory"], host["ShmSize"], host["Privileged"]) == (2**30, 2**30, True)
-    assert host["DeviceRequests"] == [{"DeviceIDs": [*"01234567"], "Capabilities": [["gpu"]]}]
+    assert host["DeviceRequests"] == [{"Count": 8, "Capabilities": [["gpu"]]}]
     paths = [device["PathOnHost"] for device in host["Devices"]]
     assert paths == ["/dev/infiniband/uverbs0", "/dev/infiniband/uverbs1"]
     assert ["acme.com/fpga" in warning for warning in planned.warnings] == [True]
 
 
-async def test_each_replica_gets_its_own_gpus_unless_its_role_names_them():
+async def test_each_replica_asks_for_a_count_of_gpus_unless_its_role_names_them():
     roles = [
         role("a", resource=Resource(1, 2, 64), num_replicas=2),
         role("b", resource=Resource(1, -1, 64)),
@@ -39,8 +39,7 @@ async def test_each_replica_gets_its_own_gpus_unless_its_role_names_them():
     ]
     hosts = [body["HostConfig"] for body in (await plan(*roles)).request["containers"]]
     asked = [host.get("DeviceRequests", [{}])[0] for host in hosts]
-    given = [each.get("DeviceIDs", each.get("Count")) for each in asked]
-    assert given == [["0", "1"], ["2", "3"], None, -1, ["4"]]
+    assert [each.get("Count") for each in asked] == [2, 2, None, -1, 1]
 
 
 async def test_an_open_resource_sets_no_limit_and_a_lone_replica_needs_no_network():

@@ -18,6 +18,9 @@ ROLE_LABEL = "asyncjobx.role"
 REPLICA_LABEL = "asyncjobx.replica"
 ATTEMPT_LABEL = "asyncjobx.attempt"
 UID_LABEL = "asyncjobx.uid"
+QUEUED = -1
+"""The attempt of a container that never runs. It keeps the image and the secrets of a replica that
+waits for GPUs, as a container's devices cannot be changed once it exists."""
 _EXITED = re.compile(r"Exited \((\d+)\)")
 _NOT_STARTED = ("created", "configured", "initialized")
 _ENDED = ("exited", "stopped", "dead", "removing")
@@ -65,7 +68,8 @@ def read_containers(reply: Any) -> list[Container]:
 
 
 def _is_ours(labels: dict[str, str]) -> bool:
-    numbered = all(labels.get(key, "").isdecimal() for key in (REPLICA_LABEL, ATTEMPT_LABEL))
+    numbers = labels.get(REPLICA_LABEL, ""), labels.get(ATTEMPT_LABEL, "").removeprefix("-")
+    numbered = all(number.isdecimal() for number in numbers)
     return numbered and APP_LABEL in labels and ROLE_LABEL in labels
 
 
@@ -113,7 +117,7 @@ def environment(inspection: Any) -> dict[str, str]:
 
 
 def container_name(hostname: str, attempt: int) -> str:
-    return f"{hostname}.{attempt}"
+    return f"{hostname}.{'queued' if attempt == QUEUED else attempt}"
 
 
 def network_name(app_id: str) -> str:

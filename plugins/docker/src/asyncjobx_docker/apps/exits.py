@@ -1,7 +1,8 @@
 """Finds out when and why a container ended, which a list of containers does not tell.
 
-Only the daemon's events tell a stop from outside from an exit, as the program may trap the signal
-and exit 0. dockerd forgets them when it shuts down, so those that were heard live are kept too.
+The daemon's events tell a stop from outside from an exit, as the program may trap the signal and
+exit 0. dockerd keeps only the last 256, and none when it shuts down. So those that were heard live
+are kept too, and the last resort is dockerd's own file about the container.
 
 Podman logs a stop only if it notices the end before the container's monitor does. Podman 5 also
 says `StoppedByUser`. In Podman 4 the stop cleans up after the container, as the monitor does after
@@ -11,8 +12,9 @@ every end, so a stop shows as two `cleanup` events.
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,12 +29,13 @@ from asyncjobx.gang import (
     hide_secrets,
     shorten_error,
 )
-from asyncjobx.plugins import text_at, value_at
+from asyncjobx.plugins import parse_json, text_at, value_at
 from asyncjobx_docker.api import archive, logs
 from asyncjobx_docker.api.daemon import Daemon, NotFoundError
 from asyncjobx_docker.api.formats import parse_time, reading
 from asyncjobx_docker.apps.containers import Container, environment, has_ended, with_details
-from asyncjobx_docker.apps.state import Rules
+from asyncjobx_docker.apps.state import App
+from asyncjobx_docker.outputs import volumes
 
 _CONTAINERS_KEPT = 10_000
 _SETTLING = 0.25  # seconds: the daemon logs a stop just after the end that it caused
@@ -72,7 +75,7 @@ class Exits:
     async def examine(
         self,
         container: Container,
-        rules: Rules,
+        app: App,
         secret_names: Callable[[str], Awaitable[list[str]]],
     ) -> Container | None:
         """The ended container with its details, or None if it is gone."""
@@ -85,20 +88,21 @@ class Exits:
         if not has_ended(inspection):  # someone started it again by hand
             return replace(container, ended=False, exit_code=None)
         container = with_details(container, inspection)
-        container = await self._with_interruption(container, inspection, rules)
+        container = await self._with_interruption(container, inspection, app)
         if container.exit_code:
             with contextlib.suppress(BackendError):  # a status never waits for these
-                names = await secret_names(container.role) if rules.has_secrets else []
+                names = await secret_names(container.role) if app.rules.has_secrets else []
                 container = await self._with_error(container, environment(inspection), names)
         _keep(self._examined, container.id, container)
         return container
 
     async def _with_interruption(
-        self, container: Container, inspection: Any, rules: Rules
+        self, container: Container, inspection: Any, app: App
     ) -> Container:
         def without_code(reason: Reason, cause: str) -> Container:
             return replace(container, exit_code=None, reason=reason, cause=cause)
 
+        rules = app.rules
         since = max(0, container.end_time - rules.grace_period - _KILL_DELAY)
         await self._settle(container.end_time, _SETTLING)
         events = await self._past_events(container, since)
@@ -110,6 +114,8 @@ class Exits:
             killed = any(e.time >= since and e.action == "kill" for e in events)
             stopped = killed and container.exit_code in (137, 128 + stop_signal)
             stopped = stopped or await self._podman_stopped(container, inspection)
+        elif not self._daemon.is_podman and not events:
+            stopped = await self._forgotten_stop(container, inspection, app)
         if stopped:
             return without_code(Reason.INTERRUPTED, "its container was stopped from outside")
         if events or not await self._daemon_restarted_after(container.end_time):
@@ -120,6 +126,25 @@ class Exits:
             lost = "it exited with code 0 unseen, perhaps because the daemon was shut down"
             return without_code(Reason.LOST, lost)
         return container
+
+    async def _forgotten_stop(self, container: Container, inspection: Any, app: App) -> bool:
+        """dockerd notes a stop for its `unless-stopped` policy, in a file that the API leaves out.
+
+        It notes any other signal in the same way, so the events decide as long as there are any.
+        """
+        late = await self._past_events(container, container.end_time, until=self._daemon.now())
+        if app.step.signalled is not None or any(event.action == "die" for event in late):
+            return False
+        if not (folder := posixpath.dirname(text_at(inspection, "HostnamePath"))):
+            return False
+        mount = {"Type": "bind", "Source": f"{folder}/config.v2.json", "Target": "/config"}
+        host = {"NetworkMode": "none", "Mounts": [{**mount, "ReadOnly": True}]}
+        owner = volumes.output_volume(app.id, app.rules.uid)
+        with _unless_forbidden():
+            async with volumes.mounted(self._daemon, owner, HostConfig=host) as reader:
+                config = parse_json(await archive.read(self._daemon, reader, "/config"))
+            return value_at(config, "HasBeenManuallyStopped") is True
+        return False
 
     async def _podman_stopped(self, container: Container, inspection: Any) -> bool:
         if value_at(inspection, "State", "StoppedByUser"):
@@ -149,8 +174,10 @@ class Exits:
         """Wait until `seconds` after the daemon's `time`, and no longer if its clock is ahead."""
         await anyio.sleep(min(max(0, time + seconds - self._daemon.now()), seconds))
 
-    async def _past_events(self, container: Container, since: float) -> list[_Event]:
-        until = container.end_time + _SETTLING
+    async def _past_events(
+        self, container: Container, since: float, until: float = 0
+    ) -> list[_Event]:
+        until = max(until, container.end_time + _SETTLING)
         params: dict[str, Any] = {"since": f"{since:.9f}", "filters": {"container": [container.id]}}
         # Podman answers with nothing if `until` has passed.
         params |= {"stream": False} if self._daemon.is_podman else {"until": f"{until:.9f}"}
@@ -159,13 +186,9 @@ class Exits:
             objects = self._daemon.objects("GET", "events", **params)
             return [_event(each) async for each in objects if "Action" in each]  # else an error
 
-        try:
+        with _unless_forbidden():  # Podman may also have no log of events
             return await self._daemon.call(read)
-        except BackendError as error:
-            # A proxy may forbid events, and Podman may have no log of them.
-            if isinstance(error, BackendRefusedError) or getattr(error, "status", 0) == 500:
-                return []
-            raise
+        return []
 
     async def _daemon_restarted_after(self, time: float) -> bool:
         """Podman's service, and a dockerd with live-restore, leave containers running."""
@@ -197,6 +220,16 @@ class Exits:
             cause = f"cannot start: {hide_secrets(found[1], secrets).decode(errors='replace')}"
             return replace(container, reason=Reason.START_FAILED, cause=cause)
         return replace(container, error=error_from_stderr(stderr, secrets))
+
+
+@contextlib.contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    """A proxy or a plugin of the daemon may forbid a call, and the status must do without it."""
+    try:
+        yield
+    except BackendError as error:
+        if not isinstance(error, BackendRefusedError) and getattr(error, "status", 0) != 500:
+            raise
 
 
 def _event(event: Any) -> _Event:

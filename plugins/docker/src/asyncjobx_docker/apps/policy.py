@@ -35,6 +35,8 @@ def next_step(app: App, now: float) -> Step | None:
             )
             return _failed(app, gone, now)
         containers.append(container)
+    if app.is_queued:
+        return None
     # A gang numbers its replicas role by role, and an edited request may have another order.
     containers.sort(key=lambda container: list(app.rules.roles).index(container.role))
     gang, elapsed = _gang(app), now - _clock_start(app)
@@ -56,6 +58,10 @@ def next_step(app: App, now: float) -> Step | None:
         case End(cause=cause):
             return verdict(app, AppState.FAILED, now, cause, Reason.TIME_LIMIT)
     return None
+
+
+def admission(app: App, now: float) -> Step:
+    return _following(app, now, attempts=[0] * len(app.rules.replicas), admitted=now)
 
 
 def after_start(app: App, now: float) -> Step | None:
@@ -81,7 +87,7 @@ def _following(app: App, time: float, **changes: Any) -> Step:
 
 
 def _clock_start(app: App) -> float:
-    return app.step.continued or app.rules.time
+    return app.step.continued or app.step.admitted or app.rules.time
 
 
 def _gang(app: App) -> Gang:
@@ -160,20 +166,22 @@ def status(app: App) -> AppStatus:
                 replica.hostname,
                 (index == step.failed and step.error) or NONE,
                 exit_code=code,
-                attempt=step.attempts[index],
+                attempt=max(0, step.attempts[index]),
             )
         )
     started = step.number > 0 or any(not container.waiting for container in app.containers)
+    started = started and not app.is_queued
     state, msg = AppState.RUNNING if started else AppState.PENDING, step.msg
     if step.verdict is not None and app.has_ended:
         state = step.verdict
     elif step.verdict is not None:
         usual = "only sidecars run" if step.verdict is AppState.SUCCEEDED else "it was cancelled"
         msg = f"stopping: {msg or usual}"
+    elif app.is_queued:
+        msg = f"waiting for {rules.gpus} GPU{'s' if rules.gpus > 1 else ''}"
     else:
         ports = [f"{c.role}[{c.replica}] port {p}" for c in current if c for p in c.ports]
         msg = "; ".join(filter(None, [msg, *ports[:_PORTS_SHOWN]]))
-    submitted = datetime.fromtimestamp(rules.time, UTC)
     return AppStatus(
         state,
         num_restarts=sum(step.spent.values()) + step.interruptions + step.continuations,
@@ -183,8 +191,8 @@ def status(app: App) -> AppStatus:
         roles=[RoleStatus(name, replicas) for name, replicas in roles.items()],
         name=rules.name,
         metadata=rules.metadata,
-        submit_time=submitted,
-        start_time=submitted if started else None,
+        submit_time=datetime.fromtimestamp(rules.time, UTC),
+        start_time=datetime.fromtimestamp(step.admitted or rules.time, UTC) if started else None,
         end_time=datetime.fromtimestamp(max(step.time, rules.time), UTC) if app.has_ended else None,
         uid=rules.uid,
         native_id=container_name(rules.replicas[0].hostname, step.attempts[0]),

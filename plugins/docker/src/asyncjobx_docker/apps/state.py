@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from asyncjobx import AppState, AsyncJobXError, BackendRefusedError, Checkpoint, Reason, RetryPolicy
 from asyncjobx_docker.api.formats import checked_time, reading
-from asyncjobx_docker.apps.containers import APP_LABEL, Container
+from asyncjobx_docker.apps.containers import APP_LABEL, QUEUED, Container
 
 T = TypeVar("T")
 _STEP_LABEL = "asyncjobx.step"
-FORMAT = 2
-"""The newest that can be read. It is written for apps with secrets, sidecars or a checkpoint."""
+FORMAT = 3
+"""The newest that can be read. An app is written in the oldest that can describe it."""
 _OLD_REASONS = {  # the first release stored only the message
     "out of memory": Reason.OUT_OF_MEMORY,
     "outcome": Reason.LOST,
@@ -61,17 +61,33 @@ class Rules:
     max_interruptions: int = 10
     watched: bool = False
     """A supervisor was to record its end at once. The first release left that to any reader."""
+    gpus: int = 0
+    """How many it queues for."""
+    gpu_uuids: list[str] = field(default_factory=list)
+    """One for each GPU that it may get, by number. Empty texts if they could not be listed."""
+
+    @property
+    def format(self) -> int:
+        """A supervisor that knows only an older one would run the app wrongly."""
+        return 3 if self.gpus else 2 if self.has_secrets or self.sidecars or self.checkpoint else 1
+
+    @property
+    def first_attempt(self) -> int:
+        return QUEUED if self.gpus else 0
 
     @property
     def needs_supervisor(self) -> bool:
         """Without one it would run wrongly even if nothing interrupts it."""
         retries = any(role.max_retries for role in self.roles.values())
-        return len(self.replicas) > 1 or retries or bool(self.time_limit)
+        return len(self.replicas) > 1 or retries or bool(self.time_limit or self.gpus)
 
 
 @dataclass(frozen=True)
 class Step:
-    """The launch, a restart, a checkpoint signal or the verdict. Lists follow `Rules.replicas`."""
+    """The launch, the admission, a restart, a checkpoint signal or the verdict.
+
+    Lists follow `Rules.replicas`.
+    """
 
     number: int
     time: float
@@ -93,6 +109,8 @@ class Step:
     """When the time limit began anew."""
     signalled: float | None = None
     """How many seconds into the time limit the checkpoint's signal was sent."""
+    admitted: float | None = None
+    """When it got its GPUs."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +139,10 @@ class App:
         return [container for container in self.running() if container.id not in current]
 
     @property
+    def is_queued(self) -> bool:
+        return QUEUED in self.step.attempts
+
+    @property
     def has_ended(self) -> bool:
         return self.step.verdict is not None and not self.running() and not self.waiting()
 
@@ -130,9 +152,7 @@ def step_labels(app_id: str, rules: Rules, step: Step) -> dict[str, str]:
 
 
 def step_text(rules: Rules, step: Step, *, with_rules: bool) -> str:
-    # A supervisor that knows only format 1 would ignore these, and so run the app wrongly.
-    version = 2 if rules.has_secrets or rules.sidecars or rules.checkpoint else 1
-    content = {"format": version, "life": rules.uid, "step": asdict(step)}
+    content = {"format": rules.format, "life": rules.uid, "step": asdict(step)}
     if with_rules:
         fields = asdict(rules)
         content["rules"] = {"life": fields.pop("uid"), **fields}  # the uid's name in the format
@@ -195,6 +215,8 @@ def _rules(data: dict[str, Any]) -> Rules:
         checkpoint=_checkpoint(**checkpoint) if checkpoint else None,
         max_interruptions=int(data.get("max_interruptions", Rules.max_interruptions)),
         watched=bool(data.get("watched")),
+        gpus=int(data.get("gpus", 0)),
+        gpu_uuids=[str(uuid) for uuid in data.get("gpu_uuids", ())],
     )
 
 
@@ -222,6 +244,7 @@ def _step(data: dict[str, Any]) -> Step:
         continuations=int(data.get("continuations", 0)),
         continued=optional("continued", checked_time),
         signalled=optional("signalled", float),
+        admitted=optional("admitted", checked_time),
     )
 
 

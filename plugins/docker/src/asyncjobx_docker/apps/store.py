@@ -110,7 +110,7 @@ class Store:
         """Make the app exist. The submission is large, and so is kept out of the lists."""
         labels = {_SUBMISSION_LABEL: json.dumps(submission), _OWNER_LABEL: app_id}
         await self._create(_volume(app_id, f"submission-{rules.uid}"), labels)
-        first = Step(0, rules.time, [0] * len(rules.replicas))
+        first = Step(0, rules.time, [rules.first_attempt] * len(rules.replicas))
         labels = state.step_labels(app_id, rules, first) | metadata_labels(rules.metadata)
         if await self._create(_volume(app_id, "launch"), labels) != labels:
             raise BackendUnavailableError(f"another process submitted {app_id} meanwhile")
@@ -211,7 +211,7 @@ class Store:
         async def secret_names(role: str) -> list[str]:
             return list((await self.submission(app)).get("secrets", {}).get(role, ()))
 
-        examined = await all_of(self._exits.examine(c, app.rules, secret_names) for c in ended)
+        examined = await all_of(self._exits.examine(c, app, secret_names) for c in ended)
         details = dict(zip(ended, examined, strict=True))
         containers = [details.get(container, container) for container in app.containers]
         return replace(app, containers=[container for container in containers if container])

@@ -11,8 +11,9 @@ import anyio
 
 from asyncjobx import AppExistsError, BackendError, BackendRefusedError, WorkspaceError
 from asyncjobx.plugins import Submission, text_at
-from asyncjobx_docker.api import images
+from asyncjobx_docker.api import images, logs
 from asyncjobx_docker.api.tasks import all_of
+from asyncjobx_docker.apps import gpus
 from asyncjobx_docker.apps.containers import (
     REPLICA_LABEL,
     ROLE_LABEL,
@@ -27,6 +28,8 @@ from asyncjobx_docker.outputs.run import RunOutputs
 from asyncjobx_docker.supervision.control import Attempt, Control
 
 _NAME_TAKEN = re.compile("already (in use|used|exists)")
+_LISTED_GPU = re.compile(r"^GPU \d+: .*\(UUID: (\S+)\)", re.MULTILINE)
+_LISTING_TIMEOUT = 60  # seconds
 _CLASH_PAUSES = (0.5, 2, 5)  # seconds
 
 
@@ -44,6 +47,8 @@ class Launch:
         self._bodies = [
             {**body, "Labels": body["Labels"] | labels} for body in request["containers"]
         ]
+        self._gpus = sum(map(gpus.wanted, self._bodies))
+        self._gpu_uuids = [""] * self._gpus
         self.warnings: set[str] = set()
 
     async def existing(self) -> App | None:
@@ -95,6 +100,24 @@ class Launch:
                     "(current_code=True) to run today's"
                 )
 
+    async def count_gpus(self, known: list[str]) -> None:
+        """`known` keeps the UUIDs of the daemon's GPUs from one submit to the next."""
+        if not self._gpus:
+            return
+        if len(known) < self._gpus:
+            known[:] = await self._list_gpus()
+        if not known:
+            self.warnings.add(
+                "nvidia-smi lists no GPUs in this image, so the app takes the first "
+                f"{self._gpus} once they are free"
+            )
+        elif len(known) < self._gpus:
+            raise BackendRefusedError(
+                f"the app asks for {self._gpus} GPUs, and the daemon's machine has {len(known)}"
+            )
+        else:
+            self._gpu_uuids = list(known)
+
     async def create(self) -> None:
         """Make all containers, or none. Nothing starts, and the app does not exist yet."""
         # The daemon may still be at work on a killed submitter's request, which no list shows.
@@ -142,20 +165,43 @@ class Launch:
             checkpoint=app.checkpoint,
             max_interruptions=app.max_interruptions,
             watched=True,
+            gpus=self._gpus,
+            gpu_uuids=self._gpu_uuids,
         )
+
+    async def _list_gpus(self) -> list[str]:
+        """The API does not tell them, but NVIDIA's runtime puts `nvidia-smi` into any image."""
+        daemon, submission, output = self._daemon, self._submission, b""
+        host = {"NetworkMode": "none", "LogConfig": {"Type": "json-file"}}
+        settings = {
+            "Image": next(filter(gpus.wanted, self._bodies))["Image"],
+            "Entrypoint": ["nvidia-smi"],
+            "Cmd": ["-L"],
+            "Env": ["NVIDIA_DRIVER_CAPABILITIES=utility"],
+            "HostConfig": {**host, "DeviceRequests": [gpus.request(gpus.ALL)]},
+        }
+        owner = volumes.output_volume(submission.app_id, submission.uid)
+        with contextlib.suppress(BackendRefusedError), anyio.move_on_after(_LISTING_TIMEOUT):
+            async with volumes.mounted(daemon, owner, **settings) as container:
+                async with daemon.client() as api:
+                    await api.containers.container(container).start()
+                    await api.containers.container(container).wait()
+                async with logs.records(daemon, container, None, stdout=True) as batches:
+                    output = b"".join([line.data async for batch in batches for line in batch])
+        return _LISTED_GPU.findall(output.decode(errors="replace"))
 
     async def _create(self) -> None:
         submission, control = self._submission, Control(self._store)
         if not submission.id_is_new:
             await control.clear(submission.app_id)  # what a killed submit or delete has left
-        secrets = submission.secret_values
+        secrets, attempt = submission.secret_values, self.rules().first_attempt
         async with self._undone_if_refused():
             if self._network:
                 await self._daemon.call(lambda api: api.networks.create(self._network))
             roles: dict[str, list[Attempt]] = {}
             for body in self._bodies:
                 role = body["Labels"][ROLE_LABEL]
-                roles.setdefault(role, []).append((body, 0, secrets.get(role, {})))
+                roles.setdefault(role, []).append((body, attempt, secrets.get(role, {})))
             for first, *others in roles.values():
                 # The first makes the role's volumes, and Podman fails two that do so at once.
                 self.warnings |= await control.create([first])
@@ -174,7 +220,7 @@ class Launch:
         """A container that mounts it, unless the caller has edited that out of the request."""
         for body in self._bodies:
             if volume.mount in body.get("HostConfig", {}).get("Mounts", ()):
-                return container_name(body["Hostname"], 0)
+                return container_name(body["Hostname"], self.rules().first_attempt)
         return None
 
     @contextlib.asynccontextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import os
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, Vol
 from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
 from asyncjobx_docker.api.images import REFERENCE
+from asyncjobx_docker.apps import gpus
 from asyncjobx_docker.apps.containers import (
     APP_LABEL,
     REPLICA_LABEL,
@@ -50,9 +50,8 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
             problem = f"{role.image!r} is not the name of an image"
             raise InvalidAppError(f"roles[{index}].image", problem)
         _add_copied_variables(submission, role)
-    free_gpus = itertools.count()
     containers = [
-        _container(submission, role, replica, network, free_gpus)
+        _container(submission, role, replica, network)
         for role in roles
         for replica in range(role.num_replicas)
     ]
@@ -66,11 +65,7 @@ def _hostname(app_id: str, role: Role, replica: int) -> str:
 
 
 def _container(
-    submission: Submission[DockerOptions],
-    role: Role,
-    replica: int,
-    network: str | None,
-    free_gpus: Iterator[int],
+    submission: Submission[DockerOptions], role: Role, replica: int, network: str | None
 ) -> Body:
     app_id, options, checkpoint = submission.app_id, submission.options, submission.app.checkpoint
     folder = volumes.workspace_folder(role.workspace)
@@ -99,7 +94,7 @@ def _container(
         ],
         "Devices": [_device(m) for m in mounts if isinstance(m, DeviceMount)],
         "PortBindings": {} if network == "host" else _published(role, replica, options),
-        "DeviceRequests": _gpu_requests(role, free_gpus),
+        "DeviceRequests": _gpu_requests(role),
         "LogConfig": None if options.daemon_logging else copy.deepcopy(_WHOLE_LOG),
         **_limits(role, options),
     }
@@ -152,14 +147,11 @@ def _limits(role: Role, options: DockerOptions) -> dict[str, Any]:
     }
 
 
-def _gpu_requests(role: Role, free_gpus: Iterator[int]) -> list[dict[str, Any]]:
+def _gpu_requests(role: Role) -> list[dict[str, Any]]:
     if not role.resource or role.resource.gpu <= 0:
         return []
-    if "CUDA_VISIBLE_DEVICES" in role.env:
-        return [{"Count": -1, "Capabilities": [["gpu"]]}]  # all, so its numbers are the machine's
-    # Given only a count, Docker hands every container the first GPUs.
-    ids = [str(next(free_gpus)) for _ in range(role.resource.gpu)]
-    return [{"DeviceIDs": ids, "Capabilities": [["gpu"]]}]
+    # A role that names its GPUs gets all, so that its numbers are the machine's.
+    return [gpus.request(gpus.ALL if gpus.VISIBLE_ENV in role.env else role.resource.gpu)]
 
 
 def _devices(submission: Submission[DockerOptions], role: Role) -> Iterator[DeviceMount]:

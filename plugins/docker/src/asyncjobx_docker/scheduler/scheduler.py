@@ -14,6 +14,7 @@ from asyncjobx import (
     AppState,
     AppStatus,
     AsyncJobXError,
+    BackendError,
     BackendRefusedError,
     BackendUnavailableError,
     BindMount,
@@ -52,9 +53,11 @@ from asyncjobx_docker.scheduler.launch import Launch
 from asyncjobx_docker.scheduler.logs import Logs
 from asyncjobx_docker.scheduler.request import render
 from asyncjobx_docker.supervision.control import Control
+from asyncjobx_docker.supervision.queue import GpuQueue
 from asyncjobx_docker.supervision.spawning import spawn_supervisor
 
 _STOP_WAIT = 2  # seconds that a cancel waits for the containers, which the daemon stops anyway
+_NOT_RUN = (AppState.PENDING, AppState.CANCELLED)  # without a container: queued, or dropped
 
 
 class DockerScheduler(Scheduler[DockerOptions]):
@@ -88,6 +91,8 @@ class DockerScheduler(Scheduler[DockerOptions]):
         self._store = Store(self._daemon)
         self._control = Control(self._store)
         self._logs = Logs(self._store)
+        self._queue = GpuQueue(self._store)
+        self._gpu_uuids: list[str] = []
         self._spawning = anyio.Lock()
 
     @classmethod
@@ -105,6 +110,7 @@ class DockerScheduler(Scheduler[DockerOptions]):
             await launch.check_gpus()
             await launch.pull()
             await launch.check_images()
+            await launch.count_gpus(self._gpu_uuids)
         elif not app.waiting():
             await self._ensure_supervised([app])
             return app.rules.uid
@@ -124,6 +130,9 @@ class DockerScheduler(Scheduler[DockerOptions]):
             if may_exist:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
             raise
+        if app and app.is_queued:
+            with contextlib.suppress(BackendError):  # the supervisor tries again
+                await self._queue.advance()
         for warning in sorted(launch.warnings):
             warnings.warn(f"Docker: {warning}", PlanWarning, stacklevel=1)
         return earlier.rules.uid if earlier else submission.uid
@@ -189,8 +198,8 @@ class DockerScheduler(Scheduler[DockerOptions]):
                 for attempt in range(replica.attempt + 1):
                     place = (role.role, replica.id, attempt)
                     container = containers.get(place)
-                    dropped = replica.state is AppState.CANCELLED and attempt == replica.attempt
-                    if container.waiting if container else dropped:
+                    unmade = replica.state in _NOT_RUN and attempt == replica.attempt
+                    if container.waiting if container else unmade:
                         continue
                     key, ref = f"{number}.{replica.id}.{attempt}", container and container.id
                     sources += [

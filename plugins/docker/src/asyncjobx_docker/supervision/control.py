@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -12,7 +12,7 @@ from asyncjobx import AppState, BackendRefusedError, OutputError, Reason
 from asyncjobx.plugins import describe_exit
 from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.api.tasks import all_of
-from asyncjobx_docker.apps import policy
+from asyncjobx_docker.apps import gpus, policy
 from asyncjobx_docker.apps.containers import (
     ATTEMPT_LABEL,
     Container,
@@ -50,7 +50,7 @@ class Control:
     async def start(self, app_id: str) -> App | None:
         """Start the waiting containers, rank 0 first. One that cannot start fails the app."""
         app = await self._store.read_one(app_id)
-        if not app or app.step.verdict is not None or app.superseded():
+        if not app or app.step.verdict is not None or app.is_queued or app.superseded():
             return app
         waiting = app.waiting()
         try:
@@ -61,6 +61,27 @@ class Control:
             return await self.end(app_id, app.rules.uid, reason, str(error))
         step = policy.after_start(app, self._daemon.now()) if waiting else None
         return await self._store.write(app, step) if step else app
+
+    async def admit(self, queued: App, free: Sequence[int]) -> App | None:
+        """Start a queued app on the first of these GPUs. Returns it, if it was admitted."""
+        app_id, uid = queued.id, queued.rules.uid
+        async with app_lock(self._daemon, app_id):
+            app, now = await self._store.read_one(app_id, uid), self._daemon.now()
+            if not app or app.step != queued.step or policy.next_step(app, now):
+                return None
+            # An admission that was cut short may have made them with other GPUs.
+            await self._store.remove_containers([c for c in app.containers if c.attempt == 0])
+            try:
+                attempts = await self._next_attempts(app, policy.admission(app, now))
+                # Its other roles may name some GPUs, which it then shares only if it must.
+                named = gpus.named_by([body for body, _, _ in attempts], app.rules.gpu_uuids)
+                left = iter(sorted(free, key=named.__contains__))
+                await self.create([(gpus.with_chosen(b, left), n, env) for b, n, env in attempts])
+            except BackendRefusedError as error:
+                await self.end(app_id, uid, Reason.START_FAILED, f"cannot start: {error}")
+                return None
+            await self._store.write(app, policy.admission(app, self._daemon.now()))
+            return await self.start(app_id)
 
     async def restart(self, app_id: str) -> None:
         """Make the containers of the restart that is due, and record it."""
@@ -176,9 +197,12 @@ class Control:
             replicas = zip(submission["containers"], app.current(), step.attempts, strict=True)
             for body, last, attempt in replicas:
                 if last and attempt != last.attempt:
-                    # Secrets are stored nowhere but in the environment of the attempt before.
+                    # Secrets and the chosen GPUs are stored nowhere but in the attempt before.
                     names = submission.get("secrets", {}).get(last.role, ())
-                    env = environment(await self._daemon.inspect(last.id)) if names else {}
+                    has_gpus = gpus.wanted(body) and not app.is_queued
+                    before = await self._daemon.inspect(last.id) if names or has_gpus else None
+                    env = environment(before) if names else {}
+                    body = gpus.with_requests(body, gpus.requests_of(before)) if has_gpus else body
                     secrets = {name: env[name] for name in names if name in env}
                     # By id, since the image's tag may have moved.
                     image = last.image_id or body["Image"]
@@ -198,7 +222,7 @@ class Control:
             return (await self._daemon.create_container(body, name=name))[1]
         except BackendRefusedError:
             # It may be there from a restart that was cut short.
-            if not (attempt and await self._daemon.find(lambda api: api.containers.get(name))):
+            if not (attempt > 0 and await self._daemon.find(lambda api: api.containers.get(name))):
                 raise
             return []
 

@@ -1,4 +1,4 @@
-"""The detached process that restarts, signals, stops and times the apps of one daemon.
+"""The detached process that admits, restarts, signals, stops and times the apps of one daemon.
 
 It keeps no state outside the daemon. So a new one goes on where another was killed, and those of
 several users or machines can serve one daemon together.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import sys
 import time
@@ -23,6 +24,7 @@ from asyncjobx_docker.apps.lock import app_lock
 from asyncjobx_docker.apps.state import App
 from asyncjobx_docker.apps.store import Store
 from asyncjobx_docker.supervision.control import Control
+from asyncjobx_docker.supervision.queue import QUEUE, GpuQueue
 from asyncjobx_docker.supervision.spawning import lock_path, spawn_supervisor
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Supervisor:
         self._daemon = daemon
         self._store = Store(daemon)
         self._control = Control(self._store)
+        self._queue = GpuQueue(self._store)
         self._supervised: dict[str, asyncio.Event] = {}
         self._idle_sweeps = 0
 
@@ -68,10 +71,13 @@ class Supervisor:
         for app_id in {*apps, *self._supervised}:
             if app_id not in apps or app_id not in self._supervised or self._has_work(apps[app_id]):
                 self._wake(app_id)
+        if any(app.is_queued for app in apps.values()):
+            self._wake(QUEUE)
 
     def _has_work(self, app: App) -> bool:
         due = policy.next_step(app, self._daemon.now())
-        return bool(due or app.step.verdict is not None or app.waiting() or app.superseded())
+        startable = app.waiting() and not app.is_queued
+        return bool(due or app.step.verdict is not None or startable or app.superseded())
 
     async def _listen(self) -> None:
         backoff = Backoff(0.2, 5)
@@ -116,7 +122,12 @@ class Supervisor:
 
     async def _act(self, app_id: str) -> float | None:
         """Take the app's next step. Returns the seconds until the next check, or None if done."""
+        if app_id == QUEUE:
+            await self._queue.advance()
+            return None
         app, now = await self._store.read_one(app_id), self._daemon.now()
+        if app and app.has_ended and app.rules.gpus:
+            self._wake(QUEUE)
         if app and app.has_ended and len(app.rules.replicas) > 1:
             # Docker has addresses for few networks. Podman refuses while the containers exist.
             with contextlib.suppress(BackendRefusedError):
@@ -137,6 +148,8 @@ class Supervisor:
         elif step and step.verdict is not None:
             await self._store.write(app, step)
             return 0
+        elif app.is_queued:
+            return math.inf
         elif superseded := app.superseded():
             await self._control.stop(superseded, rules)
         elif app.waiting():
