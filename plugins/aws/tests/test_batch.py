@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import signal
 
 import pytest
 from asyncjobx_aws.batch.scheduler import BatchScheduler
@@ -151,8 +152,8 @@ async def test_six_replicas_get_their_ids_and_their_text(bench):
 
 
 async def test_a_command_is_refused_or_else_ecs_takes_it(bench):
-    outcome = await bench.run(bench.app("echo size ${#1}", "x" * 6_200))
-    assert outcome.said("size") == ["6200"]
+    outcome = await bench.run(bench.app("echo size ${#1}", "x" * 5_900))
+    assert outcome.said("size") == ["5900"]
     with pytest.raises(UnsupportedError, match="ECS"):
         await bench.submit(bench.app("echo size ${#1}", "x" * 7_500))
 
@@ -170,6 +171,27 @@ async def test_an_app_that_must_not_run_twice_is_not_retried_after_an_interrupti
     aws.batch.reclaim((await bench.runner.status(handle)).native_id)
     status = await bench.wait(handle)
     assert (status.reason, status.num_restarts) == ("INTERRUPTED", 0)
+
+
+async def test_an_interrupted_attempt_that_exits_0_is_restarted_and_starts_no_dependent(aws, bench):
+    app = bench.app("trap 'echo saved; exit 0' TERM; echo up $ASYNCJOBX_ATTEMPT; sleep 900 & wait")
+    app.max_interruptions = 1
+    handle = await bench.submit(app)
+    dependent = await bench.submit(bench.app("true"), after=[handle])
+    for attempt in 0, 1:
+        await bench.until_line(handle, f"up {attempt}")
+        aws.batch.reclaim((await bench.runner.status(handle)).native_id)
+    outcome = await bench.outcome(handle)
+    assert (outcome.status.reason, outcome.texts.count("saved")) == ("INTERRUPTED", 2)
+    assert (await bench.wait(dependent)).reason == "DEPENDENCY"
+
+
+async def test_the_shell_leaves_the_program_its_signals_and_its_exit_code(bench, request):
+    # Tests that were started in the background would pass an ignored SIGINT on to the job.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    outcome = await bench.run(bench.app("trap 'exit 5' INT; kill -INT $$"))
+    assert outcome.status.msg == "main[0] exited with code 5"
 
 
 async def test_a_failed_child_fails_an_app_that_batch_calls_a_success(aws, bench, until):

@@ -59,6 +59,20 @@ async def test_one_replica_is_a_plain_container_job(dryrun):
     assert plan.request["SubmitJob"]["containerOverrides"]["command"] == ["echo", "run-1", "$HOME"]
 
 
+@pytest.mark.parametrize(
+    ("entrypoint", "interruptions", "first"),
+    [("python3.12", 10, "/bin/sh"), ("python", 0, "python"), ("train.py", 10, "train.py")],
+)
+async def test_a_shell_tells_the_attempt_where_the_entrypoint_implies_one(
+    dryrun, entrypoint, interruptions, first
+):
+    app = AppDef(
+        "a", [Role("w", "train:1", entrypoint=entrypoint)], max_interruptions=interruptions
+    )
+    job = (await dryrun("aws_batch", app)).request["SubmitJob"]
+    assert job["containerOverrides"]["command"][0] == first
+
+
 async def test_a_queues_arn_names_the_region(dryrun):
     plan = await dryrun(
         "aws_batch", cfg={"queue": "arn:aws:batch:eu-west-1:123456789012:job-queue/q"}

@@ -195,7 +195,8 @@ class Batch:
         }
         times = {"startedAt": job["startedAt"], "stoppedAt": now_ms()}
         job["attempts"].append({"container": told, "statusReason": reason, **times})
-        return first.exit_code == 0 and not (stop.done() or lost), reason
+        # AWS's documentation makes no exception for a job that exits 0 as its instance goes.
+        return first.exit_code == 0 and not stop.done(), reason
 
     def _start(self, job, index, container):
         """A child job shows its latest run only."""

@@ -46,8 +46,7 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
     own_strategy = any("retryStrategy" in str(overlay) for overlay in overlays.values())
     if (strategy := retry_strategy(submission, multi_node)) and not own_strategy:
         job["retryStrategy"] = strategy
-    # Telling the attempt takes a shell, which a plain command is spared: its image may have none.
-    tell_attempt = bool(own_strategy or app.roles[0].max_retries or submission.output_dir)
+    retried = bool(own_strategy or app.roles[0].max_retries)
     instance_type = _instance_type(submission, multi_node)
 
     ranges, overrides, first = [], [], 0
@@ -57,7 +56,7 @@ def render(submission: Submission[BatchOptions]) -> dict[str, Any]:
         if instance_type:
             container["instanceType"] = instance_type
         first_node = first if multi_node else None
-        command = container_command(submission, index, first_node, tell_attempt)
+        command = container_command(submission, index, first_node, retried)
         overrides.append({"targetNodes": nodes, "containerOverrides": command})
         filled = RoleCommand.fill_macros(role, submission.app_id)
         overlay = get_overlay(filled, _NAMESPACE, "ContainerProperties")
