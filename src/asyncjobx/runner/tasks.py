@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 from asyncjobx.model.errors import AsyncJobXError, PluginError
 
 T = TypeVar("T")
-TIME_SLICE = 0.005  # seconds that a task with a backlog may keep the event loop
+TIME_SLICE = 0.002  # seconds that a task with a backlog may keep the event loop
 log = logging.getLogger("asyncjobx")
 
 
