@@ -159,6 +159,21 @@ async def test_a_first_status_reads_one_record_for_like_runs(new_runner, app, re
     assert len(set(reads) - {handles[0].rpartition("/")[2]}) == 2
 
 
+async def test_the_parts_of_a_large_poll_share_one_listing_of_the_markers(
+    new_runner, app, monkeypatch
+):
+    monkeypatch.setattr("asyncjobx.runner.statuses.observer._REPLIES_AT_ONCE", 20)
+    async with new_runner() as runner:
+        handles = await asyncio.gather(*(runner.submit(app) for _ in range(61)))
+    listings, real = [], Markers.read
+    monkeypatch.setattr(Markers, "read", lambda self: listings.append(self) or real(self))
+    async with new_runner() as runner:
+        await runner.status(handles[0])
+        statuses = await asyncio.gather(*map(runner.status, handles[1:]))
+    assert all(status.options is not None for status in statuses)
+    assert len(listings) == 1
+
+
 async def test_a_sweeps_end_is_written_in_a_thread(runner, app, monkeypatch):
     threads, real = [], Sweeps.end
     monkeypatch.setattr(

@@ -2,7 +2,7 @@
 
 Every journal in an app's folder has one writer, so no lock is needed, even on NFS.
 
-    RANDOM.jsonl      `begin`, written before the backend is called, and removed once it answers
+    RANDOM.jsonl      `begin`, written before the backend is called, and renamed once it answers
     RUNNER.RUN.jsonl  `begin` and `accepted`, if that Runner submitted; a `status` for each state
 
 RUN stands for the run's uid. So deleting one run removes no record of the next with its id.
@@ -91,6 +91,7 @@ class Index:
         self._writer = os.urandom(8).hex()
         self._markers = Markers(f"{folder}/{UNFINISHED}")
         self._noted: dict[tuple[str, str | None], str] = {}  # by run, from the last `origins`
+        self._listed: dict[str, list[str]] = {}
 
     def exists(self) -> bool:
         """False for the folder of a scheduler that keeps its own records."""
@@ -101,28 +102,32 @@ class Index:
         fields = ("handle", "fingerprint", "definition", "connection", "provenance")
         entry = _entry("begin", **{key: getattr(record, key) for key in fields})
         journal = f"{os.urandom(8).hex()}{SUFFIX}"
-        begun = Begun(app_id, journal, new_marker(app_id), entry, self.read(app_id))
         with home_errors("record the app"):
             if not self.exists():
                 os.makedirs(self._markers.folder, exist_ok=True)
                 if list_names(self._folder) == [UNFINISHED]:
                     self._markers.set_complete()
-            self._create(app_id, begun.journal, entry)
-        self._markers.add(begun.marker)
-        return begun
+            earlier = None if self._make_folder(app_id) else self.read(app_id)
+            self._create(app_id, journal, entry)
+        self._markers.add(marker := new_marker(app_id))
+        return Begun(app_id, journal, marker, entry, earlier)
 
     def accept(self, begun: Begun, uid: str | None) -> None:
-        """Write the whole record again: a delete of the id's last run may have taken `begin`."""
-        accepted = _entry("accepted", fingerprint=begun.entry["fingerprint"])
+        """The journal gets a new name, so that a delete of the id's last run cannot take it."""
+        app_id, entry = begun.app_id, begun.entry
         # After a repeated submit, the record keeps the origin of the first.
-        origin = _origin(begun.entry["definition"], begun.entry["provenance"])
-        marker = f"{new_marker(begun.app_id)} {_run(uid)} {'-' if begun.earlier else origin}"
-        whole = {**begun.entry, "uid": uid, "marker": marker}
+        origin = _origin(entry["definition"], entry["provenance"])
+        marker = f"{new_marker(app_id)} {_run(uid)} {'-' if begun.earlier else origin}"
+        accepted = _entry("accepted", fingerprint=entry["fingerprint"], uid=uid, marker=marker)
+        journal = self._journal(uid)
         with home_errors("record the app"):
-            self._create(begun.app_id, self._journal(uid), whole, accepted)
+            if self._rename(app_id, begun.journal, journal):
+                self._create(app_id, journal, accepted)
+            else:  # this Runner has noted the run before, or such a delete came first
+                self._create(app_id, journal, entry, accepted)
+                self._unlink(app_id, [begun.journal])
             if not self._markers.rename(begun.marker, f"{marker} {AppState.SUBMITTED}"):
                 self._markers.add(f"{marker} {AppState.SUBMITTED}")
-            self._unlink(begun.app_id, [begun.journal])
 
     def withdraw(self, begun: Begun) -> None:
         """The submit has started nothing."""
@@ -146,12 +151,14 @@ class Index:
 
     def origins(self, uids: Mapping[str, str | None]) -> dict[str, Record]:
         """For each run that is recorded, its record or that of another with the same origin."""
-        marked = self._markers.read() if len(uids) >= _MANY else {}
+        # A large poll asks in many parts, which share one listing. Each marker is used once.
+        if len(uids) >= _MANY and self._listed.keys().isdisjoint(uids):
+            self._listed = dict(self._markers.read())
         found: dict[str, Record] = {}
         by_origin: dict[str, Record] = {}
         self._noted = {}
         for app_id, uid in uids.items():
-            names, origin = marked.get(app_id, ()), None
+            names, origin = self._listed.pop(app_id, ()), None
             words = names[0].split(" ") if uid and len(names) == 1 else ()
             if len(words) == 5 and words[2] == _run(uid):
                 origin, self._noted[app_id, uid] = words[3:]
@@ -220,18 +227,37 @@ class Index:
     def _journal(self, uid: str | None) -> str:
         return self._writer + _ending(uid)
 
+    def _make_folder(self, app_id: str) -> bool:
+        """Returns whether it is new."""
+        try:
+            os.mkdir(f"{self._folder}/{app_id}", 0o700)
+        except FileExistsError:
+            return False
+        return True
+
     def _create(self, app_id: str, journal: str, *entries: dict[str, Any]) -> None:
         while True:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(f"{self._folder}/{app_id}", 0o700)
-            with contextlib.suppress(FileNotFoundError):  # another process took the empty folder
+            try:
                 return self._append(app_id, journal, *entries)
+            except FileNotFoundError:  # another process took the empty folder
+                self._make_folder(app_id)
 
     def _append(self, app_id: str, journal: str, *entries: dict[str, Any]) -> None:
         # The newline comes first, so that a torn entry cannot swallow the next one.
         text = "".join(f"\n{_encode(entry)}" for entry in entries)
         with open(f"{self._folder}/{app_id}/{journal}", "ab", _BUFFER) as file:
             file.write(text.encode())
+
+    def _rename(self, app_id: str, old: str, new: str) -> bool:
+        """Returns whether there was `old`, and no `new`."""
+        folder = f"{self._folder}/{app_id}"
+        if os.access(f"{folder}/{new}", os.F_OK):
+            return False
+        try:
+            os.rename(f"{folder}/{old}", f"{folder}/{new}")
+        except FileNotFoundError:
+            return False
+        return True
 
     def _unlink(self, app_id: str, journals: Collection[str]) -> None:
         for journal in journals:
@@ -286,6 +312,9 @@ def _fold(
             del begun[journal, entry["fingerprint"]]
         case "accepted":
             record = begun[journal, entry["fingerprint"]]
+            # Older journals have these in `begin`.
+            record.uid = entry.get("uid", record.uid)
+            record.marker = entry.get("marker", record.marker)
             same_app = current and current.fingerprint == record.fingerprint
             if current and same_app and not other_run(current.run, record.uid):
                 current.uid = current.uid or record.uid

@@ -74,7 +74,7 @@ def get_overlay(
         stored = stored.get(kind, {})
     if not isinstance(stored, dict):
         raise InvalidAppError(f"metadata.{namespace}", f"expected a mapping, not {stored!r}")
-    return copy.deepcopy(stored)
+    return copy.deepcopy(stored) if stored else {}
 
 
 def validate_overlay(
