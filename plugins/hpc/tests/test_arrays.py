@@ -233,6 +233,19 @@ async def test_an_array_keeps_its_claims_and_leaves_out_an_id_that_it_lost(
 
 
 @slurm
+async def test_trials_after_a_failure_are_recorded_and_never_queued(bench_for, local_cfg, shims):
+    bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
+    await bench.runner.cancel(before := await bench.submit(bench.app("true")))
+    await bench.wait(before)
+    shims.count("sbatch")
+    statuses = await sweep(bench, [bench.app("true")] * 2, "moot", after=before)
+    assert [status.reason for status in statuses] == [Reason.DEPENDENCY] * 2
+    assert not shims.calls()
+    async with bench.stranger() as other:
+        assert (await other.describe(statuses[1].handle)).roles[0].args[1] == "true"
+
+
+@slurm
 async def test_a_refused_array_leaves_nothing_and_names_the_way_out(
     bench_for, local_cfg, job_dir, shims
 ):

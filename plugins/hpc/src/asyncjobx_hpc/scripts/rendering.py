@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import shlex
@@ -120,7 +121,12 @@ def job_files(
             script = f'{folders}\nexec {" ".join(container)} {inner} "$@"\n'
         files[f"role-{role.name}.sh"] = script
     signal = submission.app.checkpoint.signal if submission.app.checkpoint else ""
-    return {**files, "replica.sh": f"_checkpoint={signal}\n{scripts.REPLICA}"}
+    return {**files, "replica.sh": _replica_script(signal)}
+
+
+@functools.cache  # so that the plans of a sweep hold one copy
+def _replica_script(signal: str) -> str:
+    return f"_checkpoint={signal}\n{scripts.REPLICA}"
 
 
 def _output_folder(submission: Submission[Any], variable: str) -> str:
@@ -221,8 +227,8 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
         **replica_env(replica_id='"$2"', attempt='"$3"', rank0_host='"$4"'),
         OUTPUT_ENV: _output_folder(submission, "1"),
     }
-    odd = [f"{shlex.quote(k)}={v}" for k, v in env.items() if _NOT_EXPORTABLE.fullmatch(k)]
-    lines += [f"export {k}={v}" for k, v in env.items() if not _NOT_EXPORTABLE.fullmatch(k)]
+    odd = [f"{shlex.quote(k)}={env.pop(k)}" for k in [*filter(_NOT_EXPORTABLE.fullmatch, env)]]
+    lines += [f"export {name}={word}" for name, word in env.items()]
     lines += [_OWN_ERROR_FILE] if role.env.get(ERROR_FILE_ENV) else []
     lines += [_OUTPUTS_NOT_MOUNTED] if cwd is None else []
     lines += _secret_lines(submission, role)

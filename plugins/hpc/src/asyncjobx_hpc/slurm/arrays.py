@@ -59,9 +59,9 @@ class Sending:
                 app, own, packed = (
                     packs.split_files(trial.files, f"{folder}/{index}", len(rows))
                     if folder
-                    else ("\n\n", {}, trial.files)
+                    else ("", {}, trial.files)
                 )
-                records.append(app)
+                records.append(app.replace("\\", "\\\\").replace("\n", "\\n") + "\n")
                 rows.append(packed)
                 self._tables += _table_entries(trial.submission, own, inputs)
         self.files = {".pack": packs.pack(rows), ".records": "".join(records).encode()}
@@ -114,6 +114,8 @@ def _units(
 
 def _array_command(trial: Trial, group: str) -> tuple[str, ...] | None:
     """None for a heterogeneous job, and for a request that was edited beyond recognition."""
+    if trial.files["state/batch"]:  # a dependency has failed, so it only gets a folder
+        return None
     changes = {**_LOG_FLAGS, f"--job-name={trial.submission.app_id}": f"--job-name={group}"}
     if ":" in trial.command or changes.keys() - trial.command:
         return None

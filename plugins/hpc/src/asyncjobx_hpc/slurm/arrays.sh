@@ -80,10 +80,12 @@ open_group() { # GROUP LIMIT: takes the group's lock, and gives its unfinished j
   fi
 }
 
-# The request defines `receive`, which writes the files `.pack` and `.records`. The latter has the
-# two lines of `state/app` for each row of the pack.
+# The request defines `receive`, which writes the files `.pack` and `.records`. For each row of the
+# pack, the latter has the text of `state/app`, escaped for `printf %b`.
 open_drafts() {
-  mkdir -m 700 "$drafts" && cd "$drafts" && receive && mapfile -t records <.records || exit
+  draft_parts=4
+  mkdir -m 700 "$drafts" "$drafts"/{0..3} && cd "$drafts" && receive || exit
+  mapfile -t records <.records
 }
 
 # Sends the trials that still need it, as one array or one job. Their rows in the pack begin at
@@ -91,7 +93,7 @@ open_drafts() {
 # `secret_files` have, by uid, the commands that write what is not in the pack.
 send_trials() { # ARRAY_FOLDER|'' FIRST DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTERN TRIAL...
   local array=$1 first=$2 dependency=$3 doubt=$4 accepted=$5 trials=("${@:6}")
-  local trial id uid index job said code claim=claim_job locked=() unused=()
+  local trial id uid index draft job said code claim=claim_job locked=() unused=()
   local ids=() uids=() # by index: the trials to send, and the uids of those that are new
   if [ -n "$halted" ]; then
     for trial in "${trials[@]}"; do report "${trial%%/*}" 46 "$halted"; done
@@ -99,20 +101,17 @@ send_trials() { # ARRAY_FOLDER|'' FIRST DEPENDENCY DOUBT_PATTERN ACCEPTED_PATTER
   fi
   stamp
   echo "$me" >"$lock" # so that a long sweep's lock does not look stale
-  for index in "${!trials[@]}"; do
-    trial=${trials[index]}
-    ! is_new || ids[index]=$id uids[index]=$uid
-  done
+  find_new
   [ -z "$array" ] || claim=claim_tasks locked=("$job_folders/.arrays/$array.sending")
   { said=$($claim 2>&1); } 3>&1
   code=$?
   for index in "${!trials[@]}"; do
-    id=${ids[index]}
-    if [[ $array && $id && $code == 0 && ! -d $drafts/$id ]]; then
-      [ -z "${secret_files[${uids[index]}]}" ] && continue
+    id=${ids[index]} draft=$drafts/$((index % draft_parts))/$id
+    if [[ $array && $id && $code == 0 && ! -d $draft ]]; then
+      [[ -z ${secret_files[${uids[index]}]} ]] && continue
       cd "$job_folders/$id" && finish_claim eval "${secret_files[${uids[index]}]}" && continue
     else
-      [ -z "$id" ] || (cd "$drafts/$id" && release_uploads && rm -rf "$PWD") 2>/dev/null
+      [ -z "$id" ] || (cd "$draft" && release_uploads) 2>/dev/null
       trial=${trials[index]}
       unset "uids[index]"
       is_new
@@ -133,7 +132,9 @@ resume() { # enlists a trial whose folder was not claimed for this array, or els
   take_lock || take_lock || { report "$id" 46 "another process is submitting it"; return 1; }
   locked+=("$job_folders/$id/state/sending")
   if is_run; then report_run "$id"; return 1; fi
-  job=${queued[$id]} # an earlier try may have lost its reply
+  # An earlier try may have lost its reply. But for a new folder, that job is a deleted run's.
+  job=
+  [[ ${ids[index]} || ! -e state/group ]] || job=${queued[$id]}
   match_task
   [ -z "$job" ] || { adopt "$id" "$job"; return 1; }
   printf . # a silent shell would be taken for a lost one
@@ -153,7 +154,8 @@ finish_claim() { # COMMAND...: runs it in the trial's folder, and gives the fold
 }
 
 send_enlisted() { # uses the variables of `send_trials`
-  local count=${#ids[@]} width=0 waits=$barrier flags=() lane code line number= index ranges= last=-2
+  local count=${#ids[@]} width=0 waits=$barrier flags=() lane code line number= index
+  local ranges= last=-2
   ((limit == 0)) || width=$((count < limit ? count : limit))
   for ((lane = next_lane; lane < next_lane + width; lane++)); do
     for job in ${lanes[lane % limit]//:/ }; do

@@ -41,43 +41,60 @@ enter_unsent() { # after `is_new`: enters a claim that has no job, or else repor
 
 # The rest uses the variables of `send_trials` in arrays.sh.
 
+find_new() { # fills ids and uids
+  local LC_ALL=C index=0
+  for trial in "${trials[@]}"; do
+    ! is_new || ids[index]=$id uids[index]=$uid
+    ((++index))
+  done
+}
+
 claim_job() { # the folder of a trial that is alone. It succeeds also if the id is taken.
-  local me=
+  local me= trial=${trials[0]} id=${ids[0]} uid=${uids[0]}
   write_file() { printf %s "$2" >"$1"; }
-  write_files() { eval "${own_files[${uids[0]}]}" && read_pack "$drafts/.pack" "$first" write_file; }
-  ((${#ids[@]} == 0)) || { cd "$job_folders" && claim "${ids[0]}" ${trials[0]##*/}; }
+  write_files() { eval "${own_files[$uid]}" && read_pack "$drafts/.pack" "$first" write_file; }
+  [ -z "$id" ] || { cd "$job_folders" && claim "$id" ${trial##*/}; }
   return 0
 }
 
-# Makes the array's folder, and a packed folder for each new trial. It starts each program once for
-# all of them, as that is what takes the time. The draft of a trial whose id is taken stays.
+# Makes the array's folder, and a packed folder for each new trial. The draft of a trial whose id is
+# taken stays. Most of the time goes on waiting for the file system, so the drafts are made in parts.
 claim_tasks() {
-  local base=$job_folders/.arrays/$array LC_ALL=C index id digest upload link links=() users=()
+  local base=$job_folders/.arrays/$array LC_ALL=C index part pids=() links=() folders=() code=0
+  for ((part = 0; part < draft_parts; part++)); do
+    draft_tasks $part &
+    pids+=($!)
+  done
   for index in "${!trials[@]}"; do links+=("../../${trials[index]%%/*}" "$index"); done
   mkdir -p -m 700 "${base%/*}" "$base" && cd "$base" && echo "$me" >"$base.sending" &&
     make_links "${links[@]}" && printf %32768s >"$base.reserve" &&
-    link_or_copy "$drafts/.pack" "$base.pack" && cd "$drafts" &&
-    for_all mkdir -m 700 -- "${ids[@]}" "${ids[@]/%//state}" || return
-  for index in "${!ids[@]}"; do
+    link_or_copy "$drafts/.pack" "$base.pack" && cd "$drafts" || code=1
+  for index in "${!ids[@]}"; do folders+=("$((index % draft_parts))/${ids[index]}"); done
+  for part in "${pids[@]}"; do wait "$part" || code=$?; done
+  ((code)) || for_all mv -t "$job_folders" -- "${folders[@]}" 2>/dev/null
+  return $code
+}
+
+draft_tasks() { # PART
+  local index id digest upload link own=() users=()
+  for index in "${!ids[@]}"; do ((index % draft_parts != $1)) || own[index]=${ids[index]}; done
+  cd "$drafts/$1" && for_all mkdir -m 700 -- "${own[@]}" "${own[@]/%//state}" || return
+  for index in "${!own[@]}"; do
     ((index % 100)) || printf . >&3 # a silent shell would be taken for a lost one
-    id=${ids[index]}
-    printf '%s\n%s\n' "${records[2 * (first + index)]}" "${records[2 * (first + index) + 1]}" \
-      >"$id/state/app" || return
-    [ -z "${own_files[${uids[index]}]}" ] ||
+    id=${own[index]}
+    printf %b "${records[first + index]}" >"$id/state/app" || return
+    [[ -z ${own_files[${uids[index]}]} ]] ||
       { cd "$id" && eval "${own_files[${uids[index]}]}" && cd ..; } || return
     for digest in ${trials[index]##*/}; do # as `hold_uploads` does
       find_upload "$digest" || return 48
-      link=$upload/users/$array.${#users[@]}
+      link=$upload/users/$array.$index
       echo "$link" >>"$id/uploads" || return
       users+=("../../../${job_folders##*/}/$id" "$job_dir/uploads/$link")
     done
   done
-  if ! make_links "${users[@]}"; then
-    for link in "${users[@]}"; do [[ $link != /* || -d ${link%/*} ]] || return 48; done
-    return 1
-  fi
-  for_all mv -t "$job_folders" -- "${ids[@]}" 2>/dev/null
-  return 0
+  make_links "${users[@]}" && return
+  for link in "${users[@]}"; do [[ $link != /* || -d ${link%/*} ]] || return 48; done
+  return 1
 }
 
 # Runs a program on any number of names, in as many calls as the system needs.

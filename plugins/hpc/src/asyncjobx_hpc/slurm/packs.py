@@ -23,7 +23,7 @@ def split_files(files: Files, task: str, row: int) -> tuple[str, Files, Files]:
     rest = dict(files)
     app, fingerprint = rest.pop("state/app"), rest.pop("fingerprint").strip()
     source = rest.pop("state/source", "").strip()
-    # Of the other records, only those about dependencies have any text yet.
+    # Of the other records, only `awaits` has any text yet.
     records = {path: text for path, text in rest.items() if path.startswith("state/") and text}
     packed = {path: text for path, text in rest.items() if not path.startswith("state/")}
     return f"{app}packed {task} {row} {fingerprint} {source}\n", records, packed
