@@ -180,3 +180,12 @@ def test_only_our_own_errors_come_out(text):
             status = status_of(record, None) or build_status(record, *outcome)
             json.dumps(status.to_json())
             assert all("/" not in source.key for source in sources_of(status))
+
+
+def test_like_apps_keep_their_own_uid_time_and_metadata():
+    line = '{"format":1,"uid":"%s","name":"a","metadata":{"time":"1"},"roles":{"main":1},"after":[]'
+    text = "".join(f'{u}/state/app:{line % u},"time":{t}}}\n' for u, t in (("a1", 1.5), ("b2", 7)))
+    first, second = (build_status(r, AppState.PENDING, "") for r in read_records(text).values())
+    first.metadata.clear()
+    assert [(s.uid, s.submit_time.timestamp()) for s in (first, second)] == [("a1", 1.5), ("b2", 7)]
+    assert second.metadata == {"time": "1"}

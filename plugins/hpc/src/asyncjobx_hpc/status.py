@@ -86,6 +86,7 @@ def build_status(
     status = record.app.status(
         state,
         [_replica(record, role, number, state) for role, number in record.app.replicas()],
+        metadata=dict(record.app.metadata),
         num_restarts=record.restarts,
         msg=msg,
         submit_time=record.submitted,

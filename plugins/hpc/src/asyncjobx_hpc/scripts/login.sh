@@ -63,9 +63,16 @@ refuse_foreign() { # ID [UID]
 }
 
 read_records() { # ID...: prints FILE:LINE. Ids hold no spaces and no wildcards.
-  local LC_ALL=C # no status needs the file `group`, which is left out
-  printf '%s\0' ${@/%//state/[!g]*} | LC_ALL=C xargs -0 grep -aH '' --
+  local LC_ALL=C n=$((($# + 3) / 4))
+  (($# > 100)) || { read_states "$@"; return; }
+  # Four readers wait for the file system together, and `cat` keeps their lines apart.
+  cat <(read_states "${@:1:n}") <(read_states "${@:1+n:n}") \
+    <(read_states "${@:1+2*n:n}") <(read_states "${@:1+3*n}")
 }
+
+read_states() { # ID...: no status needs the file `group`, which is left out
+  printf '%s\0' ${@/%//state/[!g]*} | LC_ALL=C xargs -0 grep -aH '' --
+} 2>&1
 
 read_log_ends() { # ID...: prints the line `==> ID/batch.log <==` before each
   printf '%s\0' "${@/%//batch.log}" | xargs -0 tail -v -c 8192 -- 2>/dev/null

@@ -22,9 +22,10 @@ The first release wrote no `uid`, `cluster`, `after_uids` or `secrets`. Its uid 
 
 from __future__ import annotations
 
+import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -46,6 +47,8 @@ _MAX_ATTEMPTS = 1_000_000
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _JOB = re.compile(r"\d+(_\d+)?", re.ASCII)
 _COMPLAINT = re.compile(rf"grep: ({_NAME.pattern})/state/[^:]*: (.*)", re.ASCII)
+_APP_LINE = re.compile(r'\{"format":1,"uid":"(?P<uid>\w+)",(?P<rest>.+),"time":(?P<time>[\d.]+)\}')
+_NO_APP = JobRecord()
 _ENDS = {state.name.lower(): state for state in ENDED}
 
 
@@ -53,12 +56,13 @@ _ENDS = {state.name.lower(): state for state in ENDED}
 class Record:
     """One app's folder. A line that cannot be read, as when torn, is skipped."""
 
-    app: JobRecord = field(default_factory=JobRecord)
+    app: JobRecord = field(default_factory=lambda: _NO_APP)
+    """Shared with other records, as are `after` and `after_uids`."""
     uid: str = ""
     cluster: str = ""
     output_dir: str | None = None
-    after: list[str] = field(default_factory=list)
-    after_uids: dict[str, str] = field(default_factory=dict)
+    after: Sequence[str] = ()
+    after_uids: Mapping[str, str] = field(default_factory=dict)
     has_secrets: bool = False
     source: Source | None = None
     submitted: datetime | None = None
@@ -161,17 +165,30 @@ def _read_line(record: Record, file: str, content: str) -> None:
 
 
 def _read_app(record: Record, line: str) -> None:
-    fields = json.loads(line)
-    if fields["format"] > FORMAT:
+    # The apps of a large poll mostly differ in their uid and time alone, so they share the rest.
+    own = _APP_LINE.fullmatch(line)
+    fields, app = _parse_app(f'{{"format":1,{own["rest"]}}}' if own else line)
+    if app is None:
         record.error = BackendRefusedError("a newer asyncjobx-hpc submitted this app: upgrade it")
         return
-    app, after = JobRecord.from_dict(fields), list(fields["after"])
-    uid, after_uids = app.run_uid(line), fields.get("after_uids", ())
-    # These become parts of paths.
-    if all(map(_NAME.fullmatch, [*app.roles, *after, uid, *after_uids])):
-        record.submitted, record.has_secrets = _time(fields["time"]), bool(fields.get("secrets"))
-        record.after, record.after_uids = after, dict(zip(after, after_uids, strict=False))
-        record.app, record.uid, record.cluster = app, uid, text_at(fields, "cluster")
+    uid, time = own.group("uid", "time") if own else (app.run_uid(line), fields["time"])
+    if _NAME.fullmatch(uid):
+        record.submitted, record.has_secrets = _time(time), bool(fields.get("secrets"))
+        record.after, record.after_uids = fields["after"], fields["after_uids"]
+        record.app, record.uid, record.cluster = app, uid, fields["cluster"]
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_app(line: str) -> tuple[Mapping[str, Any], JobRecord | None]:
+    """The checked fields, and the app. That is None in a newer format."""
+    fields = json.loads(line)
+    if fields["format"] > FORMAT:
+        return {}, None
+    app, after, uids = JobRecord.from_dict(fields), [*fields["after"]], fields.get("after_uids", ())
+    if not all(map(_NAME.fullmatch, [*app.roles, *after, *uids])):
+        raise ValueError("these names become parts of paths")
+    after_uids, cluster = dict(zip(after, uids, strict=False)), text_at(fields, "cluster")
+    return {**fields, "after": after, "after_uids": after_uids, "cluster": cluster}, app
 
 
 def _read_batch(record: Record, content: str) -> None:
