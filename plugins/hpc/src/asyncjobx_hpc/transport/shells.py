@@ -143,8 +143,10 @@ class Shells:
     def __init__(self, transport: Transport, preamble: str) -> None:
         self._transport = transport
         # Ignore these signals, so that a lost connection does not stop a command halfway.
-        script = f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\ntrap '' HUP PIPE\n"
-        self._preamble = os.fsencode(script)
+        script = os.fsencode(f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\ntrap '' HUP PIPE\n")
+        # bash takes its own script from a pipe a byte at a time, and `read -N` takes blocks.
+        load = b'LC_ALL=C IFS= read -r -N %d request && eval "$request"\n' % len(script)
+        self._preamble = load + script
         self._free_shells = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []
         self._running: set[asyncio.Task[list[Result]]] = set()
