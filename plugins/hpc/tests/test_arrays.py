@@ -246,6 +246,18 @@ async def test_trials_after_a_failure_are_recorded_and_never_queued(bench_for, l
 
 
 @slurm
+async def test_a_task_whose_pack_was_purged_fails_and_says_so(bench_for, local_cfg, lab, job_dir):
+    bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
+    trial, _ = await sweep(bench, [bench.app("true")] * 2, "purged")
+    [pack] = job_dir.glob("slurm/.arrays/*.pack")
+    pack.unlink()
+    await lab.run("scontrol", "release", trial.native_id)
+    status = await bench.wait(trial.handle)
+    assert (status.state, status.reason) == (AppState.FAILED, Reason.START_FAILED)
+    assert "cannot be unpacked" in status.msg and pack.name in status.msg
+
+
+@slurm
 async def test_a_refused_array_leaves_nothing_and_names_the_way_out(
     bench_for, local_cfg, job_dir, shims
 ):

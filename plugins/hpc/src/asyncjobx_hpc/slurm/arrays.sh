@@ -226,8 +226,13 @@ array_script() { # Its own names stay in a subshell, as the job's environment ma
 }
 
 start_task() { # The check keeps a deleted run's task from starting a later run with its id.
-  local own=${PWD##*/}/$SLURM_ARRAY_TASK_ID tasks
-  cd -P "./$SLURM_ARRAY_TASK_ID" && read_tasks && [[ " ${tasks[*]} " == *" $own "* ]] && unpack
+  local own=${PWD##*/}/$SLURM_ARRAY_TASK_ID tasks said
+  cd -P "./$SLURM_ARRAY_TASK_ID" && read_tasks && [[ " ${tasks[*]} " == *" $own "* ]] || return
+  said=$(unpack 2>&1) && return
+  # Without a record, it would pass for cancelled once the queue has forgotten it.
+  rm -rf secrets reserve "../.arrays/${own%/*}.reserve"
+  printf '%(%s)T end failed its files cannot be unpacked: %s\n' -1 "${said//$'\n'/ }" >>state/batch
+  return 1
 }
 
 adopt() { # ID JOB
