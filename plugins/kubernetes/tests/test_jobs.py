@@ -290,7 +290,7 @@ async def test_a_rotated_log_is_read_from_its_copy_or_with_a_notice(cluster, run
     (tmp_path / "end").touch()
     for handle in guarded, copied:
         await cluster.ended(runner, handle)
-        for query in {}, {"since": began}:
+        for query in {}, {"since": began}, {"last": 100}:
             lines, notices = await cluster.log(runner, handle, **query)
             assert ("first" in lines, lines[-2:], notices) == (False, ["tick", "end"], told)
         for query in {"since": later}, {"last": 1}:

@@ -32,6 +32,8 @@ async def find_tail(
             uid=reading.uid,
         )
         tail = await retrying(functools.partial(_scan, reading, request, wanted, ended))
+        if not tail.midway and tail.count < wanted:
+            return START, tail.count  # only a read from there is told if the start has been lost
         position = tail.start()
         # A read that began midway has a cut first line, and miscounts the records of its time.
         if not tail.midway or (tail.count > wanted and position[0] != tail.first_time):
