@@ -12,6 +12,7 @@ from asyncjobx import (
     AppDef,
     AppExistsError,
     AppState,
+    AppStatus,
     BackendUnavailableError,
     LogLine,
     Notice,
@@ -179,6 +180,18 @@ async def test_a_delete_during_a_submit_leaves_the_record(runner, fake, app, tmp
 
     fake.on_submit = remove_all_journals
     assert [await runner.submit(app, app_id="a")] == await runner.handles()
+
+
+async def test_an_earlier_runs_end_seen_during_a_submit_is_not_the_new_runs(
+    runner, fake, app, tmp_path
+):
+    def index():
+        return Index(next((tmp_path / "home/apps").glob("*/@")))
+
+    fake.on_submit = lambda job: index().note("a", AppStatus(AppState.FAILED, uid="earlier"))
+    await runner.submit(app, app_id="a")
+    record = index().read("a")
+    assert (record.status.uid, record.has_ended) == (record.uid, False)
 
 
 async def test_a_lagging_backend_does_not_cancel_the_new_run(new_runner, fake, app, monkeypatch):

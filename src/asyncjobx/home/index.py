@@ -312,11 +312,13 @@ def _fold(
             del begun[journal, entry["fingerprint"]]
         case "accepted":
             record = begun[journal, entry["fingerprint"]]
+            # `current` may be this record, with the status of a run that had the id before.
+            run = current.run if current else None
             # Older journals have these in `begin`.
             record.uid = entry.get("uid", record.uid)
             record.marker = entry.get("marker", record.marker)
             same_app = current and current.fingerprint == record.fingerprint
-            if current and same_app and not other_run(current.run, record.uid):
+            if current and same_app and not other_run(run, record.uid):
                 current.uid = current.uid or record.uid
                 return current
             metadata = dict(record.definition.get("metadata") or ())
