@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from asyncjobx_hpc import scripts
 from asyncjobx_hpc.slurm import Slurm, packs
 from asyncjobx_hpc.slurm.arrays import max_array_size
 
@@ -166,6 +167,9 @@ async def test_a_trial_that_has_not_started_is_whole_to_another_home(
     # Their pack is too large for the request.
     apps = [bench.app('echo "$1"', f"it's {n}", str(n) * 50_000) for n in range(3)]
     started, cancelled, deleted = await sweep(bench, apps, "lean")
+    # `.arrays` may be open to others, and a reader of format 1 would take the task for lost.
+    assert [path.stat().st_mode & 0o077 for path in job_dir.glob("slurm/.arrays/*.pack")] == [0]
+    assert (job_dir / "slurm/lean-1/state/app").read_text().startswith('{"format":2,')
     assert files_in(job_dir / "slurm/lean-1").keys() == {"state/app", "state/job"}
     async with bench.stranger() as other:
         status = await other.status(cancelled.handle)
@@ -205,6 +209,40 @@ async def test_trials_whose_array_never_arrived_are_sent_by_others(
     for handle in handles:
         await bench.runner.delete(handle)
     assert not os.listdir(job_dir / "slurm/.arrays")
+
+
+@slurm
+async def test_a_packed_trial_that_was_sent_alone_counts_for_the_limit(
+    bench_for, local_cfg, shims, monkeypatch
+):
+    monkeypatch.setattr("asyncjobx.runner.backend._SUBMIT_ATTEMPTS", 1)
+    bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
+    apps = [bench.app("true")] * 2
+    shims.add("sbatch", TIMED_OUT)
+    await sweep(bench, apps, "alone", bench.stranger(), limit=1)
+    shims.add("sbatch", f'{LOG_SBATCH}; exec "$real" "$@"')
+    await bench.submit(apps[0], app_id="alone-0")
+    first, _ = await sweep(bench, apps, "alone", limit=1)
+    assert f"--dependency=afterany:{first.native_id}" in sbatch_calls(shims)[1]
+
+
+def test_packs_and_drafts_that_nothing_needs_are_swept(tmp_path):
+    folders = tmp_path / "slurm"
+    for name in (".ended", "live", ".new.killed", ".new.busy"):
+        (folders / name).mkdir(parents=True)
+    arrays = {"gone.1": ["by-hand"], "used.1": ["by-hand", "live"], "busy.1": ["unclaimed"]}
+    for name, ids in arrays.items():
+        (folders / ".arrays" / name).mkdir(parents=True)
+        (folders / f".arrays/{name}.pack").touch()
+        for index, app_id in enumerate(ids):
+            (folders / f".arrays/{name}/{index}").symlink_to(f"../../{app_id}")
+    for path in [*folders.glob(".arrays/[gu]*/*"), folders / ".new.killed"]:
+        os.utime(path, (1, 1), follow_symlinks=False)
+    script = f"{scripts.LOGIN}\n{Slurm.commands}\nenter slurm; sweep"
+    subprocess.run(["bash", "-c", script], cwd=tmp_path, check=False)
+    left = sorted(os.listdir(folders / ".arrays"))
+    assert left == ["busy.1", "busy.1.pack", "used.1", "used.1.pack"]
+    assert [path.name for path in folders.glob(".new.*")] == [".new.busy"]
 
 
 @slurm

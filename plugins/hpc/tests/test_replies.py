@@ -133,7 +133,7 @@ def test_a_folder_that_cannot_be_read_is_not_a_missing_app():
     assert read_records("grep: a/state/*: No such file or directory\n") == {}
     denied = read_records("grep: a/state/*: Permission denied\n")["a"].error
     stale = read_records(f"{APP}grep: a/state/batch: Stale file handle\n")["a"].error
-    newer = read_records(APP.replace('"format":1', '"format":2'))["a"].error
+    newer = read_records(APP.replace('"format":1', '"format":3'))["a"].error
     kinds = [BackendRefusedError, BackendUnavailableError, BackendRefusedError]
     assert list(map(type, (denied, stale, newer))) == kinds
     with pytest.raises(BackendUnavailableError, match="fork"):

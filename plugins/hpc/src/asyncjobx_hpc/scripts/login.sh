@@ -7,6 +7,7 @@ export -n request # it may hold secrets, and is exported if the user has a varia
 # The batch system's `commands` may replace these.
 list_history() { :; }
 cluster_name() { :; }
+sweep_arrays() { :; }
 
 # Slurm replaces these, for array tasks. They work in a job's folder.
 read_fingerprint() { read -r stored <fingerprint; }
@@ -138,6 +139,8 @@ sweep() { # Once a day, removes week-old traces, and finishes deletes that were 
     )
   done < <(find . -mindepth 2 -maxdepth 2 -name state -mtime +6 -printf '%h\n' | cut -c 3-)
   touch .swept
+  find "$job_folders/" -maxdepth 1 -name '.new.*' -mtime +0 -exec rm -rf {} + # of killed submits
+  sweep_arrays
   sweep_uploads
 }
 

@@ -50,6 +50,13 @@ unlink_tasks() { # ARRAY_FOLDER INDEX...
   ! rmdir "$base" 2>/dev/null || rm -f "$base".{pack,reserve,sending}
 }
 
+sweep_arrays() { # for `sweep`: drops the links to folders that were removed by hand, or never made
+  local name
+  cd "$job_folders/.arrays" || return
+  find . -mindepth 2 -maxdepth 2 -mtime +0 -xtype l -delete -printf '%h\n' | uniq |
+    while read -r name; do unlink_tasks "${name#./}"; done
+}
+
 stamp() { printf -v me '%s %s %(%s)T' "$HOSTNAME" "$BASHPID" -1; }
 
 # A limit of N is N lanes. A job takes one lane, and an array with %K takes K. Each waits for all
@@ -84,7 +91,7 @@ open_group() { # GROUP LIMIT: takes the group's lock, and gives its unfinished j
 # pack, the latter has the text of `state/app`, escaped for `printf %b`.
 open_drafts() {
   draft_parts=4
-  mkdir -m 700 "$drafts" "$drafts"/{0..3} && cd "$drafts" && receive || exit
+  mkdir -m 700 "$drafts" "$drafts"/{0..3} && cd "$drafts" && receive && chmod 600 .pack || exit
   mapfile -t records <.records
 }
 

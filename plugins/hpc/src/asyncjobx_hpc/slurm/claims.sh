@@ -25,8 +25,9 @@ enter_unsent() { # after `is_new`: enters a claim that has no job, or else repor
   if cd "$job_folders/.ended/$id-$uid" 2>/dev/null; then
     report_run "$id"
   elif { cd "$job_folders/$id" && { read_packed || read_fingerprint; }; } 2>/dev/null; then
-    # An earlier run counts for the limit, however it was submitted. A task's array tells its group.
-    [ -n "$task" ] || create state/group "$group"
+    # An earlier run counts for the limit, however it was submitted. One that is still packed can
+    # only be in its array, which tells its group.
+    [[ $task && ! -e batch.sh ]] || create state/group "$group"
     if [[ $trial != "$id/$stored/"* ]] || is_foreign .; then report "$id" 45 ""
     elif is_run; then report_run "$id"
     else return 0

@@ -6,6 +6,8 @@ a line, its ROW, with the rest of its files. `read_pack` in packs.sh runs those 
 The folder of a packed trial holds only `state/app`, with a second line in place of other records:
 
     packed FOLDER/INDEX ROW FINGERPRINT [SOURCE]
+
+Its first line has format 2, as a reader of format 1 would not find the task and take it for lost.
 """
 
 from __future__ import annotations
@@ -15,6 +17,8 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
+from asyncjobx_hpc.storage.records import FORMAT, PACKED_FORMAT
+
 Files = Mapping[str, str]
 
 
@@ -22,6 +26,7 @@ def split_files(files: Files, task: str, row: int) -> tuple[str, Files, Files]:
     """An array task's two lines of `state/app`, its other records, and the files to pack."""
     rest = dict(files)
     app, fingerprint = rest.pop("state/app"), rest.pop("fingerprint").strip()
+    app = app.replace(f'"format":{FORMAT}', f'"format":{PACKED_FORMAT}', 1)
     source = rest.pop("state/source", "").strip()
     # Of the other records, only `awaits` has any text yet.
     records = {path: text for path, text in rest.items() if path.startswith("state/") and text}

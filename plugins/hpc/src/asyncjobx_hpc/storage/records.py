@@ -1,7 +1,7 @@
 """The records in a job's `state/` folder, each file with one writer. No I/O.
 
 app            JSON: format, uid, cluster, name, metadata, roles, after, after_uids, secrets, time
-               A task of an array has a second line, for its `array` and `source`: see packs.py
+               A task of an array has format 2, and a line for `array` and `source`: see packs.py
 sending        HOST PID TIME, while a submit is under way
 job            the job's number, or ARRAY_INDEX for an array task
 group          the name of its sweep
@@ -41,13 +41,15 @@ from asyncjobx import (
 from asyncjobx.gang import error_from_stderr, shorten_error
 from asyncjobx.plugins import JobRecord, Submission, describe_exit, text_at
 
-FORMAT = 1
+FORMAT, PACKED_FORMAT = 1, 2
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 _MAX_ATTEMPTS = 1_000_000
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _JOB = re.compile(r"\d+(_\d+)?", re.ASCII)
 _COMPLAINT = re.compile(rf"grep: ({_NAME.pattern})/state/[^:]*: (.*)", re.ASCII)
-_APP_LINE = re.compile(r'\{"format":1,"uid":"(?P<uid>\w+)",(?P<rest>.+),"time":(?P<time>[\d.]+)\}')
+_APP_LINE = re.compile(
+    r'\{"format":[12],"uid":"(?P<uid>\w+)",(?P<rest>.+),"time":(?P<time>[\d.]+)\}'
+)
 _NO_APP = JobRecord()
 _ENDS = {state.name.lower(): state for state in ENDED}
 
@@ -182,7 +184,7 @@ def _read_app(record: Record, line: str) -> None:
 def _parse_app(line: str) -> tuple[Mapping[str, Any], JobRecord | None]:
     """The checked fields, and the app. That is None in a newer format."""
     fields = json.loads(line)
-    if fields["format"] > FORMAT:
+    if fields["format"] > PACKED_FORMAT:
         return {}, None
     app, after, uids = JobRecord.from_dict(fields), [*fields["after"]], fields.get("after_uids", ())
     if not all(map(_NAME.fullmatch, [*app.roles, *after, *uids])):
