@@ -226,6 +226,23 @@ async def test_a_packed_trial_that_was_sent_alone_counts_for_the_limit(
     assert f"--dependency=afterany:{first.native_id}" in sbatch_calls(shims)[1]
 
 
+def test_parallel_readers_give_each_record_once_and_whole(tmp_path):
+    ids, text = [f"t-{n}" for n in range(101)], "x" * 5000  # more than a pipe takes at once
+    for app_id in ids:
+        (tmp_path / app_id / "state").mkdir(parents=True)
+        (tmp_path / app_id / "state/app").write_text(text)
+    script = f"{scripts.LOGIN}\nread_records {' '.join(ids)}"
+    said = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True)
+    assert said.splitlines() == [f"{app_id}/state/app:{text}" for app_id in ids]
+
+
+def test_a_folder_with_no_app_and_no_pack_has_no_definition(tmp_path):
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/app").write_text("{}\n")
+    script = f"{Slurm.commands}\nprint_definition"
+    assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path) == b""
+
+
 def test_packs_and_drafts_that_nothing_needs_are_swept(tmp_path):
     folders = tmp_path / "slurm"
     for name in (".ended", "live", ".new.killed", ".new.busy"):

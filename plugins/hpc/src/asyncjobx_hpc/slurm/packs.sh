@@ -42,7 +42,8 @@ unpack() { # makes it an ordinary job's folder. batch.sh comes last.
 read_fingerprint() { local task row; read_packed || read -r stored <fingerprint; }
 
 print_definition() {
-  if [ -e app.json ]; then cat app.json; else read_own_pack print_if_definition; fi
+  local task row stored
+  if [ -e app.json ]; then cat app.json; elif read_packed; then read_own_pack print_if_definition; fi
 }
 
 print_if_definition() { [ "$1" != app.json ] || printf %s "$2"; } # PATH TEXT
