@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from asyncjobx import AppDef, AppState, Runner
-from asyncjobx.builtin.local import store
+from asyncjobx.builtin.local import client, store
 from asyncjobx.home import summaries
 
 
@@ -26,7 +26,8 @@ async def running():
         return sorted(s.handle for s in await runner.list(state=["pending", "running"]))
 
 
-async def test_a_supervisor_that_goes_on_drops_ended_apps_from_its_roster(lab, reads):
+async def test_a_supervisor_that_goes_on_drops_ended_apps_from_its_roster(lab, reads, monkeypatch):
+    monkeypatch.setattr(client, "_BURST", 1000)  # so that one supervisor gets all the apps
     held = await lab.start("hold go", app_id="held")
     async with lab.runner.map([AppDef("job", [lab.role("true")])] * 105) as results:
         assert all([status.state is AppState.SUCCEEDED async for _, status in results])

@@ -1,4 +1,4 @@
-"""A Runner's connection to its supervisor, which it starts when there is none."""
+"""A Runner's connections to its supervisors, which it starts when it needs them."""
 
 from __future__ import annotations
 
@@ -34,33 +34,49 @@ posix._exit(0)
 """.strip()
 # What the interpreter needs to start, and to turn text into the same bytes as this one.
 _KEPT = ("LD_", "DYLD_", "LC_", "LANG", "TMPDIR")
+_BURST = 64  # unanswered submits, which take a supervisor longer than starting another does
 
 Answer = dict[str, str] | None
 """Without `problem` if all went well, and None if the supervisor ended first."""
 
 
 class Client:
+    """A supervisor is blocked during each spawn, so a second one shares a burst of submits."""
+
     def __init__(self, directory: str, disk: Disk) -> None:
         self._directory = directory
         self._disk = disk
-        self._connection = SharedConnection(self._start, lambda c: not c.transport.is_closing())
+        self._main = SharedConnection(self._start, _Connection.is_open)
+        self._second = SharedConnection(self._start, _Connection.is_open)
+        self._unanswered = {self._main: 0, self._second: 0}
 
-    async def submit(self, message: bytes, secrets: Mapping[str, Mapping[str, str]]) -> Answer:
-        """Send an app, which will inherit this process's environment."""
-        connection = await self._connection.get()
+    async def submit(
+        self, message: bytes, secrets: Mapping[str, Mapping[str, str]], *, in_order: bool
+    ) -> Answer:
+        """Send an app, which will inherit this process's environment.
+
+        The apps that are `in_order` go to one supervisor, which takes them as they were sent.
+        """
         if secrets:
             values = {role: dict(variables) for role, variables in secrets.items()}
             message = journal.encode({"event": "secrets", "values": values}) + message
-        return await connection.ask(message)
+        is_busy = self._unanswered[self._main] >= _BURST
+        supervisor = self._second if is_busy and not in_order else self._main
+        self._unanswered[supervisor] += 1
+        try:
+            return await (await supervisor.get()).ask(message)
+        finally:
+            self._unanswered[supervisor] -= 1
 
     async def adopt(self, app_ids: list[str]) -> Answer:
-        connection = await self._connection.get()
+        connection = await self._main.get()
         return await connection.ask(journal.encode({"event": "adopt", "ids": app_ids}))
 
     async def close(self) -> None:
-        if connection := await self._connection.release(cancel=False):
-            connection.transport.abort()
-            await connection.closed.wait()
+        for supervisor in (self._main, self._second):
+            if connection := await supervisor.release(cancel=False):
+                connection.transport.abort()
+                await connection.closed.wait()
 
     async def _start(self) -> _Connection:
         # Run on the event loop if the disk is local: a worker thread would wait for the GIL
@@ -86,6 +102,9 @@ class _Connection(asyncio.Protocol):
         self._waiting: deque[asyncio.Future[Answer]] = deque()
         self._unsent: list[bytes] = []
         self._partial = bytearray()
+
+    def is_open(self) -> bool:
+        return not self.transport.is_closing()
 
     def ask(self, message: bytes) -> asyncio.Future[Answer]:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()

@@ -74,6 +74,11 @@ def snapshots_of(submission: Submission[LocalOptions]) -> list[str]:
     return [folder for folder in dict.fromkeys(folders) if folder]
 
 
+def may_queue(submission: Submission[LocalOptions]) -> bool:
+    roles = submission.app.roles
+    return bool(_limits(submission)) or any(_resources(role, submission.options) for role in roles)
+
+
 def check_submission(submission: Submission[Any]) -> None:
     """Refuse, or warn of, what `local` cannot do on any machine. Its options are `LocalOptions`."""
     if not submission.options.grace_period >= 0:

@@ -19,7 +19,7 @@ from asyncjobx.builtin.local.logs import LogReader, sources_of
 from asyncjobx.builtin.local.outputs import RunOutputs, SharedSnapshot, copy_snapshots, write_inputs
 from asyncjobx.builtin.local.records import journal, layout, owners
 from asyncjobx.builtin.local.records.state import Record, State
-from asyncjobx.builtin.local.request import LocalOptions, Machine, render, snapshots_of
+from asyncjobx.builtin.local.request import LocalOptions, Machine, may_queue, render, snapshots_of
 from asyncjobx.builtin.local.sweep import Sweep
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.app import AppDef, RetryPolicy
@@ -164,7 +164,8 @@ class LocalScheduler(Scheduler[LocalOptions]):
             message = journal.encode(record)
         except journal.MALFORMED as error:
             raise UsageError(f"the request must be JSON: {error}") from None
-        answer = await self._client.submit(message, submission.secret_values)
+        secrets = submission.secret_values
+        answer = await self._client.submit(message, secrets, in_order=may_queue(submission))
         if answer is None:
             raise SubmitUnknownError(handle, "the supervisor ended before it answered")
         match answer.get("problem"):
