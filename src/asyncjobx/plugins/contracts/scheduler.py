@@ -331,7 +331,8 @@ class Scheduler(abc.ABC, Generic[OptionsT]):
         """Ids whose status may have changed, as the backend pushes them. They are polled at once.
 
         It runs while apps are watched, and is opened again after an error. Regular polls repair
-        whatever it misses.
+        whatever it misses. With `Capabilities.uids`, it may yield a dict from each id to None or to
+        its final status, which then reaches that run's waiters without a poll.
         """
         return
         yield
