@@ -396,3 +396,19 @@ async def test_an_image_that_lost_its_name_is_removed_too(
     await one.remove(plan)
     assert not made & set(command("images", "-aq", "--no-trunc").split())
     command("rmi", base)
+
+
+@pytest.mark.service("podman", "dockerd")
+@pytest.mark.parametrize("daemon", ["podman", "dockerd"])
+async def test_a_users_commit_of_a_container_is_not_removed(
+    request, daemon, builder, project, busybox, tmp_path
+):
+    command, one = request.getfixturevalue(daemon), builder(home=tmp_path / "home")
+    plan = await one.plan(project({"code": uuid.uuid4().hex}, image=busybox))
+    await one.build(plan, lambda *_: None)
+    container = command("create", "--network", "none", plan.image, "true").strip()
+    saved = command("commit", container).split()[-1]  # it has no name, and inherits the labels
+    command("rm", container)
+    await one.remove(plan)
+    assert saved in command("images", "-aq", "--no-trunc")
+    command("rmi", saved)

@@ -83,11 +83,19 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
             # A later build takes the name, as when two run at once or the base has changed.
             filters = {"label": [f"{_NAME_LABEL}={image}"], "dangling": ["true"]}
             nameless = await self._daemon.call(lambda api: api.images.list(filters=filters))
-            for name in *(text_at(each, "Id") for each in nameless), image:
-                await self._delete(name)
+            for image_id in (text_at(each, "Id") for each in nameless):
+                if await self._is_our_build(image_id):
+                    await self._delete(image_id)
+            await self._delete(image)
 
     async def close(self) -> None:
         await self._daemon.close()
+
+    async def _is_our_build(self, image: str) -> bool:
+        """A user's commit or build on top of ours inherits the label, but not as its last step."""
+        history = await self._daemon.find(lambda api: api.images.history(image))
+        last = text_at(history[0], "CreatedBy") if history else ""
+        return _NAME_LABEL in last or _BASES_LABEL in last  # Podman sets them in any order
 
     async def _delete(self, image: str) -> None:
         await self._daemon.find(lambda api: api.images.delete(image))
