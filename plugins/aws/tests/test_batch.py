@@ -152,8 +152,8 @@ async def test_six_replicas_get_their_ids_and_their_text(bench):
 
 
 async def test_a_command_is_refused_or_else_ecs_takes_it(bench):
-    outcome = await bench.run(bench.app("echo size ${#1}", "x" * 5_900))
-    assert outcome.said("size") == ["5900"]
+    outcome = await bench.run(bench.app("echo size ${#1}", "x" * 5_700))
+    assert outcome.said("size") == ["5700"]
     with pytest.raises(UnsupportedError, match="ECS"):
         await bench.submit(bench.app("echo size ${#1}", "x" * 7_500))
 
@@ -192,6 +192,11 @@ async def test_the_shell_leaves_the_program_its_signals_and_its_exit_code(bench,
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     outcome = await bench.run(bench.app("trap 'exit 5' INT; kill -INT $$"))
     assert outcome.status.msg == "main[0] exited with code 5"
+
+
+async def test_a_signal_that_is_no_stop_leaves_a_success_alone(bench):
+    script = "trap 'exit 0' USR1; kill -USR1 $PPID; while :; do sleep 0.1; done"
+    assert (await bench.run(bench.app(script))).status.state is AppState.SUCCEEDED
 
 
 async def test_a_failed_child_fails_an_app_that_batch_calls_a_success(aws, bench, until):

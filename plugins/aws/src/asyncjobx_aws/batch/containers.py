@@ -22,13 +22,14 @@ _ATTEMPT = ShellExpression("$((AWS_BATCH_JOB_ATTEMPT - 1))")
 # Other entrypoints may be in an image without a shell, or be arguments to the image's ENTRYPOINT.
 _COMES_WITH_SHELL = re.compile(r"(/.*/)?(sh|bash|python[\d.]*|torchrun)")
 # Batch takes exit code 0 for a success even if the instance is going, and then starts the jobs that
-# depend on it. So the shell stays, passes signals on, and turns a 0 after one into 143. `wait` also
-# returns at a signal, and the inner `trap` is there because `&` ignores those two signals.
+# depend on it. So the shell stays, passes signals on, and turns a 0 after a stop signal into 143.
+# `wait` also returns at a signal, and the inner `trap` is there because `&` ignores those two.
 _FAIL_IF_STOPPED = (
-    "_stop=0; for _sig in TERM INT QUIT HUP USR1 USR2; "
-    'do trap "_stop=143; kill -$_sig \\$!" $_sig; done; '
+    '_stop=0; for _sig in TERM INT QUIT; do trap "_stop=143 _sig=1; kill -$_sig \\$!" $_sig; done; '
+    'for _sig in HUP USR1 USR2; do trap "_sig=1; kill -$_sig \\$!" $_sig; done; '
     "(trap - INT QUIT; {script}) & exec 2>/dev/null; "
-    "while wait $!; _code=$?; kill -0 $!; do :; done; exit $((_code ? _code : _stop))"
+    "while _sig=0; wait $!; _code=$?; [ $((_sig && _code > 128)) = 1 ]; do :; done; "
+    "exit $((_code ? _code : _stop))"
 )
 # In dash and BusyBox that `trap` has no effect.
 _PREFER_BASH = 'command -v bash >/dev/null && exec bash --posix -c "$0"; eval "$0"'
