@@ -169,6 +169,18 @@ def test_a_retry_that_the_failed_job_deleted_still_counts(counted, attempts, cul
     assert (status.num_restarts, status.msg) == (sum(attempts), f"w[{culprit}] exited with code 3")
 
 
+@pytest.mark.parametrize("kept", [0, 1, 30, 60])
+def test_a_failures_message_has_no_part_of_the_mark(kept):
+    """Kubelet gives the last 2,048 bytes of the log."""
+    text = "x" * (2047 - kept)
+    state = exited(3)
+    state["terminated"]["message"] = f"before\n{schema.LOG_MARK}pod0\n{text}\n"[-2048:]
+    kind, data = pod(0, "Failed", state)
+    data["spec"]["containers"] = [{"name": schema.GUARD, "command": [schema.LOG_MARK]}]
+    report = json.loads(read_object(kind, data).error)["message"]
+    assert report["extraInfo"]["py_callstack"].split() == ["before"] * (kept == 60) + [text]
+
+
 def test_a_newer_format_is_refused():
     with pytest.raises(BackendRefusedError, match="newer asyncjobx"):
         status_of(top(schema.JOB, {}, {**SUMMARY, "format": 2}))

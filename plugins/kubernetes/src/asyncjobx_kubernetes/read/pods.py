@@ -32,6 +32,7 @@ _REPORTED_STATES = {
     "interrupted": AppState.FAILED,
 }
 _NO_SHELL = "its image has no /bin/sh, which its supervisor needs; set always_use_helper"
+_END_OF_LOG = 2048  # bytes that kubelet copies into a failed container's status
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
@@ -72,8 +73,7 @@ def read_pod_status(pod: Pod, status: Json) -> None:
         pod.state = AppState.FAILED
         pod.reason, pod.why = _why_failed(status, exited)
         if pod.reason is not Reason.START_FAILED:  # kubelet has put the end of the log there
-            end = text_at(exited, "message").replace(pod.log_mark, "")
-            pod.error = error_from_stderr(end.encode(errors="replace"))
+            pod.error = error_from_stderr(_without_mark(text_at(exited, "message"), pod.log_mark))
         elif pod.supervised and '"/bin/sh"' in pod.why:
             pod.why = _NO_SHELL
     elif phase == "Succeeded" or exited:
@@ -82,6 +82,14 @@ def read_pod_status(pod: Pod, status: Json) -> None:
         pod.state = AppState.RUNNING
     else:
         pod.why = _why_waiting(status)
+
+
+def _without_mark(end_of_log: str, mark: str) -> bytes:
+    end, line = end_of_log.encode(errors="replace"), mark.encode(errors="replace")
+    first = end[: end.find(b"\n") + 1]
+    if len(end) >= _END_OF_LOG and line.endswith(first):  # kubelet has cut the mark
+        end = end.removeprefix(first)
+    return end.replace(line, b"")
 
 
 def _read_report(pod: Pod, report: re.Match[str]) -> None:
