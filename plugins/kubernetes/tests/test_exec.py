@@ -157,6 +157,7 @@ async def test_a_command_needs_no_shell(cluster, runner, tmp_path, monkeypatch):
 
     # In version 5 the API server reports success for a connection that broke.
     command = "python3", "-c", "import sys; print(len(sys.stdin.read()))"
+    monkeypatch.setattr("asyncjobx_kubernetes.executing._SLOW_READER", 3600)
     assert await cluster.exec(runner, handle, *command) == (0, "5\n", "")
     monkeypatch.setattr("asyncjobx_kubernetes.executing._SLOW_READER", 0)
     with pytest.raises(BackendUnavailableError, match=r"exit code is unknown.*reader was behind"):

@@ -264,9 +264,9 @@ async def test_a_rotated_log_is_read_from_its_copy_or_with_a_notice(cluster, run
     outputs = {"output_root": "/in", "output_url": str(tmp_path)}
     copied = await cluster.launch(app, "copied", **outputs)
     guarded = await runner.submit(app, app_id="guarded")
-    await cluster.printed(runner, copied, "first")
     await marked(cluster, runner, guarded)
     for handle in guarded, copied:
+        await cluster.printed(runner, handle, "first")
         assert await cluster.log(runner, handle, since=began) == (["first"], [])
     (tmp_path / "flood").touch()
 
@@ -284,6 +284,7 @@ async def test_a_rotated_log_is_read_from_its_copy_or_with_a_notice(cluster, run
             first = await anext(items)
         assert isinstance(first, Notice)
         assert [first.message] == told
+        await cluster.printed(runner, handle, "tick")  # the end of the flood may have come first
 
     await asyncio.gather(check(guarded), check(copied))
     later = datetime.now(UTC)
