@@ -13,7 +13,7 @@ import tools
 
 JOBS = 1000
 JOB = tools.then_hold("echo ready")
-RELAYS = 3  # each serves 480 jobs under this limit
+HELPERS = 7  # at least: two supervisors, their standbys, and a relay for every 480 jobs
 WINDOW = 35  # seconds: long enough to take in one of the slow polls that repair missed events
 
 
@@ -50,7 +50,7 @@ async def ours():
         await tools.wait_for_success(runner, handles)
     await asyncio.to_thread(watch.communicate)
     tools.check(watch.returncode == 0, "watch failed")
-    tools.check(len(supervisors) == 2 + RELAYS, "the supervisor, its standby or a relay is missing")
+    tools.check(len(supervisors) >= HELPERS, "a supervisor, a standby or a relay is missing")
     return {
         "sdk": sdk,
         "watch": command,
@@ -104,7 +104,7 @@ def run(report):
         cpu = own["cpu"] + mine["supervisors"]["cpu"]
         met = cpu < 0.01 and own["threads"] <= 8 and own["megabytes"] <= 60
         report.target(who, _describe(own), "1%, 8 threads, 60 MB", met)
-    report.row(f"supervisors and {RELAYS} relays", _describe(mine["supervisors"]))
+    report.row("supervisors and relays", _describe(mine["supervisors"]))
     report.stall(mine)
     report.peers(
         lambda peer: f"{_describe(peer)}, for the status of {peer.get('jobs', JOBS):,} jobs",
