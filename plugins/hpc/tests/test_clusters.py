@@ -5,8 +5,10 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
 
 import pytest
+from asyncjobx_hpc.slurm import Slurm
 
 from asyncjobx import (
     AppExistsError,
@@ -154,8 +156,8 @@ async def test_a_job_is_lost_only_where_it_was_submitted(
     assert await listed("login1", ours) is Reason.LOST
     assert await listed("login1", other) is Reason.LOST  # the controller has moved
     assert await listed("login2", ours) is (AppState.UNKNOWN if released else Reason.LOST)
-    # One login node may serve two clusters, so a history that lacks the job counts for more.
-    expected = AppState.UNKNOWN if released else Reason.LOST
+    # One login node may serve two clusters, so accounts that lack the job count for more.
+    expected = AppState.UNKNOWN if released and system == "slurm" else Reason.LOST
     assert await listed("login1", ours | EMPTY_HISTORY) is expected
     assert files_in(job_dir / system / "a/state") == before
 
@@ -201,6 +203,30 @@ async def test_a_log_that_tells_of_a_final_end_counts_on_any_login_node(
     async with login(bench, "login2", forgetful) as runner:
         [status] = await runner.list(system)
     assert expected in (status.state, status.reason)
+
+
+async def test_a_released_job_is_lost_whichever_jobs_share_its_poll(
+    bench_for, local_cfg, lsf, login, job_dir
+):
+    """`bhist` fails if it finds none of the jobs, and succeeds if it finds any."""
+    bench = await bench_for("lsf", local_cfg)
+    await bench.run(bench.app("false"), app_id="known")
+    (job_dir / "lsf/known/state/batch").write_text("")
+    lsf.set("forgetful")
+    async with login(bench, "login1", {"bsub": "echo 'Job <7> is submitted'"}) as runner:
+        handle = await runner.submit(bench.app("true"), "lsf", app_id="a")
+        as_released(job_dir / "lsf/a", "lsf://login1/a")
+        [together] = [status for status in await runner.list("lsf") if status.handle == handle]
+        alone = await runner.status(handle)
+    assert together.reason is alone.reason is Reason.LOST
+
+
+def test_sacct_is_asked_about_more_jobs_than_one_argument_holds(shims):
+    shims.add("sacct", 'tr , "\\n" <<<"${!#}"')
+    jobs = [f"12345678_{task}" for task in range(12_000)]
+    script = f"{Slurm.commands}\nlist_history {' '.join(jobs)}"
+    done = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == jobs
 
 
 @pytest.mark.service("slurm")

@@ -148,6 +148,9 @@ class BatchSystem(Scheduler[OptionsT]):
     """Matches the errors after which a job may have been accepted all the same."""
     unavailable: ClassVar[str]
     """Matches the errors that are worth another try."""
+    keeps_all_history: ClassVar[bool] = False
+    """Whether `list_history` succeeds exactly where the cluster keeps accounts, whatever it finds.
+    A job that it lacks may then be another cluster's."""
 
     @abc.abstractmethod
     def launch(self, submission: Submission[OptionsT]) -> Launch:

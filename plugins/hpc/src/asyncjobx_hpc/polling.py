@@ -213,6 +213,7 @@ class Poller:
         others = records | (read_records(deleted.text) if deleted else {})
         past = system.read_history(history.text) if history and forgotten else {}
         history_is_down = history and history.code and _is_temporary(system, history)
+        history_is_whole = system.keeps_all_history and history and not history.code
         logins = Logins(handles.text if handles else "", self._location)
         commands = []
         for (app_id, job), earlier in zip(over.items(), before, strict=True):
@@ -229,8 +230,8 @@ class Poller:
                 continue
             job = job or _own(past, app_id, record)
             is_ours = bool(job or record.cancelled) or self._is_placed(record)
-            # One login node may serve two clusters, so it counts only where there is no history.
-            is_ours = is_ours or (bool(history and history.code) and logins.is_this(app_id))
+            # One login node may serve two clusters, so a whole history counts for more.
+            is_ours = is_ours or (not history_is_whole and logins.is_this(app_id))
             job = job if job and job.state in ENDED else None
             if not job and record.stopped:
                 job = system.read_farewell(farewells.get(app_id, ""))
@@ -243,7 +244,7 @@ class Poller:
                 polled.statuses[app_id] = unplaced_error(app_id, logins.of(app_id, record))
                 continue
             state, msg = outcome or lost(record, has_log=app_id in farewells)
-            if disk and disk.code and state is AppState.FAILED:
+            if disk and disk.code and state is AppState.FAILED and not record.cancelled:
                 msg = with_full_disk(msg, record)
             end_time = record.last_seen if record.stopped else record.cancelled
             end_time = end_time or datetime.now(UTC).replace(microsecond=0)

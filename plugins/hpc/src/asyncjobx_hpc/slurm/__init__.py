@@ -30,9 +30,12 @@ _COMMANDS = r"""
 # Text, since the shape of `--json` changes with each release. What may hold `|` comes last.
 list_jobs() { squeue --me --all --array --states=all --format='%i|%T|%r|%j|%Z'; }
 
-list_history() {
-  local IFS=,
-  sacct --allocations --noheader --parsable2 --format=JobID,State,ExitCode,JobName,WorkDir -j "$*"
+list_history() { # 5,000 at a time, as one argument can have 128 kB
+  local IFS=, n
+  for ((n = 1; n <= $#; n += 5000)); do
+    sacct --allocations --noheader --parsable2 --format=JobID,State,ExitCode,JobName,WorkDir \
+      -j "${*:n:5000}" || return
+  done
 }
 
 cluster_name() {
@@ -80,6 +83,7 @@ class Slurm(BatchScheduler[SlurmOptions]):
         "Unable to contact|Connection refused|temporarily|standby mode|[Rr]ate limit|try again"
         "|persistent connection|talking to the database"
     )
+    keeps_all_history = True
 
     launch = staticmethod(request.launch)
     read_queue = staticmethod(replies.read_squeue)
