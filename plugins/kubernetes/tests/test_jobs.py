@@ -255,13 +255,19 @@ async def marked(cluster, runner, handle):
     await cluster.until(confirmed)
 
 
+def stepped(cluster, folder, script):
+    """An app in whose script `after NAME` waits for the folder to hold that file."""
+    after = "after() { until [ -e /in/$1 ]; do sleep 0.1; done; }"
+    return cluster.app(f"{after}; {script}", mounts=[BindMount(str(folder), "/in")])
+
+
 async def test_a_rotated_log_is_read_from_its_copy_or_with_a_notice(cluster, runner, tmp_path):
     """Kubelet looks every 10 seconds for logs of over 10 MiB."""
     script = (
-        "after() { until [ -e /in/$1 ]; do sleep 0.1; done; }; echo first; after flood; "
+        "echo first; after flood; "
         "head -c 11000000 /dev/zero | tr '\\0' x; echo; after tick; echo tick; after end; echo end"
     )
-    app, began = cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")]), datetime.now(UTC)
+    app, began = stepped(cluster, tmp_path, script), datetime.now(UTC)
     outputs = {"output_root": "/in", "output_url": str(tmp_path)}
     copied = await cluster.launch(app, "copied", **outputs)
     guarded = await runner.submit(app, app_id="guarded")
@@ -316,10 +322,9 @@ async def test_a_rotated_log_is_read_from_its_copy_or_with_a_notice(cluster, run
 async def test_the_guards_mark_changes_no_log_and_none_of_the_programs_files(
     cluster, runner, tmp_path, start, end, expected
 ):
-    after = "after() { until [ -e /in/$1 ]; do sleep 0.1; done; }"
-    script = f"{after}; {start}; after marked; echo out; after read; {end}; exit 3"
+    script = f"{start}; after marked; echo out; after read; {end}; exit 3"
     (tmp_path / "piped").touch()
-    handle = await runner.submit(cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")]))
+    handle = await runner.submit(stepped(cluster, tmp_path, script))
     await marked(cluster, runner, handle)
     assert await cluster.log(runner, handle) == ([], [])
     following = asyncio.create_task(cluster.log(runner, handle, follow=True))
@@ -340,11 +345,8 @@ async def test_the_guards_mark_changes_no_log_and_none_of_the_programs_files(
 async def test_a_line_that_the_mark_cut_is_whole_in_a_read_that_starts_later(
     cluster, runner, tmp_path
 ):
-    script = (
-        "after() { until [ -e /in/$1 ]; do sleep 0.1; done; }; printf unfin >&2; "
-        "after marked; seq 100; after read; echo ished >&2"
-    )
-    handle = await runner.submit(cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")]))
+    script = "printf unfin >&2; after marked; seq 100; after read; echo ished >&2"
+    handle = await runner.submit(stepped(cluster, tmp_path, script))
     await marked(cluster, runner, handle)
     (tmp_path / "marked").touch()
     await cluster.printed(runner, handle, "100")
@@ -355,11 +357,8 @@ async def test_a_line_that_the_mark_cut_is_whole_in_a_read_that_starts_later(
 
 
 async def test_a_line_keeps_its_time_after_the_marked_stream_is_closed(cluster, runner, tmp_path):
-    script = (
-        "after() { until [ -e /in/$1 ]; do sleep 0.1; done; }; "
-        "after marked; exec 2>&1; touch /in/closed; after seen; echo out"
-    )
-    handle = await runner.submit(cluster.app(script, mounts=[BindMount(str(tmp_path), "/in")]))
+    script = "after marked; exec 2>&1; touch /in/closed; after seen; echo out"
+    handle = await runner.submit(stepped(cluster, tmp_path, script))
     await marked(cluster, runner, handle)
     (tmp_path / "marked").touch()
     await cluster.until(lambda: asyncio.to_thread((tmp_path / "closed").exists))
