@@ -145,6 +145,34 @@ async def test_summaries_say_what_the_records_say(
     assert await statuses() == [uncached[1], uncached[3]]
 
 
+@pytest.mark.parametrize("folder_was", ["settled", "just changed", "on NFS"])
+@pytest.mark.parametrize("change", ["append", "add", "rename", "remove"])
+def test_any_change_of_the_journals_shows_in_a_stamp(tmp_path, monkeypatch, folder_was, change):
+    monkeypatch.setattr(catalog, "_SETTLING_TIME", 600 if folder_was == "just changed" else -600)
+    monkeypatch.setattr(catalog, "is_on_local_disk", lambda path: folder_was != "on NFS")
+    folder, listings, real = tmp_path / "app", [], os.listdir
+    folder.mkdir()
+    for name in ("a.jsonl", "b.jsonl"):
+        (folder / name).write_text("{}")
+    apps = catalog.IndexCatalog(str(tmp_path))
+    stamp, changed_at = apps.stamp("app"), folder.stat().st_ctime_ns
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or real(path))
+    assert apps.is_unchanged("app", stamp)
+    assert bool(listings) == (folder_was != "settled")
+
+    while folder_was == "settled" and tmp_path.stat().st_ctime_ns <= changed_at:
+        tmp_path.touch()  # until the file system's clock has moved on, as it has for such a folder
+    if change == "append":
+        (folder / "b.jsonl").write_text("{}\n{}")
+    elif change == "add":
+        (folder / "c.jsonl").write_text("{}")
+    elif change == "rename":
+        (folder / "b.jsonl").rename(folder / "c.jsonl")
+    else:
+        (folder / "b.jsonl").unlink()
+    assert not apps.is_unchanged("app", stamp)
+
+
 async def test_a_first_status_reads_one_record_for_like_runs(new_runner, app, reads):
     apps = [dataclasses.replace(app, metadata={"half": f"{n % 2}"}) for n in range(40)]
     async with new_runner() as runner:

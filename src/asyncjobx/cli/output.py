@@ -135,7 +135,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def _padded(column: Sequence[object], colour: bool) -> list[str]:
     """The cells at one width. The first is the header."""
-    cells = ["" if cell is None else one_line(str(cell)) for cell in column]
+    cells = ["" if cell is None else str(cell) for cell in column]
+    text = "".join(cells)
+    if text.isascii() and text.isprintable() and not colour:  # the usual case, made quick
+        size = max(map(len, cells))
+        return [cell.ljust(size) for cell in cells]
+    cells = list(map(one_line, cells))
     widths = list(map(len if all(map(str.isascii, cells)) else width, cells))
     if colour:
         cells = [paint(cells[0], BOLD), *(paint(cell, STYLES.get(cell)) for cell in cells[1:])]

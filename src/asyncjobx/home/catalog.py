@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from asyncjobx.home.index import FIRST_RELEASE, SUFFIX
 from asyncjobx.home.layout import is_on_local_disk
@@ -18,6 +18,8 @@ from asyncjobx.home.markers import UNFINISHED, Marked, Markers
 # A submit of the first release may have seen its file just before it went. Over NFS that can be
 # a minute later.
 _RELEASE_LAG = 120
+# File times come from a coarse clock, so two changes that are close together may get the same one.
+_SETTLING_TIME = 2
 
 
 class Catalog:
@@ -34,19 +36,23 @@ class Catalog:
         """A text that changes whenever the app's record does. None if there is no such text."""
         return None
 
+    def is_unchanged(self, app_id: str, stamp: str) -> bool:
+        """Whether the app's record is as it was when it got this stamp."""
+        return self.stamp(app_id) == stamp
+
     def update(self, unfinished: Collection[str]) -> None:
         """Note which apps were found unfinished, of the candidates or else of all."""
 
     @functools.cached_property
-    def _stat(self) -> Callable[[str], os.stat_result]:
-        return os.stat if is_on_local_disk(self._folder) else _stat_when_open
+    def _is_on_local_disk(self) -> bool:
+        return is_on_local_disk(self._folder)
 
     def _file_stamp(self, path: str) -> str:
-        found = self._stat(path)
+        found = os.stat(path) if self._is_on_local_disk else _stat_when_open(path)
         # Where times are whole seconds, a new file may soon look the same. So no stamp may match.
         if not found.st_ctime_ns % 1_000_000_000 and time.time() < found.st_ctime + 2:
             return os.urandom(8).hex()
-        return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"
+        return _stamp_of(found)
 
 
 class IndexCatalog(Catalog):
@@ -76,15 +82,25 @@ class IndexCatalog(Catalog):
         return self._marked if self._was_complete else None
 
     def stamp(self, app_id: str) -> str | None:
-        """It covers each journal, as an append leaves the folder as it was."""
-        folder, parts = f"{self._folder}/{app_id}", list[str]()
+        """`FOLDER/NAME/STAMP/...`, with each journal, as an append leaves the folder as it was."""
+        folder = f"{self._folder}/{app_id}"
         try:
-            for name in os.listdir(folder):
-                if name.endswith(SUFFIX):
-                    parts += name, self._file_stamp(f"{folder}/{name}")
+            # First, so that a journal that the listing misses changes it.
+            folder_stamp = self._folder_stamp(folder)
+            journals = self._journal_stamps(folder, os.listdir(folder))
         except OSError:
             return None
-        return " ".join(parts)
+        return "/".join([folder_stamp, *journals]) if journals else None
+
+    def is_unchanged(self, app_id: str, stamp: str) -> bool:
+        """An unchanged folder has the same names, and a `stat` takes a third of a listing."""
+        folder, (folder_stamp, *journals) = f"{self._folder}/{app_id}", stamp.split("/")
+        try:
+            has_same_names = folder_stamp and folder_stamp == self._file_stamp(folder)
+            names = journals[::2] if has_same_names else os.listdir(folder)
+            return journals == self._journal_stamps(folder, names)
+        except OSError:
+            return False
 
     def update(self, unfinished: Collection[str]) -> None:
         if self._markers.update(self._marked, unfinished) and not self._was_complete:
@@ -92,6 +108,25 @@ class IndexCatalog(Catalog):
                 if os.stat(self._taken_sign).st_ctime > self._began - _RELEASE_LAG:
                     return
             self._markers.set_complete()
+
+    def _folder_stamp(self, folder: str) -> str:
+        """Empty unless the next change is sure to show. Only this machine's clock tells that."""
+        if not self._is_on_local_disk:
+            return ""
+        now = time.time()
+        found = os.stat(folder)
+        return _stamp_of(found) if found.st_ctime < now - _SETTLING_TIME else ""
+
+    def _journal_stamps(self, folder: str, names: list[str]) -> list[str]:
+        parts: list[str] = []
+        for name in names:
+            if name.endswith(SUFFIX):
+                parts += name, self._file_stamp(f"{folder}/{name}")
+        return parts
+
+
+def _stamp_of(found: os.stat_result) -> str:
+    return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"
 
 
 def _stat_when_open(path: str) -> os.stat_result:

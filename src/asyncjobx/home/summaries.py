@@ -18,6 +18,7 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from typing import Any, cast
 
+from asyncjobx.home.catalog import Catalog
 from asyncjobx.home.layout import Home, Place, write_atomically
 from asyncjobx.model.status import AppState, AppStatus, Reason, ReplicaStatus, RoleStatus, Source
 
@@ -29,7 +30,7 @@ _TIMES = ("submit_time", "start_time", "end_time")
 _STATES = tuple(AppState)
 _parse_time = datetime.fromisoformat
 # Raise the number when the same record would give another status. Other formats are ignored.
-_FORMAT = [1, *_FIELDS]
+_FORMAT = [2, *_FIELDS]
 _UNUSABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 Row = list[Any]
@@ -44,20 +45,25 @@ class Summaries:
         self._folder = home.folder(place, "summaries")
 
     def read(
-        self, app_ids: Collection[str], stamp_of: Callable[[str], str | None]
+        self, app_ids: Collection[str], catalog: Catalog
     ) -> tuple[dict[str, AppStatus], dict[str, str]]:
         """Given all apps' ids: the statuses that still hold, and the other apps' stamps."""
         statuses: dict[str, AppStatus] = {}
-        stamps = {i: stamp for i in app_ids if (stamp := stamp_of(i))}
+        listed = set(app_ids)
         source = functools.cache(Source)  # most runs share theirs with others
         for number in range(_FILES):
             rows = self._load(number)
-            valid = {i: row for i, row in rows.items() if row[0] == stamps.get(i)}
-            if len(valid) < len(rows):
-                self._store(number, valid)
             with contextlib.suppress(*_UNUSABLE):
+                valid = {
+                    i: row
+                    for i, row in rows.items()
+                    if i in listed and catalog.is_unchanged(i, row[0])
+                }
+                if len(valid) < len(rows):
+                    self._store(number, valid)
                 statuses |= {i: _decode(row, source) for i, row in valid.items()}
-        return statuses, {i: stamp for i, stamp in stamps.items() if i not in statuses}
+        others = listed.difference(statuses)
+        return statuses, {i: stamp for i in others if (stamp := catalog.stamp(i))}
 
     def add(self, statuses: Mapping[str, AppStatus], stamps: Mapping[str, str]) -> None:
         """Of two processes that add at once, one may lose its work."""

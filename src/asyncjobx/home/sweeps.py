@@ -30,7 +30,7 @@ from asyncjobx.model.errors import HomeError
 
 _FORMAT = 1
 _DAMAGED = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
-_RERUN = re.compile(r"(-rerun[0-9]{1,6})?")
+_RERUN = re.compile(r"-rerun[0-9]{1,6}")
 
 
 @dataclass(slots=True)
@@ -201,10 +201,12 @@ def _apply(sweep: Sweep, entry: dict[str, Any]) -> None:
 def _is_sound(trial: Trial, sweep_id: str) -> bool:
     if not (isinstance(trial.values, dict) and isinstance(trial.metadata, dict)):
         return False
-    if not all(isinstance(text, str) for text in (trial.key, trial.app_id, trial.name)):
+    key, app_id = trial.key, trial.app_id
+    if not (isinstance(key, str) and isinstance(app_id, str) and isinstance(trial.name, str)):
         return False
-    first = run_id(sweep_id, trial.key)
-    return trial.app_id.startswith(first) and bool(_RERUN.fullmatch(trial.app_id, len(first)))
+    if app_id == (first := run_id(sweep_id, key)):
+        return True
+    return app_id.startswith(first) and bool(_RERUN.fullmatch(app_id, len(first)))
 
 
 def _append(file: IO[bytes], kind: str, **fields: object) -> None:

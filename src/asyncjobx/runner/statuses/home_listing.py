@@ -128,7 +128,7 @@ class _PlaceListing:
         if self._wants_ended or app_ids is None:
             app_ids = home.app_ids(place)
             if len(app_ids) > summaries.FEWEST:
-                self._summarized, self._stamps = self._summaries.read(app_ids, self._catalog.stamp)
+                self._summarized, self._stamps = self._summaries.read(app_ids, self._catalog)
         others = [i for i in dict.fromkeys([*app_ids, *trials]) if i not in self._summarized]
         self._records = {i: index.read(i) if self._has_index else None for i in others}
 
