@@ -274,3 +274,12 @@ async def test_pulled_outputs_do_not_travel_with_the_next_job(runner, job, app, 
         await runner.delete(A)
     after = await runner.dryrun(app, workspace=project)
     assert after.app.roles[0].workspace == before.app.roles[0].workspace
+
+
+@pytest.mark.parametrize("size", [0, 9, 10, 11, 5000])
+async def test_a_small_file_is_read_whole_though_its_size_has_changed(tmp_path, size):
+    (folder := tmp_path / "outputs").mkdir()
+    (folder / "log").write_bytes(b"o" * 10)
+    files = await (outputs := FolderOutputs(folder)).list()
+    (folder / "log").write_bytes(b"n" * size)
+    assert [data async for _, data in outputs.read(files)] == [b"n" * size]

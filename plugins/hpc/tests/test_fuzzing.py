@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import asyncjobx
 from asyncjobx import AppState, AppStatus, UsageError
+from asyncjobx.plugins import LogRequest, LogSource, OutputFile
 
 seeded = settings(deadline=None, database=None, derandomize=True)
 SPLICES = st.binary(max_size=3) | st.sampled_from(
@@ -49,8 +50,10 @@ def framed(text):
 
 
 STATUS = AppStatus(AppState.FAILED, submit_time=datetime(2026, 1, 1, tzinfo=UTC))
+FILES = [OutputFile(f"{n}", n, n / 3, ref=n % 2 and {"a": b"x"}) for n in range(10)]
 TEXTS = [
-    wire.Message(1, "result", v).encode()[8:] for v in (STATUS, UsageError("no"), b"x", {1: 2})
+    wire.Message(1, "result", v).encode()[8:]
+    for v in (STATUS, UsageError("no"), b"x", {1: 2}, FILES)
 ]
 OF_ANY_TYPE = st.builds(
     '[1,"result",{{"type":"{}","value":{}}}]'.format,
@@ -71,6 +74,14 @@ def test_a_damaged_frame_is_a_value_error(text):
 def test_a_message_arrives_whole(value, data):
     message = wire.Message(7, "item", value, data)
     assert repr(receive(message.encode())) == repr(message)
+
+
+def test_long_lists_arrive_whole_and_name_their_class_once():
+    by_keyword = [LogRequest(app_id="a", source=LogSource("out"))] * 10
+    for items in (FILES, [STATUS] * 10, [*FILES, None], by_keyword, [AppState.FAILED] * 10):
+        message = wire.Message(7, "item", items)
+        assert repr(receive(message.encode())) == repr(message)
+    assert wire.Message(7, "item", FILES).encode().count(b"OutputFile") == 1
 
 
 @seeded

@@ -9,7 +9,7 @@ import posixpath
 import stat
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import IO, Any
 
 from asyncjobx.model.errors import OutputError
 from asyncjobx.plugins.contracts.outputs import OutputFile, Outputs, Piece
@@ -58,7 +58,7 @@ class FolderOutputs(Outputs):
         opener: Any = _open_regular if self._is_local else self._filesystem()[0].open
         for file in files:
             with contextlib.suppress(FileNotFoundError), opener(file.ref) as content:
-                yield file, content.read(_CHUNK)
+                yield file, _first_chunk(content, file.size)
                 # A file that keeps growing must not keep the pull going.
                 while content.tell() < file.size and (data := content.read(_CHUNK)):
                     yield file, data
@@ -105,6 +105,12 @@ def _walk(folder: str, prefix: str) -> Iterator[OutputFile]:
 def _open_regular(path: str) -> Any:
     """Since the listing, the job may have put a link or a pipe in the file's place."""
     return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+
+
+def _first_chunk(content: IO[bytes], listed_size: int) -> bytes:
+    """Making room for a whole chunk takes longer than reading a small file."""
+    data = content.read(min(listed_size + 1, _CHUNK))
+    return data + content.read(_CHUNK - len(data)) if len(data) > listed_size else data
 
 
 def _remove_tree(root: str) -> None:

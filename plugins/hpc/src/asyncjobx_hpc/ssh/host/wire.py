@@ -12,9 +12,11 @@ import dataclasses
 import functools
 import json
 import struct
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
 from enum import Enum
+from itertools import starmap
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import asyncjobx.local
@@ -27,6 +29,7 @@ WINDOW = 1 << 18
 """How far, in `Message.cost`, a stream runs ahead of its reader."""
 _LENGTHS = struct.Struct("!II")
 _LONGEST = 1 << 28
+_FEWEST_ROWS = 10
 _PLAIN = frozenset([type(None), bool, str, int, float])
 
 
@@ -72,7 +75,7 @@ def _pack(value: Any) -> Any:
     elif (names := _field_names(cls)) is not None:
         content = [_pack(getattr(value, name)) for name in names]
     elif isinstance(value, list | tuple):
-        return [_pack(item) for item in value]
+        return _pack_items(value)
     elif isinstance(value, Mapping):
         kind, content = "dict", _pack(list(value.items()))
     elif isinstance(value, bytes):
@@ -88,6 +91,19 @@ def _pack(value: Any) -> Any:
     return {"type": kind, "value": content}
 
 
+def _pack_items(items: Sequence[Any]) -> Any:
+    """Many of one dataclass, such as a run's files, go as columns, which is far quicker."""
+    classes: set[type] = set(map(type, items))
+    if classes <= _PLAIN:
+        return items
+    cls = classes.pop()
+    if classes or len(items) < _FEWEST_ROWS or not _is_positional(cls):
+        return [_pack(item) for item in items]
+    _public_class(cls.__name__)
+    columns = [_pack_items([*map(attrgetter(name), items)]) for name in _field_names(cls) or ()]
+    return {"type": "table", "value": [cls.__name__, *columns]}
+
+
 def _unpack(packed: dict[str, Any]) -> Any:
     """A handle's host can be anyone's, so this makes nothing but our own plain values."""
     kind, content = packed["type"], packed["value"]
@@ -97,6 +113,11 @@ def _unpack(packed: dict[str, Any]) -> Any:
         return base64.b64decode(content)
     if kind == "datetime":
         return datetime.fromisoformat(content)
+    if kind == "table":
+        name, *columns = content
+        if not _is_positional(cls := _public_class(name)):
+            raise TypeError(f"{name} makes no table")
+        return [*starmap(cls, zip(*columns, strict=True))]
     cls = _public_class(kind)
     if issubclass(cls, Enum):
         return cls(content)
@@ -112,6 +133,12 @@ def _unpack(packed: dict[str, Any]) -> Any:
 def _field_names(cls: type) -> list[str] | None:
     is_dataclass = dataclasses.is_dataclass(cls)
     return [field.name for field in dataclasses.fields(cls)] if is_dataclass else None
+
+
+def _is_positional(cls: Any) -> bool:
+    """Whether it is a dataclass that takes all of its fields by position."""
+    names = _field_names(cls)
+    return bool(names) and names == [*cls.__match_args__]
 
 
 @functools.cache
