@@ -187,6 +187,19 @@ async def test_a_first_status_reads_one_record_for_like_runs(new_runner, app, re
     assert len(set(reads) - {handles[0].rpartition("/")[2]}) == 2
 
 
+async def test_a_first_status_notes_only_new_states(new_runner, app, fake, monkeypatch):
+    async with new_runner() as runner:
+        handles = await asyncio.gather(*(runner.submit(app, app_id=f"a{n}") for n in range(40)))
+        await asyncio.gather(*map(runner.status, handles))
+    fake.jobs["a7"].finish()
+    notes, real = [], Index.note
+    monkeypatch.setattr(Index, "note", lambda *given: notes.append(given[1]) or real(*given))
+    async with new_runner() as runner:
+        await runner.status(handles[0])
+        await asyncio.gather(*map(runner.status, handles))
+    assert set(notes) - {"a0"} == {"a7"}
+
+
 async def test_the_parts_of_a_large_poll_share_one_listing_of_the_markers(
     new_runner, app, monkeypatch
 ):

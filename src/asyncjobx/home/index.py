@@ -136,9 +136,13 @@ class Index:
             self._remove_if_empty(begun.app_id)
         self._markers.remove([begun.marker])
 
+    def is_noted(self, app_id: str, status: AppStatus) -> bool:
+        """Whether the last `origins` saw the run in this state. It tells once, and does no I/O."""
+        return self._noted.pop((app_id, status.uid), None) == status.state.name
+
     def note(self, app_id: str, status: AppStatus) -> None:
         """Keep a new state of the run that is recorded here."""
-        if self._noted.pop((app_id, status.uid), None) == status.state.name:
+        if self.is_noted(app_id, status):
             return
         record = self.read(app_id)
         if record is None or other_run(record.run, status.uid):

@@ -53,7 +53,7 @@ class Records:
 
     def note(self, app_id: str, status: AppStatus) -> None:
         """Keep a status, in the background."""
-        if self._index:
+        if self._index and not self._index.is_noted(app_id, status):
             self._calls(partial(_try_writing, partial(self._index.note, app_id, status)))
 
     async def read(self, app_ids: Collection[str]) -> dict[str, Record]:
