@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
-import inspect
 import itertools
 import os
 import sys
@@ -13,6 +12,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from asyncjobx._portal import Portal
@@ -146,13 +146,16 @@ class Executor(concurrent.futures.Executor):
 def _each(function: Callable[..., Any]) -> Callable[[list[tuple[Any, ...]]], Any]:
     """A local function, as that travels by value: the job cannot import this module."""
 
-    def call_each(chunk: list[tuple[Any, ...]]) -> list[Any]:
-        return [function(*args) for args in chunk]
+    def each(chunk: list[tuple[Any, ...]]) -> list[Any]:
+        return [finish(function(*args)) for args in chunk]
 
-    async def await_each(chunk: list[tuple[Any, ...]]) -> list[Any]:
-        return [await function(*args) for args in chunk]
+    def finish(value: Any) -> Any:
+        if not isinstance(value, CoroutineType):
+            return value
+        import asyncio
 
-    each = await_each if inspect.iscoroutinefunction(function) else call_each
+        return asyncio.run(value)
+
     each.__name__ = getattr(function, "__name__", each.__name__)
     return each
 

@@ -118,3 +118,8 @@ def test_python_exits_once_every_call_is_sent_and_the_jobs_go_on(script):
     Path("go").touch()
     with get_runner() as runner:
         assert runner.result(handle) == "done"
+
+
+def test_chunks_await_whatever_returns_a_coroutine():
+    with Executor("local") as pool:
+        assert list(pool.map(lambda n: asyncio.sleep(0, n), [1, 2], chunksize=2)) == [1, 2]

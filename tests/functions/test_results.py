@@ -355,3 +355,27 @@ def test_a_job_never_runs_the_bytecode_of_an_earlier_edit(script, tmp_path):
             print(runner.result(runner.run(asyncjobx.function_app(job), "local")))
     """
     assert script(text) == "2\n"
+
+
+def test_a_job_has_its_own_environment_and_random_numbers(script):
+    text = """
+        import random
+        from os import environ
+        from random import randint
+        from asyncjobx import function_app
+        from asyncjobx.futures import Executor
+
+        def draw(seed):
+            random.seed(seed)
+            return randint(0, 10**9), environ.get("ASYNCJOBX_ROLE")
+
+        environ["TOKEN"] = "canary"
+        call = function_app(draw, 1).inputs["call"]
+        assert b"canary" not in call.content
+        expected = [(draw(seed)[0], "main") for seed in (1, 2)]
+        assert function_app(draw, 1).inputs["call"].digest == call.digest
+        with Executor("local") as pool:
+            assert list(pool.map(draw, [1, 2])) == expected
+            assert pool.submit(random.Random(5).random).result() == random.Random(5).random()
+    """
+    script(text)

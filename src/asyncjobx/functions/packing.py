@@ -48,6 +48,14 @@ exec "${{ASYNCJOBX_PYTHON:-$_python}}" -u -c 'import sys; sys.path.insert(0, sys
 import {job.MODULE} as job; job.main()' "$1/{_RUNTIME}" "$1/{CALL}" "$2"
 """
 _CACHED = type(functools.cache(print))
+# By type name, the objects of which the job must use its own. With a copy, every job would get the
+# same numbers after `from random import randint`, and `from os import environ` would store secrets.
+_PROCESS_STATE = {
+    "_Environ": [("os", "environ"), ("os", "environb")],
+    "Random": [("random", "_inst")],
+    "RandomState": [("numpy.random.mtrand", "_rand")],
+    "Generator": [("torch", "default_generator")],
+}
 _registering = threading.RLock()
 
 
@@ -108,6 +116,9 @@ def _pack(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
+        for module, name in _PROCESS_STATE.get(type(item).__name__, ()):
+            if getattr(sys.modules.get(module), name, None) is item:
+                return getattr, (sys.modules[module], name)
         if type(item) is _CACHED and item.__module__ == "__main__":  # else it goes by name
             return functools.lru_cache(**item.cache_parameters()), (item.__wrapped__,)
         if type(item) is not CodeType:
