@@ -102,6 +102,13 @@ def test_an_alias_is_the_same_scheduler_and_the_layer_decides(write, load):
     assert [s.value for _, s in load().scheduler_options(["local", "local_cwd"])] == [0, 1, 2]
 
 
+def test_a_components_file_may_be_spelt_in_any_way(write, load):
+    write("project/asyncjobx.toml", '[components."jobs.py:train"]\nlr = 3')
+    for path in ("jobs.py", "./jobs.py", os.path.abspath("jobs.py")):
+        assert list(load().component_defaults(f"{path}:train")) == ["lr"]
+    assert load().component_defaults("other/jobs.py:train") == {}
+
+
 def test_dotted_names_need_no_quotes(write, load):
     write("home/config.toml", '[components."dist.ddp"]\nj = "1x1"\nh = "big"')
     write(

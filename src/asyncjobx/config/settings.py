@@ -57,7 +57,7 @@ class Config:
         ]
 
     def component_defaults(self, name: str) -> dict[str, Setting]:
-        """The arguments set for a component, by its name as typed, lowest precedence first."""
+        """The arguments set for a component, lowest precedence first."""
         defaults: dict[str, Setting] = {}
         for key, setting in self._settings(("components",)):
             for argument, value in _arguments(name, key[1], {key[2]: setting.value}).items():
@@ -88,9 +88,17 @@ class Config:
         )
 
 
+def _normalized(component: str) -> str:
+    """One spelling for `jobs.py:train`, `./jobs.py:train` and the file's full path."""
+    path, colon, function = component.rpartition(":")
+    if not path.endswith(".py"):
+        return component
+    return os.path.abspath(os.path.expanduser(path)) + colon + function
+
+
 def _arguments(component: str, section: str, table: Any) -> Mapping[str, Any]:
     """TOML reads an unquoted `[components.dist.ddp]` as nested tables, so look inside them."""
-    if component != section:
+    if _normalized(component) != _normalized(section):
         if not component.startswith(f"{section}."):
             return {}
         for part in component[len(section) + 1 :].split("."):
