@@ -65,6 +65,22 @@ def test_a_resume_keeps_to_its_command_and_to_cancellations(cli, fake, interrupt
     assert (cli(*SWEEP, "--rerun-failed", *WHAT).code, len(fake.jobs)) == (0, 3)
 
 
+@pytest.mark.parametrize(("axis", "words"), [("n=9", ["{n}", "--more"]), ("m=9", ["{m}"])])
+def test_new_values_do_not_let_another_command_in(cli, fake, interrupted, axis, words):
+    result = cli(*SWEEP[:6], axis, *SWEEP[7:], "--", "x", *words)
+    assert ("ran another command" in result.err, len(fake.jobs)) == (True, 1)
+
+
+def test_a_deleted_sweeps_id_leads_to_its_outputs(cli):
+    script = """echo '{"tags": ["é{n}"]}' > $ASYNCJOBX_OUTPUT_DIR/metrics.json"""
+    cli("sweep", "--id", "w", "--over", "n=1", "--", "sh", "-c", script)
+    assert "é1" in cli("results", "--csv", "w").out
+    cli("delete", "w")
+    assert "'w-*'" in cli("pull", "w").err
+    assert "'w-*'" in cli("delete", "--outputs", "w").err
+    assert cli("pull", "w-*").code == 0
+
+
 def test_an_id_that_an_app_has_too_is_ambiguous(cli, interrupted):
     cli("run", "-s", "fake", "--id", "w", "--", "y")
     assert "of a sweep and of an app" in cli("wait", "w").err

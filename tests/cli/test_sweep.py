@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from asyncjobx.cli.launching.grid import trial_key, trials
 
 
@@ -50,3 +52,36 @@ def test_detached_with_an_app_file_and_a_refusal(cli, fake, folder):
 def test_a_bad_value_starts_nothing(cli, fake):
     result = cli("sweep", "-s", "fake", "--over", "n=1,x", "utils.echo", "--num_replicas", "{n}")
     assert (result.code, fake.jobs) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ("[64,64], [128, 128]", ["[64,64]", "[128, 128]"]),
+        ("(0.9,0.99),none", ["(0.9,0.99)", "none"]),
+        ('{"a":[1,2],"b":"x"},{}', ['{"a":[1,2],"b":"x"}', "{}"]),
+        ("f(1,2)", ["f(1,2)"]),
+        ('"[1,2]"', ["[1,2]"]),
+        ('"",--amp,"(",:),[', ["", "--amp", "(", ":)", "["]),
+    ],
+)
+def test_a_value_is_never_cut_inside_brackets(listed, expected):
+    assert [trial["x"] for trial in trials([f"x={listed}"]).values()] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--over", "n=,--amp"], "empty place"),  # what the shell leaves of n="",--amp
+        (["--over", "n=--amp,"], "empty place"),
+        (["--over", "n=[1,2]"], "one value or several"),
+        (["--over", "n=(1,2"], "bracket open"),
+        (["--over", "n=1,2,seed=1,2"], "its own --over"),
+        (["--over", "n=1,2", "seed=1,2"], "its own --over"),
+        (["--over", "n=1,2", "--id", ""], "--id is empty"),
+        (["--over", "n=1,2", "--parent_run_id", "g{n}"], "the same for all trials"),
+    ],
+)
+def test_a_grid_that_could_be_misread_starts_nothing(cli, fake, flags, message):
+    result = cli("sweep", "-s", "fake", "-d", *flags, "--", "x", "{n}", "{seed}")
+    assert (result.code, fake.jobs, message in result.err) == (2, {}, True)

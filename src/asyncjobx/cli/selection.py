@@ -106,6 +106,12 @@ class Selection:
                 raise UsageError(f"{word} is the id of several sweeps: {', '.join(globs)}")
             return self._latest([run for run in places[0] if run in home.get(app_id(run), ())])
         if word not in home:
+            # Only a hint: the glob may also match the trials of a sweep with a longer id.
+            if any(app_id(handle).startswith(f"{word}-") for handle in self._deleted):
+                raise UsageError(
+                    f"unknown app: {word}; if it is a sweep that was deleted, name its trials "
+                    f"with the glob '{word}-*'"
+                )
             hint = (
                 suggestion(word, [*home, *self._sweeps])
                 or "; one submitted from elsewhere needs its full handle"

@@ -58,6 +58,31 @@ def parse_list(text: str) -> list[str]:
     return [_unquote(item) for item in _split(text)]
 
 
+def parse_choices(text: str) -> list[str]:
+    """Split as `parse_list` does, but not inside brackets, and refuse what could mean two things.
+
+    Each item becomes an experiment, so one that is cut in two or dropped would go unnoticed.
+    """
+    groups: list[list[tuple[int, int]]] = []
+    depth = 0
+    for start, end in _items(text):
+        if not depth:
+            groups.append([])
+        groups[-1].append((start, end))
+        if not _QUOTED.fullmatch(item := text[start:end].strip()):
+            depth = max(0, depth + sum(map(item.count, "([{")) - sum(map(item.count, ")]}")))
+    items = [text[spans[0][0] : spans[-1][1]].strip() for spans in groups]
+    if not all(items):
+        raise ValueError(f'{text!r} has an empty place; remove it, or write "" for an empty value')
+    if depth and len(groups[-1]) > 1:
+        raise ValueError(f"{items[-1]!r} leaves a bracket open; close it, or quote the value")
+    if len(items) == 1 and len(groups[0]) > 1 and items[0][0] in "([{":
+        raise ValueError(
+            f"{items[0]!r} could be one value or several; quote it, or leave out the brackets"
+        )
+    return [_unquote(item) for item in items]
+
+
 def parse_dict(text: str) -> dict[str, str]:
     """Read `key:value` items. An item with no colon continues the value before it."""
     values: dict[str, str] = {}

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import re
 from typing import Any
 
 from asyncjobx.cli import values
@@ -25,7 +26,7 @@ from asyncjobx.cli.launching.trial_logs import TrialLogs
 from asyncjobx.cli.output import add_json_flag, exit_code, print_json, print_table, say, show
 from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.selection import app_id
-from asyncjobx.cli.session import open_session
+from asyncjobx.cli.session import Session, open_session
 from asyncjobx.cli.versions import note_mixed_code, version_of
 from asyncjobx.model.app import AppDef
 from asyncjobx.model.errors import AsyncJobXError, UsageError
@@ -52,11 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(args: argparse.Namespace) -> int:
     if args.rerun_failed and not args.id:
         raise UsageError("--rerun-failed needs the --id of the earlier sweep")
+    if args.id == "":  # from an unset variable; a made-up id would start every trial again
+        raise UsageError("--id is empty")
+    if args.words and re.fullmatch(r"\w+=[^:/]*", args.words[0]):
+        raise UsageError(f"{args.words[0]} follows no flag; {grid.ONE_AXIS}")
     trials, prefix = grid.trials(args.over), args.id or generate_app_id("sweep", 16)
-    fixed = {"-cfg": args.cfg, "-s": args.scheduler, "--workspace": args.workspace}
-    for flag, given in fixed.items():
-        if grid.fill(given, next(iter(trials.values())), set()) != given:
-            raise UsageError(f"{flag} is the same for all trials, so it takes no {{NAME}}")
+    for name in ("id", "cfg", "scheduler", "workspace", "after", "secret", "parent_run_id"):
+        if grid.fill(given := getattr(args, name), next(iter(trials.values())), set()) != given:
+            raise UsageError(f"--{name} is the same for all trials, so it takes no {{NAME}}")
     progress, logs = BuildProgress(), TrialLogs()
     async with open_session(args, progress, [logs] if args.log else []) as session:
         runner = session.runner
@@ -72,7 +76,7 @@ async def run(args: argparse.Namespace) -> int:
             await _dry_run(runner, launch, prefix, trials, apps, as_json=args.json)
             return 0
         if args.id:
-            await _check_same_sweep(runner, launch, args, trials, apps)
+            await _check_same_sweep(session, launch, args, trials, apps)
         results = runner.map(
             apps,
             limit=args.limit,
@@ -119,37 +123,51 @@ async def _make_apps(
             app = app_from_dict(grid.fill(loaded[path], trial, used))
         else:
             app = await make_app(filled.words, engine)
-        if unused := [name for name in trial if name not in used]:
-            raise UsageError(f"--over {unused[0]} changes nothing: WHAT has no {{{unused[0]}}}")
+        grid.check_axes(trial, used)
         apps[key] = apply_flags(app, filled, engine.registry)
     return apps
 
 
 async def _check_same_sweep(
-    runner: Runner,
+    session: Session,
     launch: Launch,
     args: argparse.Namespace,
     trials: dict[str, grid.Values],
     apps: dict[str, AppDef],
 ) -> None:
-    """Refuse to add another command's trials to a sweep, whose results would then mix the two."""
-    keys = {
-        handle: grid.trial_key(given) for handle, given in (await runner.trials(args.id)).items()
-    }
-    handles = [handle for handle, key in keys.items() if key in trials]
+    """Refuse to add another command's trials to a sweep, whose results would then mix the two.
+
+    One earlier trial is compared with the app that this command makes of the same values.
+    """
+    runner, axes = session.runner, next(iter(trials.values())).keys()
+    earlier = await runner.trials(args.id)
+    keys = {handle: grid.trial_key(given) for handle, given in earlier.items()}
+    handles = [handle for handle, key in keys.items() if key in apps]
+    if apps.keys() - keys.values():  # new trials must also fit those that this grid leaves out
+        handles += [handle for handle, key in keys.items() if key not in apps]
     statuses = await asyncio.gather(*map(runner.status, handles), return_exceptions=True)
     to_rerun = (AppState.FAILED, AppState.CANCELLED) if args.rerun_failed else ()
     for handle, status in zip(handles, statuses, strict=True):
-        if isinstance(status, AppStatus) and status.uid and status.state not in to_rerun:
-            plan = await runner.dryrun(
-                apps[keys[handle]], app_id=app_id(handle), **launch.arguments
-            )
-            if plan.handle == handle and not await is_same_app(plan):
-                raise UsageError(
-                    f"the sweep {args.id} ran another command, as `describe {app_id(handle)}` "
-                    "shows; give this one another --id"
-                )
-            return
+        if not (isinstance(status, AppStatus) and status.uid and status.state not in to_rerun):
+            continue
+        if earlier[handle].keys() != axes:
+            raise _another_command(args.id, handle)
+        if (app := apps.get(keys[handle])) is None:
+            try:
+                [app] = (await _make_apps({"": earlier[handle]}, args, session.engine)).values()
+            except UsageError:  # such as a value that names a file which is gone
+                continue
+        plan = await runner.dryrun(app, app_id=app_id(handle), **launch.arguments)
+        if plan.handle == handle and not await is_same_app(plan):
+            raise _another_command(args.id, handle)
+        return
+
+
+def _another_command(sweep_id: str, handle: str) -> UsageError:
+    return UsageError(
+        f"the sweep {sweep_id} ran another command or had other flags, as "
+        f"`describe {app_id(handle)}` shows; give this one another --id"
+    )
 
 
 async def _dry_run(

@@ -16,6 +16,7 @@ from asyncjobx.model.errors import UsageError
 
 Values = Mapping[str, str]
 MAX_TRIALS = 100_000
+ONE_AXIS = "give each axis its own --over, as in --over lr=0.1,0.01 --over seed=1,2"
 _NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_NAME})\}}")  # `${name}` is a macro, or the shell's
 _READABLE = 12
@@ -26,12 +27,15 @@ def trials(axes: list[str]) -> dict[str, Values]:
     grid: dict[str, list[str]] = {}
     for axis in axes:
         name, _, listed = axis.partition("=")
-        try:
-            choices = grammar.parse_list(listed)
-        except ValueError as error:
-            raise UsageError(f"--over {name}: {error}") from None
-        if not (re.fullmatch(_NAME, name) and choices):
+        if not (re.fullmatch(_NAME, name) and listed):
             raise UsageError(f"--over: expected NAME=VALUE,VALUE,..., not {axis!r}")
+        try:
+            choices = grammar.parse_choices(listed)
+        except ValueError as error:
+            example = f'--over \'{name}="A","B"\''
+            raise UsageError(
+                f"--over {name}: {error}. To get quotes past the shell, write {example}"
+            ) from None
         if name in grid:
             raise UsageError(f"--over {name} is given twice; list its values in one")
         grid[name] = list(dict.fromkeys(choices))
@@ -39,6 +43,16 @@ def trials(axes: list[str]) -> dict[str, Values]:
         raise UsageError(f"a sweep has at most {MAX_TRIALS:,} trials, not {size:,}")
     combinations = (dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values()))
     return {trial_key(values): values for values in combinations}
+
+
+def check_axes(values: Values, used: set[str]) -> None:
+    """Refuse a trial whose values do not fit the placeholders that `fill` has found."""
+    for name, value in values.items():
+        if name not in used:
+            raise UsageError(f"--over {name} changes nothing: WHAT has no {{{name}}}")
+        other, equals, _ = value.partition("=")
+        if equals and other in used and other not in values:  # as in `--over lr=1,2,seed=1,2`
+            raise UsageError(f"--over {name} takes {value!r} for a value; {ONE_AXIS}")
 
 
 def trial_key(values: Values) -> str:
