@@ -84,7 +84,15 @@ class Executor(concurrent.futures.Executor):
         weakref.finalize(self, self._portal.stop).atexit = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> JobFuture[T]:
-        """Pickle and check the call now, and send it in the background."""
+        """Pickle and check the call now, and send it in the background.
+
+        Returns:
+            A future that gives the function's value, or raises its exception.
+
+        Raises:
+            InvalidAppError: The function or an argument cannot be pickled.
+            RuntimeError: The executor has been shut down.
+        """
         return self._start([self._app(fn, args, kwargs)])[0]
 
     def map(

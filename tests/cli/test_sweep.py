@@ -1,6 +1,8 @@
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from asyncjobx.cli.launching.grid import trial_key, trials
 
@@ -67,6 +69,12 @@ def test_a_bad_value_starts_nothing(cli, fake):
 )
 def test_a_value_is_never_cut_inside_brackets(listed, expected):
     assert [trial["x"] for trial in trials([f"x={listed}"]).values()] == expected
+
+
+@given(st.lists(st.text("a1 ,;:=()[]{}'\n"), min_size=1, unique=True))
+def test_quotes_keep_any_value_whole(choices):
+    listed = ",".join(f'"{choice}"' for choice in choices)
+    assert [trial["x"] for trial in trials([f"x={listed}"]).values()] == choices
 
 
 @pytest.mark.parametrize(

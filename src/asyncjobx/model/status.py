@@ -55,6 +55,7 @@ _SOURCE_FIELDS = ("commit", "dirty", "directory", "workspace", "digest")
 
 
 def is_terminal(state: AppState) -> bool:
+    """Whether the state is final: SUCCEEDED, FAILED or CANCELLED."""
     return state in _TERMINAL
 
 
@@ -89,6 +90,7 @@ class ReplicaStatus:
     attempt: int = 0
 
     def to_json(self) -> dict[str, Any]:
+        """The fields as JSON data, with the state by its name."""
         return {**vars(self), "state": self.state.name}
 
 
@@ -98,6 +100,7 @@ class RoleStatus:
     replicas: list[ReplicaStatus]
 
     def to_json(self) -> dict[str, Any]:
+        """The role's name and its replicas, as JSON data."""
         return {"role": self.role, "replicas": [replica.to_json() for replica in self.replicas]}
 
 
@@ -127,6 +130,7 @@ class Source:
         return f"{self.version or 'unknown'}{commit}"
 
     def to_json(self) -> dict[str, Any]:
+        """The fields and `version`, as JSON data."""
         return {**vars(self), "version": self.version}
 
 
@@ -169,6 +173,7 @@ class AppStatus:
     options: dict[str, Any] | None = field(default=None, compare=False)  # only one home has them
 
     def is_terminal(self) -> bool:
+        """Whether the app has ended, as SUCCEEDED, FAILED or CANCELLED."""
         return self.state in _TERMINAL
 
     def raise_for_status(self) -> None:
@@ -177,6 +182,7 @@ class AppStatus:
             raise AppStatusError(self)
 
     def to_json(self, filter_roles: Collection[str] | None = None) -> dict[str, Any]:
+        """What `status --json` prints. With `filter_roles`, it lists only the roles so named."""
         times = {key: getattr(self, key) for key in _TIMES}
         return {
             "handle": self.handle,
