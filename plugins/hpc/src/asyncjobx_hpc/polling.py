@@ -72,8 +72,11 @@ class Poller:
         known = {i: self._queued[i] for i in app_ids or () if i in self._queued}
         wanted = ["'*'"] if app_ids is None else [shlex.quote(i) for i in app_ids if i not in known]
         # Read the records first, so that every job they name is submitted before the listing.
-        files, queue = await self._folders.run(_reading(wanted), "list_jobs")
-        if files is None or queue is None:
+        results = self._folders.results(_reading(wanted), "list_jobs")
+        async with contextlib.aclosing(results):
+            records = await self._parse(await anext(results))  # while the queue is being listed
+            [queue] = [result async for result in results]
+        if queue is None:
             return await self._without_folders(app_ids or ())
         polled, jobs = PollResult(), self._jobs(queue)
         if jobs is None:
@@ -84,11 +87,10 @@ class Poller:
         }
         for app_id in known.keys() & self._queued.keys():
             polled.records[app_id], _, polled.statuses[app_id] = known.pop(app_id)
-        await self._join(polled, files, jobs, {})
+        await self._join(polled, records, jobs, {})
         if known:
             [changed] = await self._folders.run(_reading(list(map(shlex.quote, known))))
-            if changed:
-                await self._join(polled, changed, jobs, known)
+            await self._join(polled, await self._parse(changed), jobs, known)
         await self._refuse_foreign(polled)
         if polled.over:
             await self._settle(polled)
@@ -118,6 +120,11 @@ class Poller:
         outcome = infer_outcome(record, None, {}) or lost(record)
         return status_of(record, None) or build_status(record, *outcome, record.cancelled)
 
+    async def _parse(self, files: Result | None) -> dict[str, Record]:
+        if not (files and files.output):
+            return {}
+        return await anyio.to_thread.run_sync(read_records, files.text, self._folders.job_dir)
+
     def _jobs(self, queue: Result) -> Mapping[str, Job] | None:
         return None if queue.code else self._system.read_queue(queue.text)
 
@@ -137,12 +144,11 @@ class Poller:
     async def _join(
         self,
         polled: PollResult,
-        files: Result,
+        records: Mapping[str, Record],
         jobs: Mapping[str, Job],
         earlier: Mapping[str, _Queued],
     ) -> None:
         """Match records with jobs. `earlier` has the apps that were read after the listing."""
-        records = await anyio.to_thread.run_sync(read_records, files.text, self._folders.job_dir)
         polled.records |= records
         for count, (app_id, record) in enumerate(records.items(), 1):
             job = jobs.get(record.job) if record.job else _unfinished(jobs, app_id, record)

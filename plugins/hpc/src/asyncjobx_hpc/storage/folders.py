@@ -9,7 +9,7 @@ import os
 import shlex
 import tarfile
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from typing import IO
 
 import anyio
@@ -37,17 +37,23 @@ class JobFolders:
 
     async def run(self, *commands: str) -> list[Result | None]:
         """Run commands among the job folders. None where nothing was ever submitted here."""
-        existed = self._exists
-        asked = commands if existed else (*commands, 'printf %s "$job_dir"')
-        results = await self._shells.run(*map(self._inside, asked))
-        if all(result.code != _NO_FOLDER for result in results):
-            if not existed and not results[-1].code:
-                self._exists, self.job_dir = True, os.fsdecode(results[-1].output)
-        elif existed:  # Answering "no such app" here would report every job as gone.
-            raise self.gone()
-        elif results[-1].code != _NO_FOLDER:  # a first submit has made the folder just now
-            return await self.run(*commands)
-        return [None if r.code == _NO_FOLDER else r for r in results[: len(commands)]]
+        return [result async for result in self.results(*commands)]
+
+    async def results(self, *commands: str) -> AsyncGenerator[Result | None, None]:
+        """Like `run`, but the caller can work on one result while the next command runs."""
+        probe = () if self._exists else ('printf %s "$job_dir"',)
+        results = self._shells.results(*map(self._inside, (*probe, *commands)))
+        async with contextlib.aclosing(results):
+            found = await anext(results) if probe else None
+            if found and not found.code:
+                self._exists, self.job_dir = True, os.fsdecode(found.output)
+            async for result in results:
+                if found and found.code == _NO_FOLDER:  # even if a first submit has made it since
+                    yield None
+                elif result.code == _NO_FOLDER:  # "no such app" would report every job as gone
+                    raise self.gone()
+                else:
+                    yield result
 
     def _inside(self, command: str) -> str:
         cluster = f"this_cluster={self.cluster} our_marks=({' '.join(self.marks)})"

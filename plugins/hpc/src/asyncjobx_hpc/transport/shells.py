@@ -13,7 +13,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
 from anyio.abc import ObjectReceiveStream
@@ -149,16 +149,24 @@ class Shells:
         self._preamble = load + script
         self._free_shells = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []
-        self._running: set[asyncio.Task[list[Result]]] = set()
+        self._running: set[asyncio.Task[None]] = set()
 
     async def run(self, *commands: str) -> list[Result]:
         """Run each in a subshell, in order and in one round trip."""
+        return [result async for result in self.results(*commands)]
+
+    async def results(self, *commands: str) -> AsyncGenerator[Result, None]:
+        """Like `run`, but the caller can work on one result while the next command runs."""
         await self._free_shells.acquire()
+        arrived = asyncio.Queue[Result | None]()
         # A plain task, so that a cancelled caller leaves at once while the shell stays usable.
-        task = asyncio.create_task(self._run(commands))
+        task = asyncio.create_task(self._run(commands, arrived.put_nowait))
         self._running.add(task)
         task.add_done_callback(self._finished)
-        return await asyncio.shield(task)
+        task.add_done_callback(lambda _: arrived.put_nowait(None))
+        while result := await arrived.get():
+            yield result
+        task.result()
 
     @contextlib.asynccontextmanager
     async def stream(self, command: str, stdin: AsyncIterable[bytes]) -> AsyncIterator[Reply]:
@@ -178,23 +186,26 @@ class Shells:
         await asyncio.gather(*(pipe.aclose() for pipe in idle))
         await self._transport.close()
 
-    def _finished(self, task: asyncio.Task[list[Result]]) -> None:
+    def _finished(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
         self._free_shells.release()
         if not task.cancelled():
             task.exception()  # Its caller may be gone, and asyncio would log the error.
 
-    async def _run(self, commands: tuple[str, ...]) -> list[Result]:
+    async def _run(self, commands: tuple[str, ...], deliver: Callable[[Result], None]) -> None:
         pipe = await self._take()
         try:
-            results = await _exchange(pipe, commands)
+            reply = Reply(pipe, *commands)
+            await pipe.send(reply.request)
+            await reply.result()
+            for _ in commands:
+                deliver(await reply.result())
         except BaseException as error:
             await pipe.aclose()
             if isinstance(error, BackendUnavailableError):
                 raise ReplyLostError(str(error)) from error
             raise
         self._idle.append(pipe)
-        return results
 
     async def _take(self) -> Pipe:
         while self._idle:
@@ -235,10 +246,3 @@ def login_error(error: BackendUnavailableError, printed: bytes) -> BackendError:
     if "Host key verification failed" in said:
         said += " Check the key, and add it to known_hosts, as by running `ssh` once."
     return (BackendRefusedError if _LASTING_FAULT.search(said) else BackendUnavailableError)(said)
-
-
-async def _exchange(pipe: Pipe, commands: tuple[str, ...]) -> list[Result]:
-    reply = Reply(pipe, *commands)
-    await pipe.send(reply.request)
-    await reply.result()
-    return [await reply.result() for _ in commands]
