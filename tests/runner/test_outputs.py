@@ -1,3 +1,4 @@
+import itertools
 import os
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import fsspec
 import pytest
 
 from asyncjobx import (
+    AppState,
+    AppStatus,
     BackendUnavailableError,
     InvalidOptionError,
     OutputError,
@@ -14,6 +17,7 @@ from asyncjobx import (
 )
 from asyncjobx.home import deleted
 from asyncjobx.plugins import FolderOutputs, OutputFile, place_outputs
+from asyncjobx.runner.outputs.destination import Destination
 
 
 def files(folder):
@@ -130,6 +134,31 @@ async def test_a_broken_pull_leaves_no_half_file_and_goes_on(runner, job, tmp_pa
     monkeypatch.setattr(FolderOutputs, "read", breaking)
     assert files(await runner.pull(A, tmp_path / "to")) == files(source)
     assert reads == [["1", "2"], ["2"]]
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2, 3])
+async def test_a_full_disk_stops_a_pull_at_any_batch(runner, job, tmp_path, monkeypatch, failing):
+    source = await job({"1": "x" * 1_500_000, "2": "y" * 2_500_000})
+    real, batches = Destination.write, itertools.count()
+
+    def write(self, pieces, **more):
+        if next(batches) == failing:
+            raise OSError(28, "No space left on device")
+        real(self, pieces, **more)
+
+    monkeypatch.setattr(Destination, "write", write)
+    with pytest.raises(OutputError, match="No space"):
+        await runner.pull(A, tmp_path / "to")
+    assert next(batches) == failing + 1
+    assert files(tmp_path / "to/a").items() < files(source).items()
+
+
+def test_a_write_that_a_cancel_has_overtaken_leaves_no_draft(tmp_path):
+    destination, file = Destination(tmp_path, "a", AppStatus(AppState.RUNNING)), OutputFile("1", 9)
+    destination.prepare([file])
+    destination.discard()
+    destination.write([(file, b"half")])
+    assert files(tmp_path / "a") == {}
 
 
 async def test_two_runs_are_never_mixed(runner, job, tmp_path):

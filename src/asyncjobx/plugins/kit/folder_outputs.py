@@ -104,7 +104,7 @@ def _walk(folder: str, prefix: str) -> Iterator[OutputFile]:
 
 def _open_regular(path: str) -> Any:
     """Since the listing, the job may have put a link or a pipe in the file's place."""
-    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0)
 
 
 def _first_chunk(content: IO[bytes], listed_size: int) -> bytes:

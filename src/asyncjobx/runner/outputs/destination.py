@@ -49,13 +49,15 @@ class Destination:
         self._current: _Draft | None = None
         self._whole: list[tuple[str, str, os.stat_result]] = []
         """The path, the name and the details of each draft that waits to be put in place."""
-        # The thread of a cancelled pull may still be writing when its draft is discarded.
+        # The thread of a cancelled pull may be writing, or about to, when its draft is discarded.
         self._lock = threading.Lock()
+        self._is_discarded = False
 
     def prepare(self, files: Sequence[OutputFile]) -> list[OutputFile]:
         """Make the folder and the links, and return the files that are not there as they are."""
         if self.folder.is_symlink():
             raise OutputError(f"{self.folder} is a link; pull to the folder that it points to")
+        self._is_discarded = False
         self._manifest.open(self._status.uid)
         self._new.clear()  # an earlier try may have written into them
         missing = []
@@ -68,6 +70,8 @@ class Destination:
 
     def write(self, pieces: Sequence[Piece], *, is_last: bool = False) -> None:
         with self._lock:
+            if self._is_discarded:
+                return
             for file, data in pieces:
                 if self._current is None or self._current.file.path != file.path:
                     self._close_current()
@@ -82,6 +86,7 @@ class Destination:
     def discard(self) -> None:
         """Remove what there is of the files that were not put in place."""
         with self._lock:
+            self._is_discarded = True
             names, self._whole = [name for _, name, _ in self._whole], []
             if draft := self._current:
                 self._current = None

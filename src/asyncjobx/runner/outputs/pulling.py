@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import fnmatch
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,21 +38,28 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
             if missing := await on_disk(destination.prepare, files):
                 await copy(missing)
         finally:
-            with shielded():
-                await on_disk(destination.discard)
+            with shielded():  # a second cancel may end the wait, but not the work
+                await asyncio.shield(on_disk(destination.discard))
 
     async def copy(files: Sequence[OutputFile]) -> None:
         label, done, total = f"pulling {run.app_id}", 0, sum(file.size for file in files)
-        batch: list[Piece] = []
-        size = 0
+
+        async def write(batch: list[Piece]) -> None:
+            nonlocal done
+            await on_disk(destination.write, batch)
+            done += sum(len(data) for _, data in batch)
+            progress(label, min(done, total), total)
+
         async with contextlib.aclosing(run.read(files)) as pieces:
-            async for piece in pieces:
-                batch.append(piece)
-                size += len(piece[1])
-                if size >= _BATCH_BYTES or len(batch) == _BATCH_PIECES:
-                    await on_disk(destination.write, batch)
-                    done, batch, size = done + size, [], 0
-                    progress(label, min(done, total), total)
+            batch, is_last = await _next_batch(pieces)
+            while not is_last:  # one batch is written while the next one arrives
+                writing = asyncio.create_task(write(batch))
+                try:
+                    await asyncio.sleep(0)  # pieces that are already here would not let it start
+                    batch, is_last = await _next_batch(pieces)
+                finally:
+                    with shielded():
+                        await writing
         await on_disk(functools.partial(destination.write, is_last=True), batch)
         progress(label, total, total)
 
@@ -64,6 +71,17 @@ async def pull(run: RunOutputs, to: Path, include: Sequence[str], progress: Prog
             "pull left it so; move it away, or pull somewhere else. All other outputs were copied"
         )
     return destination.folder
+
+
+async def _next_batch(pieces: AsyncIterator[Piece]) -> tuple[list[Piece], bool]:
+    """With whether it is the last."""
+    batch, size = [], 0
+    async for piece in pieces:
+        batch.append(piece)
+        size += len(piece[1])
+        if size >= _BATCH_BYTES or len(batch) == _BATCH_PIECES:
+            return batch, False
+    return batch, True
 
 
 def _chosen(files: Sequence[OutputFile], include: Sequence[str]) -> list[OutputFile]:
