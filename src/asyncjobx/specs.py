@@ -87,7 +87,12 @@ AppHandle = str
 def resource(
     cpu: int | None = None, gpu: int | None = None, memMB: int | None = None, h: str | None = None
 ) -> Resource:
-    """The named resource `h`, or else these numbers, which default to 2 CPUs, no GPU and 1 GiB."""
+    """The named resource `h`, or else these numbers, which default to 2 CPUs, no GPU and 1 GiB.
+
+    Raises:
+        UnknownPluginError: No plugin offers a resource named `h`.
+        PluginError: The plugin that offers it is broken.
+    """
     if not h:
         return Resource(cpu or 2, gpu or 0, memMB or 1024)
     if h in ("NULL", "MISSING"):
@@ -116,6 +121,6 @@ def make_app_handle(scheduler_backend: str, session_name: str, app_id: str) -> s
 
 
 def parse_app_handle(app_handle: str) -> tuple[str, str, str]:
-    """The inverse of `make_app_handle`."""
+    """The inverse of `make_app_handle`. Other text raises `InvalidHandleError`."""
     scheduler, location, app_id, distribution = parse_handle(app_handle)
     return f"{scheduler}@{distribution}" if distribution else scheduler, location, app_id

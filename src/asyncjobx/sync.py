@@ -86,11 +86,19 @@ class RunOptions:
         return next((_run_option(o) for options in self._sets if (o := options.find(name))), None)
 
     def cfg_from_str(self, cfg_str: str) -> dict[str, Any]:
-        """The values in `-cfg` text, converted to their types."""
+        """The values in `-cfg` text, converted to their types.
+
+        Raises:
+            InvalidOptionError: An option is unknown or of the wrong type.
+        """
         return self._convert(cfg_str)
 
     def resolve(self, cfg: Cfg) -> dict[str, Any]:
-        """`cfg`, checked and with the scheduler's defaults filled in."""
+        """`cfg`, checked and with the scheduler's defaults filled in.
+
+        Raises:
+            InvalidOptionError: An option is unknown, missing or of the wrong type.
+        """
         values = self._convert(cfg)
         for options in self._sets:
             options.build(values)
@@ -102,7 +110,11 @@ class RunOptions:
 
 
 class Runner:
-    """Made by `get_runner`. Any thread may call it. Closing it never stops a job."""
+    """Made by `get_runner`. Any thread may call it. Closing it never stops a job.
+
+    An `app_handle` is what `run` returned. Any call may raise the errors that are common to the
+    calls of the [asynchronous Runner][asyncjobx.Runner].
+    """
 
     def __init__(
         self,
@@ -160,7 +172,10 @@ class Runner:
         app_id: str | None = None,
         after: str | Iterable[str] = (),
     ) -> str | Plan:
-        """Start `app` and return its handle. `app_id` and `after` are as in `submit`."""
+        """Start `app` and return its handle, or with `dryrun` only return the `Plan`.
+
+        The other arguments and the errors are those of [`Runner.submit`][asyncjobx.Runner.submit].
+        """
         method: Callable[..., Awaitable[Any]]
         method = self._runner.dryrun if dryrun else self._runner.submit
         more: dict[str, Any] = {"app_id": app_id, "after": after, "parent_run_id": parent_run_id}
@@ -178,13 +193,19 @@ class Runner:
         app_id: str | None = None,
         after: str | Iterable[str] = (),
     ) -> Plan:
-        """The `Plan` that `run` would send for these arguments."""
+        """The `Plan` that `run` would send for these arguments.
+
+        The arguments and errors are those of [`Runner.dryrun`][asyncjobx.Runner.dryrun].
+        """
         return self.run(
             app, scheduler, cfg, workspace, parent_run_id, dryrun=True, app_id=app_id, after=after
         )
 
     def schedule(self, dryrun_info: Plan) -> str:
-        """Submit a plan from `dryrun`, and return the handle."""
+        """Submit a plan from this Runner's `dryrun`, and return the handle.
+
+        The errors are those of [`Runner.submit`][asyncjobx.Runner.submit].
+        """
         return self._portal.call(lambda: self._runner.schedule(dryrun_info))
 
     def rerun(
@@ -195,7 +216,10 @@ class Runner:
         app_id: str | None = None,
         current_code: bool = False,
     ) -> str:
-        """Submit the run's app again, with its options and its code, and return the new handle."""
+        """Submit the run's app again, with its options and its code, and return the new handle.
+
+        The arguments and errors are those of [`Runner.rerun`][asyncjobx.Runner.rerun].
+        """
         more: dict[str, Any] = {"app_id": app_id, "current_code": current_code}
         return self._portal.call(lambda: self._runner.rerun(app_handle, cfg, **more))
 
@@ -208,7 +232,17 @@ class Runner:
         workspace: WorkspaceLike = None,
         parent_run_id: str | None = None,
     ) -> str:
-        """`component_args` are the words of a command line, or values by parameter."""
+        """Start the app that a component makes, and return its handle.
+
+        The other arguments and errors are those of `run`.
+
+        Args:
+            component: A registered name, `file.py:function` or `package.module:function`.
+            component_args: The words of a command line, or values by parameter.
+
+        Raises:
+            ComponentError: The component cannot be loaded, refuses its arguments or fails.
+        """
         app = self._materialize(component, component_args)
         return self.run(app, scheduler, cfg, workspace, parent_run_id)
 
@@ -221,34 +255,49 @@ class Runner:
         workspace: WorkspaceLike = None,
         parent_run_id: str | None = None,
     ) -> Plan:
-        """The `Plan` that `run_component` would send for these arguments."""
+        """The `Plan` that `run_component` would send. It has the same arguments and errors."""
         app = self._materialize(component, component_args)
         return self.dryrun(app, scheduler, cfg, workspace, parent_run_id)
 
     def build_workspace(self, app: AppDef, scheduler: str | None = None, cfg: Cfg = None) -> AppDef:
-        """A copy of `app` that is pinned to its workspaces as they are now."""
+        """A copy of `app` that is pinned to its workspaces as they are now.
+
+        The arguments and errors are those of
+        [`Runner.build_workspace`][asyncjobx.Runner.build_workspace].
+        """
         return self._portal.call(lambda: self._runner.build_workspace(app, scheduler, cfg))
 
     def status(self, app_handle: str) -> AppStatus | None:
-        """None for an unknown app, as with `wait` and `describe`."""
+        """As [`Runner.status`][asyncjobx.Runner.status], but None for an unknown app."""
         return self._if_known(lambda: self._runner.status(app_handle))
 
     def wait(
         self, app_handle: str, wait_interval: float = 10, *, timeout: float | None = None
     ) -> AppStatus | None:
-        """The final status, as soon as it is known: `wait_interval` has no effect."""
+        """Return the app's final status as soon as it is known, or None for an unknown app.
+
+        Args:
+            wait_interval: It has no effect.
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The app keeps running.
+        """
         return self._if_known(lambda: self._runner.wait(app_handle, timeout), endless=True)
 
     def result(self, app_handle: str, timeout: float | None = None) -> Any:
-        """Wait for an app made by `function_app`, and return its value or raise its exception."""
+        """Wait for an app made by `function_app`, and return its value or raise its exception.
+
+        The arguments and errors are those of [`Runner.result`][asyncjobx.Runner.result].
+        """
         return self._portal.call(lambda: self._runner.result(app_handle, timeout), endless=True)
 
     def describe(self, app_handle: str) -> AppDef | None:
-        """The app as it was submitted, or None if it is unknown."""
+        """As [`Runner.describe`][asyncjobx.Runner.describe], but None for an unknown app."""
         return self._if_known(lambda: self._runner.describe(app_handle))
 
     def cancel(self, app_handle: str) -> None:
-        """Does nothing for an app that is unknown or has ended."""
+        """As [`Runner.cancel`][asyncjobx.Runner.cancel], but it does nothing for an unknown app."""
         self._if_known(lambda: self._runner.cancel(app_handle))
 
     def stop(self, app_handle: str) -> None:
@@ -256,7 +305,10 @@ class Runner:
         self.cancel(app_handle)
 
     def delete(self, app_handle: str, *, outputs: bool = False) -> str | None:
-        """Returns where the app's outputs are kept, unless `outputs` removes them too."""
+        """Remove the app, and return where its outputs are kept, or None.
+
+        It is [`Runner.delete`][asyncjobx.Runner.delete], but does nothing for an unknown app.
+        """
         return self._if_known(lambda: self._runner.delete(app_handle, outputs=outputs))
 
     def pull(
@@ -267,7 +319,10 @@ class Runner:
         include: str | Iterable[str] = (),
         uid: str | None = None,
     ) -> Path:
-        """Copy the app's outputs to `to/APP_ID`, and return that folder."""
+        """Copy the app's outputs to `to/APP_ID`, and return that folder.
+
+        The arguments and errors are those of [`Runner.pull`][asyncjobx.Runner.pull].
+        """
         pull = functools.partial(self._runner.pull, app_handle, to, include=include, uid=uid)
         return self._portal.call(pull)
 
@@ -282,7 +337,19 @@ class Runner:
         should_tail: bool = False,
         streams: str | None = None,
     ) -> Iterator[str]:
-        """The lines of replica `k`, with their line ends. An unknown app raises at once."""
+        """Return an iterator over one replica's lines, with their line ends.
+
+        `regex`, `since`, `until` and `streams` are as for [`Runner.logs`][asyncjobx.Runner.logs].
+
+        Args:
+            role_name: The replica's role.
+            k: The replica's number.
+            should_tail: Go on until the app ends.
+
+        Raises:
+            UnknownAppError: There is no such app. The call itself raises it.
+            BackendError: The log cannot be read. The iterator raises it.
+        """
 
         async def enter() -> LogStream:
             return await self._runner.logs(
@@ -311,7 +378,7 @@ class Runner:
     ) -> builtins.list[ListAppResponse]:
         """The scheduler's apps; with none named, this home's apps on all of them.
 
-        `metadata` keeps the apps that have all those values.
+        The arguments and errors are those of [`Runner.list`][asyncjobx.Runner.list].
         """
         return [
             ListAppResponse(parse_handle(s.handle).app_id, s.state, s.handle, s.name)
@@ -325,13 +392,18 @@ class Runner:
         return sorted(names, key=lambda name: (name != engine.config.scheduler, name))
 
     def scheduler_run_opts(self, scheduler: str) -> RunOptions:
-        """The options that a scheduler takes."""
+        """The options that a scheduler takes. An unknown name raises `UnknownPluginError`."""
         registry = self._engine().registry
         cls = registry.find("schedulers", scheduler).load_class(Scheduler)
         return RunOptions(scheduler, option_sets(registry, cls))
 
     def cfg_from_str(self, scheduler: str, *cfg_literal: str) -> dict[str, Any]:
-        """The values in `-cfg` texts, converted to their types. Later texts win."""
+        """The values in `-cfg` texts, converted to their types. Later texts win.
+
+        Raises:
+            UnknownPluginError: There is no such scheduler.
+            InvalidOptionError: An option is unknown or of the wrong type.
+        """
         engine = self._engine()
         entry = engine.registry.find("schedulers", scheduler)
         cfg: dict[str, Any] = {}
@@ -378,8 +450,12 @@ def get_runner(
 ) -> Runner:
     """A blocking Runner, which works inside a running event loop too.
 
-    `component_defaults` holds arguments by component, and wins over the configuration. `config`,
-    `home`, `plugins` and `profile` are those of `asyncjobx.Runner`.
+    `config`, `home`, `plugins` and `profile` are those of [`Runner`][asyncjobx.Runner].
+
+    Args:
+        name: What the Runner's `name()` returns. It is no part of a handle.
+        component_defaults: Arguments by component. They win over the configuration.
+        **scheduler_params: They are ignored, with a warning.
     """
     if scheduler_params:
         unused = ", ".join(scheduler_params)

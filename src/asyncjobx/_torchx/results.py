@@ -38,6 +38,17 @@ class FsspecResultTracker(ResultTracker):
         self._fs, self._root = fsspec.url_to_fs(os.fspath(tracker_base))
 
     def put(self, key: Key, /, **results: Any) -> None:
+        """Replace the key's results. A reader sees all of the old ones or all of the new.
+
+        Args:
+            key: The file's path below the folder. It may contain `/`.
+            **results: Values that JSON can hold.
+
+        Raises:
+            ValueError: A part of the key is empty, `.` or `..`.
+            TypeError: JSON cannot hold a value. The earlier results stay.
+            OSError: The file cannot be written.
+        """
         path, data = self._path(key), json.dumps(results).encode()
         if "file" not in self._fs.protocol:  # an object store's writes are whole or absent
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -50,6 +61,12 @@ class FsspecResultTracker(ResultTracker):
         os.replace(draft, path)
 
     def get(self, key: Key) -> dict[str, Any]:
+        """Return the key's results, or `{}` if it has none.
+
+        Raises:
+            ValueError: The key is one that `put` refuses, or its file is not JSON.
+            OSError: The file cannot be read.
+        """
         try:
             return dict(json.loads(self._fs.cat_file(self._path(key))))
         except FileNotFoundError:

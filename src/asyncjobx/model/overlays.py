@@ -66,6 +66,9 @@ def get_overlay(
 
     With `flat_fallback`, a `metadata[namespace]` that names no kind is the overlay itself. A
     Runner reads overlays that are given as a file name before a scheduler sees them.
+
+    Raises:
+        InvalidAppError: What is stored there is not a mapping.
     """
     if (asked := kinds_asked.get()) is not None:
         asked.add((isinstance(target, Role), namespace, kind))
@@ -85,7 +88,7 @@ def validate_overlay(
     overlay_name: str = "overlay",
     suggestion: str = "",
 ) -> None:
-    """Refuse an overlay that touches any of these top-level fields."""
+    """Raise `InvalidAppError` if the overlay touches any of these top-level fields."""
     refused = {*(blocklist or ()), *(forbidden_keys or ())}
     if found := sorted(refused & {_operation(key)[1] for key in overlay}):
         raise InvalidAppError(overlay_name, f"may not set {', '.join(found)}. {suggestion}".strip())

@@ -15,6 +15,8 @@ from asyncjobx.model.errors import AsyncJobXError, UsageError
 
 
 class AppState(IntEnum):
+    """Where an app or a replica is in its life. SUCCEEDED, FAILED and CANCELLED are final."""
+
     UNSUBMITTED = 0
     SUBMITTED = 1
     PENDING = 2
@@ -74,6 +76,7 @@ def other_run(uid: str | None, other: str | None) -> bool:
 
 
 def is_started(state: AppState) -> bool:
+    """Whether the state is RUNNING or final. An app that was cancelled in the queue counts too."""
     return state is AppState.RUNNING or state in _TERMINAL
 
 
@@ -96,6 +99,8 @@ class ReplicaStatus:
 
 @dataclass
 class RoleStatus:
+    """The statuses of one role's replicas."""
+
     role: str
     replicas: list[ReplicaStatus]
 

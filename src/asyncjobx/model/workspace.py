@@ -49,7 +49,11 @@ class Workspace:
 
     @staticmethod
     def from_str(text: str | None) -> Workspace:
-        """Read one source, or a YAML mapping of sources to folders: `{src: "", lib: vendor}`."""
+        """Read one source, or a YAML mapping of sources to folders: `{src: "", lib: vendor}`.
+
+        Raises:
+            InvalidAppError: The text looks like a mapping, but is not one of that shape.
+        """
         text = (text or "").strip()
         if not _MAPPING.search(text):
             return Workspace({text: ""} if text else {})

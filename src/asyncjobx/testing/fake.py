@@ -105,6 +105,7 @@ class FakeScheduler:
 
     @hookimpl
     def asyncjobx_schedulers(self) -> list[Provider]:
+        """The hook that offers this scheduler to a Runner, under `name`."""
         return [Provider(self.name, self._scheduler, help="A scripted backend for tests")]
 
     def __getitem__(self, handle_or_id: str) -> FakeJob:
@@ -127,6 +128,7 @@ class FakeScheduler:
         self._submit_faults += [None] * count
 
     def refuse_submits(self, count: int = 1, message: str = "quota exceeded") -> None:
+        """The next submits start nothing, and raise `BackendRefusedError` with this message."""
         self._submit_faults += [message] * count
 
     def break_logs(self) -> None:

@@ -55,11 +55,13 @@ class FakeJob:
 
     @property
     def submission(self) -> Submission[Any]:
+        """What the Runner gave to the scheduler: the app, its id and its options."""
         if isinstance(self._submission, bytes):
             self._submission = pickle.loads(self._submission)
         return cast(Submission[Any], self._submission)
 
     def start(self) -> None:
+        """Enter RUNNING."""
         self._fields.setdefault("start_time", datetime.now(UTC))
         self._enter(AppState.RUNNING)
 
@@ -95,12 +97,21 @@ class FakeJob:
         replica: int = 0,
         reason: Reason = Reason.ERROR,
     ) -> None:
+        """End as SUCCEEDED, or as FAILED if `exit_code` is not 0.
+
+        Args:
+            exit_code: The exit code of the replica.
+            role: The role that failed. By default it is the first.
+            replica: The replica that failed.
+            reason: The failed status's `reason`.
+        """
         if exit_code:
             self._reason = reason
             self._failure = role or next(iter(self._replicas)), replica, exit_code
         self._end(AppState.FAILED if exit_code else AppState.SUCCEEDED)
 
     def cancel(self) -> None:
+        """End as CANCELLED, unless the job has ended already."""
         if "end_time" not in self._fields:
             self._reason = Reason.CANCELLED
             self._end(AppState.CANCELLED)

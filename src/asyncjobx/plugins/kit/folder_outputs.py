@@ -29,10 +29,23 @@ class FolderOutputs(Outputs):
         self._is_local = "://" not in self._url
 
     async def list(self) -> Sequence[OutputFile]:
+        """Return the folder's files and links, at any depth. A missing folder has none.
+
+        Raises:
+            OutputError: The folder cannot be listed.
+        """
         with self._errors("list"):
             return await asyncio.to_thread(lambda: [*self.files()])
 
     async def read(self, files: Sequence[OutputFile]) -> AsyncGenerator[Piece, None]:
+        """Yield the files' content, as [`Outputs.read`][asyncjobx.plugins.Outputs.read] says.
+
+        Args:
+            files: Files that `list` returned, but no links.
+
+        Raises:
+            OutputError: A file cannot be read.
+        """
         pieces = self._pieces(files)
         with self._errors("read"):
             while batch := await asyncio.to_thread(_next_batch, pieces):
@@ -40,6 +53,11 @@ class FolderOutputs(Outputs):
                     yield piece
 
     async def remove(self) -> None:
+        """Remove the folder and all that is in it. A missing folder is no error.
+
+        Raises:
+            OutputError: Something in it cannot be removed.
+        """
         with self._errors("remove"), contextlib.suppress(FileNotFoundError):
             await asyncio.to_thread(self._remove)
 

@@ -64,7 +64,12 @@ class EventStream(LineStream[StatusChange | Notice]):
             self.add(handle)
 
     def add(self, handle: str, *, uid: str | None = None) -> None:
-        """Watch one more app, or its run `uid`. An app that is already watched is skipped."""
+        """Watch one more app, or its run `uid`. An app that is already watched is skipped.
+
+        Raises:
+            InvalidHandleError: `handle` is not a handle.
+            UsageError: The stream is closed.
+        """
         prefix, _, app_id = handle.rpartition("/") if isinstance(handle, str) else ("", "", "")
         if prefix != self._prefix or not is_app_id(app_id):
             parse_handle(handle)
