@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import AdmissionError, AppState, InvalidAppError, UnknownPluginError
+from asyncjobx import AdmissionError, AppState, InvalidAppError, Secret, UnknownPluginError
 from asyncjobx.futures import Executor
 from asyncjobx.sync import get_runner
 
@@ -62,6 +62,16 @@ def test_the_limit_covers_submit_and_map_together():
     with Executor("local", limit=1) as pool:
         first, values, last = pool.submit(alone, 0), pool.map(alone, [1, 2]), pool.submit(alone, 3)
     assert [first.result(), *values, last.result()] == [0, 1, 2, 3]
+
+
+def test_a_queued_call_gets_the_environment_of_its_own_submit(monkeypatch):
+    futures = []
+    with Executor("local", limit=1, env={"TOKEN": Secret.from_env("TRIAL")}) as pool:
+        for number in "012":
+            monkeypatch.setenv("TRIAL", number)
+            futures.append(pool.submit(lambda: os.environ["TRIAL"] + os.environ["TOKEN"]))
+        monkeypatch.delenv("TRIAL")
+    assert [future.result() for future in futures] == ["00", "11", "22"]
 
 
 def test_one_machine_runs_a_call_for_each_cpu_by_default(monkeypatch):

@@ -16,3 +16,14 @@ def test_an_executors_map_is_one_array_that_gives_its_slots_back(local_cfg):
     assert squares == (0, 1, 4)
     assert len({int(array) for array in arrays}) == 1
     assert later.result() == (9, None)
+
+
+@pytest.mark.service("slurm")
+def test_a_job_gets_the_environment_of_its_own_submit(local_cfg, monkeypatch):
+    with Executor("slurm", local_cfg, limit=2) as pool:
+        monkeypatch.setenv("TRIAL", "array")
+        values = pool.map(os.getenv, ["TRIAL"] * 2)
+        monkeypatch.setenv("TRIAL", "queued")
+        queued = pool.submit(os.getenv, "TRIAL")
+        monkeypatch.setenv("TRIAL", "later")
+    assert [*values, queued.result()] == ["array", "array", "queued"]

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+from asyncjobx_hpc.ssh.connection import Connection
 from asyncjobx_hpc.ssh.scheduler import Ssh
 
 from asyncjobx import (
@@ -176,6 +178,21 @@ async def test_a_job_gets_the_hosts_environment(
     finally:
         (tmp_path / "go").touch()
     assert said == [[f"login {name} role hush unset {account}"] for name in setups]
+
+
+def test_an_executor_sends_the_host_none_of_the_submitters_variables(cfg, monkeypatch):
+    monkeypatch.setenv("LAPTOP", "never sent")
+    call, sent = Connection.call, []
+
+    def record(connection, method, *arguments, **keywords):
+        if method == "submit":
+            sent.append(pickle.dumps(arguments))
+        return call(connection, method, *arguments, **keywords)
+
+    monkeypatch.setattr(Connection, "call", record)
+    with Executor("ssh", cfg, env={"ROLE": "is sent"}) as pool:
+        pool.submit(print)
+    assert [(b"is sent" in data, b"never sent" in data) for data in sent] == [(True, False)]
 
 
 async def test_what_cannot_work_is_told(bench_for, cfg, sh, tmp_path):

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.contracts.workspace import WorkspaceContext as WorkspaceContext
     from asyncjobx.plugins.contracts.workspace import WorkspacePlan as WorkspacePlan
     from asyncjobx.plugins.kit.connecting import SharedConnection as SharedConnection
+    from asyncjobx.plugins.kit.environment import copy_environment as copy_environment
     from asyncjobx.plugins.kit.escapes import ESCAPE_SEQUENCE as ESCAPE_SEQUENCE
     from asyncjobx.plugins.kit.failures import describe_exit as describe_exit
     from asyncjobx.plugins.kit.failures import explain_failure as explain_failure
@@ -125,6 +126,7 @@ else:
             ),
             "asyncjobx.model.status": "error_text status_from_json",
             "asyncjobx.plugins.kit.connecting": "SharedConnection",
+            "asyncjobx.plugins.kit.environment": "copy_environment",
             "asyncjobx.plugins.kit.http": (
                 "HttpRefusedError HttpUnavailableError "
                 "http_error http_errors http_session ignoring proxy_for submit_errors"

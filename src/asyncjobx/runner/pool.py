@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import AsyncJobXError
 from asyncjobx.model.options import Cfg
+from asyncjobx.plugins.kit.environment import copy_environment
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.runner import Runner, engine_of
 from asyncjobx.runner.submitting.planner import WorkspaceLike
@@ -98,18 +99,23 @@ class Pool:
         self._slots = asyncio.Semaphore(limit or sys.maxsize)
         self._sending = asyncio.Semaphore(_SENDING_AT_ONCE)
         self._shared = Shared()
+        self._environment: dict[str, str] = {}
         self._tasks = Tasks()
         self._futures: dict[JobFuture[Any], None] = {}
         self._is_leaving = False
 
     async def start(self, apps: list[AppDef]) -> list[JobFuture[Any]]:
+        """The caller waits for this, and may change its environment before the calls are sent."""
+        if (environment := copy_environment()) != self._environment:  # else the calls share one
+            self._environment = environment
+        arguments: dict[str, Any] = {"shared": self._shared, "environment": self._environment}
         engine = await engine_of(self._runner)
         target = await engine.router.target(*self._destination)
         if self._limit is None and (limit := _default_limit(target)):
             self._limit, self._slots = limit, asyncio.Semaphore(limit)
         if len(apps) > 1 and (slots := await self._slots_for_array(len(apps), target)):
-            return self._start_array(apps, slots)
-        arguments: dict[str, Any] = {"workspace": self._workspace, "shared": self._shared}
+            return self._start_array(apps, slots, arguments)
+        arguments["workspace"] = self._workspace
         plans = [await engine.planner.plan(app, target, **arguments) for app in apps]
         return [self._start_one(plan) for plan in plans]
 
@@ -175,7 +181,9 @@ class Pool:
             self._slots.release()
         return wanted if taken == wanted else 0
 
-    def _start_array(self, apps: list[AppDef], slots: int) -> list[JobFuture[Any]]:
+    def _start_array(
+        self, apps: list[AppDef], slots: int, plan_arguments: dict[str, Any]
+    ) -> list[JobFuture[Any]]:
         loop, unfinished = asyncio.get_running_loop(), len(apps)
         runs: list[asyncio.Future[Run]] = [loop.create_future() for _ in apps]
 
@@ -184,17 +192,22 @@ class Pool:
             if (unfinished := unfinished - 1) < slots:
                 self._slots.release()
 
-        self._tasks.spawn(self._send_array(apps, slots if slots < len(apps) else None, runs))
+        limit = slots if slots < len(apps) else None
+        self._tasks.spawn(self._send_array(apps, limit, plan_arguments, runs))
         return [self._follow(JobFuture(), lambda run=run: run, release) for run in runs]  # type: ignore[misc]
 
     async def _send_array(
-        self, apps: list[AppDef], limit: int | None, runs: list[asyncio.Future[Run]]
+        self,
+        apps: list[AppDef],
+        limit: int | None,
+        plan_arguments: dict[str, Any],
+        runs: list[asyncio.Future[Run]],
     ) -> None:
         try:
             stream = self._runner.map(
                 apps, *self._destination, limit=limit, workspace=self._workspace, wait=False
             )
-            stream._plan_arguments["shared"] = self._shared
+            stream._plan_arguments |= plan_arguments
             async with stream:
                 async for index, sent in stream:
                     if isinstance(sent, AsyncJobXError):

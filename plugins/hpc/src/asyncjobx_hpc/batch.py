@@ -34,6 +34,7 @@ from asyncjobx.plugins import (
     SchedulerContext,
     Submission,
     app_from_dict,
+    copy_environment,
     parse_json,
 )
 from asyncjobx_hpc import scripts
@@ -190,9 +191,10 @@ class BatchScheduler(BatchSystem[OptionsT]):
         writes = inputs.writes(submission)
         functions = submit_functions(submission, request.command, request.files, writes)
         script = f"{functions}\nsubmit {shlex.join([*arguments, submission.uid, *snapshots])}"
+        environment = submission.environment or copy_environment()
         for _ in range(UPLOAD_TRIES):
             try:
-                result = await self._folders.create_and_run(script)
+                result = await self._folders.create_and_run(script, environment)
             except ReplyLostError as error:
                 raise SubmitUnknownError(submission.handle, str(error)) from error
             if result.code != NO_UPLOAD:

@@ -18,6 +18,7 @@ from asyncjobx.builtin.local.records import journal, layout, owners, roster
 from asyncjobx.home.layout import home_errors
 from asyncjobx.model.errors import BackendRefusedError
 from asyncjobx.plugins.kit.connecting import SharedConnection
+from asyncjobx.plugins.kit.environment import copy_environment
 
 # The first process exits at once, so the submitter has no child to reap. Empty modules stand in for
 # the two packages above this one, whose imports are slow. `main` enables garbage collection again.
@@ -38,6 +39,8 @@ _BURST = 64  # unanswered submits, which take a supervisor longer than starting 
 
 Answer = dict[str, str] | None
 """Without `problem` if all went well, and None if the supervisor ended first."""
+Environment = Mapping[str, str] | None
+"""None stands for this process's."""
 
 
 class Client:
@@ -51,9 +54,14 @@ class Client:
         self._unanswered = {self._main: 0, self._second: 0}
 
     async def submit(
-        self, message: bytes, secrets: Mapping[str, Mapping[str, str]], *, in_order: bool
+        self,
+        message: bytes,
+        secrets: Mapping[str, Mapping[str, str]],
+        environment: Environment,
+        *,
+        in_order: bool,
     ) -> Answer:
-        """Send an app, which will inherit this process's environment.
+        """Send an app, with the environment that it will inherit.
 
         The apps that are `in_order` go to one supervisor, which takes them as they were sent.
         """
@@ -64,7 +72,7 @@ class Client:
         supervisor = self._second if is_busy and not in_order else self._main
         self._unanswered[supervisor] += 1
         try:
-            return await (await supervisor.get()).ask(message)
+            return await (await supervisor.get()).ask(message, environment)
         finally:
             self._unanswered[supervisor] -= 1
 
@@ -97,16 +105,16 @@ class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._environment: dict[str, str] | None = None
+        self._environment: Environment = None
         self.closed = asyncio.Event()
         self._waiting: deque[asyncio.Future[Answer]] = deque()
-        self._unsent: list[bytes] = []
+        self._unsent: list[tuple[bytes, Environment]] = []
         self._partial = bytearray()
 
     def is_open(self) -> bool:
         return not self.transport.is_closing()
 
-    def ask(self, message: bytes) -> asyncio.Future[Answer]:
+    def ask(self, message: bytes, environment: Environment = None) -> asyncio.Future[Answer]:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         if self.transport.is_closing():
             future.set_result(None)
@@ -114,17 +122,21 @@ class _Connection(asyncio.Protocol):
             self._waiting.append(future)
             if not self._unsent:
                 asyncio.get_running_loop().call_soon(self._send)
-            self._unsent.append(message)
+            self._unsent.append((message, environment))
         return future
 
     def _send(self) -> None:
         """One write for a loop iteration's messages wakes the supervisor only once."""
         # Copying the environment is slow, so it is done once for all of these submits.
-        if (environment := _environment()) != self._environment:
+        ours, lines = copy_environment(), []
+        for message, given in self._unsent:
+            environment = ours if given is None else given
+            if environment is not self._environment and environment != self._environment:
+                lines.append(journal.encode({"event": "environment", "values": dict(environment)}))
             self._environment = environment
-            self._unsent.insert(0, journal.encode({"event": "environment", "values": environment}))
+            lines.append(message)
         if not self.transport.is_closing():
-            self.transport.write(b"".join(self._unsent))
+            self.transport.write(b"".join(lines))
         self._unsent.clear()
 
     def connection_made(self, transport: Any) -> None:
@@ -148,11 +160,6 @@ class _Connection(asyncio.Protocol):
             future.set_result(answer)
 
 
-def _environment() -> dict[str, str]:
-    """`os.environ.copy()` would raise if another thread removed a variable meanwhile."""
-    return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
-
-
 def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[bytes], str]:
     """Our end of its socket, its first process, and its lock file."""
     directory, owner_id = folder.removesuffix("/"), os.urandom(8).hex()
@@ -164,7 +171,7 @@ def _start_supervisor(folder: str) -> tuple[socket.socket, subprocess.Popen[byte
             os.makedirs(f"{directory}/{name}", exist_ok=True)
         roster.create(directory, owner_id, is_first=is_first)
         os.close(os.open(lock, os.O_CREAT | os.O_WRONLY, 0o600))
-    env = {name: value for name, value in _environment().items() if name.startswith(_KEPT)}
+    env = {name: value for name, value in copy_environment().items() if name.startswith(_KEPT)}
     env[owners.MARKER] = owners.SUPERVISOR + owner_id
     utf8 = int(sys.getfilesystemencoding() == "utf-8")
     python = [sys.executable, "-I", "-S", "-X", f"utf8={utf8}", "-c", _BOOTSTRAP]

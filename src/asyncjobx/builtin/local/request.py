@@ -61,11 +61,10 @@ class Machine:
         self.max_exec_bytes = os.sysconf("SC_ARG_MAX")  # all arguments and variables together
         self.max_string_bytes = 32 * page if sys.platform == "linux" else self.max_exec_bytes
 
-    @property
-    def has_gpu(self) -> bool:
-        """By the environment of this submit, which `setup` changes on `ssh`."""
-        named = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
-        return self._has_driver or named or self._has_smi(os.environ.get("PATH"))
+    def has_gpu(self, submission: Submission[LocalOptions]) -> bool:
+        environment = submission.environment or os.environ
+        named = bool(environment.get("CUDA_VISIBLE_DEVICES"))
+        return self._has_driver or named or self._has_smi(environment.get("PATH"))
 
 
 def snapshots_of(submission: Submission[LocalOptions]) -> list[str]:
@@ -98,7 +97,7 @@ def render(
         raise UsageError("the working directory no longer exists") from None
     for index, role in enumerate(submission.app.roles):
         _check_resource(submission, role, machine)
-        _check_size(role, f"roles[{index}]", machine)
+        _check_size(submission, role, f"roles[{index}]", machine)
     copies = {
         snapshot: f"{layout.workspace_folder(directory, submission.uid)}/{number}"
         for number, snapshot in enumerate(snapshots_of(submission))
@@ -160,12 +159,15 @@ def _limits(submission: Submission[LocalOptions]) -> dict[str, Any]:
     return limits
 
 
-def _check_size(role: Role, at: str, machine: Machine) -> None:
+def _check_size(
+    submission: Submission[LocalOptions], role: Role, at: str, machine: Machine
+) -> None:
     """Refuse what `exec` would, which an app with `after` might otherwise learn hours later."""
     if sum(map(len, (*role.args, *role.env, *role.env.values()))) < _ALWAYS_FITS:
         return
     texts = {f"{at}.args[{number}]": word for number, word in enumerate(role.args)}
-    texts |= {f"{at}.env.{k}": f"{k}={v}" for k, v in {**os.environ, **role.env}.items()}
+    env = {**(submission.environment or os.environ), **role.env}
+    texts |= {f"{at}.env.{name}": f"{name}={value}" for name, value in env.items()}
     sizes = {where: len(os.fsencode(text)) + 1 for where, text in texts.items()}
     advice = "pass large values in a file"
     for where, size in sizes.items():
@@ -216,5 +218,5 @@ def _check_resource(submission: Submission[LocalOptions], role: Role, machine: M
             warn(
                 f"a replica asks for {resource.memMB} MB, and this machine has {machine.memory_mb}"
             )
-        if resource.gpu > 0 and not machine.has_gpu:
+        if resource.gpu > 0 and not machine.has_gpu(submission):
             warn("a replica asks for a GPU, and this machine has none")

@@ -164,8 +164,12 @@ class LocalScheduler(Scheduler[LocalOptions]):
             message = journal.encode(record)
         except journal.MALFORMED as error:
             raise UsageError(f"the request must be JSON: {error}") from None
-        secrets = submission.secret_values
-        answer = await self._client.submit(message, secrets, in_order=may_queue(submission))
+        answer = await self._client.submit(
+            message,
+            submission.secret_values,
+            submission.environment,
+            in_order=may_queue(submission),
+        )
         if answer is None:
             raise SubmitUnknownError(handle, "the supervisor ended before it answered")
         match answer.get("problem"):
@@ -184,7 +188,7 @@ class LocalScheduler(Scheduler[LocalOptions]):
                     f"cannot record {handle} in {self._directory}, so it was not started: "
                     f"{answer['detail']}"
                 )
-        if "warning" in answer and self._machine.has_gpu:  # else the plan has said so
+        if "warning" in answer and self._machine.has_gpu(submission):  # else the plan has said so
             warnings.warn(answer["warning"], PlanWarning, stacklevel=1)
         return answer.get("uid", submission.uid)
 

@@ -194,6 +194,12 @@ class Submission(Generic[OptionsT]):
     a program starts, and the program can read them and write beside them. `Outputs` gives them
     like any other file. They never go into the request or a record.
     """
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    """If jobs inherit the submitter's variables, give them these in place of `os.environ`.
+
+    It is set where the submit may come long after the user's call, as from an `Executor`. It may
+    hold secrets, so never store it.
+    """
 
     def warn(self, message: str) -> None:
         """Tell the caller of something that will not be honoured."""

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 import posixpath
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -132,6 +132,7 @@ class Planner:
         group: Group | None = None,
         same_code: str | None = None,
         admitted: Admitted | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> Plan:
         """`succeeded` are the ids in `after` that the scheduler need not wait for any more."""
         if target.is_partial and not admitted:
@@ -173,6 +174,7 @@ class Planner:
             warnings=warnings,
             secrets=secrets,
             group=group,
+            environment=environment,
             provenance=await self._recorder.provenance(app, target, builds, parent_run_id),
         )
         if same_code:
@@ -231,7 +233,8 @@ class Planner:
 
             submission, request = renewed(submission, request)
         if submission.secrets:  # in a copy, so that the caller's plan never holds a value
-            values = await asyncio.to_thread(read_secrets, submission.secrets)
+            environment = submission.environment or os.environ
+            values = await asyncio.to_thread(read_secrets, submission.secrets, environment)
             submission = replace(submission, secret_values=values)
         await self._create_home()
         with contextlib.ExitStack() as holds:

@@ -68,10 +68,13 @@ def check_not_shipped(secret_files: set[str], workspace: Workspace, files: Colle
                 )
 
 
-def read_secrets(references: References) -> Values:
+def read_secrets(references: References, environment: Mapping[str, str]) -> Values:
     """Blocks."""
     return {
-        role: {name: _read(secret, f"{role}.env.{name}") for name, secret in secrets.items()}
+        role: {
+            name: _read(secret, environment, f"{role}.env.{name}")
+            for name, secret in secrets.items()
+        }
         for role, secrets in references.items()
     }
 
@@ -89,9 +92,9 @@ def redact(error: AsyncJobXError, values: Values) -> None:
     error.__cause__ = error.__context__ = None
 
 
-def _read(secret: Secret, at: str) -> str:
+def _read(secret: Secret, environment: Mapping[str, str], at: str) -> str:
     if secret.source == "from_env":
-        if (value := os.environ.get(secret.name)) is None:
+        if (value := environment.get(secret.name)) is None:
             raise InvalidAppError(at, f"the secret's variable {secret.name} is not set")
     else:
         try:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncjobx import AsyncJobXError, BackendUnavailableError
-from asyncjobx.plugins import Group
+from asyncjobx.plugins import Group, copy_environment
 from asyncjobx_hpc.batch import IN_DOUBT, NO_UPLOAD, UPLOAD_TRIES
 from asyncjobx_hpc.contract import BatchSystem
 from asyncjobx_hpc.polling import failure
@@ -68,8 +68,9 @@ class GroupSender:
 
     async def _run(self, script: str, trials: Sequence[Trial], unreported: int) -> Results:
         """`unreported` is the code of the trials that a script which succeeds says nothing of."""
+        environment = trials[0].submission.environment or copy_environment()
         try:
-            result = await self._folders.create_and_run(script)
+            result = await self._folders.create_and_run(script, environment)
         except ReplyLostError as error:
             result = Result(IN_DOUBT, str(error).encode())
         # Code 1 with no report means that it failed before it came to any trial.

@@ -221,7 +221,7 @@ class Ssh(Scheduler[SshOptions]):
         options: Any = submission.options.for_host()
         digests = {name: replace(i, content=None) for name, i in submission.app.inputs.items()}
         app = replace(submission.app, roles=roles, inputs=digests)
-        return replace(submission, app=app, options=options, inputs={})
+        return replace(submission, app=app, options=options, inputs={}, environment=None)
 
 
 class _Outputs(Outputs):

@@ -16,7 +16,7 @@ import anyio
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError, WorkspaceError
 from asyncjobx_hpc.transport.location import Location
-from asyncjobx_hpc.transport.shells import CHUNK, Reply, Result, Shells
+from asyncjobx_hpc.transport.shells import CHUNK, Environment, Reply, Result, Shells
 
 _NO_FOLDER = 44  # see `enter` in scripts/login.sh
 
@@ -63,9 +63,11 @@ class JobFolders:
         [result] = await self._shells.run(command)
         return result
 
-    async def create_and_run(self, command: str) -> Result:
+    async def create_and_run(self, command: str, environment: Environment | None = None) -> Result:
         create = f"[ -d {self._root} ] || mkdir -p {self._root} || exit"
-        return await self.run_outside(f"{create}\n{self._inside(command)}")
+        script = f"{create}\n{self._inside(command)}"
+        [result] = await self._shells.run(script, environment=environment)
+        return result
 
     def gone(self) -> BackendUnavailableError:
         return BackendUnavailableError(f"{self._root} is gone: is its file system mounted?")

@@ -14,12 +14,13 @@ import anyio
 from anyio.abc import Process
 
 from asyncjobx import BackendRefusedError, BackendUnavailableError
-from asyncjobx.plugins import Console
+from asyncjobx.plugins import Console, copy_environment
 from asyncjobx_hpc.transport.location import Location
 from asyncjobx_hpc.transport.shells import (
     ANY_HOST,
     BASH,
     CHUNK,
+    Environment,
     Pipe,
     RemoteScript,
     Transport,
@@ -29,11 +30,24 @@ from asyncjobx_hpc.transport.shells import (
 Settings = dict[str, list[str]]
 """The values of each SSH setting, by its name in lower case."""
 _NEEDED_BY_SSH = ("HOME", "PATH", "SSH_AUTH_SOCK")
+_NAMING_THE_CLUSTER = ("HOME", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "LSF_ENVDIR")
 
 
 class Local(Transport):
+    def __init__(self) -> None:
+        self._first: Environment = {}
+
     async def spawn(self) -> Pipe:
-        return await _run(BASH)
+        return await self.spawn_with(copy_environment())
+
+    async def spawn_with(self, environment: Environment) -> Pipe:
+        # Any shell may serve a poll, so all of them must see the same cluster and job folders.
+        self._first = self._first or environment
+        env = {k: v for k, v in environment.items() if k not in _NAMING_THE_CLUSTER}
+        env |= {k: self._first[k] for k in _NAMING_THE_CLUSTER if k in self._first}
+        pipe = await _run(BASH, env)
+        pipe.inherited = environment
+        return pipe
 
     async def attach(self, script: str, console: Console) -> int:
         if console.size:

@@ -13,7 +13,14 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Mapping,
+)
 from typing import NamedTuple, TypeVar
 
 from anyio.abc import ObjectReceiveStream
@@ -23,6 +30,7 @@ from asyncjobx import BackendError, BackendRefusedError, BackendUnavailableError
 from asyncjobx.plugins import Console
 
 T = TypeVar("T")
+Environment = Mapping[str, str]
 ANY_HOST = "any-host.invalid"
 """Looked up in the SSH config, to learn what that gives to every host. Never contacted."""
 BASH = ("bash", "--noprofile", "--norc", "-s")
@@ -65,6 +73,9 @@ class Result(NamedTuple):
 class Pipe(ObjectReceiveStream[bytes]):
     """The standard input and output of a `BASH` process. Raises only our own errors."""
 
+    inherited: Environment | None = None
+    """The variables that it was to inherit from this process. None on another machine."""
+
     @abc.abstractmethod
     async def write(self, data: bytes) -> None: ...
 
@@ -85,6 +96,10 @@ class Pipe(ObjectReceiveStream[bytes]):
 class Transport(abc.ABC):
     @abc.abstractmethod
     async def spawn(self) -> Pipe: ...
+
+    async def spawn_with(self, environment: Environment) -> Pipe:
+        """Only a shell on this machine inherits the variables."""
+        return await self.spawn()
 
     @abc.abstractmethod
     async def attach(self, script: str, console: Console) -> int:
@@ -151,16 +166,21 @@ class Shells:
         self._idle: list[Pipe] = []
         self._running: set[asyncio.Task[None]] = set()
 
-    async def run(self, *commands: str) -> list[Result]:
-        """Run each in a subshell, in order and in one round trip."""
-        return [result async for result in self.results(*commands)]
+    async def run(self, *commands: str, environment: Environment | None = None) -> list[Result]:
+        """Run each in a subshell, in order and in one round trip.
 
-    async def results(self, *commands: str) -> AsyncGenerator[Result, None]:
+        On this machine, they get `environment` and not the one that an idle shell was started with.
+        """
+        return [result async for result in self.results(*commands, environment=environment)]
+
+    async def results(
+        self, *commands: str, environment: Environment | None = None
+    ) -> AsyncGenerator[Result, None]:
         """Like `run`, but the caller can work on one result while the next command runs."""
         await self._free_shells.acquire()
         arrived = asyncio.Queue[Result | None]()
         # A plain task, so that a cancelled caller leaves at once while the shell stays usable.
-        task = asyncio.create_task(self._run(commands, arrived.put_nowait))
+        task = asyncio.create_task(self._run(commands, environment, arrived.put_nowait))
         self._running.add(task)
         task.add_done_callback(self._finished)
         task.add_done_callback(lambda _: arrived.put_nowait(None))
@@ -192,8 +212,13 @@ class Shells:
         if not task.cancelled():
             task.exception()  # Its caller may be gone, and asyncio would log the error.
 
-    async def _run(self, commands: tuple[str, ...], deliver: Callable[[Result], None]) -> None:
-        pipe = await self._take()
+    async def _run(
+        self,
+        commands: tuple[str, ...],
+        environment: Environment | None,
+        deliver: Callable[[Result], None],
+    ) -> None:
+        pipe = await self._take(environment)
         try:
             reply = Reply(pipe, *commands)
             await pipe.send(reply.request)
@@ -207,13 +232,14 @@ class Shells:
             raise
         self._idle.append(pipe)
 
-    async def _take(self) -> Pipe:
+    async def _take(self, environment: Environment | None) -> Pipe:
         while self._idle:
             pipe = self._idle.pop()
-            if pipe.is_open():
+            if pipe.is_open() and (not environment or pipe.inherited in (None, environment)):
                 return pipe
             await pipe.aclose()
-        pipe = await self._transport.spawn()
+        transport = self._transport
+        pipe = await (transport.spawn_with(environment) if environment else transport.spawn())
         try:
             # An empty request, so that a failed login is not taken for a lost reply.
             reply = Reply(pipe)

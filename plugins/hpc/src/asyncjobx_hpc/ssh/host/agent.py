@@ -69,10 +69,10 @@ class Methods:
         }
         apps_folder(self._home, create=True)
         known = len(submission.warnings)
-        async with self._environments.after(setup):
-            request = self._local.plan(submission)
-            request["extra_path"].append(str(_BIN))
-            uid = await self._local.submit(submission, request)
+        submission.environment = await self._environments.after(setup)
+        request = self._local.plan(submission)
+        request["extra_path"].append(str(_BIN))
+        uid = await self._local.submit(submission, request)
         return uid, submission.warnings[known:]
 
     async def put_input(self, key: int, offset: int, data: bytes) -> None:

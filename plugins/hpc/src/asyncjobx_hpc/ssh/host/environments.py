@@ -8,7 +8,7 @@ import functools
 import os
 import shlex
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from asyncjobx import BackendRefusedError
@@ -26,36 +26,17 @@ printf '\\0\\0'; exit
 
 
 class Environments:
-    """`local` gives a job the submitter's `os.environ`, so submits take turns to set that."""
-
     def __init__(self) -> None:
-        self._login = self._current = dict(os.environ)
+        self._login = dict(os.environ)
         self._functions = (Path(__file__).parents[2] / "scripts/setup.sh").read_text()
         self._setups: dict[tuple[str, ...], SharedConnection[Environment]] = {}
-        self._users = 0
-        self._unused = asyncio.Event()
 
-    @contextlib.asynccontextmanager
-    async def after(self, setup: Sequence[str]) -> AsyncIterator[None]:
+    async def after(self, setup: Sequence[str]) -> Environment:
         """Submits that come while their `setup` is running share that run."""
-        wanted, lines = self._login, tuple(setup)
-        if lines:
-            shared = SharedConnection(functools.partial(self._run, lines), lambda _: False)
-            wanted = await self._setups.setdefault(lines, shared).get()
-        while wanted != self._current and self._users:
-            self._unused.clear()
-            await self._unused.wait()
-        if wanted != self._current:
-            os.environ.clear()
-            os.environ.update(wanted)
-            self._current = wanted
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._unused.set()
+        if not (lines := tuple(setup)):
+            return self._login
+        shared = SharedConnection(functools.partial(self._run, lines), lambda _: False)
+        return await self._setups.setdefault(lines, shared).get()
 
     async def _run(self, lines: Sequence[str]) -> Environment:
         with tempfile.TemporaryFile() as log:
