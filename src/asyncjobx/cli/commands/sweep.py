@@ -73,6 +73,8 @@ async def run(args: argparse.Namespace) -> int:
             )
         check_app_id(f"{prefix}-{max(trials, key=len)}", launch.scheduler, launch.capabilities)
         if args.dryrun:
+            if args.rerun_failed:
+                say("A dry run does not ask which trials failed, so it shows each one's first run.")
             await _dry_run(runner, launch, prefix, trials, apps, as_json=args.json)
             return 0
         if args.id:
