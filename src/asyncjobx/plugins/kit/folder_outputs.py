@@ -109,7 +109,7 @@ def _walk(folder: str, prefix: str) -> Iterator[OutputFile]:
     except FileNotFoundError:
         return
     for entry in entries:
-        with contextlib.suppress(FileNotFoundError):  # the job is still at work
+        try:
             info, path = entry.stat(follow_symlinks=False), prefix + entry.name
             if stat.S_ISDIR(info.st_mode):
                 yield from _walk(entry.path, f"{path}/")
@@ -117,7 +117,9 @@ def _walk(folder: str, prefix: str) -> Iterator[OutputFile]:
                 yield OutputFile(path, 0, info.st_mtime, 0o777, os.readlink(entry), entry.path)
             elif stat.S_ISREG(info.st_mode):
                 mode = info.st_mode & 0o777
-                yield OutputFile(path, info.st_size, info.st_mtime, mode, ref=entry.path)
+                yield OutputFile(path, info.st_size, info.st_mtime, mode, None, entry.path)
+        except FileNotFoundError:  # the job is still at work
+            continue
 
 
 def _open_regular(path: str) -> Any:

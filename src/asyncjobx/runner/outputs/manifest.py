@@ -38,8 +38,10 @@ class Manifest:
         entries = [(path, _stamp(info)) for path, info in files]
         for path, stamp in entries:
             self._stamps.setdefault(path, set()).add(stamp)
+        # `dumps` is far quicker for a text than for a list, and a stamp needs no escapes.
+        lines = [f'\n[{json.dumps(path)}, "{stamp}"]' for path, stamp in entries]
         with open(self._path, "a") as manifest:
-            manifest.write("".join(f"\n{json.dumps(entry)}" for entry in entries))
+            manifest.write("".join(lines))
 
     def wrote(self, path: str, info: os.stat_result) -> bool:
         """Whether the file is as a pull left it."""

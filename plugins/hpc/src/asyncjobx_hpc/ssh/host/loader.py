@@ -5,6 +5,7 @@ to use, which is empty for the account's own.
 """
 
 import asyncio
+import gc
 import hashlib
 import json
 import os
@@ -21,8 +22,14 @@ def digest_of(files: Mapping[str, str]) -> str:
 
 
 def _installed(folder: Path) -> dict[str, str]:
-    paths = [*folder.rglob("*.py"), *folder.rglob("*.sh"), *folder.glob("bin/*")]
-    return {str(path.relative_to(folder)): path.read_text(errors="replace") for path in paths}
+    files = {}
+    for parent, _, names in os.walk(folder):
+        for path in (f"{parent}/{name}" for name in names):
+            name = path.removeprefix(f"{folder}/")
+            if name.endswith((".py", ".sh")) or name.startswith("bin/"):
+                with open(path, "rb") as file:
+                    files[name] = file.read().decode(errors="replace")
+    return files
 
 
 def _install(folder: Path) -> None:
@@ -40,6 +47,7 @@ def _install(folder: Path) -> None:
 
 def _main(mark: str, code: str, digest: str, home: str) -> None:
     folder = Path(code, digest)
+    gc.set_threshold(20_000)  # imports and listings make many objects, and few cycles
     try:
         if digest_of(_installed(folder)) != digest:
             os.write(1, mark.encode() + SEND)
