@@ -160,3 +160,17 @@ def test_the_digest_is_of_content_wherever_it_lies(tree, tmp_path):
 def test_a_source_that_cannot_be_read(source):
     with pytest.raises(WorkspaceError, match=f"cannot read {source}"):
         listed(source)
+
+
+def test_an_absolute_link_to_what_is_sent_points_at_the_copy(tree, tmp_path):
+    root = tmp_path / "project"
+    targets = {"conf/now": "conf/a.yaml", "lib": "pkg", "set": "data", "key": ".env", "out": "new"}
+    links = {name: f"-> {root}/{target}" for name, target in targets.items()}
+    files = ["conf/a.yaml", "pkg/a.py", "pkg/__pycache__/a.pyc", "data/a", "data/b.bin", ".env"]
+    tree(*files, {".gitignore": "*.bin"}, links)
+    (root / "new").mkdir()
+    assert {file.path: file.target for file in listed({root: "in"}) if file.kind == "link"} == {
+        "in/conf/now": "a.yaml",
+        "in/lib": "pkg",
+        **{f"in/{name}": f"{root}/{targets[name]}" for name in ("set", "key", "out")},
+    }

@@ -18,7 +18,7 @@ from typing import IO, Any, Literal, NamedTuple
 from asyncjobx.model.errors import WorkspaceError
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.plugins.kit.git_index import GitIndex
-from asyncjobx.plugins.kit.ignore import IgnoreRules, ProjectRules
+from asyncjobx.plugins.kit.ignore import BYTECODE, IgnoreRules, ProjectRules
 
 _CHUNK = 1 << 20
 _SECOND = 10**9
@@ -125,6 +125,7 @@ def list_workspace(
         _add(merged, dataclasses.replace(root, path=folder))
     listing += _in_order(merged.values())
     listing.left_out = sorted(x for x in listing.left_out if x.path not in merged)
+    _point_links_at_copies(listing)
     return listing
 
 
@@ -192,6 +193,28 @@ def digest_files(files: Iterable[WorkspaceFile], cache: dict[str, Any] | None = 
         record = f"{file.path}\0{file.kind}\0{file.mode:o}\0{file.sha256 or file.target}\0"
         digest.update(record.encode(errors="surrogateescape"))
     return digest.hexdigest()[:32]
+
+
+def _point_links_at_copies(listing: Listing) -> None:
+    """Make an absolute link relative if all that it points to is sent too.
+
+    Otherwise the job would read later edits through it, and on another machine it would dangle.
+    """
+    links = [file for file in listing if os.path.isabs(file.target)]
+    if not links:
+        return
+    copies = {file.source: file for file in listing if file._filesystem is None}
+    filled = {folder for file in listing if file.kind == "file" for folder in _above(file.path)}
+    lacking = (entry.path for entry in listing.left_out if entry.rule != BYTECODE)
+    whole = filled - {folder for path in lacking for folder in _above(path)}
+    for link in links:
+        copy = copies.get(os.path.realpath(link.target))
+        if copy and (copy.kind == "file" or copy.path in whole):
+            link.target = posixpath.relpath(f"/{copy.path}", posixpath.dirname(f"/{link.path}"))
+
+
+def _above(path: str) -> Iterator[str]:
+    return (path[:i] for i, character in enumerate(path) if character == "/")
 
 
 def _in_order(files: Iterable[WorkspaceFile]) -> list[WorkspaceFile]:
