@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from asyncjobx._torchx.results import FsspecResultTracker, ResultTracker
@@ -83,8 +83,12 @@ class AppRun:
         """The run's id in its trackers. In a job that is the app's handle."""
         return self.id
 
-    def add_metadata(self, **metadata: Any) -> None:
-        """Values that JSON has no type for are stored as a list, a number or their `str`."""
+    def add_metadata(self, /, **metadata: Any) -> None:
+        """Record values, such as metrics. Each replaces what any process wrote under its key.
+
+        Arrays and tensors are stored as lists or numbers, and any mapping or sequence as one.
+        Anything else that JSON has no type for is stored as its `str`.
+        """
         plain = _plain(metadata)
         self._write(lambda runs: runs.tracker.add_metadata(runs.record(self._run), plain))
 
@@ -211,7 +215,32 @@ def app_run_from_env() -> AppRun:
 
 
 def _plain(data: Mapping[str, Any]) -> dict[str, Any]:
-    def other(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy, PyTorch
+    return dict(json.loads(json.dumps(_for_json(dict(data), ()))))
 
-    return dict(json.loads(json.dumps(dict(data), default=other)))
+
+def _for_json(value: Any, within: tuple[int, ...]) -> Any:
+    """It never raises: a value that cannot be recorded must not end a training run."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if id(value) in within:
+        return "..."
+    within = (*within, id(value))
+    try:
+        if isinstance(value, Mapping):
+            return {_key(key): _for_json(item, within) for key, item in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray | range):
+            return [_for_json(item, within) for item in value]
+        if hasattr(value, "tolist"):  # NumPy, PyTorch
+            listed = value.tolist()
+            return float(value) if type(listed) is type(value) else _for_json(listed, within)
+    except Exception:  # such as the class `numpy.float32`, or a config with a missing value
+        pass
+    try:
+        return str(value)
+    except Exception:
+        return object.__repr__(value)
+
+
+def _key(key: object) -> object:
+    plain = _for_json(key, ())
+    return str(plain) if isinstance(plain, list | dict) else plain

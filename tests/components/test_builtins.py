@@ -7,6 +7,7 @@ import threading
 import urllib.parse
 import urllib.request
 
+import numpy as np
 import pytest
 
 from asyncjobx import AppState, BindMount, ComponentError
@@ -80,7 +81,7 @@ async def test_booth(finish, project):
 def test_results(base):
     results = FsspecResultTracker(base)
     results["a/1"] = {"key": 1}
-    results.put(2, loss=0.5)
+    results.put(2, loss=np.float32(0.5))
     assert (results["a/1"], results.get("2"), results[3]) == ({"key": 1}, {"loss": 0.5}, {})
     with pytest.raises(ValueError, match="cannot be a result's key"):
         results.put("../outside", loss=1)

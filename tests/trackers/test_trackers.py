@@ -1,14 +1,24 @@
+import collections
 import json
 import os
 import subprocess
 import sys
 import threading
+import types
 
+import numpy as np
 import pytest
 
-from asyncjobx import AppDef, ConfigError, PlanWarning, Role, Runner
+from asyncjobx import AppDef, ConfigError, OutputError, PlanWarning, Role, Runner
 from asyncjobx.builtin.fsspec_tracker import FsspecOptions, FsspecTracker
-from asyncjobx.plugins import Provider, TrackerArtifact, TrackerContext, TrackerSource, hookimpl
+from asyncjobx.plugins import (
+    Provider,
+    TrackerArtifact,
+    TrackerContext,
+    TrackerSource,
+    hookimpl,
+    sort_by_value,
+)
 from asyncjobx.testing import FakeScheduler, TrackerConformance
 from asyncjobx.tracker import AppRun
 
@@ -200,3 +210,45 @@ def test_a_fork_waits_for_the_import_of_a_slow_tracker(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     monkeypatch.setenv("ASYNCJOBX_TRACKER_TIMEOUT", "60")
+
+
+def test_no_value_makes_a_write_raise(tmp_path):
+    class Unprintable:
+        def __repr__(self):
+            raise RuntimeError
+
+    loop = [1]
+    loop.append(loop)
+    cases = {
+        "by_class": ({np.int64(1): np.float32(0.5)}, {"1": 0.5}),
+        "confusion": ({(0, 1): 3}, {"[0, 1]": 3}),
+        "dtype": (np.float32, "<class 'numpy.float32'>"),
+        "wide": (np.array([1.5], np.longdouble), [1.5]),
+        "config": (types.MappingProxyType({"sizes": collections.deque([1])}), {"sizes": [1]}),
+        "loop": (loop, [1, "..."]),
+        "self": (odd := Unprintable(), object.__repr__(odd)),
+    }
+    run = AppRun("r", {"t": lambda: tracker_at(tmp_path)})
+    run.add_metadata(**{key: given for key, (given, _) in cases.items()})
+    assert run.flush()
+    assert tracker_at(tmp_path).metadata("r") == {key: kept for key, (_, kept) in cases.items()}
+
+
+@pytest.mark.parametrize("target", ["epochs/best", "$PWD/epochs/2.json", "metrics.json", "../x"])
+async def test_metrics_follow_a_link_within_the_outputs(target):
+    script = f"""cd "$ASYNCJOBX_OUTPUT_DIR"; mkdir epochs; echo '{{"loss": 2}}' > epochs/2.json
+        ln -s 2.json epochs/best; ln -s "{target}" metrics.json"""
+    async with Runner() as runner:
+        handle = await runner.submit(AppDef("a", [Role("r", entrypoint="sh", args=["-c", script])]))
+        (await runner.wait(handle)).raise_for_status()
+        if "epochs" in target:
+            assert await runner.metrics(handle) == {"loss": 2}
+        else:
+            with pytest.raises(OutputError, match="not a file among the outputs"):
+                await runner.metrics(handle)
+
+
+def test_tensors_of_one_item_rank_as_their_numbers():
+    losses = [[0.3], [float("nan")], [0.25], 0.2, [[0.05]], [], [-1.0]]
+    order = sort_by_value(range(len(losses)), losses.__getitem__)
+    assert order == [6, 4, 3, 2, 0, 1, 5]

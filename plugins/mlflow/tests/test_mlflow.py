@@ -195,3 +195,14 @@ async def test_jobs_get_an_absolute_uri(tmp_path, monkeypatch, given, sent):
 def test_a_job_adds_its_own_credentials_for_the_same_server(monkeypatch, own, used):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", own)
     assert tracking_uri("https://host/x") == used
+
+
+def test_names_that_mlflow_refuses_are_metrics_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    options = MlflowOptions(tracking_uri=str(tmp_path / "mlruns"))
+    tracker = MlflowTracker(TrackerContext(options=options))
+    values = {"loss": 0.5, "loss/train": 0.25, "val/acc@1": 0.75}
+    tracker.add_metadata("r", values)
+    assert tracker.metadata("r") == values
+    shown = tracker._client.get_run(tracker._mlflow_id("r")).data.metrics
+    assert shown == {"loss": 0.5, "loss.train": 0.25, "val.acc_1": 0.75}

@@ -14,7 +14,7 @@ def failed(message):
 
 
 def test_results_sort_as_numbers_with_nan_and_nothing_last():
-    values = [float("nan"), "10", 9, "run-10", None, 1e-3, float("-inf"), "run-9"]
+    values = [float("nan"), "10", 9, "run-10", None, [1e-3], float("-inf"), "run-9"]
     results = [Result(failed(""), {} if v is None else {"x": Cell.of(v)}) for v in values]
     for descending, order in [(False, [6, 5, 2, 1, 7, 3, 0, 4]), (True, [1, 2, 5, 6, 3, 7, 0, 4])]:
         assert sort_results(results, "x", descending=descending) == [results[i] for i in order]

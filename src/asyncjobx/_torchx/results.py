@@ -42,14 +42,14 @@ class FsspecResultTracker(ResultTracker):
 
         Args:
             key: The file's path below the folder. It may contain `/`.
-            **results: Values that JSON can hold.
+            **results: Values that JSON can hold, or arrays, tensors and their scalars.
 
         Raises:
             ValueError: A part of the key is empty, `.` or `..`.
             TypeError: JSON cannot hold a value. The earlier results stay.
             OSError: The file cannot be written.
         """
-        path, data = self._path(key), json.dumps(results).encode()
+        path, data = self._path(key), json.dumps(results, default=_listed).encode()
         if "file" not in self._fs.protocol:  # an object store's writes are whole or absent
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._fs.pipe_file(path, data)
@@ -76,3 +76,9 @@ class FsspecResultTracker(ResultTracker):
         if {"", ".", ".."} & set(str(key).split("/")):
             raise ValueError(f"{key!r} cannot be a result's key")
         return f"{self._root.rstrip('/')}/{key}"
+
+
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"JSON cannot hold a result of type {type(value).__name__}")
+    return value.tolist()  # NumPy, PyTorch

@@ -82,10 +82,12 @@ class MlflowTracker(Tracker[MlflowOptions]):
         metrics = []
         for key, value in metadata.items():
             tags |= _packed(f"m.{_hash(key)}", [key, value, time.time_ns()])
-            if _TAG_KEY.fullmatch(key):  # once more, as MLflow's own pages and searches show it
-                tags[key] = (value if isinstance(value, str) else json.dumps(value))[:_TAG_SIZE]
+            # MLflow refuses `acc@1`, and its file store cannot hold both `loss` and `loss/train`.
+            name = re.sub(r"[^\w. -]", "_", key.replace("/", "."))
+            if _TAG_KEY.fullmatch(name):  # once more, as MLflow's own pages and searches show it
+                tags[name] = (value if isinstance(value, str) else json.dumps(value))[:_TAG_SIZE]
                 if isinstance(value, float):
-                    metrics.append(Metric(key, value, int(time.time() * 1000), 0))
+                    metrics.append(Metric(name, value, int(time.time() * 1000), 0))
         self._tag(run_id, tags)
         if metrics:
             self._client.log_batch(self._mlflow_id(run_id), metrics=metrics)

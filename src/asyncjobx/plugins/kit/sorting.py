@@ -23,7 +23,8 @@ def sort_by_value(
 
     Args:
         rows: What to sort, such as a sweep's trials.
-        value_of: Gives a row's value. Text such as `1e-3` counts as a number.
+        value_of: Gives a row's value. Text such as `1e-3` counts as a number. Lists of numbers,
+            as a tensor becomes, are compared item by item, so `[0.5]` ranks as 0.5 does.
         descending: Whether the highest number, and the last text, come first.
 
     Returns:
@@ -33,14 +34,20 @@ def sort_by_value(
     for row in rows:
         value = value_of(row)
         try:
-            number = math.nan if value is None else float(value)
+            number = _numbers(value)
         except (ValueError, TypeError, OverflowError):
             texts.append((natural_key(str(value)), row))
             continue
-        if math.isnan(number):
+        if not number or any(map(math.isnan, number)):
             rest.append(row)
         else:
             numbers.append((number, row))
     numbers.sort(key=lambda pair: pair[0], reverse=descending)
     texts.sort(key=lambda pair: pair[0], reverse=descending)
     return [row for _, row in [*numbers, *texts]] + rest
+
+
+def _numbers(value: Any) -> list[float]:
+    if isinstance(value, list):
+        return [number for item in value for number in _numbers(item)]
+    return [math.nan if value is None else float(value)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import posixpath
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -38,11 +39,16 @@ async def read_metrics(engine: Engine, handle: str) -> dict[str, Any]:
 
 
 async def _download(run: RunOutputs) -> dict[str, bytes]:
-    wanted: dict[str, OutputFile] = {}
+    listed: dict[str, OutputFile] = {}
     for file in await run.list():
-        in_tracker = file.path.startswith(f"{IN_OUTPUTS}/") and ".." not in file.path.split("/")
-        if file.target is None and (in_tracker or file.path == _FILE):
-            wanted.setdefault(file.path, file)  # the output folder's comes before the workspace's
+        listed.setdefault(file.path, file)  # the output folder's comes before the workspace's
+    wanted = {
+        path: file
+        for path, file in listed.items()
+        if file.target is None and path.startswith(f"{IN_OUTPUTS}/") and ".." not in path.split("/")
+    }
+    if _FILE in listed:
+        wanted[_FILE] = _followed(listed[_FILE], listed, run)
     if sum(file.size for file in wanted.values()) > _MAX_BYTES:
         raise OutputError(f"the metrics of {run.handle} are over {_MAX_BYTES >> 20} MiB")
     contents: dict[str, bytearray] = defaultdict(bytearray)
@@ -50,7 +56,21 @@ async def _download(run: RunOutputs) -> dict[str, bytes]:
         async with contextlib.aclosing(run.read(list(wanted.values()))) as pieces:
             async for file, data in pieces:
                 contents[file.path] += data
-    return {path: bytes(contents[path]) for path in wanted if path in contents}
+    return {
+        path: bytes(contents[file.path]) for path, file in wanted.items() if file.path in contents
+    }
+
+
+def _followed(file: OutputFile, listed: dict[str, OutputFile], run: RunOutputs) -> OutputFile:
+    """A job may link the file to that of its best epoch. No link leads out of the outputs."""
+    folder, unseen = run.status.output_dir or "/", dict(listed)
+    while file.target is not None:
+        place = posixpath.join(folder, posixpath.dirname(file.path), file.target)
+        if (found := unseen.pop(posixpath.relpath(place, folder), None)) is None:
+            problem = f"it links to {file.target}, which is not a file among the outputs"
+            raise OutputError(f"cannot read {_FILE} of {run.handle}: {problem}")
+        file = found
+    return file
 
 
 def _metadata(

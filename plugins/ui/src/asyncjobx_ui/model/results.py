@@ -29,6 +29,8 @@ class Cell:
 
     @classmethod
     def of(cls, value: object) -> Cell:
+        while isinstance(value, list) and len(value) == 1:  # a tensor of one item
+            [value] = value
         text = value if isinstance(value, str) else json.dumps(value, default=str)
         try:
             number = float(text)
