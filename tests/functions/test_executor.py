@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from asyncjobx import AdmissionError, AppState, InvalidAppError, Secret, UnknownPluginError
-from asyncjobx.futures import Executor
+from asyncjobx.futures import Executor, JobFuture
 from asyncjobx.sync import get_runner
 
 
@@ -72,6 +72,15 @@ def test_a_queued_call_gets_the_environment_of_its_own_submit(monkeypatch):
             futures.append(pool.submit(lambda: os.environ["TRIAL"] + os.environ["TOKEN"]))
         monkeypatch.delenv("TRIAL")
     assert [future.result() for future in futures] == ["00", "11", "22"]
+
+
+def test_a_cancel_that_overtakes_the_result_logs_nothing(monkeypatch, caplog):
+    real = JobFuture.set_result
+    monkeypatch.setattr(JobFuture, "set_result", lambda f, value: f.cancel() and real(f, value))
+    with Executor("local") as pool:
+        future = pool.submit(int)
+    assert future.cancelled()
+    assert caplog.messages == []
 
 
 def test_one_machine_runs_a_call_for_each_cpu_by_default(monkeypatch):

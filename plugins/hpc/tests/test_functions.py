@@ -27,3 +27,15 @@ def test_a_job_gets_the_environment_of_its_own_submit(local_cfg, monkeypatch):
         queued = pool.submit(os.getenv, "TRIAL")
         monkeypatch.setenv("TRIAL", "later")
     assert [*values, queued.result()] == ["array", "array", "queued"]
+
+
+@pytest.mark.service("slurm")
+def test_an_array_runs_in_the_folder_of_its_own_map(local_cfg, tmp_path, monkeypatch):
+    folders, values = [tmp_path / name for name in "ab"], []
+    with Executor("slurm", local_cfg) as pool:
+        for folder in folders:
+            folder.mkdir()
+            monkeypatch.chdir(folder)
+            values.append(pool.map(os.path.abspath, [".", "."]))
+        monkeypatch.chdir(tmp_path)
+    assert [[*paths] for paths in values] == [[str(folder)] * 2 for folder in folders]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -105,7 +106,7 @@ class Pool:
         self._is_leaving = False
 
     async def start(self, apps: list[AppDef]) -> list[JobFuture[Any]]:
-        """The caller waits for this, and may change its environment before the calls are sent."""
+        """Plans the calls. The caller then goes on, and may change its folder or environment."""
         if (environment := copy_environment()) != self._environment:  # else the calls share one
             self._environment = environment
         arguments: dict[str, Any] = {"shared": self._shared, "environment": self._environment}
@@ -114,7 +115,7 @@ class Pool:
         if self._limit is None and (limit := _default_limit(target)):
             self._limit, self._slots = limit, asyncio.Semaphore(limit)
         if len(apps) > 1 and (slots := await self._slots_for_array(len(apps), target)):
-            return self._start_array(apps, slots, arguments)
+            return await self._start_array(apps, slots, arguments)
         arguments["workspace"] = self._workspace
         plans = [await engine.planner.plan(app, target, **arguments) for app in apps]
         return [self._start_one(plan) for plan in plans]
@@ -181,7 +182,7 @@ class Pool:
             self._slots.release()
         return wanted if taken == wanted else 0
 
-    def _start_array(
+    async def _start_array(
         self, apps: list[AppDef], slots: int, plan_arguments: dict[str, Any]
     ) -> list[JobFuture[Any]]:
         loop, unfinished = asyncio.get_running_loop(), len(apps)
@@ -193,8 +194,11 @@ class Pool:
                 self._slots.release()
 
         limit = slots if slots < len(apps) else None
-        self._tasks.spawn(self._send_array(apps, limit, plan_arguments, runs))
-        return [self._follow(JobFuture(), lambda run=run: run, release) for run in runs]  # type: ignore[misc]
+        planned = asyncio.Event()
+        self._tasks.spawn(self._send_array(apps, limit, plan_arguments, runs, planned))
+        futures = [self._follow(JobFuture(), lambda run=run: run, release) for run in runs]  # type: ignore[misc]
+        await planned.wait()
+        return futures
 
     async def _send_array(
         self,
@@ -202,12 +206,16 @@ class Pool:
         limit: int | None,
         plan_arguments: dict[str, Any],
         runs: list[asyncio.Future[Run]],
+        planned: asyncio.Event,
     ) -> None:
+        """Sets `planned` once each app has a plan, or else when all have been dealt with."""
+        plans = itertools.count(1)
         try:
             stream = self._runner.map(
                 apps, *self._destination, limit=limit, workspace=self._workspace, wait=False
             )
             stream._plan_arguments |= plan_arguments
+            stream.on_plan = lambda _: next(plans) == len(apps) and planned.set()
             async with stream:
                 async for index, sent in stream:
                     if isinstance(sent, AsyncJobXError):
@@ -218,6 +226,8 @@ class Pool:
             for run in runs:
                 if not run.done():
                     run.set_exception(error)
+        finally:
+            planned.set()
 
     def _follow(
         self,
@@ -239,7 +249,7 @@ class Pool:
                 release()
                 if not future._is_sent:
                     self._let_go()
-            with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled just now
+            with contextlib.suppress(asyncio.InvalidStateError):  # cancelled just now
                 await asyncio.to_thread(*outcome)  # its callbacks may block, or submit more
 
         self._futures[future] = None
