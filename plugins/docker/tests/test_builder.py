@@ -213,6 +213,29 @@ async def test_the_patch_holds_the_files_as_they_are_and_is_cached(
     assert await build(builder(), role) == (image, [])
 
 
+@pytest.mark.service("podman", "dockerd")
+@pytest.mark.parametrize("daemon", ["podman", "dockerd"])
+async def test_the_copy_spares_the_system_and_belongs_to_the_images_user(
+    request, daemon, builder, project, busybox, tmp_path
+):
+    command, base = request.getfixturevalue(daemon), f"localhost/base:{uuid.uuid4().hex}"
+    steps = "ln -s usr/bin /sbin && echo me:x:1000:100::/:/bin/sh >>/etc/passwd"
+    project({"Dockerfile": f"FROM {busybox}\nRUN {steps}\nUSER me\n"}, name="base")
+    command("build", "-q", "--network=none", "-t", base, str(tmp_path / "base"))
+    for name, folder in {
+        "sbin": "/asyncjobx-workspace",
+        "dev": "/asyncjobx-workspace",
+        "tmp": "/",
+    }.items():
+        role = project({f"{name}/x": "read"}, base, name)
+        (tmp_path / name / name / "x").chmod(0o600)
+        image, _ = await build(builder(), role)
+        script = f"pwd; cat {name}/x; echo; readlink /sbin; stat -c %a /tmp; touch {name}/new"
+        script += "; [ $PWD = / ] || touch new"
+        seen = command("run", "--rm", "--network=none", image, "sh", "-ec", script)
+        assert seen.split() == [folder, "read", "usr/bin", "1777"]
+
+
 @live
 async def test_an_edit_in_the_second_of_the_build_shows_as_a_change(
     builder, project, busybox, podman, monkeypatch

@@ -34,6 +34,7 @@ from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.api.endpoint import find_host
 from asyncjobx_docker.builder.context import BuildContext
 from asyncjobx_docker.builder.dockerignore import DOCKERFILE, DockerIgnoreRules
+from asyncjobx_docker.builder.placement import place
 from asyncjobx_docker.options import BuilderOptions
 
 _LOCAL_REPOSITORY = "localhost/asyncjobx/workspace"
@@ -166,8 +167,11 @@ class DockerBuilder(WorkspaceBuilder[BuilderOptions]):
             "buildargs": source.arguments,
             "labels": {_BASES_LABEL: stamp, _NAME_LABEL: image},
         }
+        placement = None
+        if source.dockerfile is None:
+            placement = await place(self._daemon, bases[0], source.files)
         now = self._daemon.now()
-        async with archive.packed(lambda file: file.writelines(source.tar(now))) as tar:
+        async with archive.packed(lambda file: file.writelines(source.tar(now, placement))) as tar:
             await images.build(
                 self._daemon, image, tar, bases, progress, dockerfile=DOCKERFILE, **params
             )

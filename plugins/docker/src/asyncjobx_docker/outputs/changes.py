@@ -19,6 +19,7 @@ _SYSTEM = (
     "/.dockerenv /bin /boot /dev /etc /home /lib /lib32 /lib64 /libx32 /opt /proc /root /run "
     "/sbin /sys /tmp /usr /var"
 )
+SYSTEM_PATHS = frozenset(_SYSTEM.split())
 
 
 def changed_trees(reply: Any, folder: str, mounts: Collection[str]) -> dict[str, set[str]]:
@@ -27,7 +28,7 @@ def changed_trees(reply: Any, folder: str, mounts: Collection[str]) -> dict[str,
     The daemon does not tell files from folders here, so a path may be either.
     """
     # A mount is never fetched: it outlasts the container, and may hold a whole data set.
-    excluded = {*mounts, *(_SYSTEM.split() if folder == "/" else ())}
+    excluded = {*mounts, *(SYSTEM_PATHS if folder == "/" else ())}
     around_excluded = {parent for path in excluded for parent in _parents(path)}
     with reading("the changes of a container"):
         kinds = {str(c["Path"]): c["Kind"] for c in reply or () if c["Kind"] != _DELETED}
@@ -74,7 +75,7 @@ def volume_trees(folder: str, volumes: Collection[str]) -> list[str]:
     """The parts of `folder` that lie in these volumes."""
     if any(path in volumes for path in [folder, *_parents(folder)]):
         return [folder]
-    system = set(_SYSTEM.split() if folder == "/" else ())
+    system = set(SYSTEM_PATHS if folder == "/" else ())
     below = [path for path in sorted(volumes) if folder in _parents(path)]
     return [path for path in below if system.isdisjoint([path, *_parents(path)])]
 

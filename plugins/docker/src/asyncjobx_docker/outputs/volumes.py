@@ -92,7 +92,7 @@ async def mounted(daemon: Daemon, *volumes: Volume, **settings: Any) -> AsyncIte
     body = {
         "Image": _EMPTY_IMAGE,
         "Cmd": ["none"],
-        "Labels": {_VOLUME_LABEL: volumes[0].name},
+        "Labels": {_VOLUME_LABEL: volumes[0].name if volumes else ""},
         "HostConfig": {"NetworkMode": "none", "Mounts": [volume.mount for volume in volumes]},
         **settings,
     }
