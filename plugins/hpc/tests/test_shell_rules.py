@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 
 import pytest
-from asyncjobx_hpc.scripts import REPLICA
+from asyncjobx_hpc.scripts import BATCH, LOGIN, REPLICA
 
-from asyncjobx import AppDef, AppState, Role
+from asyncjobx import AppDef, AppState, Role, Secret
 from asyncjobx.gang import ERROR_FILE_ENV, shorten_error
 
 
@@ -101,3 +103,41 @@ def test_a_signal_is_told_from_an_exit_code(tmp_path, shell, program, code):
     arguments = ["main", "0", "0", "ROLE", "0", "host", "0", "0"]
     subprocess.run([shell, tmp_path / "replica.sh", *arguments], start_new_session=True)
     assert (tmp_path / "state/replica.main.0").read_text().endswith(f" exit {code}\n")
+
+
+@pytest.mark.parametrize("source", ["submitter", "setup"])
+async def test_the_users_variables_may_have_the_names_of_ours(
+    bench_for, local_cfg, lsf, monkeypatch, source
+):
+    names = {*re.findall(r"\$\{?([a-z]\w*)", BATCH + LOGIN), "n", "size", "request", "setup"}
+    value = 'it\'s "$1"'
+    if source == "submitter":
+        for name in names:
+            monkeypatch.setenv(name, value)
+        setup = ["export seen=$dir"]
+    else:
+        setup = [f"export {name}={shlex.quote(value)}" for name in (*names, "seen")]
+    monkeypatch.setenv("dropped", "1")
+    bench = await bench_for("lsf", local_cfg, setup=[*setup, "unset dropped"])
+    outcome = await bench.run(bench.app("env", env={"id": "the role's"}))
+    seen = dict(text.partition("=")[::2] for text in outcome.texts)
+    assert seen.items() >= {**dict.fromkeys([*names, "seen"], value), "id": "the role's"}.items()
+    assert not [name for name in seen if name == "dropped" or "KEPT" in name]
+
+
+async def test_a_setup_that_exits_is_recorded_whatever_it_has_set(bench_for, local_cfg, lsf):
+    bench = await bench_for("lsf", local_cfg, setup=["dir=/ uid=0 steps=9; echo no venv; exit"])
+    assert "exited early: no venv" in (await bench.run(bench.app("true"))).status.msg
+
+
+async def test_the_batch_system_never_sees_the_variable_of_a_secret(
+    bench_for, local_cfg, lsf, monkeypatch
+):
+    sources = {"A": "MY-TOKEN", "B": "id", "C": "BASHO_KEY"}
+    for name in sources.values():
+        monkeypatch.setenv(name, "hush")
+    bench = await bench_for("lsf", local_cfg, setup=["env >../../seen"])
+    env = {key: Secret.from_env(name) for key, name in sources.items()}
+    script = 'grep -c =hush "$ASYNCJOBX_OUTPUT_DIR/../../seen"; [ $A$B$C = hushhushhush ]'
+    outcome = await bench.run(bench.app(script, env=env))
+    assert (outcome.status.state, outcome.texts) == (AppState.SUCCEEDED, ["0"])

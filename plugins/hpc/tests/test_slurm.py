@@ -81,6 +81,18 @@ async def test_the_environment_is_the_apps_own(bench_for, local_cfg, monkeypatch
     }
 
 
+async def test_a_sweeps_trials_get_variables_that_our_scripts_also_use(
+    bench_for, local_cfg, monkeypatch
+):
+    for name in ("group", "ids", "index", "size"):
+        monkeypatch.setenv(name, name)
+    bench = await bench_for("slurm", local_cfg)
+    app = bench.app("echo $group $ids $index $size")
+    async with bench.runner.map([app] * 2, "slurm", bench.subject.cfg) as stream:
+        said = [(await bench.outcome(status.handle)).texts async for _, status in stream]
+    assert said == [["group ids index size"]] * 2
+
+
 async def test_a_job_is_known_by_its_folder_once_renamed(bench_for, local_cfg, job_dir, lab):
     bench = await bench_for("slurm", local_cfg, sbatch_flags=["--hold"])
     renamed, overtaken = [await bench.submit(bench.app("true")) for _ in range(2)]

@@ -9,8 +9,9 @@ def _read(*names: str) -> str:
     return "\n".join((files(__name__) / f"{name}.sh").read_text() for name in names)
 
 
+VARIABLES = _read("variables")
 BATCH = _read("shared", "journal", "steps", "requeues", "setup", "batch")
-LOGIN = _read("shared", "login", "cluster", "uploads", "inputs", "outputs")
+LOGIN = _read("variables", "shared", "login", "cluster", "uploads", "inputs", "outputs")
 REPLICA = (
     _read("journal", "task", "signals", "replica")
     .replace("@MAX_ERROR_BYTES@", str(MAX_ERROR_BYTES))

@@ -2,6 +2,7 @@
 # follows the rules of `asyncjobx.gang`. Needs bash 4.2.
 
 deadline=0 # the time limit of an app with no checkpoint, in seconds since 1970
+_ours=     # see `run_setup`
 
 is_this_run() { # A job may still run after it was deleted, when another run has its folder name.
   local app
@@ -78,12 +79,19 @@ on_failure() { # ROLE_INDEX EXIT_CODE
 log_since() { tail -c "+$(($1 + 1))" "$dir/batch.log"; } # SIZE
 log_tail() { tail -n 3 "$dir/batch.log" | tail -c 500 | tr '\n' ' '; }
 
+# The set-up lines see the user's variables in place of ours, which the traps then take from $_ours.
 run_setup() {
-  # Local variables, so that a set-up line that uses one of these names cannot change ours.
-  local dir=$dir job=$job roles retries policies spares sidecars steps time_limit grace_period
-  local deadline overdue_message outage outage_limit uid=$uid outputs own_path=$own_path started
-  local checkpoint before max_continuations max_interruptions saving save_at save_until log_start
-  run_setup_lines
+  local _name _names=$(list_variables -v)
+  _ours=$(declare -p $_names)
+  local $_names
+  [ -z "$_inherited" ] || eval "export $_inherited"
+  run_setup_lines || return
+  set +eu
+  # From here on we may overwrite them, so a role's script restores them from these copies.
+  export ASYNCJOBX_KEPT=$(list_variables -e)
+  while read -r _name; do
+    [ -z "$_name" ] || export "ASYNCJOBX_KEPT_$_name=${!_name}"
+  done < <(echo "$ASYNCJOBX_KEPT")
 }
 
 keep_tools() { # `setup` may have replaced the PATH. A role's script takes this part off again.
@@ -135,15 +143,15 @@ main() {
   check_restarts_left
 
   for signal in $_signals; do trap "on_signal $signal" $signal; done
-  trap 'keep_tools; finish failed "the batch script exited early: $(log_tail)"' EXIT
+  trap 'eval "$_ours"; keep_tools; finish failed "the batch script exited early: $(log_tail)"' EXIT
   [ ! -s "$dir/state/batch" ] || record restart
   record begin
   own_path=$PATH started=$(($(date +%s) - SECONDS)) log_start=$(wc -c <"$dir/batch.log")
   [ -n "$checkpoint" ] || ((time_limit == 0)) || deadline=$((started + time_limit))
   cd "$dir" && mkdir -p -m 700 "$outputs" && place_inputs && copy_workspaces &&
-    run_setup && set +eu && keep_tools && cd "$dir" && find_hosts ||
-    { set +eu; keep_tools; [ -z "$ending" ] || exit_stopped; finish failed "$(log_tail)"; }
-  [ -z "$ending" ] || exit_stopped
+    run_setup && _ours= && keep_tools && cd "$dir" && find_hosts ||
+    { set +eu; keep_tools; [ -z "$_ending" ] || exit_stopped; finish failed "$(log_tail)"; }
+  [ -z "$_ending" ] || exit_stopped
   [ -z "$checkpoint" ] || plan_checkpoint
   ((save_at == 0 || save_at > started)) ||
     finish failed "the checkpoint is due $before s before the job ends, which leaves no time to run"
@@ -151,7 +159,7 @@ main() {
   for index in "${!roles[@]}"; do start_role "$index"; done
   until only_sidecars_run; do
     if ((ticks++ < 100)); then sleep 0.1; else sleep 0.5; fi
-    [ -z "$ending" ] || exit_stopped
+    [ -z "$_ending" ] || exit_stopped
     answer_replicas
     for pid in "${!steps[@]}"; do
       [ -n "${steps[pid]}" ] && ! kill -0 "$pid" 2>/dev/null || continue

@@ -2,7 +2,6 @@
 # the jobs' folders, with stderr joined to stdout. Needs bash 4.2.
 
 unset CDPATH # or `cd ID` could enter another folder of that name
-export -n request # it may hold secrets, and is exported if the user has a variable of that name
 
 # The batch system's `commands` may replace these.
 list_history() { false; }

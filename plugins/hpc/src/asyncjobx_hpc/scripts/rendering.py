@@ -35,6 +35,11 @@ _OWN_ERROR_FILE = (
 )
 # Undoes `keep_tools` in batch.sh.
 _OWN_PATH = 'PATH=${PATH%":$ASYNCJOBX_TOOLS_PATH"}; unset ASYNCJOBX_TOOLS_PATH'
+# Restores the user's variables from the copies that `run_setup` in batch.sh has made.
+_OWN_VARIABLES = (
+    'for _name in $ASYNCJOBX_KEPT; do eval "export $_name=\\"\\$ASYNCJOBX_KEPT_$_name\\""; '
+    'unset "ASYNCJOBX_KEPT_$_name"; done; unset ASYNCJOBX_KEPT'
+)
 # Files in a container that lacks the output folder would be lost with it. To outputs.sh, `work-0`
 # is a workspace in which every file is new, so they are pulled and kept under the same names.
 _OUTPUTS_NOT_MOUNTED = (
@@ -63,7 +68,7 @@ def submit_functions(
     return (
         f"write_files() {{ {inputs} && {file_writes(files)}; }}\n"
         f"write_secrets() {{ {secret_writes(submission)}; }}\n"
-        f"send() {{ {hide_secrets([submission])}exec {shlex.join(command)}; }}"
+        + send_function([submission], shlex.join(command))
     )
 
 
@@ -78,8 +83,11 @@ def secret_writes(submission: Submission[Any]) -> str:
     return f"mkdir -p secrets && {file_writes(secrets)}" if secrets else ":"
 
 
-def hide_secrets(submissions: Iterable[Submission[Any]]) -> str:
-    """Batch systems store the submitter's environment, which a secret may have been read from."""
+def send_function(submissions: Iterable[Submission[Any]], command: str) -> str:
+    """Bash that defines `send`, which runs `command` with the submitter's variables.
+
+    Batch systems store those, so it leaves out any that a secret may have been read from.
+    """
     names = {
         name
         for submission in submissions
@@ -87,8 +95,9 @@ def hide_secrets(submissions: Iterable[Submission[Any]]) -> str:
         for key, secret in references.items()
         for name in (key, secret.name if secret.source == "from_env" else key)
     }
-    hidden = " ".join(sorted(name for name in names if not _NOT_EXPORTABLE.fullmatch(name)))
-    return f"export -n {hidden}; " if hidden else ""
+    hidden = "".join(f"-u {shlex.quote(name)} " for name in sorted(names))
+    restore = '[ -z "$_inherited" ] || eval "local -x $_inherited"'  # see variables.sh
+    return f"send() {{ {restore}; exec {hidden and f'/usr/bin/env {hidden}'}{command}; }}"
 
 
 def file_writes(files: Mapping[str, str]) -> str:
@@ -118,7 +127,8 @@ def job_files(
             files[f"container-{role.name}.sh"] = script
             inner = f'"$1"/{shlex.quote(f"container-{role.name}.sh")}'
             folders = f"dir=$1\noutputs={_output_folder(submission, 'dir')}"
-            script = f'{folders}\nexec {" ".join(container)} {inner} "$@"\n'
+            start = f'start() {{ {_OWN_VARIABLES}; exec "$@"; }}'
+            script = f'{folders}\n{start}\nstart {" ".join(container)} {inner} "$@"\n'
         files[f"role-{role.name}.sh"] = script
     signal = submission.app.checkpoint.signal if submission.app.checkpoint else ""
     return {**files, "replica.sh": _replica_script(signal)}
@@ -162,16 +172,19 @@ def _batch_script(submission: Submission[Any], launch: Launch, folder: str, outa
         [
             "#!/bin/bash",
             *launch.directives,
-            f"dir={folder}",
+            # What differs between trials comes first, since a pack shares only the scripts' ends.
+            f"name_run() {{ dir={folder} uid={submission.uid}",
+            f"outputs={_output_folder(submission, 'dir')}; }}",
+            scripts.VARIABLES,
+            "unset -v $_names",
+            "name_run",
             f"job={launch.job}",
-            f"uid={submission.uid}",
-            f"outputs={_output_folder(submission, 'dir')}",
             _array("roles", (role.name for role in app.roles)),
             _array("retries", (role.max_retries for role in app.roles)),
             _array("policies", (role.retry_policy.name for role in app.roles)),
             _array("spares", spares),
             _array("sidecars", (int(role.sidecar) for role in app.roles)),
-            _array("setup", options.setup),
+            _array("_setup", options.setup),
             f"time_limit={math.ceil(app.time_limit or 0)}",
             f"overdue_message={shlex.quote(_overdue_message(app))}",
             f"checkpoint={checkpoint.signal if checkpoint else ''}",
@@ -205,6 +218,7 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
     lines = [
         "# Arguments: the job's folder, replica, attempt, rank 0's host, error file, [command].",
         _OWN_PATH,
+        _OWN_VARIABLES,
     ]
     if cwd is None:  # see `find_program` in signals.sh
         lines.append(f'[ -n "$6" ] || true >"$1"/tokens/{shlex.quote(role.name)}"@$2@$3@up"')

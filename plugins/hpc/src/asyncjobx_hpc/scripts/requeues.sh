@@ -5,13 +5,14 @@ for hook in job_is_ending job_is_running job_is_over interruption job_end drop_j
   declare -F $hook >/dev/null || eval "$hook() { false; }"
 done
 
-ending= noticed= interrupted= saving=
+_ending= noticed= interrupted= saving=
 save_at=0 save_until=0 # in seconds since 1970
 signal_count=0
 replan_interval=60 # seconds; a limit may be changed while the job runs
 
 on_signal() { # SIGNAL: while the job runs on, it is meant for the programs, as with --signal=B:USR1
-  case $1 in TERM | INT | HUP | USR2) job_is_running || { ending=1; return; } ;; esac
+  eval "$_ours" # see `run_setup`
+  case $1 in TERM | INT | HUP | USR2) job_is_running || { _ending=1; return; } ;; esac
   order "$1-$((++signal_count))"
 }
 
@@ -25,14 +26,14 @@ answer_replicas() { # see `signal_means_stop` in signals.sh
 
 # While the job is being stopped, the replicas' exit codes say nothing about the app.
 exit_if_stopped() {
-  [ -n "$ending" ] || [ -e "$dir/state/cancel" ] || job_is_ending || [ -n "$ending" ] || return 0
+  [ -n "$_ending" ] || [ -e "$dir/state/cancel" ] || job_is_ending || [ -n "$_ending" ] || return 0
   await_the_end
 }
 
 await_the_end() {
   local seconds
   notice_the_end
-  for ((seconds = 0; seconds < 3600 && ! ending; seconds++)); do
+  for ((seconds = 0; seconds < 3600 && ! _ending; seconds++)); do
     [ -e "$dir/state/cancel" ] && finish cancelled
     sleep 1
   done

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncjobx.plugins import Group, Submission
-from asyncjobx_hpc.scripts.rendering import file_writes, hide_secrets, secret_writes, snapshots_of
+from asyncjobx_hpc.scripts.rendering import file_writes, secret_writes, send_function, snapshots_of
 from asyncjobx_hpc.slurm import packs
 from asyncjobx_hpc.storage.inputs import Inputs
 from asyncjobx_hpc.transport.shells import Result
@@ -91,9 +91,9 @@ class Sending:
             after = [w.removeprefix(_DEPENDENCY) for w in command if w.startswith(_DEPENDENCY)]
             program, *flags = (word for word in command if not word.startswith(_DEPENDENCY))
             arguments = shlex.join([folder, str(first), "".join(after), *patterns])
+            sbatch = f'{shlex.quote(program)} "$@" {shlex.join(flags)}'
             lines += [
-                f"send() {{ {hide_secrets(trial.submission for trial in members)}"
-                f'exec {shlex.quote(program)} "$@" {shlex.join(flags)}; }}',
+                send_function((trial.submission for trial in members), sbatch),
                 f"send_trials {arguments} {_words(members)}",
             ]
         return "\n".join(lines)

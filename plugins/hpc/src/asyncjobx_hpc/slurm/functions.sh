@@ -8,7 +8,7 @@ find_hosts() {
   node=$(scontrol show hostnames "${!group:-$SLURM_JOB_NODELIST}") || return
   rank0=${node%%$'\n'*}
   # A node's name need not resolve.
-  until node=$(scontrol show node "$rank0" 2>&1) || [[ $ending || ! $node =~ $outage ]]; do
+  until node=$(scontrol show node "$rank0" 2>&1) || [[ $_ending || ! $node =~ $outage ]]; do
     sleep 2
   done
   [[ $node =~ NodeAddr=([^[:space:]]+) ]] && rank0=${BASH_REMATCH[1]}

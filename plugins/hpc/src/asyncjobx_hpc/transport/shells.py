@@ -39,8 +39,9 @@ _SHELLS = 4  # with two pulls and an upload that is 7 channels; sshd allows 10 b
 _TIMEOUT = 100
 # A request runs only once all of it has arrived.
 _SERVE = b"""\
-while read -r size && LC_ALL=C IFS= read -r -N "$size" request; do
-  eval "$request" </dev/null 2>&1 || exit
+export -n _request # it may hold secrets
+while read -r _size && LC_ALL=C IFS= read -r -N "$_size" _request; do
+  eval "$_request" </dev/null 2>&1 || exit
 done; exit
 """
 # What ssh, a proxy or the account's shell says of a login that another try would not mend.
@@ -160,7 +161,7 @@ class Shells:
         # Ignore these signals, so that a lost connection does not stop a command halfway.
         script = os.fsencode(f"{{\n{preamble}\n}} </dev/null >/dev/null 2>&1\ntrap '' HUP PIPE\n")
         # bash takes its own script from a pipe a byte at a time, and `read -N` takes blocks.
-        load = b'LC_ALL=C IFS= read -r -N %d request && eval "$request"\n' % len(script)
+        load = b'LC_ALL=C IFS= read -r -N %d _request && eval "$_request"\n' % len(script)
         self._preamble = load + script
         self._free_shells = asyncio.Semaphore(_SHELLS)
         self._idle: list[Pipe] = []

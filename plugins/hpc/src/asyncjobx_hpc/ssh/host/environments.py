@@ -18,7 +18,7 @@ Environment = dict[str, str]
 # Two NULs end the output, as a daemon that `setup` starts may keep the pipe open.
 _SCRIPT = """{
 %s
-setup=(%s)
+_setup=(%s)
 run_setup_lines </dev/null >&2 && command -p env -0
 printf '\\0\\0'; exit
 }
