@@ -38,6 +38,7 @@ from asyncjobx.runner.submitting.inputs import check_inputs, send_with_inputs
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
 from asyncjobx.runner.submitting.provenance import Recorder
 from asyncjobx.runner.submitting.secrets import read_secrets, redact, take_secrets, with_secrets
+from asyncjobx.runner.submitting.shells import replace_shell
 from asyncjobx.runner.tasks import SharedCalls, Tasks, plugin_errors
 from asyncjobx.runner.throttle import Throttle
 from asyncjobx.runner.tracking import Tracking
@@ -201,6 +202,8 @@ class Planner:
                 if name in replica_variables or own.get(name, value) != value:
                     submission.warn(f"role {role.name}: the launcher sets {name}, replacing yours")
             role.env = {**tracking_env, **role.env, **own}
+            if app.checkpoint and capabilities.checkpoints:
+                replace_shell(role)
         with (
             plugin_errors(f"scheduler {target.name}"),
             warning_of_unread(submission, capabilities.overlays),
@@ -360,6 +363,9 @@ def _by_content(definition: dict[str, Any], builds: dict[str, Build]) -> dict[st
         workspace = role.get("workspace")
         digest = build.plan.digest if build else workspace and workspace["digest"]
         rest = {key: value for key, value in role.items() if key != "workspace"}
+        if build and build.python_path:  # the submitter's environment is no part of the app
+            env = dict(rest.pop("env").items() - {("PYTHONPATH", build.python_path)})
+            rest |= {"env": env} if env else {}
         return {**rest, "workspace": digest} if digest else rest
 
     return {**definition, "roles": [pinned(role) for role in definition["roles"]]}
