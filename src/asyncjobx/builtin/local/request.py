@@ -27,6 +27,8 @@ _POINTER = 8
 
 @dataclass(frozen=True)
 class LocalOptions:
+    """The options of `local`. Each field has its own help text."""
+
     log_dir: str | None = option(
         None, help="Write logs to LOG_DIR/APP_ID, not into the home. They are never deleted"
     )

@@ -59,6 +59,8 @@ _CLEAN_UP_INTERVAL = 3600
 
 
 class LocalScheduler(Scheduler[LocalOptions]):
+    """Runs apps as processes of this machine. `Scheduler` describes its methods."""
+
     Options = LocalOptions
     capabilities = Capabilities(
         id_pattern=r"[A-Za-z0-9_][A-Za-z0-9_.,:+=-]*",
