@@ -215,7 +215,7 @@ class Pool:
                 apps, *self._destination, limit=limit, workspace=self._workspace, wait=False
             )
             stream._plan_arguments |= plan_arguments
-            stream.on_plan = lambda _: next(plans) == len(apps) and planned.set()
+            stream.on_plan = lambda _: planned.set() if next(plans) == len(apps) else None
             async with stream:
                 async for index, sent in stream:
                     if isinstance(sent, AsyncJobXError):
