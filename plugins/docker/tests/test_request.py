@@ -5,7 +5,17 @@ import sys
 
 import pytest
 
-from asyncjobx import AppDef, ConfigError, InvalidAppError, Resource, Role, Runner, Secret
+from asyncjobx import (
+    AppDef,
+    BindMount,
+    ConfigError,
+    InvalidAppError,
+    Resource,
+    Role,
+    Runner,
+    Secret,
+    UnsupportedError,
+)
 
 
 async def plan(*roles, app_id="id", **cfg):
@@ -40,6 +50,24 @@ async def test_each_replica_asks_for_a_count_of_gpus_unless_its_role_names_them(
     hosts = [body["HostConfig"] for body in (await plan(*roles)).request["containers"]]
     asked = [host.get("DeviceRequests", [{}])[0] for host in hosts]
     assert [each.get("Count") for each in asked] == [2, 2, None, -1, 1]
+
+
+async def test_bytes_that_the_daemon_would_replace_are_refused(monkeypatch):
+    latin = "caf\udce9"
+    for fields in {"args": [latin]}, {"env": {"A": latin}}, {"mounts": [BindMount("/a", latin)]}:
+        with pytest.raises(UnsupportedError, match=r"caf.* is not UTF-8"):
+            await plan(role(**fields))
+    monkeypatch.setenv("TOKEN", latin)
+    cfg = {"copy_env": ["TOKEN"], "docker_host": "unix:///nonexistent"}
+    async with Runner(home=False) as runner:
+        with pytest.raises(UnsupportedError, match="the secret TOKEN is not UTF-8"):
+            await runner.submit(AppDef("app", [role()]), "docker", cfg)
+
+
+async def test_a_bind_mount_may_start_at_the_users_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    [body] = (await plan(role(mounts=[BindMount("~/data", "/data")]))).request["containers"]
+    assert body["HostConfig"]["Mounts"][0]["Source"] == "/home/me/data"
 
 
 async def test_an_open_resource_sets_no_limit_and_a_lone_replica_needs_no_network():

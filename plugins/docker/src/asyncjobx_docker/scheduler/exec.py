@@ -14,6 +14,7 @@ from asyncjobx.plugins import Backoff, Console, ExecRequest
 from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.attach import start_attached
 from asyncjobx_docker.api.daemon import Daemon
+from asyncjobx_docker.api.formats import check_utf8
 from asyncjobx_docker.apps.containers import environment
 from asyncjobx_docker.apps.store import Store
 
@@ -42,6 +43,8 @@ _TIMEOUT = 20  # seconds for the daemon to tell the exit code, or to take the or
 
 async def run_command(store: Store, request: ExecRequest) -> int:
     daemon, console = store.daemon, request.console
+    for word in request.command:
+        check_utf8(word)
     app = await store.read_one(request.app_id, request.status.uid)
     running = {(c.role, c.replica): c.id for c in (app.current() if app else ()) if c and c.running}
     if not (container := running.get((request.role, request.replica))):

@@ -11,6 +11,7 @@ from typing import Any
 from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, VolumeMount, macros
 from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
+from asyncjobx_docker.api.formats import check_utf8
 from asyncjobx_docker.api.images import REFERENCE
 from asyncjobx_docker.apps import gpus
 from asyncjobx_docker.apps.containers import (
@@ -55,6 +56,12 @@ def render(submission: Submission[DockerOptions]) -> dict[str, Any]:
         for role in roles
         for replica in range(role.num_replicas)
     ]
+    for body in containers:
+        paths = (
+            mount[key] for mount in body["HostConfig"]["Mounts"] for key in ("Source", "Target")
+        )
+        for text in (*body["Entrypoint"], *body.get("Cmd", ()), *body["Env"], *paths):
+            check_utf8(text)
     if network in _NETWORKS_WITHOUT_NAMES and network != "host" and len(containers) > 1:
         submission.warn(f"replicas cannot reach each other by name on the network {network}")
     return {"network": own_network, "containers": containers}
@@ -164,7 +171,7 @@ def _devices(submission: Submission[DockerOptions], role: Role) -> Iterator[Devi
 
 def _mount(mount: BindMount | VolumeMount) -> dict[str, Any]:
     if isinstance(mount, BindMount):
-        kind, source = "bind", os.path.abspath(mount.src_path)
+        kind, source = "bind", os.path.abspath(os.path.expanduser(mount.src_path))
     else:
         kind, source = "volume", mount.src
     return {"Type": kind, "Source": source, "Target": mount.dst_path, "ReadOnly": mount.read_only}

@@ -40,7 +40,7 @@ from asyncjobx.plugins import (
 )
 from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.api.endpoint import DEFAULT_HOST, checked_host, find_host, is_configured
-from asyncjobx_docker.api.formats import reading
+from asyncjobx_docker.api.formats import check_utf8, reading
 from asyncjobx_docker.api.tasks import all_of
 from asyncjobx_docker.apps import policy
 from asyncjobx_docker.apps.lock import app_lock
@@ -104,6 +104,9 @@ class DockerScheduler(Scheduler[DockerOptions]):
         return render(submission)
 
     async def submit(self, submission: Submission[DockerOptions], request: Any) -> str:
+        for values in submission.secret_values.values():
+            for name, value in values.items():
+                check_utf8(value, f"the secret {name}")
         launch = Launch(self._store, submission, request)
         app = await launch.existing()
         if app is None:
