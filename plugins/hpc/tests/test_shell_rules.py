@@ -141,3 +141,20 @@ async def test_the_batch_system_never_sees_the_variable_of_a_secret(
     script = 'grep -c =hush "$ASYNCJOBX_OUTPUT_DIR/../../seen"; [ $A$B$C = hushhushhush ]'
     outcome = await bench.run(bench.app(script, env=env))
     assert (outcome.status.state, outcome.texts) == (AppState.SUCCEEDED, ["0"])
+
+
+async def test_a_job_from_inside_a_job_has_its_own_programs_and_no_secret_of_the_other(
+    bench_for, local_cfg, lsf, monkeypatch, tmp_path
+):
+    for name in ("outer", "inner"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "tool").write_text(f"#!/bin/sh\necho {name} ${{TOKEN-none}}")
+        (tmp_path / name / "tool").chmod(0o755)
+    monkeypatch.setenv("SOURCE", "hush")
+    bench = await bench_for("lsf", local_cfg)
+    app = bench.app(f"tool; env -0 >{tmp_path}/env", env={"TOKEN": Secret.from_env("SOURCE")})
+    assert (await bench.run(app, workspace=tmp_path / "outer")).texts == ["outer hush"]
+    for entry in (tmp_path / "env").read_text().split("\0")[:-1]:
+        monkeypatch.setenv(*entry.split("=", 1))
+    inner = await bench.run(bench.app("tool"), workspace=tmp_path / "inner")
+    assert inner.texts == ["inner none"]

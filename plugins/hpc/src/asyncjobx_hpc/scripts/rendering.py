@@ -40,6 +40,16 @@ _OWN_VARIABLES = (
     'for _name in $ASYNCJOBX_KEPT; do eval "export $_name=\\"\\$ASYNCJOBX_KEPT_$_name\\""; '
     'unset "ASYNCJOBX_KEPT_$_name"; done; unset ASYNCJOBX_KEPT'
 )
+# The workspace goes last on the PATH, where that of a job which submitted this one would hide it.
+_WORKSPACE_ON_PATH = (
+    '_outer=:${ASYNCJOBX_WORK_PATH:-/-}; _path=$PATH:$PWD; case $_path in *"$_outer":*) '
+    '_path=${_path%%"$_outer":*}:${_path#*"$_outer":} ;; esac; '
+    'PATH=$_path; export ASYNCJOBX_WORK_PATH="$PWD"'
+)
+# Flags of `env`, for what belongs to the job that submits this one. See `_secret_lines`.
+_NOT_HANDED_DOWN = (
+    "-u ASYNCJOBX_CHECKPOINT_BEFORE -u ASYNCJOBX_SECRET_NAMES ${ASYNCJOBX_SECRET_NAMES// / -u }"
+)
 # Files in a container that lacks the output folder would be lost with it. To outputs.sh, `work-0`
 # is a workspace in which every file is new, so they are pulled and kept under the same names.
 _OUTPUTS_NOT_MOUNTED = (
@@ -97,7 +107,7 @@ def send_function(submissions: Iterable[Submission[Any]], command: str) -> str:
     }
     hidden = "".join(f"-u {shlex.quote(name)} " for name in sorted(names))
     restore = '[ -z "$_inherited" ] || eval "local -x $_inherited"'  # see variables.sh
-    return f"send() {{ {restore}; exec {hidden and f'/usr/bin/env {hidden}'}{command}; }}"
+    return f"send() {{ {restore}; exec /usr/bin/env {_NOT_HANDED_DOWN} {hidden}{command}; }}"
 
 
 def file_writes(files: Mapping[str, str]) -> str:
@@ -226,7 +236,7 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
     if place := f'"$1"/work-{digest}' if digest else cwd:
         lines.append(f"cd {place} || exit 126")
     if digest:
-        lines.append("PATH=$PATH:$PWD")
+        lines.append(_WORKSPACE_ON_PATH)
     values = {
         "app_id": submission.app_id,
         "replica_id": ShellExpression("${2}"),
@@ -268,4 +278,9 @@ def _secret_lines(submission: Submission[Any], role: Role) -> list[str]:
         )
     path = f'"$1"/secrets/{shlex.quote(role.name)}'
     gone = "its secrets were removed when the job ended: submit it again"
-    return [f"[ -e {path} ] || {{ echo '{gone}' >&2; exit 126; }}", f". {path}"] if names else []
+    lines = [
+        f"[ -e {path} ] || {{ echo '{gone}' >&2; exit 126; }}",
+        f". {path}",
+        f"export ASYNCJOBX_SECRET_NAMES=' {' '.join(names)}'",
+    ]
+    return lines if names else []
