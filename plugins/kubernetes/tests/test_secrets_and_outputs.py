@@ -56,6 +56,18 @@ async def test_each_role_gets_its_secrets_which_go_with_the_app(cluster, runner,
     await cluster.until_none("secrets")
 
 
+@pytest.mark.parametrize("helper", [False, True])
+async def test_a_supervisor_passes_on_the_variables_that_a_shell_would_lose(cluster, helper):
+    env = {"a.b-c": "$(IFS) $$", "it's": "", "IFS": "x", "s.key": Secret.from_env("LAB_TOKEN")}
+    role = Role("main", cluster.image, entrypoint="env", env=env, max_retries=1)
+    async with cluster.runner(always_use_helper=helper) as runner:
+        handle = await runner.submit(AppDef("test", [role]))
+        assert (await cluster.ended(runner, handle)).state is AppState.SUCCEEDED
+        seen, _ = await cluster.log(runner, handle)
+    assert {"a.b-c=$(IFS) $$", "it's=", "IFS=x", f"s.key={CANARY}"} <= set(seen)
+    assert not [line for line in seen if line.startswith(("ASYNCJOBX_VALUE", "ASYNCJOBX_RESTORE"))]
+
+
 @pytest.mark.parametrize("step", ["jobs", "secrets"])
 async def test_a_launch_that_is_cut_short_leaves_no_secret_and_is_completed(cluster, proxy, step):
     async def cut(request):

@@ -23,6 +23,7 @@ from asyncjobx_kubernetes.render.parts import (
     on_exit,
 )
 from asyncjobx_kubernetes.render.secrets import secret_names
+from asyncjobx_kubernetes.render.variables import carried_variables
 from asyncjobx_kubernetes.schema import Json
 from asyncjobx_kubernetes.shell import script
 
@@ -80,6 +81,7 @@ def add_supervisor(
     settings.update(leader=leader, counter=counter, grace=grace)
     settings.update(message_size=min(_MAX_MESSAGE, _MAX_POD_MESSAGES // containers))
     template["metadata"]["annotations"][schema.SCRIPT] = _script(main, settings)
+    main["env"] = [*list_at(main, "env"), *carried_variables(main, role)]
     _run_under_script(pod, main, shell)
     _set_failure_policy(spec, draft, role)
 

@@ -33,7 +33,8 @@ exec 3>&1 4>&2 2>/dev/null
       fi
       shift
       set -- "$ASYNCJOBX_SHELL" "$@"
-      unset ASYNCJOBX_SHELL ASYNCJOBX_FAILURES ASYNCJOBX_RESTARTS
+      eval "$ASYNCJOBX_RESTORE" # see render/variables.py
+      unset ASYNCJOBX_SHELL ASYNCJOBX_FAILURES ASYNCJOBX_RESTARTS ASYNCJOBX_RESTORE
       exec "$@"' asyncjobx "$@"
     echo $? >/.asyncjobx/code
   } | "$ASYNCJOBX_SHELL" -c 'kill -KILL $PPID'
