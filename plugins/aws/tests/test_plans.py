@@ -10,6 +10,7 @@ from asyncjobx import (
     AppDef,
     BindMount,
     DeviceMount,
+    InvalidAppError,
     InvalidOptionError,
     Resource,
     Role,
@@ -303,3 +304,8 @@ TWO_TYPES = [
 async def test_refusals(dryrun, scheduler, arguments, reason):
     with pytest.raises((UnsupportedError, InvalidOptionError), match=reason):
         await dryrun(scheduler, **arguments)
+
+
+async def test_a_bind_mount_needs_an_absolute_source(dryrun):
+    with pytest.raises(InvalidAppError, match="'data' must be an absolute path"):
+        await dryrun("aws_batch", mounts=[BindMount("data", "/data")])

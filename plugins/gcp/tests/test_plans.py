@@ -8,6 +8,7 @@ from asyncjobx import (
     AppDef,
     BindMount,
     DeviceMount,
+    InvalidAppError,
     InvalidHandleError,
     Resource,
     RetryPolicy,
@@ -191,3 +192,8 @@ async def test_refusals(dryrun, arguments, reason):
 async def test_an_id_that_batch_would_refuse_is_refused_with_its_rule(bench, app_id):
     with pytest.raises(InvalidHandleError, match="lowercase letters"):
         await bench.submit(bench.app("true"), app_id=app_id)
+
+
+async def test_a_bind_mount_needs_an_absolute_source(dryrun):
+    with pytest.raises(InvalidAppError, match="'data' must be an absolute path"):
+        await dryrun(mounts=[BindMount("data", "/data")])

@@ -351,6 +351,8 @@ async def test_what_cannot_run_is_refused(plan):
         await plan(app_id="Upper_case")
     with pytest.raises(UnsupportedError, match="not UTF-8"):
         await plan(role(args=["\udcff"]))
+    with pytest.raises(InvalidAppError, match="absolute path on the node"):
+        await plan(role(mounts=[BindMount("~/data", "/data")]))
     with pytest.raises(UnsupportedError, match="at most 8"):
         await plan(*(role(f"r{n}") for n in range(9)), kind="v1beta2")
     async with Runner({}, home=False) as runner:

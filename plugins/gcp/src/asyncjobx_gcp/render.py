@@ -12,6 +12,7 @@ from typing import Any
 from asyncjobx import (
     BindMount,
     DeviceMount,
+    InvalidAppError,
     InvalidOptionError,
     Resource,
     Role,
@@ -196,6 +197,9 @@ def _add_mounts(role: Role, container: dict[str, Any], spec: dict[str, Any]) -> 
             continue
         if isinstance(mount, BindMount):
             on_host = mount.src_path
+            if not on_host.startswith("/"):  # Docker would take it for a new, empty volume
+                problem = f"{on_host!r} must be an absolute path on the VM"
+                raise InvalidAppError(f"role {role.name}: mounts[{index}]", problem)
         else:
             on_host = f"/mnt/disks/mount-{index}"
             spec.setdefault("volumes", []).append({**_volume(mount.src), "mountPath": on_host})

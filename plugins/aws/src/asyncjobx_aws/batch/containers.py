@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from asyncjobx import BindMount, DeviceMount, Resource, Role, UnsupportedError
+from asyncjobx import BindMount, DeviceMount, InvalidAppError, Resource, Role, UnsupportedError
 from asyncjobx.plugins import RoleCommand, ShellExpression, Submission
 from asyncjobx_aws.batch.launchers import launcher
 from asyncjobx_aws.batch.options import BatchOptions
@@ -36,6 +36,9 @@ def container_properties(submission: Submission[BatchOptions], role: Role) -> di
             continue
         name = f"mount-{index}"
         if isinstance(mount, BindMount):
+            if not mount.src_path.startswith("/"):  # Docker would take it for a new, empty volume
+                problem = f"{mount.src_path!r} must be an absolute path on the instance"
+                raise InvalidAppError(f"role {role.name}: mounts[{index}]", problem)
             volumes.append({"name": name, "host": {"sourcePath": mount.src_path}})
         else:
             volumes.append({"name": name, "efsVolumeConfiguration": {"fileSystemId": mount.src}})

@@ -200,6 +200,9 @@ def _volumes(role: Role) -> tuple[list[Json], list[Json]]:
     for index, mount in enumerate(role.mounts):
         name = f"mount-{index}"
         if not isinstance(mount, VolumeMount):
+            if not mount.src_path.startswith("/"):
+                problem = f"{mount.src_path!r} must be an absolute path on the node"
+                raise InvalidAppError(f"role {role.name}: mounts[{index}]", problem)
             volumes.append({"name": name, "hostPath": {"path": mount.src_path}})
         elif claims.setdefault(mount.src, name) == name:
             volumes.append({"name": name, "persistentVolumeClaim": {"claimName": mount.src}})
