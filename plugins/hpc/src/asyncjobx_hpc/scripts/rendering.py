@@ -78,7 +78,7 @@ def submit_functions(
     return (
         f"write_files() {{ {inputs} && {file_writes(files)}; }}\n"
         f"write_secrets() {{ {secret_writes(submission)}; }}\n"
-        + send_function([submission], shlex.join(command))
+        + send_function([submission], command)
     )
 
 
@@ -93,8 +93,8 @@ def secret_writes(submission: Submission[Any]) -> str:
     return f"mkdir -p secrets && {file_writes(secrets)}" if secrets else ":"
 
 
-def send_function(submissions: Iterable[Submission[Any]], command: str) -> str:
-    """Bash that defines `send`, which runs `command` with the submitter's variables.
+def send_function(submissions: Iterable[Submission[Any]], command: Sequence[str]) -> str:
+    """Bash that defines `send [FLAG...]`, which runs `command` with the submitter's variables.
 
     Batch systems store those, so it leaves out any that a secret may have been read from.
     """
@@ -106,8 +106,13 @@ def send_function(submissions: Iterable[Submission[Any]], command: str) -> str:
         for name in (key, secret.name if secret.source == "from_env" else key)
     }
     hidden = "".join(f"-u {shlex.quote(name)} " for name in sorted(names))
-    restore = '[ -z "$_inherited" ] || eval "local -x $_inherited"'  # see variables.sh
-    return f"send() {{ {restore}; exec /usr/bin/env {_NOT_HANDED_DOWN} {hidden}{command}; }}"
+    program, flags = shlex.quote(command[0]), shlex.join(command[1:])
+    lines = [
+        f"type -P {program} >/dev/null || exec {program}",  # `failure` knows bash's words for this
+        '[ -z "$_inherited" ] || eval "local -x $_inherited"',  # see variables.sh
+        f'exec /usr/bin/env {_NOT_HANDED_DOWN} {hidden}{program} "$@" {flags}',
+    ]
+    return f"send() {{ {'; '.join(lines)}; }}"
 
 
 def file_writes(files: Mapping[str, str]) -> str:

@@ -89,9 +89,8 @@ class Sending:
         for command, members, folder, first in self._units:
             # Slurm heeds only the last of these flags, so the script merges this with its own.
             after = [w.removeprefix(_DEPENDENCY) for w in command if w.startswith(_DEPENDENCY)]
-            program, *flags = (word for word in command if not word.startswith(_DEPENDENCY))
+            sbatch = [word for word in command if not word.startswith(_DEPENDENCY)]
             arguments = shlex.join([folder, str(first), "".join(after), *patterns])
-            sbatch = f'{shlex.quote(program)} "$@" {shlex.join(flags)}'
             lines += [
                 send_function((trial.submission for trial in members), sbatch),
                 f"send_trials {arguments} {_words(members)}",
