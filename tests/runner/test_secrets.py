@@ -74,6 +74,15 @@ async def test_a_file_that_cannot_be_used(runner, app, tmp_path, content, proble
         await runner.submit(app)
 
 
+async def test_a_file_is_that_of_the_plans_folder(runner, fake, app, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("abc")
+    app.roles[0].env = {"TOKEN": Secret.from_file("token")}
+    monkeypatch.chdir(tmp_path)
+    plan = await runner.dryrun(app)
+    monkeypatch.chdir("/")
+    assert fake[await runner.schedule(plan)].secrets["worker"]["TOKEN"] == "abc"
+
+
 async def test_a_refusal_that_quotes_the_value_is_masked(runner, fake, app):
     fake.refuse_submits(1, f"bad variable {CANARY!r}")
     with pytest.raises(BackendRefusedError, match=r"bad variable '\*\*\*'") as refusal:

@@ -32,7 +32,10 @@ def take_secrets(app: AppDef, scheduler: str, capabilities: Capabilities) -> Ref
                     f"role {role.name}: {scheduler} has no private way to give the secret {name} "
                     f"to a job; {advice}"
                 )
-            references.setdefault(role.name, {})[name] = role.env.pop(name)
+            secret = role.env.pop(name)
+            if secret.source == "from_file":  # the submit may come later, from another folder
+                secret = Secret.from_file(os.path.abspath(os.path.expanduser(secret.name)))
+            references.setdefault(role.name, {})[name] = secret
     return references
 
 
