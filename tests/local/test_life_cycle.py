@@ -12,9 +12,11 @@ from asyncjobx import (
     AppDef,
     AppState,
     BindMount,
+    Checkpoint,
     Resource,
     Role,
     Runner,
+    Secret,
     UnknownAppError,
     UnsupportedError,
     UsageError,
@@ -212,6 +214,16 @@ async def test_path_has_the_working_directory_and_the_launchers_python(lab, monk
     role = Role("w", entrypoint="python", args=["-c", "import sys; print(sys.prefix)"])
     handle = await lab.runner.submit(AppDef("job", [role]))
     assert await lab.lines(handle, follow=True) == [sys.prefix]
+
+
+async def test_a_job_that_a_job_submits_has_its_own_programs_and_secrets(lab, monkeypatch):
+    script("outer/tool", "echo outer")
+    script("outer/inner/tool", 'echo "inner ${TOKEN-unset} ${ASYNCJOBX_CHECKPOINT_BEFORE-unset}"')
+    monkeypatch.setenv("SOURCE", "hush")
+    role = lab.role("asyncjobx run --workspace inner -- tool", workspace="outer")
+    role.env["TOKEN"] = Secret.from_env("SOURCE")
+    handle = await lab.runner.submit(AppDef("job", [role], checkpoint=Checkpoint()))
+    assert "inner unset unset" in await lab.lines(handle, follow=True)
 
 
 async def test_what_cannot_be_honoured_is_refused_or_warned_of(lab):

@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 
-from asyncjobx.builtin.local.records import journal
+from asyncjobx.builtin.local.records import journal, layout
 from asyncjobx.builtin.local.records.owners import MARKER
-from asyncjobx.builtin.local.records.state import STARTING, Replica
+from asyncjobx.builtin.local.records.state import STARTING, Record, Replica
 from asyncjobx.builtin.local.supervisor import sessions
 from asyncjobx.builtin.local.supervisor.app import App, Run
 from asyncjobx.builtin.local.supervisor.gpus import VISIBLE
@@ -21,6 +21,8 @@ from asyncjobx.gang import ERROR_FILE_ENV
 from asyncjobx.gang.processes import clock
 
 NEVER_STARTED = "its supervisor was lost before it could start"
+# These say what in a job's environment is its own, and not for a job that it submits.
+_WORK_PATH, _SECRET_NAMES = "ASYNCJOBX_WORK_PATH", "ASYNCJOBX_SECRET_NAMES"
 
 
 def launch_if_ready(app: App) -> None:
@@ -110,18 +112,31 @@ def _find_program(app: App, replica: Replica) -> str:
 
 def _search_path(app: App, replica: Replica) -> list[str]:
     role, request = app.state.roles[replica.role], app.state.request
-    own = role["env"].get("PATH")
-    path = app.fill(own, replica) if own else (app.environment or {}).get("PATH") or os.defpath
-    folders = path.split(":")
+    own, inherited = role["env"].get("PATH"), app.environment or {}
+    folders = (app.fill(own, replica) if own else inherited.get("PATH") or os.defpath).split(":")
+    if not own and inherited.get(_WORK_PATH) in folders and _has_workspace(app, role):
+        folders.remove(inherited[_WORK_PATH])  # its programs would hide this workspace's
     folders.insert(0 if request["prepend_cwd"] else len(folders), role["cwd"])
     return folders + [folder for folder in request["extra_path"] if folder not in folders]
+
+
+def _has_workspace(app: App, role: Record) -> bool:
+    return f"/{layout.WORKSPACES}/{app.state.token}/" in role["cwd"]
+
+
+def _inherited(app: App) -> dict[str, str]:
+    """The submitter's variables. If the submitter is a job, its secrets stay with it."""
+    env = dict(app.environment or {})
+    for name in ("ASYNCJOBX_CHECKPOINT_BEFORE", *env.pop(_SECRET_NAMES, "").split()):
+        env.pop(name, None)
+    return env
 
 
 def environment_of(run: Run) -> dict[str, str]:
     app, replica = run.app, run.replica
     role = app.state.roles[replica.role]
     env = {
-        **(app.environment or {}),
+        **_inherited(app),
         "PATH": ":".join(_search_path(app, replica)),
         "PWD": role["cwd"],
         "PYTHONUNBUFFERED": "1",
@@ -134,7 +149,10 @@ def environment_of(run: Run) -> dict[str, str]:
     for name, value in role["env"].items():
         if name != "PATH" or not app.state.request["prepend_cwd"]:
             env[name] = app.fill(value, replica) if "${" in value else value
-    env |= app.secrets.get(role["name"], {})
+    if secrets := app.secrets.get(role["name"]):
+        env |= {**secrets, _SECRET_NAMES: "".join(f" {name}" for name in secrets)}
+    if _has_workspace(app, role):
+        env[_WORK_PATH] = role["cwd"]
     env["ASYNCJOBX_OUTPUT_DIR"] = app.state.claim["outputs"]
     env["ASYNCJOBX_ATTEMPT"] = str(replica.attempt)
     env[MARKER] = run.marker
