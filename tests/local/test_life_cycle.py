@@ -223,7 +223,7 @@ async def test_a_job_that_a_job_submits_has_its_own_programs_and_secrets(lab, mo
     role = lab.role("asyncjobx run --workspace inner -- tool", workspace="outer")
     role.env["TOKEN"] = Secret.from_env("SOURCE")
     handle = await lab.runner.submit(AppDef("job", [role], checkpoint=Checkpoint()))
-    assert "inner unset unset" in await lab.lines(handle, follow=True)
+    assert "main/0 inner unset unset" in await lab.lines(handle, follow=True)
 
 
 async def test_what_cannot_be_honoured_is_refused_or_warned_of(lab):
