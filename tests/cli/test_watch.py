@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -12,7 +13,15 @@ from rich.cells import cell_len
 
 from asyncjobx import AppState, AppStatus
 from asyncjobx.cli.views.board import Board
+from asyncjobx.cli.views.piped import PlainView
 from asyncjobx.cli.views.screen import Screen
+
+
+def test_a_pipe_is_told_why_an_app_is_still_pending():
+    view = PlainView(out := io.StringIO(), ids=True)
+    for msg in ("", "InvalidImageName", "InvalidImageName"):
+        view._take_status(AppStatus(AppState.PENDING, handle="fake:///a", msg=msg))
+    assert out.getvalue() == "a PENDING\na PENDING: InvalidImageName\n"
 
 
 def test_piped_lines_come_before_the_final_state(cli, gated, spawn):

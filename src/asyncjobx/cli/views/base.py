@@ -66,7 +66,8 @@ class View(contextlib.AbstractContextManager["View"]):
         return one_line(name + notice.message)
 
     def _take_status(self, status: AppStatus) -> None:
-        state = (status.state, status.stale, status.num_restarts)
+        waits_for = status.msg if status.state is AppState.PENDING else ""
+        state = (status.state, status.stale, status.num_restarts, waits_for)
         is_news = self._states.pop(status.handle, None) != state
         if not status.is_terminal():
             self._states[status.handle] = state
