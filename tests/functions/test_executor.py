@@ -83,6 +83,11 @@ def test_a_cancel_that_overtakes_the_result_logs_nothing(monkeypatch, caplog):
     assert caplog.messages == []
 
 
+def test_a_variable_arrives_even_if_a_shell_cannot_name_it():
+    with Executor("local", env={"a.b": "é'\""}) as pool:
+        assert pool.submit(os.getenv, "a.b").result() == "é'\""
+
+
 def test_one_machine_runs_a_call_for_each_cpu_by_default(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
     with Executor("local") as pool, get_runner() as runner:

@@ -36,6 +36,10 @@ def main() -> None:
     del sys.argv[1:]
     if "" in sys.path:  # a file in the working directory must not hide a module
         sys.path.remove("")
+    if "ASYNCJOBX_ODD_VARIABLES" in os.environ:  # those that the shell before us has dropped
+        import json
+
+        os.environ.update(json.loads(os.environ.pop("ASYNCJOBX_ODD_VARIABLES")))
     with open(call, "rb") as file:
         file.readline()
         wanted = file.readline().decode().strip()

@@ -38,7 +38,7 @@ from asyncjobx.runner.submitting.inputs import check_inputs, send_with_inputs
 from asyncjobx.runner.submitting.overlays import read_overlay_files, warning_of_unread
 from asyncjobx.runner.submitting.provenance import Recorder
 from asyncjobx.runner.submitting.secrets import read_secrets, redact, take_secrets, with_secrets
-from asyncjobx.runner.submitting.shells import replace_shell
+from asyncjobx.runner.submitting.shells import carry_odd_variables, replace_shell
 from asyncjobx.runner.tasks import SharedCalls, Tasks, plugin_errors
 from asyncjobx.runner.throttle import Throttle
 from asyncjobx.runner.tracking import Tracking
@@ -204,6 +204,8 @@ class Planner:
             role.env = {**tracking_env, **role.env, **own}
             if app.checkpoint and capabilities.checkpoints:
                 replace_shell(role)
+            if app.inputs:
+                carry_odd_variables(role)
         with (
             plugin_errors(f"scheduler {target.name}"),
             warning_of_unread(submission, capabilities.overlays),
