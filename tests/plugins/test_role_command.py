@@ -18,6 +18,12 @@ def test_a_command_that_is_the_same_everywhere_needs_no_shell():
     assert (command.argv, command.env["N"]) == (["x", "id", "$HOME"], "0")
 
 
+@pytest.mark.parametrize("fields", [{"args": ["caf\udce9"]}, {"env": {"A": "caf\udce9"}}])
+def test_bytes_that_are_not_utf8_are_refused(fields):
+    with pytest.raises(UnsupportedError, match=r"caf.* is not UTF-8"):
+        RoleCommand.render(Role("r", entrypoint="x", **fields), "id", replica_id="0", **PLACE)
+
+
 def test_the_shell_sets_what_varies_and_what_the_backend_refuses():
     texts = ["", "it's", "$(id)", "a\nb\n"]
     env = {"N": "n${replica_id}", "a.b": "odd ${replica_id}", "LONG": "a\nb", "PLAIN": "$HOME"}

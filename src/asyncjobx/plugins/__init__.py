@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.kit.pacing import together as together
     from asyncjobx.plugins.kit.rendering import RANK0_ENV as RANK0_ENV
     from asyncjobx.plugins.kit.rendering import ShellExpression as ShellExpression
+    from asyncjobx.plugins.kit.rendering import check_utf8 as check_utf8
     from asyncjobx.plugins.kit.rendering import replica_env as replica_env
     from asyncjobx.plugins.kit.rendering import shell_word as shell_word
     from asyncjobx.plugins.kit.rendering import short_name as short_name
@@ -110,7 +111,7 @@ else:
             "asyncjobx.plugins.contracts.policy": "AdmissionRequest",
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.kit.rendering": (
-                "RANK0_ENV ShellExpression replica_env shell_word short_name"
+                "RANK0_ENV ShellExpression check_utf8 replica_env shell_word short_name"
             ),
             "asyncjobx.plugins.kit.role_command": "RoleCommand",
             "asyncjobx.plugins.contracts.scheduler": (

@@ -17,9 +17,8 @@ from asyncjobx import (
     BackendRefusedError,
     BackendUnavailableError,
     UnknownAppError,
-    UnsupportedError,
 )
-from asyncjobx.plugins import Console, ExecRequest
+from asyncjobx.plugins import Console, ExecRequest, check_utf8
 from asyncjobx_kubernetes.api.channels import (
     CUT_SHORT,
     STDERR,
@@ -40,7 +39,6 @@ _STARTED = re.compile(rb"asyncjobx ([0-9]+) ([0-9]+)\r?\n")  # from shell/exec.s
 _RUN_SCRIPT = 'export ASYNCJOBX_SCRIPT="$1"; exec "$0" -c \'eval "$ASYNCJOBX_SCRIPT"\' asyncjobx'
 _CODE_DIGITS = 3
 _NOT_FOUND = re.compile("executable file not found|no such file or directory", re.IGNORECASE)
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _STOP_TIMEOUT = 15  # seconds
 
 
@@ -53,8 +51,8 @@ class _Started(NamedTuple):
 async def execute(client: Client, app: App | None, request: ExecRequest) -> int:
     if app is None or app.uid != request.status.uid:
         raise UnknownAppError(request.status.handle)
-    if word := next(filter(_NOT_UTF8.search, request.command), None):
-        raise UnsupportedError(f"{word!r:.80} is not UTF-8, which Kubernetes cannot pass on")
+    for word in request.command:
+        check_utf8(word)
     pod, console = _running_pod(app, request), request.console
     terminal = console.size is not None
     arguments = shlex.join([app.uid, *request.command])

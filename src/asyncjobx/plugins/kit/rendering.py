@@ -7,10 +7,12 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from asyncjobx.model.errors import UnsupportedError
 from asyncjobx.model.macros import MACRO
 
 RANK0_ENV = "ASYNCJOBX_RANK0_HOST"
 """What `${rank0_env}` stands for."""
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 def replica_env(*, replica_id: str, attempt: str, rank0_host: str) -> dict[str, str]:
@@ -60,3 +62,18 @@ def short_name(text: str, max_length: int = 63) -> str:
         return name
     digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]
     return f"{name[: max(0, max_length - 7)].rstrip('-')}-{digest}".lstrip("-")
+
+
+def check_utf8(text: str, what: str = "") -> None:
+    """Refuse an argument or a value that a JSON API would alter.
+
+    Args:
+        text: As Python gives it, with an escape for each byte that is not UTF-8.
+        what: Names the text in the message. Give it for a secret, which must not be quoted.
+
+    Raises:
+        UnsupportedError: The text has such a byte.
+    """
+    if _NOT_UTF8.search(text):
+        what = what or f"{text!r:.80}"
+        raise UnsupportedError(f"{what} is not UTF-8, which this scheduler cannot pass on")

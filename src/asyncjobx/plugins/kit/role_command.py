@@ -11,7 +11,13 @@ from asyncjobx.model.app import Role
 from asyncjobx.model.errors import UnsupportedError
 from asyncjobx.model.macros import macros
 from asyncjobx.plugins.contracts.outputs import OUTPUT_ENV
-from asyncjobx.plugins.kit.rendering import RANK0_ENV, ShellExpression, replica_env, shell_word
+from asyncjobx.plugins.kit.rendering import (
+    RANK0_ENV,
+    ShellExpression,
+    check_utf8,
+    replica_env,
+    shell_word,
+)
 
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -52,9 +58,11 @@ class RoleCommand:
             make_output_dir: Have the shell first create the folder that `OUTPUT_ENV` names.
 
         Raises:
-            UnsupportedError: A variable's name is not valid in a shell, and the entrypoint has a
-                `=`, so that `env` cannot pass the variable either.
+            UnsupportedError: A text is not UTF-8. Or a variable's name is not valid in a shell, and
+                the entrypoint has a `=`, so that `env` cannot pass the variable either.
         """
+        for text in (role.entrypoint, *role.args, *role.env, *role.env.values()):
+            check_utf8(text)
         own = replica_env(replica_id=replica_id, attempt=attempt, rank0_host=rank0_host)
         values = macros.Values("", app_id, replica_id, RANK0_ENV)
         varies = isinstance(replica_id, ShellExpression)

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import AbstractContextManager
 from typing import Any
 
-from asyncjobx import BackendRefusedError, BackendUnavailableError, UnsupportedError
+from asyncjobx import BackendRefusedError, BackendUnavailableError
 from asyncjobx.plugins import LogChunk, parse_time_ns, reading_reply
 
 _LONGEST_RECORD = 16 << 20
 _ERROR_STREAM = 3
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 def reading(what: str) -> AbstractContextManager[None]:
     """The kit's `reading_reply`, with Docker's name in the message."""
     return reading_reply(f"{what} from Docker")
-
-
-def check_utf8(text: str, what: str = "") -> None:
-    """The daemon would replace each byte that is not UTF-8. Give `what` to keep `text` unsaid."""
-    if _NOT_UTF8.search(text):
-        what = what or f"{text!r:.80}"
-        raise UnsupportedError(f"{what} is not UTF-8, which Docker cannot pass on")
 
 
 def parse_time(text: str) -> int:

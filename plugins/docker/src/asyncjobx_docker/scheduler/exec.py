@@ -10,11 +10,10 @@ from typing import Any
 import anyio
 
 from asyncjobx import BackendError, BackendUnavailableError, UsageError
-from asyncjobx.plugins import Backoff, Console, ExecRequest
+from asyncjobx.plugins import Backoff, Console, ExecRequest, check_utf8
 from asyncjobx_docker.api import archive
 from asyncjobx_docker.api.attach import start_attached
 from asyncjobx_docker.api.daemon import Daemon
-from asyncjobx_docker.api.formats import check_utf8
 from asyncjobx_docker.apps.containers import environment
 from asyncjobx_docker.apps.store import Store
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from asyncjobx import BindMount, DeviceMount, InvalidAppError, Role, Secret, VolumeMount, macros
 from asyncjobx.gang import ERROR_FILE_ENV
-from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, replica_env, short_name
-from asyncjobx_docker.api.formats import check_utf8
+from asyncjobx.plugins import OUTPUT_ENV, RANK0_ENV, Submission, check_utf8, replica_env, short_name
 from asyncjobx_docker.api.images import REFERENCE
 from asyncjobx_docker.apps import gpus
 from asyncjobx_docker.apps.containers import (

@@ -37,10 +37,11 @@ from asyncjobx.plugins import (
     SchedulerContext,
     Submission,
     app_from_dict,
+    check_utf8,
 )
 from asyncjobx_docker.api.daemon import Daemon
 from asyncjobx_docker.api.endpoint import DEFAULT_HOST, checked_host, find_host, is_configured
-from asyncjobx_docker.api.formats import check_utf8, reading
+from asyncjobx_docker.api.formats import reading
 from asyncjobx_docker.api.tasks import all_of
 from asyncjobx_docker.apps import policy
 from asyncjobx_docker.apps.lock import app_lock

@@ -13,13 +13,12 @@ from asyncjobx import (
     InvalidOptionError,
     Resource,
     Role,
-    UnsupportedError,
     VolumeMount,
     apply_overlay,
     get_overlay,
     macros,
 )
-from asyncjobx.plugins import RANK0_ENV, replica_env, short_name
+from asyncjobx.plugins import RANK0_ENV, check_utf8, replica_env, short_name
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import ClusterOptions
 from asyncjobx_kubernetes.render.metadata import Draft
@@ -32,7 +31,6 @@ _REPLICA_ID = "$(ASYNCJOBX_REPLICA_ID)"
 _EFA = "vpc.amazonaws.com/efa"
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 _TAINT = re.compile(r"([^=:]*)(?:=([^:]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -130,8 +128,7 @@ def _with_own_metadata(template: Json, draft: Draft, role: Role) -> Json:
 
 def _literal(text: str, values: macros.Values) -> str:
     """Kubernetes expands `$(NAME)` and halves `$$`, so every `$` but a macro's is doubled."""
-    if _NOT_UTF8.search(text):
-        raise UnsupportedError(f"{text!r:.80} is not UTF-8, which Kubernetes cannot pass on")
+    check_utf8(text)
     return re.sub(r"\$\{\w+\}|\$", lambda found: _filled(found[0], values), text)
 
 
