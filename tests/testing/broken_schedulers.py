@@ -374,6 +374,11 @@ class SharesTheSnapshot(Sound):
         return request
 
 
+class ImportsLiveFiles(Sound):
+    def edit_role(self, role):
+        del role["env"]["ASYNCJOBX_MODULE_FOLDERS"]
+
+
 class LogsToAPlainFile(Sound):
     def edit_role(self, role):
         script = 'f=$ASYNCJOBX_OUTPUT_DIR/e; "$@" 2>>"$f"; cat "$f" >&2'

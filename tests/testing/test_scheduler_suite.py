@@ -63,6 +63,7 @@ BREAKS = [  # the promise, the scheduler, the test that catches it and a part of
     ("runs", "DeletesWhicheverHasTheId", LATE, "bench.until(old.handle"),
     ("outputs", "DeletesOutputs", "outputs_outlast_delete", 'tmp_path / "2"'),
     ("outputs", "SharesTheSnapshot", "a_changed_workspace_is_an_output", "_files(pulled)"),
+    ("outputs", "ImportsLiveFiles", "python_is_led_to_the_copy", 'said("path")'),
     ("outputs", "LogsToAPlainFile", "opening_dev_stderr_loses_no_line", 'said("e")'),
     ("limits", "IgnoresTheLimit", "a_limit_holds_with_nobody_attached", "in waiting"),
     ("secrets", "StoresSecrets", "a_secret_reaches_the_job_alone", "canary in text"),

@@ -195,26 +195,3 @@ async def test_racing_and_killed_processes_leave_one_whole_snapshot(tree, store,
     os.utime(abandoned, (0, 0))
     await runner.build_workspace(app_of(tree("d")))
     assert not abandoned.exists()
-
-
-async def test_an_inherited_pythonpath_does_not_make_another_app(tree, monkeypatch):
-    project, app = tree({"src/mine.py": ""}), AppDef("a", [Role("r", entrypoint="true")])
-    async with Runner() as runner:
-        monkeypatch.delenv("PYTHONPATH", raising=False)
-        first = await runner.wait(await runner.submit(app, workspace=project, app_id="once"))
-        monkeypatch.setenv("PYTHONPATH", f"{project}/src")
-        again = await runner.wait(await runner.submit(app, workspace=project, app_id="once"))
-    assert again.uid == first.uid
-
-
-async def test_an_inherited_pythonpath_leads_to_the_snapshot(tree, monkeypatch):
-    project = tree({"src/mine.py": "V = 0", "src/made.py": "V = 0", ".gitignore": "made.py"})
-    monkeypatch.setenv("PYTHONPATH", f"{project}/src")
-    code = "import sys, mine, made; sys.exit(mine.V + made.V)"
-    app = AppDef("a", [Role("r", entrypoint=sys.executable, args=["-c", code])])
-    async with Runner() as runner:
-        pinned = await runner.build_workspace(app, workspace=project)
-        first = await runner.wait(await runner.submit(app, workspace=project))
-        (project / "src/mine.py").write_text("V = 10")
-        for handle in (first.handle, await runner.submit(pinned), await runner.rerun(first.handle)):
-            (await runner.wait(handle)).raise_for_status()

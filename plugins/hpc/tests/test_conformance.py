@@ -109,6 +109,7 @@ class TestLsf(SchedulerConformance):
         "no_status_has_a_secret_that_the_job_printed",
         "opening_dev_stderr_loses_no_line",
         "outputs_outlast_delete",
+        "python_is_led_to_the_copy",
         *rows(
             "a REPLICA retry leaves the others alone",
             "a sidecar's own failure counts, and its retry is not waited for",

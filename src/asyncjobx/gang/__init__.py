@@ -16,11 +16,13 @@ from .error_files import (
     secret_forms,
     shorten_error,
 )
+from .python_path import MODULES_ENV, import_from_workspace, take_module_folders
 from .rules import CheckpointRules, Drop, End, Gang, Restart, RoleRules, Signal
 
 __all__ = [
     "ERROR_FILE_ENV",
     "MAX_ERROR_BYTES",
+    "MODULES_ENV",
     "STDERR_TAIL_BYTES",
     "CheckpointRules",
     "Drop",
@@ -32,8 +34,10 @@ __all__ = [
     "error_from_stderr",
     "error_line",
     "hide_secrets",
+    "import_from_workspace",
     "read_error_file",
     "read_stderr_tail",
     "secret_forms",
     "shorten_error",
+    "take_module_folders",
 ]

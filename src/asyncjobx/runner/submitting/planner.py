@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from asyncjobx.gang import MODULES_ENV
 from asyncjobx.home.layout import Home
 from asyncjobx.model.app import AppDef, Plan, Role
 from asyncjobx.model.errors import (
@@ -154,7 +155,7 @@ class Planner:
             await read_overlay_files(app, capabilities.overlays)
         has_workspace = _has_workspace(app)
         reads = self.workspaces.reads(shared) if has_workspace else shared
-        builds = await self.workspaces.plan(app, target, reads) if has_workspace else {}
+        builds = await self.workspaces.plan(app, target, reads, warnings) if has_workspace else {}
 
         definition = app_to_dict(app)
         if admitted:
@@ -264,7 +265,7 @@ class Planner:
         self, app: AppDef, target: Target, workspace: WorkspaceLike
     ) -> AppDef:
         app = await self._own_copy(app, workspace)
-        builds = await self.workspaces.plan(app, target, None)
+        builds = await self.workspaces.plan(app, target, None, [])
         await self._create_home()
         self.workspaces.pin(app, builds)
         with contextlib.ExitStack() as holds:
@@ -293,7 +294,7 @@ class Planner:
         if _has_workspace(app):
             # Without the policies' edits there may be nothing that can be built.
             with contextlib.suppress(UsageError, WorkspaceError):
-                builds = await self.workspaces.plan(app, target, reads)
+                builds = await self.workspaces.plan(app, target, reads, [])
         return _by_content(app_to_dict(app), builds), _cfg(target)
 
     async def _create_home(self) -> None:
@@ -365,8 +366,8 @@ def _by_content(definition: dict[str, Any], builds: dict[str, Build]) -> dict[st
         workspace = role.get("workspace")
         digest = build.plan.digest if build else workspace and workspace["digest"]
         rest = {key: value for key, value in role.items() if key != "workspace"}
-        if build and build.python_path:  # the submitter's environment is no part of the app
-            env = dict(rest.pop("env").items() - {("PYTHONPATH", build.python_path)})
+        if MODULES_ENV in rest.get("env", ()):  # the submitter's environment is no part of the app
+            env = {name: value for name, value in rest.pop("env").items() if name != MODULES_ENV}
             rest |= {"env": env} if env else {}
         return {**rest, "workspace": digest} if digest else rest
 

@@ -12,10 +12,10 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from asyncjobx.gang import MODULES_ENV
 from asyncjobx.home.layout import Home
 from asyncjobx.model.app import AppDef, Role
 from asyncjobx.model.errors import UnsupportedError, WorkspaceError
-from asyncjobx.model.macros import macros
 from asyncjobx.model.options import option_set
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.plugins.contracts.workspace import (
@@ -28,6 +28,7 @@ from asyncjobx.plugins.kit.files import digest_files, list_folder, list_workspac
 from asyncjobx.plugins.kit.snapshots import Snapshots, is_sealed
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Target
+from asyncjobx.runner.submitting.modules import find_module_folders
 from asyncjobx.runner.submitting.scripts import check_scripts
 from asyncjobx.runner.submitting.secrets import check_not_shipped, files_of_secrets
 from asyncjobx.runner.submitting.workspace_cleanup import Cleanup, Record
@@ -54,8 +55,6 @@ class Build:
     """How a later process removes the result; None if the builder removes nothing."""
     copies_folder: bool = False
     """The builder listed the folder itself. Another may have taken some other commit's files."""
-    python_path: str | None = None
-    """What replaces the `PYTHONPATH` that the job would inherit, if that leads to its sources."""
     source: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     """The fields of its `Source`, once they are read."""
 
@@ -86,8 +85,10 @@ class Workspaces:
         """
         return Shared() if shared is None else shared
 
-    async def plan(self, app: AppDef, target: Target, shared: Shared | None) -> dict[str, Build]:
-        """What is to be built, by role. It also points the roles' `PYTHONPATH` at the result."""
+    async def plan(
+        self, app: AppDef, target: Target, shared: Shared | None, warnings: list[str]
+    ) -> dict[str, Build]:
+        """What is to be built, by role. It also sets the roles' `MODULES_ENV`."""
         builds, secret_files = {}, files_of_secrets(app)
         shared = self.reads(shared)
         for index, role in enumerate(app.roles):
@@ -98,12 +99,18 @@ class Workspaces:
             if role.workspace.digest is None:
                 projects = tuple(role.workspace.projects.items())
                 key = (id(shared), role.image, projects, _builder_options(target))
-                builds[role.name] = await self._once(shared, key, self._plan, role, target)
-                await check_scripts(role, builds[role.name].plan)
-                if python_path := builds[role.name].python_path:
-                    role.env.setdefault("PYTHONPATH", python_path)
+                build = await self._once(shared, key, self._plan, role, target)
+                await check_scripts(role, build.plan)
+                if build.plan.directory:
+                    path = role.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+                    find = functools.partial(find_module_folders, role.workspace, build.plan, path)
+                    folders = await self._once(shared, (key, path), asyncio.to_thread, find)
+                    if folders.value:
+                        role.env[MODULES_ENV] = folders.value
+                    warnings += [text for text in folders.warnings if text not in warnings]
+                builds[role.name] = build
                 if secret_files:
-                    files = builds[role.name].plan.files
+                    files = build.plan.files
                     await asyncio.to_thread(check_not_shipped, secret_files, role.workspace, files)
         return builds
 
@@ -212,16 +219,13 @@ class Workspaces:
         copies_folder = plan.left_out is not None
         if not copies_folder and role.workspace:
             plan = await asyncio.to_thread(self._add_listing, plan, role.workspace)
-        python_path = None
-        if target.capabilities.in_place and role.workspace and "PYTHONPATH" in os.environ:
-            python_path = await asyncio.to_thread(_python_path, role.workspace)
         if type(builder).remove is WorkspaceBuilder.remove:
-            return Build(builder, plan, None, copies_folder, python_path)
+            return Build(builder, plan, None, copies_folder)
         keys = [spec.key for spec in option_set(builder.Options).options if not spec.secret]
         options = {key: values[key] for key in keys if key in values}
         result = {"digest": plan.digest, "image": plan.image, "directory": plan.directory}
         record = {"builder": name, "options": options, "remote": remote} | result
-        return Build(builder, plan, record, copies_folder, python_path)
+        return Build(builder, plan, record, copies_folder)
 
     def _add_listing(self, plan: WorkspacePlan, workspace: Workspace) -> WorkspacePlan:
         """Fill in the size and what is left out, for a builder that does not report them."""
@@ -301,21 +305,6 @@ class Workspaces:
             context = WorkspaceContext(options=options, remote=remote, directory=folder, home=home)
             self._builders.setdefault(key, cls(context))
         return self._builders[key]
-
-
-def _python_path(workspace: Workspace) -> str | None:
-    """The launcher's `PYTHONPATH`, with the job's copy of each folder in front of the original.
-
-    The original stays for the modules that are left out. None if no folder is copied. It blocks.
-    """
-    given, entries = os.environ.get("PYTHONPATH", "").split(os.pathsep), []
-    for entry in given:
-        for source, place in reversed(workspace.projects.items()):
-            root = Path(source.removeprefix("file://")).expanduser().resolve()
-            if os.path.isabs(entry) and (folder := Path(entry).resolve()).is_relative_to(root):
-                entries.append(str(Path(macros.img_root, place, folder.relative_to(root))))
-        entries.append(entry)
-    return None if entries == given else os.pathsep.join(entries)
 
 
 def _builder_options(target: Target) -> str:

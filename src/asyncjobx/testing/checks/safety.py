@@ -148,6 +148,24 @@ class SafetyChecks:
             assert _files(pulled) == {"out/last.pt": b"1\n", "edited": b"new\n"}
         await bench.runner.delete(outcome.status.handle, outputs=True)
 
+    async def test_python_is_led_to_the_copy(
+        self, bench: Bench, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
+    ) -> None:
+        if not bench.capabilities.outputs or bench.capabilities.workspace != "dir":
+            pytest.skip("the scheduler has no outputs, or its workspace is no folder")
+        project, site = tmp_path / "it's a project", tmp_path / "venv/lib/python3/site-packages"
+        for folder in (project / "listed", project / "editable", site):
+            folder.mkdir(parents=True)
+            (folder / "module.txt").touch()
+        (site / "project.pth").write_text(f"{project}/editable\n")
+        monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "venv"))
+        script = 'echo "in $PWD"; echo "path $PYTHONPATH"'
+        app = bench.app(script, env={"PYTHONPATH": f"/first:{project}/listed:/last"})
+        outcome = await bench.run(app, workspace=project)
+        (copy,) = outcome.said("in")
+        expected = f"/first:{copy}/listed:{project}/listed:/last:{copy}/editable"
+        assert outcome.said("path") == [expected]
+
     async def test_opening_dev_stderr_loses_no_line(self, bench: Bench) -> None:
         script = "echo e one >&2; echo e two > /dev/stderr; echo e three >&2"
         outcome = await bench.run(

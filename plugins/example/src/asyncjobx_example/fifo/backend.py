@@ -24,7 +24,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asyncjobx.gang import hide_secrets
+from asyncjobx.gang import hide_secrets, import_from_workspace
 
 _VERSION = 1
 _TICK = 0.05  # seconds between a supervisor's looks at its job
@@ -157,6 +157,7 @@ def _start(spec: Record, secrets: dict[str, str], log: str, relays: list[Process
             relays.append(cat)
             stack.enter_context(cat.stdin or contextlib.nullcontext())
         env = os.environ | spec["env"] | secrets
+        import_from_workspace(env, spec["cwd"])
         stdout, stderr = (relay.stdin for relay in relays[-2:])
         return subprocess.Popen(
             spec["command"], cwd=spec["cwd"], env=env, stdout=stdout, stderr=stderr

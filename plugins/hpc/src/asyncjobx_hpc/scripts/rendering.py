@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncjobx import AppDef, BindMount, Role, UnsupportedError
-from asyncjobx.gang import ERROR_FILE_ENV, End, Gang, secret_forms
+from asyncjobx.gang import ERROR_FILE_ENV, End, Gang, secret_forms, take_module_folders
 from asyncjobx.plugins import (
     OUTPUT_ENV,
     RANK0_ENV,
@@ -45,6 +45,12 @@ _WORKSPACE_ON_PATH = (
     '_outer=:${ASYNCJOBX_WORK_PATH:-/-}; _path=$PATH:$PWD; case $_path in *"$_outer":*) '
     '_path=${_path%%"$_outer":*}:${_path#*"$_outer":} ;; esac; '
     'PATH=$_path; export ASYNCJOBX_WORK_PATH="$PWD"'
+)
+# As `import_from_workspace` does. Arguments: the original folder and its copy.
+_IMPORT_FROM = (
+    '_import_from() { _path=:${PYTHONPATH:+$PYTHONPATH:}; case $_path in *:"$1":*) '
+    '_path=${_path%%:"$1":*}:$2:$1:${_path#*:"$1":} ;; *) _path=$_path$2: ;; esac; '
+    '_path=${_path#:}; export PYTHONPATH="${_path%:}"; }'
 )
 # Flags of `env`, for what belongs to the job that submits this one. See `_secret_lines`.
 _NOT_HANDED_DOWN = (
@@ -249,15 +255,21 @@ def _role_script(submission: Submission[Any], role: Role, cwd: str | None) -> st
         "img_root": root if root and not digest else ShellExpression("${6}"),
     }
     lines.append('set -- "$1" "$2" "$3" "$4" "$5" "$PWD" "$6"')
+    given = dict(role.env)
+    module_folders = take_module_folders(given)
     env = {
         "PYTHONUNBUFFERED": '"${PYTHONUNBUFFERED-1}"',
         ERROR_FILE_ENV: '"$5"',
-        **{name: shell_word(value, values) for name, value in role.env.items()},
+        **{name: shell_word(value, values) for name, value in given.items()},
         **replica_env(replica_id='"$2"', attempt='"$3"', rank0_host='"$4"'),
         OUTPUT_ENV: _output_folder(submission, "1"),
     }
     odd = [f"{shlex.quote(k)}={env.pop(k)}" for k in [*filter(_NOT_EXPORTABLE.fullmatch, env)]]
     lines += [f"export {name}={word}" for name, word in env.items()]
+    if digest and module_folders:
+        lines.append(_IMPORT_FROM)
+        for original, copy in module_folders:
+            lines.append(f'_import_from {shlex.quote(original)} "$PWD"/{shlex.quote(copy)}')
     lines += [_OWN_ERROR_FILE] if role.env.get(ERROR_FILE_ENV) else []
     lines += [_OUTPUTS_NOT_MOUNTED] if cwd is None else []
     lines += _secret_lines(submission, role)

@@ -22,7 +22,7 @@ import threading
 from typing import Any
 
 from . import outputs
-from .gang import ERROR_FILE_ENV, processes, read_error_file
+from .gang import ERROR_FILE_ENV, import_from_workspace, processes, read_error_file
 
 _MACRO = re.compile(r"\$\{(\w+)\}")
 
@@ -123,6 +123,7 @@ def _start(spec: dict[str, Any], folder: str, scratch: str) -> tuple[processes.P
 
     env = {name: fill(value) for name, value in spec["env"].items()}
     env = {**os.environ, "PWD": folder, ERROR_FILE_ENV: f"{scratch}/error", **env}
+    import_from_workspace(env, folder)
     process = subprocess.Popen(
         [fill(word) for word in spec["command"]],
         cwd=folder,

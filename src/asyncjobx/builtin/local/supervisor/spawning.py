@@ -17,7 +17,7 @@ from asyncjobx.builtin.local.supervisor.gpus import VISIBLE
 from asyncjobx.builtin.local.supervisor.needs import devices_of
 from asyncjobx.builtin.local.supervisor.pipes import Pipes
 from asyncjobx.builtin.local.supervisor.relay_client import Relays
-from asyncjobx.gang import ERROR_FILE_ENV
+from asyncjobx.gang import ERROR_FILE_ENV, import_from_workspace
 from asyncjobx.gang.processes import clock
 
 NEVER_STARTED = "its supervisor was lost before it could start"
@@ -153,6 +153,7 @@ def environment_of(run: Run) -> dict[str, str]:
         env |= {**secrets, _SECRET_NAMES: "".join(f" {name}" for name in secrets)}
     if _has_workspace(app, role):
         env[_WORK_PATH] = role["cwd"]
+        import_from_workspace(env, role["cwd"])
     env["ASYNCJOBX_OUTPUT_DIR"] = app.state.claim["outputs"]
     env["ASYNCJOBX_ATTEMPT"] = str(replica.attempt)
     env[MARKER] = run.marker
