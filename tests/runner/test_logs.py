@@ -6,7 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncjobx import InvalidCursorError, LogLine, Notice, StatusChange, UsageError
+from asyncjobx import (
+    BackendUnavailableError,
+    InvalidCursorError,
+    LogLine,
+    Notice,
+    StatusChange,
+    UsageError,
+)
 from asyncjobx.plugins import LogChunk
 from asyncjobx.runner.logs import source_reader, splitter
 from asyncjobx.runner.logs.cursors import Cursor, decode_cursor, encode_cursor
@@ -83,6 +90,43 @@ async def test_a_cursor_resumes_after_any_line(runner, new_runner, job):
         assert await read(other, job, cursor=lines.cursor) == []
         with pytest.raises(InvalidCursorError, match="another app"):
             other.logs("fake:///other", cursor=lines.cursor)
+
+
+@pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.parametrize(("last", "tail"), [(0, []), (1, ["0b", "1b"])])
+async def test_a_cursor_before_the_first_line_is_at_the_tail(runner, job, follow, last, tail):
+    for replica in range(2):
+        job.write(f"{replica}a\n{replica}b\n", replica=replica)
+    async with runner.logs(job.handle, last=last, follow=follow) as lines:
+        cursor = lines.cursor
+    job.write("new\nnewer\n", replica=1)
+    assert await read(runner, job, cursor=cursor) == [*tail, "new", "newer"]
+
+
+async def test_a_cursor_keeps_last_until_the_tail_is_found(runner, fake, job, monkeypatch):
+    async def log_sources(*_):
+        raise BackendUnavailableError("down")
+
+    job.write("a\nb\n")
+    lines = runner.logs(job.handle, last=1, follow=True)
+    cursors = [lines.cursor]
+    with monkeypatch.context() as patch:
+        patch.setattr(fake._scheduler, "log_sources", log_sources)
+        async with lines:
+            assert (await anext(lines)).kind == "unavailable"
+    for cursor in [*cursors, lines.cursor]:
+        async with runner.logs(job.handle, cursor=cursor, last=5) as lines:
+            assert [line.text async for line in lines] == ["b"]
+        assert await read(runner, job, cursor=lines.cursor) == []
+
+
+@pytest.mark.parametrize("fake", [FakeScheduler(timestamps=True)])
+async def test_a_cursor_keeps_since_for_the_logs_that_gave_no_line(runner, job):
+    for second, replica in [(1, 0), (1, 1), (3, 0), (3, 1)]:
+        job.write(f"{replica} at {second}\n", replica=replica, time_ns=second * SECOND)
+    async with runner.logs(job.handle, since=datetime.fromtimestamp(2, UTC)) as lines:
+        assert (await anext(lines)).text == "0 at 3"
+    assert await read(runner, job, cursor=lines.cursor) == ["1 at 3"]
 
 
 async def test_a_timeout_loses_nothing(runner, job):
@@ -220,5 +264,5 @@ def test_any_cursor_is_read_or_refused(text):
 
 
 def test_a_stored_cursor_still_opens():
-    assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0") == ({"k": (1, 2)}, None)
-    assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0.1700") == ({"k": (1, 2)}, "1700")
+    assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0") == Cursor({"k": (1, 2)})
+    assert decode_cursor("a", "1.e8b7be43.eyJrIjpbMSwyXX0.1700") == Cursor({"k": (1, 2)}, "1700")

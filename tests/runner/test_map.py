@@ -147,9 +147,12 @@ async def test_others_wait_for_trials_that_are_yet_to_be_submitted(tmp_path):
         waiting = asyncio.create_task(other.wait(third))
         await other.cancel(second)
         fake.on_submit = lambda job: (job.write("hello\n"), job.finish())
-        async with other.logs(third, follow=True) as lines:
+        async with other.logs(third, follow=True, last=0) as lines:  # no line exists yet
+            cursor = lines.cursor
             if "w-a" in fake.jobs:
                 fake[first].finish()
+            assert [line.text async for line in lines] == ["hello"]
+        async with other.logs(third, cursor=cursor) as lines:
             assert [line.text async for line in lines] == ["hello"]
         ended = {key: status.state.name async for key, status in results}
         assert (await waiting).state is AppState.SUCCEEDED

@@ -538,7 +538,8 @@ class Runner:
             since: Only the lines from this time on.
             until: Only the lines up to this time.
             last: Begin with the last so many lines of each replica and stream.
-            cursor: Go on from an earlier stream's `cursor`. It overrides `last`.
+            cursor: Go on from an earlier stream's `cursor`. It overrides `last`, and remembers
+                that stream's `since`.
 
         Returns:
             A stream of `LogLine` and `Notice`.
@@ -557,8 +558,6 @@ class Runner:
             until=until,
             last=last,
         )
-        if cursor:
-            query.last = None
         call = self._call("logs", handle)
         return LogStream(call, handle, query, follow=follow, cursor=cursor, uid=uid)
 

@@ -66,17 +66,24 @@ async def run(args: argparse.Namespace) -> int:
         errors: list[AsyncJobXError] = []
         with on_interrupt("Stopped reading. The jobs keep running."), while_read(), view:
             async with contextlib.AsyncExitStack() as stack:
-                following = []
-                for stream in streams:
-                    try:
-                        if args.follow:
-                            following.append(await stack.enter_async_context(stream))
+                if args.follow:  # entering finds the tails, so all streams do it at once
+                    entering = map(stack.enter_async_context, streams)
+                    following = []
+                    for entered in await asyncio.gather(*entering, return_exceptions=True):
+                        if isinstance(entered, AsyncJobXError):
+                            errors.append(entered)
+                        elif isinstance(entered, BaseException):
+                            raise entered
                         else:
+                            following.append(entered)
+                    await asyncio.gather(*map(view.show, following))
+                else:
+                    for stream in streams:
+                        try:
                             async with stream:
                                 await view.show(stream)
-                    except AsyncJobXError as error:
-                        errors.append(error)
-                await asyncio.gather(*map(view.show, following))
+                        except AsyncJobXError as error:
+                            errors.append(error)
         for problem in errors:
             selection.fail(problem)
         unread = map(exit_code, filter(None, map(failure_of, streams)))

@@ -46,11 +46,14 @@ class AppLogs:
         self.ended = False
         self.status: AppStatus
         """The latest. Reading begins with the first `update`."""
+        self.last = reading.query.last
+        """The query's, until the tails are found and `positions` has them."""
+        self.is_seeking = self.last is not None
+        """Whether the first search for the tails is still to end. Its end wakes the outbox."""
         self._reading = reading
         self._on_end = on_end
         self._follows = follow
         self._positions = {} if positions is None else positions
-        self._last = reading.query.last
         self._seen: set[str] = set()
         self._readers = AttemptQueues()
         self._outdated = self._busy = False
@@ -86,7 +89,7 @@ class AppLogs:
     def restore(self, packed: PackedLogs, futures: Iterable[asyncio.Future[None]]) -> None:
         """Go on where a packed one was. It has no `status` until its next `update`."""
         self._reading.uid, self._reading.notified, seen, *readers = packed
-        self._seen, self._last = set(seen), None
+        self._seen, self.last, self.is_seeking = set(seen), None, False
         for reader, idle in zip(readers, futures, strict=True):
             self._readers.add(SourceReader.unpack(self._reading, reader, idle))
 
@@ -177,6 +180,14 @@ class AppLogs:
         await self._readers.join()
 
     async def _new_sources(self) -> list[LogSource]:
+        try:
+            return await self._find_new_sources()
+        finally:
+            if self.is_seeking:
+                self.is_seeking = False
+                self._reading.outbox.wake()
+
+    async def _find_new_sources(self) -> list[LogSource]:
         backend, query = self._reading.backend, self._reading.query
         listed = await backend.call(
             backend.scheduler.log_sources, self._reading.app_id, self.status
@@ -187,15 +198,15 @@ class AppLogs:
             self._reading.notify(
                 "unsupported", "the backend mixes these lines with others; all are shown"
             )
-        if self._last is not None:  # it limits only the lines that exist at the start
+        if self.last is not None:  # it limits only the lines that exist at the start
             streams: dict[Hashable, list[LogSource]] = {}
             for source in sources:
                 streams.setdefault(stream_key(source), []).append(source)
-            spawn, last = self._reading.tasks.spawn, self._last
+            spawn, last = self._reading.tasks.spawn, self.last
             skips = [spawn(self._skip_to_tail(each, last)) for each in streams.values()]
             if failure := next(filter(None, await asyncio.gather(*skips)), None):
                 raise failure
-            self._last = None
+            self.last = None
         self._seen.update(source.key for source in sources)
         return sources
 

@@ -2,6 +2,9 @@
 
 The run tells the app from a later one with its id. It is `r` and a check of the uid, or the submit
 time where there is no uid, and is left out where neither is known.
+
+Two more parts may follow, for the sources that have no position: `l` and the stream's `last` while
+its tails are yet to be found, and `s` and its `since` in nanoseconds.
 """
 
 from __future__ import annotations
@@ -17,11 +20,17 @@ from asyncjobx.model.status import AppStatus
 from asyncjobx.runner.logs.splitter import START, Position
 
 _VERSION = "1"
+_FORMAT = re.compile(
+    rf"{_VERSION}\.([^.]*)\.([^.]*)(?:\.(r[0-9a-f]{{8}}|-?[0-9]{{1,20}}))?"
+    r"(?:\.l([0-9]{1,20}))?(?:\.s([0-9]{1,21}))?"
+)
 
 
 class Cursor(NamedTuple):
     positions: dict[str, Position]
     run: str | None = None
+    last: int | None = None
+    since_ns: int | None = None
 
     def is_of_another_run(self, status: AppStatus) -> bool:
         if self.run is None:
@@ -47,21 +56,21 @@ def _submitted_ms(status: AppStatus) -> int | None:
 def encode_cursor(app_id: str, cursor: Cursor) -> str:
     moved = {key: position for key, position in cursor.positions.items() if position != START}
     body = base64.urlsafe_b64encode(json.dumps(moved, separators=(",", ":")).encode())
-    run = f".{cursor.run}" if cursor.run else ""
-    return f"{_VERSION}.{_check(app_id)}.{body.decode().rstrip('=')}{run}"
+    optional = {"": cursor.run, "l": cursor.last, "s": cursor.since_ns}
+    rest = "".join(f".{letter}{value}" for letter, value in optional.items() if value is not None)
+    return f"{_VERSION}.{_check(app_id)}.{body.decode().rstrip('=')}{rest}"
 
 
 def decode_cursor(app_id: str, text: str) -> Cursor:
     try:
-        version, check, body, *run = text.split(".")
+        check, body, run, *numbers = _FORMAT.fullmatch(text).groups()  # type: ignore[union-attr]
         data = json.loads(base64.urlsafe_b64decode(body + "=" * (-len(body) % 4)))
         positions = {key: (time, count) for key, (time, count) in data.items()}
         sound = all(type(n) is int and 0 <= n < 2**63 for p in positions.values() for n in p)
-        cursor = Cursor(positions, *run)
-        sound = sound and all(re.fullmatch(r"r[0-9a-f]{8}|-?[0-9]{1,20}", mark) for mark in run)
+        cursor = Cursor(positions, run, *(None if n is None else int(n) for n in numbers))
     except (ValueError, TypeError, AttributeError, RecursionError):
         sound = False
-    if not sound or version != _VERSION:
+    if not sound:
         raise InvalidCursorError(f"{text!r:.80} is not a log cursor that this release can read")
     if check != _check(app_id):
         raise InvalidCursorError(f"this cursor is from the logs of another app than {app_id}")

@@ -37,7 +37,10 @@ class LogStream(LineStream[Notice]):
         self._app_id = parse_handle(handle).app_id
         self._follow = follow
         self._uid = uid
-        self._positions, self._run = decode_cursor(self._app_id, cursor) if cursor else Cursor({})
+        self._own_since_ns = query.since_ns
+        start = decode_cursor(self._app_id, cursor) if cursor else Cursor({}, last=query.last)
+        self._positions, self._run, query.last = start.positions, start.run, start.last
+        query.since_ns = query.since_ns or start.since_ns
         self._current: tuple[Lines, Iterator[str]] | None = None
         self._logs: AppLogs | None = None
         self._stopped = True  # until it has started
@@ -51,7 +54,8 @@ class LogStream(LineStream[Notice]):
             lines, unread = self._current
             if read := len(lines.texts) - length_hint(unread):
                 positions = {**positions, lines.source.key: lines.position(read - 1, after=True)}
-        return encode_cursor(self._app_id, Cursor(positions, self._run))
+        last = (self._logs or self._query).last
+        return encode_cursor(self._app_id, Cursor(positions, self._run, last, self._query.since_ns))
 
     def _unpack(self, lines: Lines) -> Iterator[LogLine]:
         if self._current:
@@ -80,11 +84,16 @@ class LogStream(LineStream[Notice]):
 
         if self._closed:  # the Runner was closed while this stream was starting
             return
+        if first.unsubmitted:  # all its lines are still to come
+            self._query.last = None
         self._stopped = False
         subscriber(first)
         if self._follow and not first.is_last():
             self._unsubscribe = functools.partial(backend.observer.unsubscribe, app_id, subscriber)
             backend.observer.subscribe(app_id, subscriber, status.uid)
+        # Until the tails are found, a cursor could not tell them from the lines that come later.
+        while self._logs and self._logs.is_seeking and not self._stopped:
+            await self._outbox.changed()
 
     def _update(self, backend: Backend, status: AppStatus) -> None:
         if self._logs is None:
@@ -101,6 +110,7 @@ class LogStream(LineStream[Notice]):
             message = "the cursor is from an earlier app with this id; reading from the start"
             self._outbox.put(Notice(self._handle, "gap", message))
             self._positions.clear()
+            self._query.last, self._query.since_ns = None, self._own_since_ns
         self._run = run_mark(status) or self._run
 
     def _is_complete(self) -> bool:
