@@ -38,6 +38,31 @@ def test_a_sweep_ends_with_a_table_and_grows_without_repeats(cli, folder):
     assert (folder / "ran").read_text().split()[::2] == ["3", "0", "1", "3"]
 
 
+def test_a_dry_run_shows_the_ids_that_the_real_sweep_uses(cli, fake):
+    fake.on_submit = lambda job: job.finish(int(job.submission.app.roles[0].args[0]))
+    sweep, what = ["sweep", "-s", "fake", "--id", "s", "--over", "n=0,3"], ["--", "x", "{n}"]
+    cli(*sweep, *what)
+    for suffix in ("-rerun1", "-rerun2"):
+        jobs, again = len(fake.jobs), [*sweep, "--rerun-failed"]
+        shown = cli(*again, "--dryrun", "--json", *what).objects
+        text = cli(*again, "--dryrun", *what).out
+        assert len(fake.jobs) == jobs
+        real = cli(*again, "--json", *what).objects
+        assert [(row["handle"], row["reused"]) for row in shown] == [
+            (row["handle"], row["reused"]) for row in real
+        ]
+        plan, table = text.split("=== TRIALS")
+        assert suffix in plan
+        assert [row.split()[-1][-len(suffix) :] for row in table.splitlines()[2:]] == [
+            "reused)",
+            suffix,
+        ]
+    resumed = cli(*sweep, "--dryrun", "--json", *what).objects
+    assert [row["handle"] for row in resumed] == [row["handle"] for row in real]
+    with fake.outage():  # a new sweep's dry run needs no backend
+        assert cli("sweep", "-s", "fake", "--id", "t", "--over", "n=0", "--dryrun", *what).code == 0
+
+
 def test_detached_with_an_app_file_and_a_refusal(cli, fake, folder):
     (folder / "a.yaml").write_text("name: a\nroles: [{name: w, entrypoint: x, args: ['{lr}']}]")
     sweep = ["sweep", "-s", "fake", "--id", "s", "--over", "lr=1,2,3", "-d", "--json"]

@@ -28,7 +28,7 @@ from asyncjobx.cli.progress import BuildProgress
 from asyncjobx.cli.selection import app_id
 from asyncjobx.cli.session import Session, open_session
 from asyncjobx.cli.versions import note_mixed_code, version_of
-from asyncjobx.model.app import AppDef
+from asyncjobx.model.app import AppDef, Plan
 from asyncjobx.model.errors import AsyncJobXError, UsageError
 from asyncjobx.model.handles import generate_app_id
 from asyncjobx.model.serial import app_from_dict, app_to_dict
@@ -37,6 +37,7 @@ from asyncjobx.runner.engine import Engine
 from asyncjobx.runner.runner import Runner
 from asyncjobx.runner.streams.result_stream import is_same_app
 from asyncjobx.runner.submitting.capabilities import check_app_id
+from asyncjobx.runner.submitting.trials import Trials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,13 +73,11 @@ async def run(args: argparse.Namespace) -> int:
                 "submit the rest; leave out -d"
             )
         check_app_id(f"{prefix}-{max(trials, key=len)}", launch.scheduler, launch.capabilities)
-        if args.dryrun:
-            if args.rerun_failed:
-                say("A dry run does not ask which trials failed, so it shows each one's first run.")
-            await _dry_run(runner, launch, prefix, trials, apps, as_json=args.json)
-            return 0
-        if args.id:
+        if args.rerun_failed or (args.id and not args.dryrun):
             await _check_same_sweep(session, launch, args, trials, apps)
+        if args.dryrun:
+            await _dry_run(runner, launch, args, prefix, trials, apps)
+            return 0
         results = runner.map(
             apps,
             limit=args.limit,
@@ -175,21 +174,36 @@ def _another_command(sweep_id: str, handle: str) -> UsageError:
 async def _dry_run(
     runner: Runner,
     launch: Launch,
+    args: argparse.Namespace,
     prefix: str,
     trials: dict[str, grid.Values],
     apps: dict[str, AppDef],
-    *,
-    as_json: bool,
 ) -> None:
-    for key, app in apps.items():
-        plan = await runner.dryrun(app, app_id=f"{prefix}-{key}", **launch.arguments)
-        if not as_json:
-            print_plan(plan)
-            show(f"\n=== TRIALS (above is the first of {len(apps):,}) ===")
-            rows = ([*trial.values(), f"{prefix}-{key}"] for key, trial in trials.items())
-            print_table([*trials[key], "APP ID"], rows)
-            return
-        print_json({"values": trials[key], **plan_json(plan)})
+    first = next(iter(apps))
+    # A policy may choose the sweep's location, so only a plan tells where the earlier runs are.
+    first_plan = await runner.dryrun(apps[first], app_id=f"{prefix}-{first}", **launch.arguments)
+    runs = Trials(first_plan._launch.target, prefix, rerun_failed=args.rerun_failed)
+    ids = await runs.preview(apps)
+    reused = runs.reused if args.rerun_failed else set()  # else few trials were asked about
+
+    async def plan(key: str) -> Plan:
+        if ids[key] == app_id(first_plan.handle):
+            return first_plan
+        return await runner.dryrun(apps[key], app_id=ids[key], **launch.arguments)
+
+    if args.json:
+        for key in apps:
+            mark = {"reused": key in reused} if args.rerun_failed else {}
+            print_json({"values": trials[key], **mark, **plan_json(await plan(key))})
+        return
+    title = "none to submit"
+    if new := [key for key in apps if key not in reused]:
+        print_plan(await plan(new[0]))
+        show("")
+        title = f"above is the first of {len(new):,}{' to submit' if reused else ''}"
+    show(f"=== TRIALS ({title}) ===")
+    cells = {key: f"{ids[key]} (reused)" if key in reused else ids[key] for key in apps}
+    print_table([*trials[first], "APP ID"], ([*trials[key].values(), cells[key]] for key in apps))
 
 
 def _row(trial: grid.Values, result: AppStatus | AsyncJobXError) -> dict[str, Any]:

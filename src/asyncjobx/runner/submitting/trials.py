@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncjobx.home.sweeps import Launch, Sweep, Trial, run_id
@@ -40,18 +40,9 @@ class Trials:
         """Record all trials, before the first one starts."""
         if (sweeps := self._records.sweeps) is None:
             return
-        earlier = await asyncio.to_thread(sweeps.read, self._sweep_id)
-        self._earlier = earlier or self._earlier
-        trials, keys = [], list(apps)
-
-        async def choose(key: object) -> None:
-            try:
-                self._chosen[f"{key}"] = await self.app_id(key, self._target)
-            except AsyncJobXError as error:
-                self._chosen[f"{key}"] = error
-
-        for start in range(0, len(keys), _ASKED_AT_ONCE):
-            await asyncio.gather(*map(choose, keys[start : start + _ASKED_AT_ONCE]))
+        await self._read_earlier()
+        await self._choose_all(list(apps))
+        trials = []
         for key, app in apps.items():
             # A trial that cannot be asked about, as in an outage, is still part of the sweep.
             chosen, before = self._chosen[f"{key}"], self._earlier.trials.get(f"{key}")
@@ -69,6 +60,14 @@ class Trials:
             trials.append(Trial(f"{key}", app_id, name, shown, cancelled, metadata))
         if trials:
             self._launch = await asyncio.to_thread(sweeps.begin, self._sweep_id, trials, resume)
+
+    async def preview(self, keys: Iterable[str]) -> dict[str, str]:
+        """The ids for a dry run, which asks the backend only where a rerun may be involved."""
+        await self._read_earlier()
+        ids = {key: run_id(self._sweep_id, key) for key in keys}
+        asked = [key for key in ids if self._rerun_failed or self._reruns(key)]
+        await self._choose_all(asked)
+        return ids | {key: await self.app_id(key, self._target) for key in asked}
 
     async def app_id(self, key: object, target: Target) -> str:
         """The id of the key's latest run, or of its next one if that failed and is to be rerun."""
@@ -95,6 +94,21 @@ class Trials:
         """Concurrent checks share one read of the journal, which begins after all of them did."""
         found = await self._records.trials(app_ids)
         return [app_id not in found or found[app_id][1].cancelled for app_id in app_ids]
+
+    async def _read_earlier(self) -> None:
+        if sweeps := self._records.sweeps:
+            earlier = await asyncio.to_thread(sweeps.read, self._sweep_id)
+            self._earlier = earlier or self._earlier
+
+    async def _choose_all(self, keys: Sequence[object]) -> None:
+        async def choose(key: object) -> None:
+            try:
+                self._chosen[f"{key}"] = await self.app_id(key, self._target)
+            except AsyncJobXError as error:
+                self._chosen[f"{key}"] = error
+
+        for start in range(0, len(keys), _ASKED_AT_ONCE):
+            await asyncio.gather(*map(choose, keys[start : start + _ASKED_AT_ONCE]))
 
     def _reruns(self, key: object) -> int:
         before = self._earlier.trials.get(f"{key}")
