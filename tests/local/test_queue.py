@@ -173,6 +173,14 @@ async def test_restarts_keep_their_place_and_waiting_costs_no_time(lab, machine)
     ]
 
 
+async def test_a_wait_for_many_apps_names_a_few(lab, machine):
+    machine(0)
+    earlier = [await start(lab, name) for name in "abcde"]
+    last = await start(lab, "last", after=earlier)
+    assert (await lab.runner.status(last)).msg == "waiting for a, b, c and 2 more"
+    await finish(lab, *earlier, last)
+
+
 async def test_a_job_lends_its_gpu_to_an_app_that_it_submits(lab, machine):
     machine(0)
     inner = "asyncjobx run --gpus 1 -- sh -c 'echo $CUDA_VISIBLE_DEVICES > inner'"

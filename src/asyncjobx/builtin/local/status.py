@@ -18,6 +18,7 @@ from asyncjobx.model.status import (
 from asyncjobx.plugins.kit.failures import describe_exit, explain_failure
 
 _ENDS = {state.name: state for state in (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)}
+_NAMES_SHOWN = 3
 
 
 def status_of(state: State) -> AppStatus:
@@ -58,7 +59,8 @@ def status_of(state: State) -> AppStatus:
         if status.state is AppState.FAILED and end.get("replica") is not None:
             _explain_failure(status, state, end)
     elif state.after:
-        status.msg = f"waiting for {', '.join(state.after)}"
+        named, more = [*state.after][:_NAMES_SHOWN], len(state.after) - _NAMES_SHOWN
+        status.msg = f"waiting for {', '.join(named)}{f' and {more:,} more' if more > 0 else ''}"
     elif state.is_queued:
         status.msg = _waiting_for(state.needs)
     if state.note:
