@@ -9,9 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from asyncjobx import AdmissionError, AppState, InvalidAppError, Secret, UnknownPluginError
+from asyncjobx import (
+    AdmissionError,
+    AppState,
+    InvalidAppError,
+    Secret,
+    UnknownPluginError,
+    UnsupportedError,
+)
 from asyncjobx.futures import Executor, JobFuture
 from asyncjobx.sync import get_runner
+from asyncjobx.testing import FakeScheduler
 
 
 def states():
@@ -86,6 +94,41 @@ def test_a_cancel_that_overtakes_the_result_logs_nothing(monkeypatch, caplog):
 def test_a_variable_arrives_even_if_a_shell_cannot_name_it():
     with Executor("local", env={"a.b": "é'\""}) as pool:
         assert pool.submit(os.getenv, "a.b").result() == "é'\""
+
+
+def test_a_secret_that_a_shell_would_drop_is_refused():
+    with (
+        Executor("local", env={"a.b": Secret.from_env("PATH")}) as pool,
+        pytest.raises(UnsupportedError, match=r"secret a\.b"),
+    ):
+        pool.submit(int)
+
+
+def test_ctrl_c_while_an_array_is_planned_cancels_it(tmp_path):
+    fake, interrupted = FakeScheduler(max_batch=2), threading.Event()
+
+    async def submit_batch(self, batch):
+        if not interrupted.is_set():  # the last calls are yet to be planned
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.to_thread(interrupted.wait)
+        return [await self.submit(*each) for each in batch]
+
+    fake._scheduler.submit_batch = submit_batch
+    fake.on_submit = lambda job: job.start()
+    cfg = dict.fromkeys(["output_root", "output_url"], str(tmp_path))
+    pool = Executor("fake", cfg, plugins=[fake])
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # `&` has it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            pool.map(abs, range(4))
+        interrupted.set()
+        pool.shutdown(wait=False)
+        assert pool._pool.closed.wait(20)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        interrupted.set()
+        pool.shutdown(cancel_futures=True)
+    assert fake.calls["cancel"] == 4
 
 
 def test_one_machine_runs_a_call_for_each_cpu_by_default(monkeypatch):

@@ -83,6 +83,15 @@ async def test_a_file_is_that_of_the_plans_folder(runner, fake, app, tmp_path, m
     assert fake[await runner.schedule(plan)].secrets["worker"]["TOKEN"] == "abc"
 
 
+async def test_a_files_path_follows_links_as_the_system_does(runner, fake, app, tmp_path):
+    (tmp_path / "real/sub").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/sub")
+    (tmp_path / "real/token").write_text("right")
+    (tmp_path / "token").write_text("wrong")
+    app.roles[0].env = {"TOKEN": Secret.from_file(tmp_path / "link/../token")}
+    assert fake[await runner.submit(app)].secrets["worker"]["TOKEN"] == "right"
+
+
 async def test_a_refusal_that_quotes_the_value_is_masked(runner, fake, app):
     fake.refuse_submits(1, f"bad variable {CANARY!r}")
     with pytest.raises(BackendRefusedError, match=r"bad variable '\*\*\*'") as refusal:

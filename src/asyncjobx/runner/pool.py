@@ -197,7 +197,12 @@ class Pool:
         planned = asyncio.Event()
         self._tasks.spawn(self._send_array(apps, limit, plan_arguments, runs, planned))
         futures = [self._follow(JobFuture(), lambda run=run: run, release) for run in runs]  # type: ignore[misc]
-        await planned.wait()
+        try:
+            await planned.wait()
+        except asyncio.CancelledError:  # by Ctrl-C, so the caller never gets these futures
+            for future in futures:
+                future.cancel()
+            raise
         return futures
 
     async def _send_array(

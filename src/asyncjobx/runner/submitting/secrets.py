@@ -14,6 +14,7 @@ from asyncjobx.model.errors import AsyncJobXError, InvalidAppError, UnsupportedE
 from asyncjobx.model.secrets import Secret
 from asyncjobx.model.workspace import Workspace
 from asyncjobx.plugins.contracts.scheduler import Capabilities
+from asyncjobx.runner.submitting.shells import shell_drops
 
 References = dict[str, dict[str, Secret]]
 Values = Mapping[str, Mapping[str, str]]
@@ -32,9 +33,14 @@ def take_secrets(app: AppDef, scheduler: str, capabilities: Capabilities) -> Ref
                     f"role {role.name}: {scheduler} has no private way to give the secret {name} "
                     f"to a job; {advice}"
                 )
+            if app.inputs and shell_drops(role, name):
+                raise UnsupportedError(
+                    f"role {role.name}: a function cannot get the secret {name}; "
+                    "name it with letters, digits and _"
+                )
             secret = role.env.pop(name)
             if secret.source == "from_file":  # the submit may come later, from another folder
-                secret = Secret.from_file(os.path.abspath(os.path.expanduser(secret.name)))
+                secret = Secret.from_file(Path(os.path.expanduser(secret.name)).absolute())
             references.setdefault(role.name, {})[name] = secret
     return references
 
@@ -101,7 +107,7 @@ def _read(secret: Secret, environment: Mapping[str, str], at: str) -> str:
             raise InvalidAppError(at, f"the secret's variable {secret.name} is not set")
     else:
         try:
-            with open(os.path.expanduser(secret.name), encoding="utf-8-sig") as file:
+            with open(secret.name, encoding="utf-8-sig") as file:
                 value = file.read(2 * _MAX_BYTES).rstrip()
         except OSError as error:
             problem = f"cannot read the secret's file {secret.name}: {error.strerror}"
