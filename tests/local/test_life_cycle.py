@@ -226,6 +226,14 @@ async def test_a_job_that_a_job_submits_has_its_own_programs_and_secrets(lab, mo
     assert "main/0 inner unset unset" in await lab.lines(handle, follow=True)
 
 
+async def test_a_job_in_between_does_not_bring_back_the_outer_programs(lab):
+    script("outer/tool", "echo outer")
+    script("outer/inner/tool", "echo inner")
+    role = lab.role("asyncjobx run -- asyncjobx run --workspace inner -- tool", workspace="outer")
+    handle = await lab.runner.submit(AppDef("job", [role]))
+    assert "main/0 main/0 inner" in await lab.lines(handle, follow=True)
+
+
 async def test_what_cannot_be_honoured_is_refused_or_warned_of(lab):
     async def warnings(**fields):
         return (await lab.runner.dryrun(AppDef("job", [lab.role("true", **fields)]))).warnings

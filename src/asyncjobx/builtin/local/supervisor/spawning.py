@@ -117,7 +117,8 @@ def _search_path(app: App, replica: Replica) -> list[str]:
     if not own and inherited.get(_WORK_PATH) in folders and _has_workspace(app, role):
         folders.remove(inherited[_WORK_PATH])  # its programs would hide this workspace's
     folders.insert(0 if request["prepend_cwd"] else len(folders), role["cwd"])
-    return folders + [folder for folder in request["extra_path"] if folder not in folders]
+    # Each only once, so that the next job down removes this one's workspace for good.
+    return list(dict.fromkeys([*folders, *request["extra_path"]]))
 
 
 def _has_workspace(app: App, role: Record) -> bool:
