@@ -66,6 +66,13 @@ def test_options_may_depend_on_the_trial(sweep, tmp_path):
     assert [file.path for file in next_workspace if file.kind == "file"] == []
 
 
+def test_a_fixed_value_among_the_sweepers_params_is_not_shown(project):
+    with (project.folder / "conf/config.yaml").open("a") as config:
+        config.write("hydra: {sweeper: {params: {x: fixed, +password: hunter2}}}\n")
+    said = project.run("x=choice(a)")
+    assert "#0 x=a: succeeded" in said
+
+
 async def test_it_runs_inside_an_event_loop_with_retries_and_a_limit(sweep):
     def second_try(cfg):
         if os.environ["ASYNCJOBX_ATTEMPT"] == "0":

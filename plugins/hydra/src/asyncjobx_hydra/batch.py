@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,8 +18,10 @@ from asyncjobx import (
     BackendError,
     OutputError,
     Runner,
+    Workspace,
 )
 from asyncjobx_hydra import folders
+from asyncjobx_hydra.code import FirstCode
 from asyncjobx_hydra.options import LauncherOptions
 from asyncjobx_hydra.record import Record
 from asyncjobx_hydra.report import Report
@@ -49,34 +51,50 @@ class Batch:
         self._collecting = asyncio.Semaphore(_COLLECTING_AT_ONCE)
 
     async def run(
-        self, apps: Mapping[str, AppDef], options: LauncherOptions, earlier: Mapping[str, AppStatus]
+        self,
+        apps: Mapping[str, AppDef],
+        options: LauncherOptions,
+        earlier: Mapping[str, AppStatus],
+        code: FirstCode,
     ) -> None:
         """Of the `earlier` runs, the cancelled ones start again, and the failed ones do not."""
-        runner, workspace = self._runner, options.workspace
-        if workspace is None:
-            workspace = await runner.default_workspace(options.scheduler, options.cfg)
         states = {key: earlier[key].state for key in apps if key in earlier}
         failed = {key for key, state in states.items() if state is AppState.FAILED}
         await asyncio.gather(*(self._collect(key, earlier[key]) for key in failed))
-        # The plan is reported ahead of the submit, since stderr may be a file in the workspace,
-        # such as nohup.out, and a file that changes while it is copied fails the submit.
-        for app in list(apps.values())[:1]:
-            where = options.scheduler, options.cfg
-            self._report.plan(await runner.dryrun(app, *where, workspace=workspace or None))
-        results = runner.map(
+        await self._give_workspaces(apps.values(), options, code)
+        results = self._runner.map(
             {key: app for key, app in apps.items() if key not in failed},
             options.scheduler,
             options.cfg,
             limit=options.limit,
             id_prefix=self._sweep_id,
             rerun_failed=AppState.CANCELLED in states.values(),
-            workspace=workspace or None,
         )
         results.values = self._values
         results.how_to_resume = "run the same Hydra command again"
         async with results, asyncio.TaskGroup() as tasks:
             async for key, result in results:
+                if isinstance(result, AppStatus):
+                    code.note_run(result)
                 tasks.create_task(self._collect(key, result))
+
+    async def _give_workspaces(
+        self, apps: Iterable[AppDef], options: LauncherOptions, code: FirstCode
+    ) -> None:
+        where, workspace = (options.scheduler, options.cfg), options.workspace
+        if workspace is None:
+            workspace = await self._runner.default_workspace(*where)
+        by_image: dict[str | None, list[AppDef]] = {}
+        for app in apps:
+            [role] = app.roles
+            role.workspace = Workspace.from_str(workspace) if workspace else None
+            by_image.setdefault(role.image, []).append(app)
+        for alike in by_image.values():
+            plan = await self._runner.dryrun(alike[0], *where)
+            # The plan is reported ahead of the submit, since stderr may be a file in the workspace,
+            # such as nohup.out, and a file that changes while it is copied fails the submit.
+            self._report.plan(plan)
+            code.keep_workspace(alike, plan)
 
     async def _collect(self, key: str, result: AppStatus | AsyncJobXError) -> None:
         trial = self._trials[key]

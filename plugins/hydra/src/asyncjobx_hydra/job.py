@@ -18,8 +18,12 @@ def run_trial(
     context: HydraContext,
     singletons: Any,
     marker: tuple[str, int],
+    named: object,
 ) -> Any:
-    """`marker` is the path and the inode of a folder in the launcher's sweep dir."""
+    """`marker` is the path and the inode of a folder in the launcher's sweep dir.
+
+    `named` is here only to bring along the code that the config names.
+    """
     Singleton.set_state(singletons)
     setup_globals()
     config.hydra.runtime.cwd = os.getcwd()

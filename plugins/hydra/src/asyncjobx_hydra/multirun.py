@@ -6,12 +6,13 @@ import os
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, setup_globals
-from hydra.errors import CompactHydraException
+from hydra.errors import CompactHydraException, HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
@@ -20,6 +21,7 @@ from asyncjobx import AppStatus, AsyncJobXError, HomeError, Runner
 from asyncjobx_hydra import configs, folders, resuming
 from asyncjobx_hydra.batch import Batch
 from asyncjobx_hydra.blocking import run_blocking
+from asyncjobx_hydra.code import FirstCode
 from asyncjobx_hydra.options import SWEEP_OPTIONS
 from asyncjobx_hydra.record import Header, Record
 from asyncjobx_hydra.report import Report
@@ -41,6 +43,7 @@ class Multirun(Callback):
         self._sweeper_config, self._config = config, copy.deepcopy(config)
         configs.remove_scheduler_cfg(config)
         self._report = Report()
+        self._code = FirstCode()
         self._record: Record | None = None
         self._id = ""
         self._earlier: dict[str, AppStatus] = {}
@@ -104,9 +107,10 @@ class Multirun(Callback):
             for trial in trials:
                 marker = folders.prepare(Path(trial.entry.sweep_dir), self._id)
                 apps[trial.entry.key] = trial.app(self._task_function, context, singletons, marker)
+                self._code.keep_modules(apps[trial.entry.key], trial.names)
                 await asyncio.sleep(0)  # lets Ctrl-C through
             batch = Batch(runner, self._id, record, self._report, trials, self._swept(trials))
-            await batch.run(apps, self._options, self._earlier)
+            await batch.run(apps, self._options, self._earlier, self._code)
         if batch.errors:
             raise CompactHydraException(
                 f"error: {len(batch.errors)} of {len(trials)} trials could not be submitted or "
@@ -178,8 +182,14 @@ class Multirun(Callback):
     def _swept(self, trials: list[Trial]) -> dict[str, dict[str, str]]:
         """Each trial's swept values. The fixed overrides are left out, as one may be a password."""
         typed = configs.plain(self._config.hydra.overrides)["task"]
-        parsed = OverridesParser.create().parse_overrides(typed)
-        fixed = {one.get_key_element() for one in parsed if not one.is_sweep_override()}
+        params = configs.plain(self._config.hydra.sweeper).get("params") or {}
+        written = [f"{name}={value}" for name, value in params.items()]
+        latest = {}  # the command line wins
+        for line in [*written, *typed]:
+            with suppress(HydraException):  # a sweeper's `params` may have a syntax of their own
+                parsed = OverridesParser.create().parse_override(line)
+                latest[parsed.get_key_element()] = parsed
+        fixed = {name for name, one in latest.items() if not one.is_sweep_override()}
         return {
             trial.entry.key: {
                 name.lstrip("+"): value

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from asyncjobx import AppDef, Resource, Secret, function_app, parse_mounts
 from asyncjobx.specs import resource
-from asyncjobx_hydra import configs, job
+from asyncjobx_hydra import code, configs, job
 from asyncjobx_hydra.options import LauncherOptions
 from asyncjobx_hydra.record import Entry
 
@@ -27,7 +27,8 @@ cloudpickle.register_pickle_by_value(job)
 class Trial:
     entry: Entry
     options: LauncherOptions
-    """Both are set by `assign`."""
+    names: tuple[str, ...]
+    """All three are set by `assign`."""
 
     def __init__(self, num: int, overrides: Sequence[str], config: DictConfig) -> None:
         self.num, self.overrides, self.config = num, list(overrides), config
@@ -56,13 +57,15 @@ class Trial:
         hydra.runtime.output_dir = os.path.normpath(entry.folder).replace("${", r"\${")
         self.options = configs.launcher_options(self.config)
         configs.make_portable(self.config)
+        self.names = code.dotted_names(self.config)
 
     def app(
         self, task_function: TaskFunction, context: HydraContext, singletons: Any, marker: Path
     ) -> AppDef:
         config, hydra, options = self.config, self.config.hydra, self.options
         place = str(marker), marker.stat().st_ino
-        app = function_app(job.run_trial, task_function, config, context, singletons, place)
+        named = code.references_to(self.names)
+        app = function_app(job.run_trial, task_function, config, context, singletons, place, named)
         app.name, app.time_limit = hydra.job.name, options.time_limit
         # The record decides whether this is an earlier launcher's trial. The pickled call cannot:
         # it differs by whatever the script computes as it starts, such as a time or a seed.
