@@ -92,8 +92,8 @@ def test_a_cancel_that_overtakes_the_result_logs_nothing(monkeypatch, caplog):
 
 
 def test_a_variable_arrives_even_if_a_shell_cannot_name_it():
-    with Executor("local", env={"a.b": "é'\""}) as pool:
-        assert pool.submit(os.getenv, "a.b").result() == "é'\""
+    with Executor("local", env={"a.b": "é'\"", "IFS": "x"}) as pool:
+        assert list(pool.map(os.getenv, ["a.b", "IFS"])) == ["é'\"", "x"]
 
 
 def test_a_secret_that_a_shell_would_drop_is_refused():

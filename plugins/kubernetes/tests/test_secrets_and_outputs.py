@@ -18,6 +18,7 @@ from asyncjobx import (
     Role,
     Secret,
     SubmitUnknownError,
+    UnsupportedError,
     VolumeMount,
 )
 
@@ -58,14 +59,20 @@ async def test_each_role_gets_its_secrets_which_go_with_the_app(cluster, runner,
 
 @pytest.mark.parametrize("helper", [False, True])
 async def test_a_supervisor_passes_on_the_variables_that_a_shell_would_lose(cluster, helper):
-    env = {"a.b-c": "$(IFS) $$", "it's": "", "IFS": "x", "s.key": Secret.from_env("LAB_TOKEN")}
+    env = {"a.b-c": "$(IFS) $$", "it's": "", "IFS": "x"}
     role = Role("main", cluster.image, entrypoint="env", env=env, max_retries=1)
     async with cluster.runner(always_use_helper=helper) as runner:
         handle = await runner.submit(AppDef("test", [role]))
         assert (await cluster.ended(runner, handle)).state is AppState.SUCCEEDED
         seen, _ = await cluster.log(runner, handle)
-    assert {"a.b-c=$(IFS) $$", "it's=", "IFS=x", f"s.key={CANARY}"} <= set(seen)
+    assert {"a.b-c=$(IFS) $$", "it's=", "IFS=x"} <= set(seen)
     assert not [line for line in seen if line.startswith(("ASYNCJOBX_VALUE", "ASYNCJOBX_RESTORE"))]
+
+
+async def test_a_secret_that_only_a_command_line_could_carry_is_refused(cluster, runner):
+    role = Role("main", cluster.image, entrypoint="env", env={"a.b": Secret.from_env("LAB_TOKEN")})
+    with pytest.raises(UnsupportedError, match=r"'a\.b'.*another name"):
+        await runner.submit(AppDef("test", [role]))
 
 
 @pytest.mark.parametrize("step", ["jobs", "secrets"])

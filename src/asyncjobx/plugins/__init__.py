@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from asyncjobx.plugins.kit.rendering import ShellExpression as ShellExpression
     from asyncjobx.plugins.kit.rendering import check_utf8 as check_utf8
     from asyncjobx.plugins.kit.rendering import replica_env as replica_env
+    from asyncjobx.plugins.kit.rendering import shell_keeps as shell_keeps
     from asyncjobx.plugins.kit.rendering import shell_word as shell_word
     from asyncjobx.plugins.kit.rendering import short_name as short_name
     from asyncjobx.plugins.kit.replies import dict_at as dict_at
@@ -111,7 +112,7 @@ else:
             "asyncjobx.plugins.contracts.policy": "AdmissionRequest",
             "asyncjobx.plugins.kit.pacing": "Backoff Batcher RateLimiter paged retrying together",
             "asyncjobx.plugins.kit.rendering": (
-                "RANK0_ENV ShellExpression check_utf8 replica_env shell_word short_name"
+                "RANK0_ENV ShellExpression check_utf8 replica_env shell_keeps shell_word short_name"
             ),
             "asyncjobx.plugins.kit.role_command": "RoleCommand",
             "asyncjobx.plugins.contracts.scheduler": (

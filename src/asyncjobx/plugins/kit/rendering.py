@@ -12,6 +12,7 @@ from asyncjobx.model.macros import MACRO
 
 RANK0_ENV = "ASYNCJOBX_RANK0_HOST"
 """What `${rank0_env}` stands for."""
+_SET_BY_SHELLS = {"IFS", "LINENO", "OLDPWD", "OPTIND", "PPID", "PS1", "PWD", "RANDOM", "SECONDS"}
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -62,6 +63,14 @@ def short_name(text: str, max_length: int = 63) -> str:
         return name
     digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]
     return f"{name[: max(0, max_length - 7)].rstrip('-')}-{digest}".lstrip("-")
+
+
+def shell_keeps(name: str) -> bool:
+    """Return whether a program that a shell starts gets this variable as the shell got it.
+
+    A shell may drop a name such as `a.b`, and sets others, such as `IFS`, itself.
+    """
+    return name.isascii() and name.isidentifier() and name not in _SET_BY_SHELLS
 
 
 def check_utf8(text: str, what: str = "") -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ from asyncjobx.plugins.kit.rendering import (
     ShellExpression,
     check_utf8,
     replica_env,
+    shell_keeps,
     shell_word,
 )
-
-_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +78,8 @@ class RoleCommand:
         argv = None if words or make_output_dir else list(map(values.substitute, command))
 
         # A shell cannot export a name such as `a.b`, and some drop those that they inherit.
-        odd = {name: shlex.quote(value) for name, value in env.items() if _is_odd(name)}
-        odd |= {name: word for name, word in words.items() if _is_odd(name)}
+        odd = {name: shlex.quote(value) for name, value in env.items() if not shell_keeps(name)}
+        odd |= {name: word for name, word in words.items() if not shell_keeps(name)}
         if odd and "=" in role.entrypoint:
             raise UnsupportedError(
                 f"role {role.name}: a variable named {next(iter(odd))!r} cannot be passed to "
@@ -103,7 +101,3 @@ class RoleCommand:
         """
         replica_id = macros.replica_id if role.num_replicas > 1 else "0"
         return macros.Values("", app_id, replica_id, RANK0_ENV).apply(role)
-
-
-def _is_odd(name: str) -> bool:
-    return not _SHELL_NAME.fullmatch(name)

@@ -8,6 +8,7 @@ import re
 import shlex
 
 from asyncjobx.model.app import Role
+from asyncjobx.plugins.kit.rendering import shell_keeps
 
 _WORD = r"""(?:[^\s'"\\`;&|()<>#]|'[^']*'|"[^"\\`(]*")++"""
 _GAP = r"(?:[ \t](?:[ \t]|\\\n)*+)"
@@ -54,4 +55,4 @@ def carry_odd_variables(role: Role) -> None:
 
 def shell_drops(role: Role, name: str) -> bool:
     """Whether the role of an app with inputs is a function's, and would lose the variable."""
-    return role.args[2:] == ["function"] and not (name.isascii() and name.isidentifier())
+    return role.args[2:] == ["function"] and not shell_keeps(name)

@@ -10,7 +10,7 @@ import math
 import zlib
 
 from asyncjobx import InvalidAppError, Role, UnsupportedError
-from asyncjobx.plugins import list_at
+from asyncjobx.plugins import list_at, shell_keeps
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.options import KubernetesOptions
 from asyncjobx_kubernetes.render.metadata import Draft
@@ -99,7 +99,7 @@ def port(draft: Draft) -> int:
 def _script(main: Json, settings: dict[str, object]) -> str:
     # The script masks secrets in what it stores, so it stores no output if it cannot read one.
     secrets = secret_names(main)
-    readable = [name for name in secrets if name.isascii() and name.isidentifier()]
+    readable = [name for name in secrets if shell_keeps(name)]
     settings = {**settings, "can_mask": int(readable == secrets)}
     # The secrets become its arguments first, as a setting may have the name of one.
     arguments = "set --" + "".join(f' "${name}"' for name in readable) + "\n"

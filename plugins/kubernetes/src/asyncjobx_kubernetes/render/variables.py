@@ -9,17 +9,16 @@ from __future__ import annotations
 import shlex
 
 from asyncjobx import Role, UnsupportedError
-from asyncjobx.plugins import dict_at, list_at, text_at
+from asyncjobx.plugins import dict_at, list_at, shell_keeps, text_at
 from asyncjobx_kubernetes.schema import Json
 
-_SET_BY_SHELLS = {"IFS", "LINENO", "OLDPWD", "OPTIND", "PPID", "PS1", "PWD", "RANDOM", "SECONDS"}
 _FIND_ENV = '"$(PATH=/.asyncjobx/bin:/usr/bin:/bin:$PATH; command -v env)"'
 
 
 def carried_variables(main: Json, role: Role) -> list[Json]:
     """The copies, and the code with which `launch.sh` gives them their names back."""
     variables = {text_at(each, "name"): dict_at(each) for each in list_at(main, "env")}
-    names = [name for name in variables if name in _SET_BY_SHELLS or not _is_plain(name)]
+    names = [name for name in variables if not shell_keeps(name)]
     if not names:
         return []
     if "=" in str(main["command"][0]):
@@ -34,7 +33,3 @@ def carried_variables(main: Json, role: Role) -> list[Json]:
         *(variables[name] | {"name": copy} for copy, name in copies.items()),
         {"name": "ASYNCJOBX_RESTORE", "value": code.replace("$", "$$")},
     ]
-
-
-def _is_plain(name: str) -> bool:
-    return name.isascii() and name.isidentifier()
