@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from asyncjobx_ray import release
 from asyncjobx_ray.options import RayOptions
+from asyncjobx_ray.packages import _requirements
 from asyncjobx_ray.scheduler import RayScheduler
 
 from asyncjobx import (
@@ -147,6 +148,12 @@ async def test_requirements(runner, proxy, app_id, tmp_path, monkeypatch, option
     proxy.answer(SUBMIT, 200, json.dumps({"submission_id": app_id}))  # Ray would run pip
     await runner.submit(doomed(), "ray", cfg, app_id=app_id, workspace=".")
     assert json.loads(proxy.last_body)["runtime_env"].get("pip", {}).get("packages") == packages
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_requirements_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "requirements.txt").write_bytes("# é\r\na==1 \\\r\n--hash=x\r\n".encode(encoding))
+    assert _requirements(None, [str(tmp_path)]) == ["a==1  --hash=x"]
 
 
 async def test_missing_requirements_start_nothing(runner, proxy):

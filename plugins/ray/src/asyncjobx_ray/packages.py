@@ -115,8 +115,10 @@ def _requirements(named: str | None, folders: list[str]) -> list[str]:
     found = (Path(folder, "requirements.txt") for folder in folders)
     path = Path(named).expanduser() if named else next(filter(Path.is_file, found), None)
     try:
-        text = path.read_text() if path else ""
+        data = path.read_bytes() if path else b""
+        # `pip freeze >` writes UTF-16 in PowerShell, and pip reads that and a byte order mark.
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except (OSError, ValueError) as error:
-        raise InvalidOptionError("requirements", f"cannot read requirements: {error}") from None
+        raise InvalidOptionError("requirements", f"cannot read {path}: {error}") from None
     lines = (re.sub(r"(^|\s)#.*", "", line) for line in text.replace("\\\n", " ").splitlines())
     return [line.strip() for line in lines if line.strip()]
