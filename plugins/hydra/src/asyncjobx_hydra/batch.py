@@ -137,7 +137,11 @@ class Batch:
         arrivals = tempfile.mkdtemp(dir=marker)
         try:
             pulled = await self._runner.pull(status.handle, arrivals, uid=status.uid)
-            await asyncio.to_thread(folders.place_outputs, pulled, entry)
+            for path in await asyncio.to_thread(folders.place_outputs, pulled, entry):
+                self._report.say_once(
+                    f"warning: each trial has its own {path}; "
+                    f"the earlier ones are kept as {path.name}~2 and so on"
+                )
         finally:
             shutil.rmtree(arrivals, ignore_errors=True)
         self._record.save(replace(entry, collected=status.uid))

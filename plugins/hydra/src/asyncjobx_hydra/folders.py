@@ -1,7 +1,11 @@
 """Keeps the sweep dir: marks it as the launcher's own, and fills it with what trials wrote."""
 
+import filecmp
+import itertools
 import os
 import shutil
+import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +14,7 @@ from asyncjobx_hydra.record import Entry
 
 _OURS = ".asyncjobx-sweeps"
 _SWEEPER_FILE = "multirun.yaml"
+_placing = threading.Lock()  # two trials may bring the same file, or the same parent folder
 
 
 def prepare(sweep_dir: Path, sweep_id: str) -> Path:
@@ -40,24 +45,35 @@ def redirect(new: Path, old: Path) -> None:
             new.symlink_to(os.path.relpath(old.resolve(), new.parent.resolve()))
 
 
-def place_outputs(pulled: Path, entry: Entry) -> None:
-    """Move what a job wrote to its own sweep dir into ours, and the rest to the trial's folder."""
+def place_outputs(pulled: Path, entry: Entry) -> list[Path]:
+    """Move what a job wrote to its own sweep dir into ours, and the rest to the trial's folder.
+
+    Returns the paths outside that folder which had another file. That one is now `NAME~2`.
+    """
     names = os.listdir(pulled) if pulled.is_dir() else []
-    for name in sorted(names, key=lambda name: name == REMOTE_SWEEP_DIR):
-        is_sweep_dir = name == REMOTE_SWEEP_DIR
-        _merge(pulled / name, Path(entry.sweep_dir) if is_sweep_dir else entry.folder / name)
+    taken: list[Path] = []
+    with _placing:
+        for name in sorted(names, key=lambda name: name == REMOTE_SWEEP_DIR):
+            target = Path(entry.sweep_dir) if name == REMOTE_SWEEP_DIR else entry.folder / name
+            taken += _merge(pulled / name, target, entry.folder)
+    return taken
 
 
 def _is_unused(sweep_dir: Path) -> bool:
     return set(os.listdir(sweep_dir)) <= {_SWEEPER_FILE} and not sweep_dir.samefile(".")
 
 
-def _merge(source: Path, target: Path) -> None:
-    """A file replaces that of an earlier sweep, as it would if the trial had written it here."""
+def _merge(source: Path, target: Path, own_folder: Path) -> Iterator[Path]:
+    """In the trial's own folder a file replaces an earlier one, as if it had been written here."""
     if source.is_dir() and not source.is_symlink() and target.is_dir():
         for child in source.iterdir():
-            _merge(child, target / child.name)
-    else:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)
-        shutil.move(source, target)
+            yield from _merge(child, target / child.name, own_folder)
+        return
+    is_shared = target.is_file() and not target.is_relative_to(own_folder)
+    if is_shared and not (source.is_file() and filecmp.cmp(source, target, shallow=False)):
+        spare = (f"{target}~{number}" for number in itertools.count(2))
+        target.rename(next(name for name in spare if not os.path.lexists(name)))
+        yield target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    shutil.move(source, target)
