@@ -49,6 +49,73 @@ async def test_the_finder_of_setuptools_leads_to_the_snapshot(tree, site):
     await run_after_an_edit(running("bin/train.py"), project, project / "mine/__init__.py")
 
 
+@pytest.mark.parametrize(
+    "finder", ["MAPPING = {{'acme.mine': '{}'}}", "F.map_module('acme.mine', '{}/__init__.py')"]
+)
+async def test_a_finders_namespace_package_leads_to_the_snapshot(tree, site, finder):
+    project = tree({"src/acme/mine/__init__.py": "V = 0"})
+    (site / "mine.pth").write_text("import _finder")
+    (site / "_finder.py").write_text(f'"""\n{finder.format(project / "src/acme/mine")}\n"""')
+    app = running("-c", "import acme.mine; exit(acme.mine.V)")
+    await run_after_an_edit(app, project, project / "src/acme/mine/__init__.py")
+
+
+async def test_a_strict_install_leads_to_the_snapshot(tree, site):
+    project = tree({"src/mine/__init__.py": "V = 0", ".gitignore": "build"})
+    links, module = project / "build/__editable__.mine-1-py3-none-any", "mine/__init__.py"
+    (links / "mine").mkdir(parents=True)
+    (links / module).symlink_to(project / "src" / module)
+    (site / "mine.pth").write_text(str(links))
+    app = running("-c", "import mine; exit(mine.V)")
+    await run_after_an_edit(app, project, project / "src" / module)
+
+
+async def test_a_nested_job_imports_its_own_copy(tree, site, monkeypatch):
+    project, outer = tree({"src/mine.py": "V = 0"}), tree({"src/mine.py": "V = 10"}, root="outer")
+    (site / "mine.pth").write_text(f"{project}/src")
+    monkeypatch.setenv("ASYNCJOBX_WORK_PATH", str(outer))
+    monkeypatch.setenv("PYTHONPATH", f"{outer}/src")
+    app = running("-c", "import mine; exit(mine.V)")
+    await run_after_an_edit(app, project, project / "src/mine.py")
+
+
+@pytest.mark.parametrize(
+    ("file", "script", "warning"),
+    [
+        ("tests/__init__.py", "bin/train.py", None),
+        ("profile.py", "train.py", None),
+        ("profile.py", "bin/train.py", "installed module profile"),
+        ("mapped/config.yaml", "bin/train.py", "installed module mapped"),
+        ("listed.py", "bin/train.py", "installed module listed"),
+        ("lib/__init__.py", "train.py", "import renamed from your live files"),
+        ("mine/data/__init__.py", "train.py", "mine/data/ is left out"),
+    ],
+)
+async def test_what_a_flat_project_is_warned_of(tree, site, file, script, warning):
+    project = tree("mine/__init__.py", file, script, {".gitignore": "data"})
+    other = tree("listed.py", "tests/__init__.py", root="other")
+    mapping = {"mine": f"{project}/mine", "mapped": "/elsewhere/mapped"}
+    mapping |= {"renamed": f"{project}/lib"} if file.startswith("lib") else {}
+    (site / "all.pth").write_text(f"import _finder\n{other}")
+    (site / "_finder.py").write_text(f"MAPPING = {mapping}")
+    async with Runner() as runner:
+        plan = await runner.dryrun(running(script), workspace=project)
+    assert [warning in text for text in plan.warnings] == ([True] if warning else [])
+
+
+async def test_a_rerun_of_the_current_code_looks_again(tree, site):
+    project = tree({"src/mine.py": ""})
+    (site / "datasets.py").write_text("V = 0")
+    (site / "mine.pth").write_text(f"{project}/src")
+    app = running("-c", "import datasets; exit(datasets.V)")
+    async with Runner() as runner:
+        first = await runner.wait(await runner.submit(app, workspace=project))
+        tree({"src/datasets.py": "V = 10"})
+        with pytest.warns(PlanWarning, match="installed module datasets"):
+            handle = await runner.rerun(first.handle, current_code=True)
+        (await runner.wait(handle)).raise_for_status()
+
+
 async def test_the_roles_own_pythonpath_leads_to_the_snapshot(tree, site):
     project = tree({"src/mine.py": "V = 0"})
     app = running("-c", "import mine; exit(mine.V)", env={"PYTHONPATH": f"{project}/src/"})

@@ -47,6 +47,17 @@ async def check_scripts(role: Role, plan: WorkspacePlan) -> None:
                 )
 
 
+def imports_from_root(role: Role) -> bool:
+    """Whether the role's Python has its working folder on `sys.path`, with no `PYTHONPATH`."""
+    if _PYTHON.fullmatch(posixpath.basename(role.entrypoint)) and role.args[:1] in (["-m"], ["-c"]):
+        return True
+    scripts = _scripts([role.entrypoint, *role.args])
+    own = [path for path in scripts if path.endswith(".py") and not path.endswith("/__main__.py")]
+    return role.args[2:] == ["function"] or {posixpath.dirname(path) or "." for path in own} == {
+        "."
+    }
+
+
 def _scripts(words: Sequence[str]) -> Iterator[str]:
     """The files that a command may run, as far as a plain reading tells. Never its data."""
     words = list(itertools.dropwhile(re.compile(r"exec$|\w+=").match, words))

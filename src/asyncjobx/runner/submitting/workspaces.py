@@ -29,7 +29,7 @@ from asyncjobx.plugins.kit.snapshots import Snapshots, is_sealed
 from asyncjobx.plugins.loading.registry import Registry
 from asyncjobx.runner.routing import Target
 from asyncjobx.runner.submitting.modules import find_module_folders
-from asyncjobx.runner.submitting.scripts import check_scripts
+from asyncjobx.runner.submitting.scripts import check_scripts, imports_from_root
 from asyncjobx.runner.submitting.secrets import check_not_shipped, files_of_secrets
 from asyncjobx.runner.submitting.workspace_cleanup import Cleanup, Record
 from asyncjobx.runner.submitting.workspace_uses import key_of
@@ -101,10 +101,12 @@ class Workspaces:
                 key = (id(shared), role.image, projects, _builder_options(target))
                 build = await self._once(shared, key, self._plan, role, target)
                 await check_scripts(role, build.plan)
+                role.env.pop(MODULES_ENV, None)  # a rerun brings that of the earlier code
                 if build.plan.directory:
                     path = role.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-                    find = functools.partial(find_module_folders, role.workspace, build.plan, path)
-                    folders = await self._once(shared, (key, path), asyncio.to_thread, find)
+                    how = path, imports_from_root(role)
+                    find = functools.partial(find_module_folders, role.workspace, build.plan, *how)
+                    folders = await self._once(shared, (key, how), asyncio.to_thread, find)
                     if folders.value:
                         role.env[MODULES_ENV] = folders.value
                     warnings += [text for text in folders.warnings if text not in warnings]
