@@ -71,6 +71,8 @@ async def test_a_supervisor_passes_on_the_variables_that_a_shell_would_lose(clus
 
 async def test_a_secret_that_only_a_command_line_could_carry_is_refused(cluster, runner):
     role = Role("main", cluster.image, entrypoint="env", env={"a.b": Secret.from_env("LAB_TOKEN")})
+    await runner.dryrun(AppDef("test", [role]))  # no shell stands before a plain pod's program
+    role.max_retries = 1
     with pytest.raises(UnsupportedError, match=r"'a\.b'.*another name"):
         await runner.submit(AppDef("test", [role]))
 

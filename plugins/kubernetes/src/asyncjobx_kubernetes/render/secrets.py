@@ -6,8 +6,8 @@ import base64
 import re
 from typing import Any
 
-from asyncjobx import InvalidAppError, UnsupportedError
-from asyncjobx.plugins import Submission, dict_at, list_at, shell_keeps, short_name, text_at
+from asyncjobx import InvalidAppError
+from asyncjobx.plugins import Submission, dict_at, list_at, short_name, text_at
 from asyncjobx_kubernetes import schema
 from asyncjobx_kubernetes.schema import Json
 
@@ -16,14 +16,8 @@ _KEY = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 def secret_variables(submission: Submission[Any], role: str) -> dict[str, str]:
     """`SECRET/KEY` for each of the role's secrets, as in the option `secret_env`."""
-    names = submission.secrets.get(role, ())
-    if odd := [name for name in names if not shell_keeps(name)]:
-        raise UnsupportedError(
-            f"role {role}: a shell cannot pass on {odd[0]!r}, and a secret is never put on a "
-            "command line; give it another name"
-        )
     secret = schema.run_name(submission.app_id, submission.uid)
-    return {name: f"{secret}/{_key(role, name)}" for name in names}
+    return {name: f"{secret}/{_key(role, name)}" for name in submission.secrets.get(role, ())}
 
 
 def secret_names(container: Json) -> list[str]:

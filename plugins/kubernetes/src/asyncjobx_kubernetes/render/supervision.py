@@ -69,6 +69,11 @@ def add_supervisor(
         shell = schema.HELPER_SHELL
     if not main.get("command"):
         raise UnsupportedError(f"role {role.name}: its overlay leaves no command to supervise")
+    if odd := [n for n in draft.submission.secrets.get(role.name, ()) if not shell_keeps(n)]:
+        raise UnsupportedError(
+            f"role {role.name}: its supervisor's shell cannot pass on {odd[0]!r}, and a secret is "
+            "never put on a command line; give it another name"
+        )
     grace = pod.get("terminationGracePeriodSeconds", _DEFAULT_GRACE)
     if not isinstance(grace, int):
         problem = f"terminationGracePeriodSeconds must be a whole number, not {grace!r}"
