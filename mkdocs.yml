@@ -26,7 +26,8 @@ markdown_extensions:
   - toc: { permalink: true }
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.]+' # with the dot, `macros.Values` finds its longer name
   - mkdocstrings:
       handlers:
         python:

@@ -95,13 +95,25 @@ class AppRun:
     def add_artifact(
         self, name: str, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None
     ) -> None:
-        """`path` is a URL or a local path; one that exists is made absolute."""
+        """Record where an artifact of this run is. The file itself is not copied.
+
+        Args:
+            name: A later artifact with the same name replaces this one.
+            path: A URL or a local path. One that exists is made absolute.
+            metadata: Any details that can be stored as JSON.
+        """
         path = os.path.abspath(path) if os.path.exists(path) else os.fspath(path)
         artifact = TrackerArtifact(name, path, metadata and _plain(metadata))
         self._write(lambda runs: runs.tracker.add_artifact(runs.record(self._run), artifact))
 
     def add_source(self, source_id: str, artifact_name: str | None = None) -> None:
-        """A handle is resolved to its current run, so reusing the id does not change the source."""
+        """Record that this run builds on another.
+
+        Args:
+            source_id: The other run's id or handle. A handle is resolved to its current run, so
+                reusing the id does not change the source.
+            artifact_name: The artifact of that run which this one uses, if it is only one.
+        """
         source = TrackerSource(source_id, artifact_name)
         self._write(lambda runs: runs.add_source(self._run, source, pin=True))
 

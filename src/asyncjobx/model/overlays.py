@@ -88,7 +88,16 @@ def validate_overlay(
     overlay_name: str = "overlay",
     suggestion: str = "",
 ) -> None:
-    """Raise `InvalidAppError` if the overlay touches any of these top-level fields."""
+    """Refuse an overlay that touches certain top-level fields.
+
+    Args:
+        blocklist: The fields. `forbidden_keys` means the same, and both count.
+        overlay_name: Names the overlay in the message.
+        suggestion: Ends the message, to say what to do instead.
+
+    Raises:
+        InvalidAppError: The overlay sets, joins or deletes one of them.
+    """
     refused = {*(blocklist or ()), *(forbidden_keys or ())}
     if found := sorted(refused & {_operation(key)[1] for key in overlay}):
         raise InvalidAppError(overlay_name, f"may not set {', '.join(found)}. {suggestion}".strip())

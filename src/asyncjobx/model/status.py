@@ -208,7 +208,7 @@ class AppStatus:
         }
 
     def format(self, filter_roles: Collection[str] | None = None) -> str:
-        """A few lines for people."""
+        """Return a few lines for people, on all roles or only those named in `filter_roles`."""
         lines = [
             "AppStatus:",
             f"  State: {self.state}{' (stale)' if self.stale else ''}",

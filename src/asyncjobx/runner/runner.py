@@ -206,7 +206,10 @@ class Runner:
             return await engine.planner.build_workspace(app, target, workspace)
 
     async def default_workspace(self, scheduler: str | None = None, cfg: Cfg = None) -> str | None:
-        """The folder that `asyncjobx run` sends when no workspace is named, if any."""
+        """Return the folder that `asyncjobx run` sends when no workspace is named, if any.
+
+        `scheduler` and `cfg` are as for `submit`.
+        """
         engine = await engine_of(self)
         target = await engine.router.target(scheduler, cfg, partial=True)
         if not (capabilities := target.backend.capabilities).workspace:

@@ -74,7 +74,14 @@ class FakeJob:
         stream: str = "stdout",
         time_ns: int | None = None,
     ) -> None:
-        """Add to a log, newlines included. A job that has not started does so first."""
+        """Add to a replica's log. A job that has not started does so first.
+
+        Args:
+            data: What the job prints, newlines included.
+            role: By default the first role.
+            stream: "stdout" or "stderr".
+            time_ns: When it was printed, in nanoseconds since the epoch. By default now.
+        """
         if self.state is AppState.PENDING:
             self.start()
         key = f"{role or next(iter(self._replicas))}/{replica}/{self.attempt}/{stream}"

@@ -22,7 +22,16 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as in a shell
 def replica_context(
     directory: str, app_id: str, uid: str | None, role: str, replica: int
 ) -> tuple[dict[str, str], str]:
-    """The environment and the folder that a running replica was started with. It blocks."""
+    """Return the environment and the folder that a running replica was started with. It blocks.
+
+    Args:
+        directory: The scheduler's folder, as from `apps_folder`.
+        uid: The run that is meant, since another may have `app_id` by now.
+
+    Raises:
+        UsageError: That replica is not running.
+        UnsupportedError: It runs on another machine that shares the folder.
+    """
     folder = f"{directory}/{app_id}"
     deadline = time.monotonic() + _START_TIMEOUT
     while True:

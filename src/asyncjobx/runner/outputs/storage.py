@@ -121,10 +121,9 @@ class RunOutputs:
         """With `outputs="root"`: where this machine reads the run's folder."""
         if not (folder := self.status.output_dir):
             raise UnsupportedError(
-                f"{self.handle} has no output folder, so what it writes goes when it ends. "
-                "Submit it with the options output_root, a "
-                "folder on storage that the jobs have mounted, and output_url, the path or URL at "
-                "which this machine reads that folder"
+                f"{self.handle} has no output folder, so its files cannot be fetched. Submit it "
+                "with the options output_root, a folder on storage that the jobs have mounted, "
+                "and output_url, the path or URL at which this machine reads that folder"
             )
         root, name = posixpath.split(folder)
         # The backend tells the name, and it must not lead a removal to any other folder.
