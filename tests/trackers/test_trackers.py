@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import json
 import os
 import subprocess
@@ -98,7 +99,10 @@ async def test_the_launcher_records_submits_and_outcomes(tmp_path, monkeypatch):
     options = {"root": str(root), "storage_options": {"secret": "hunter2"}}
     config = {"scheduler": "fake", "trackers": {"fsspec": options}}
     async with Runner(config, plugins=[fake]) as runner:
-        handle = await runner.submit(APP, parent_run_id="sweep")
+        urls = ["--db=postgres://me:hunter2@db/x", "https://host/data?v=1&token=hunter2"]
+        role = dataclasses.replace(APP.roles[0], args=urls, image="docker://python:3@sha256:ab")
+        app = AppDef("train", [role], metadata={"data": urls[1]})
+        handle = await runner.submit(app, parent_run_id="sweep")
     assert "hunter2" not in fake[handle].submission.app.roles[0].env["ASYNCJOBX_TRACKERS"]
     assert tracker_at(root).metadata(handle)["asyncjobx.name"] == "train"
     fake[handle].finish(3)
@@ -107,6 +111,11 @@ async def test_the_launcher_records_submits_and_outcomes(tmp_path, monkeypatch):
             await runner.status(handle)
     recorded = tracker_at(root).metadata(handle)
     assert (recorded["asyncjobx.state"], recorded["asyncjobx.exit_code"]) == ("FAILED", 3)
+    assert recorded["asyncjobx.roles"][0]["image"] == role.image
+    assert recorded["asyncjobx.roles"][0]["args"] == [
+        "--db=postgres://me@db/x",
+        "https://host/data?v=1",
+    ]
     assert tracker_at(root).descendants("sweep") == [handle]
     assert sum("asyncjobx.state" in f.read_text() for f in root.glob("*/metadata/*")) == 1
     assert not any("hunter2" in path.read_text() for path in root.rglob("*") if path.is_file())

@@ -243,7 +243,7 @@ def _submit_record(submission: Submission[Any], parent: str | None, uid: str | N
         "roles": [{key: role[key] for key in kept if key in role} for role in app["roles"]],
         "metadata": {k: v for k, v in app.get("metadata", {}).items() if isinstance(v, str)},
     }
-    prefixed = {f"asyncjobx.{key}": value for key, value in metadata.items()}
+    prefixed = {f"asyncjobx.{key}": _shareable(value) for key, value in metadata.items()}
     return {
         "handle": submission.handle,
         "uid": uid,
@@ -251,6 +251,16 @@ def _submit_record(submission: Submission[Any], parent: str | None, uid: str | N
         "metadata": prefixed,
         "parent": parent,
     }
+
+
+def _shareable(value: Any) -> Any:
+    """A whole team may read a tracker, and an argument may be a URL with a password."""
+    if isinstance(value, dict):
+        # In `docker://python:3@sha256:...` the tag only looks like a password.
+        return {key: item if key == "image" else _shareable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shareable(item) for item in value]
+    return without_credentials(value) if isinstance(value, str) and "://" in value else value
 
 
 def _write_submit(runs: RunWriter, record: _Record) -> str:

@@ -11,7 +11,7 @@ _RELATIVE_DATABASE = re.compile(r"sqlite(\+\w+)?:///(?![/?]|:memory:|file:|$)")
 _RELATIVE_FILE = re.compile(r"file:(?![/~]|$)")
 # Database drivers take a password with a bare `/` or `@`, but `host:80/a@b` has none.
 _USER = re.compile(
-    r"(?P<scheme>\b[a-z][a-z0-9+.-]*://)"
+    r"(?P<scheme>\b[a-z][a-z0-9+.-]{0,40}://)"
     r"(?:(?P<user>[^\s/:\[]*):(?!\d+[/?])(?:(?!://)[^\s@])*(?:@[^\s/?@]*)*|(?P<alone>[^\s/?]+))@",
     re.IGNORECASE,
 )
