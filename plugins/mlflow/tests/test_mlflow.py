@@ -197,10 +197,29 @@ def test_a_job_adds_its_own_credentials_for_the_same_server(monkeypatch, own, us
     assert tracking_uri("https://host/x") == used
 
 
-def test_names_that_mlflow_refuses_are_metrics_too(tmp_path, monkeypatch):
+@pytest.fixture
+def in_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     options = MlflowOptions(tracking_uri=str(tmp_path / "mlruns"))
-    tracker = MlflowTracker(TrackerContext(options=options))
+    return MlflowTracker(TrackerContext(options=options))
+
+
+def test_a_whole_number_replaces_a_metric(in_folder):
+    in_folder.add_metadata("r", {"acc": 0.9})
+    in_folder.add_metadata("r", {"acc": 1, "done": True, "seed": 10**400, "asyncjobx.exit_code": 3})
+    assert in_folder._client.get_run(in_folder._mlflow_id("r")).data.metrics == {"acc": 1}
+
+
+def test_artifacts_with_similar_names_are_all_uploaded(in_folder, tmp_path):
+    names = ["model/1", "model.1", "model_1"]
+    for name in names:
+        (tmp_path / "model.pt").write_text(name)
+        in_folder.add_artifact("r", TrackerArtifact(name, str(tmp_path / "model.pt")))
+    assert {path.read_text() for path in (tmp_path / "mlruns").rglob("model.pt")} == set(names)
+
+
+def test_names_that_mlflow_refuses_are_metrics_too(in_folder):
+    tracker = in_folder
     values = {"loss": 0.5, "loss/train": 0.25, "val/acc@1": 0.75}
     tracker.add_metadata("r", values)
     assert tracker.metadata("r") == values

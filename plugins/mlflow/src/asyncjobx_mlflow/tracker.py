@@ -1,8 +1,8 @@
 """Runs as MLflow runs, found by the tag `asyncjobx._run`.
 
 Metadata, artifacts and sources are kept whole as JSON in tags of our own. Metadata are plain tags
-too, and floats are metrics, for MLflow's pages. MLflow chooses run ids itself, so two processes can
-create a run at once: all then write to the oldest, and readers merge whatever went elsewhere.
+too, and numbers are metrics, for MLflow's pages. MLflow chooses run ids itself, so two processes
+can create a run at once: all then write to the oldest, and readers merge whatever went elsewhere.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -86,8 +87,8 @@ class MlflowTracker(Tracker[MlflowOptions]):
             name = re.sub(r"[^\w. -]", "_", key.replace("/", "."))
             if _TAG_KEY.fullmatch(name):  # once more, as MLflow's own pages and searches show it
                 tags[name] = (value if isinstance(value, str) else json.dumps(value))[:_TAG_SIZE]
-                if isinstance(value, float):
-                    metrics.append(Metric(name, value, int(time.time() * 1000), 0))
+                if _is_metric(key, value):
+                    metrics.append(Metric(name, float(value), int(time.time() * 1000), 0))
         self._tag(run_id, tags)
         if metrics:
             self._client.log_batch(self._mlflow_id(run_id), metrics=metrics)
@@ -101,7 +102,11 @@ class MlflowTracker(Tracker[MlflowOptions]):
         if self._options.upload_artifacts and os.path.exists(artifact.path):
             client = self._client
             upload = client.log_artifacts if os.path.isdir(artifact.path) else client.log_artifact
-            upload(self._mlflow_id(run_id), artifact.path, re.sub(r"[^\w-]", "_", artifact.name))
+            folder = _folder_of(artifact.name)
+            # `model/1` and `model.1` must not overwrite each other's files.
+            if folder in map(_folder_of, self.artifacts(run_id).keys() - {artifact.name}):
+                folder += f"-{_hash(artifact.name)[:8]}"
+            upload(self._mlflow_id(run_id), artifact.path, folder)
 
     def artifacts(self, run_id: str) -> Mapping[str, TrackerArtifact]:
         return {entry["name"]: TrackerArtifact(**entry) for entry in self._unpacked(run_id, "a")}
@@ -209,6 +214,16 @@ def _locked(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # a forked child's copy would keep the lock
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def _is_metric(key: str, value: object) -> bool:
+    """An accuracy of exactly 1 may be an int, and must replace the 0.9 before it."""
+    is_whole = type(value) is int and abs(value) <= sys.float_info.max
+    return (is_whole or isinstance(value, float)) and not key.startswith("asyncjobx.")
+
+
+def _folder_of(artifact_name: str) -> str:
+    return re.sub(r"[^\w-]", "_", artifact_name)
 
 
 def _hash(text: str) -> str:
