@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 from asyncjobx_ui.model import logs
+from asyncjobx_ui.model.fleet import Fleet, Trial
 from asyncjobx_ui.model.results import Cell, Result, sort_results
+from asyncjobx_ui.model.rows import matching
 from asyncjobx_ui.model.runs import Run
 from asyncjobx_ui.widgets.plot import scatter
 
@@ -63,3 +65,22 @@ async def test_a_flood_is_skipped_and_no_line_is_shown_twice(runner, submit, mon
     await reading
     assert window.has_skipped
     assert [line.text for line in window.lines] == [*"56789"]
+
+
+@pytest.mark.parametrize(
+    ("words", "found"),
+    [("seed=1", "a"), ("!seed=1", "bc"), ("seed=", "ab"), ("team=nlp", "a"), ("nlp", "abc")],
+)
+async def test_a_filters_key_and_value_match_whole(runner, words, found):
+    fleet = Fleet(runner)
+    for app_id, team, values in [
+        ("a", "nlp", {"seed": "1"}),
+        ("b", "nlp-2", {"seed": "10"}),
+        ("c", "nlp-2", {"data_seed": "1"}),
+    ]:
+        handle = f"fake:///{app_id}"
+        fleet.runs[handle] = Run(
+            AppStatus(AppState.RUNNING, handle=handle, metadata={"team": team})
+        )
+        fleet.trials[handle] = Trial("w", 0, values)
+    assert "".join(run.id for run in matching(fleet, words)) == found

@@ -84,10 +84,10 @@ def matching(fleet: Fleet, words: str) -> list[Run]:
 def _has(fleet: Fleet, run: Run, word: str) -> bool:
     if word in _STATES:
         return word in (run.state, run.phase)
-    if word in run.words:
-        return True
+    if "=" in word.lstrip("="):  # `seed=1` is neither `seed=10` nor `data_seed=1`
+        word = f" {word}" if word.endswith("=") else f" {word} "
     trial = fleet.trials.get(run.handle)
-    return trial is not None and word in trial.label.lower()
+    return word in f" {run.words} {trial.label.lower() if trial else ''} "
 
 
 def by_sweep(fleet: Fleet, runs: list[Run], order: str) -> list[Run | Group]:
