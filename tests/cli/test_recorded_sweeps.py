@@ -44,8 +44,10 @@ def test_part_of_a_sweep_is_not_taken_for_the_whole(cli, fake, interrupted, word
     assert len(list(fake.jobs.values())[-1].submission.after) == 3
 
 
-def test_cancel_and_delete_reach_unsubmitted_trials(cli, interrupted, tmp_path):
-    assert cli("cancel", "w").code == 0
+@pytest.mark.parametrize("words", [["w"], ["-s", "fake", "w"], ["-s", "fake", "w-*"]])
+def test_cancel_and_delete_reach_unsubmitted_trials(cli, interrupted, words):
+    assert cli("watch", *words).code == 2
+    assert cli("cancel", *words).code == 0
     assert sorted(states(cli, "w")) == ["CANCELLED", "CANCELLED", "SUCCEEDED"]
     assert cli("delete", "w").code == 0
     assert states(cli) == []
@@ -79,11 +81,15 @@ def test_a_deleted_sweeps_id_leads_to_its_outputs(cli):
     assert "'w-*'" in cli("pull", "w").err
     assert "'w-*'" in cli("delete", "--outputs", "w").err
     assert cli("pull", "w-*").code == 0
+    cli("run", "--id", "w-big", "--", "true")
+    assert "but that also matches w-big" in cli("delete", "--outputs", "w").err
 
 
 def test_an_id_that_an_app_has_too_is_ambiguous(cli, interrupted):
     cli("run", "-s", "fake", "--id", "w", "--", "y")
-    assert "of a sweep and of an app" in cli("wait", "w").err
+    for command in (["wait"], ["delete", "-s", "fake"]):
+        assert "of a sweep and of an app" in cli(*command, "w").err
+    assert len(states(cli)) == 4
 
 
 def test_an_unsubmitted_trial_has_no_metrics_of_a_deleted_run(cli):
@@ -111,6 +117,16 @@ def test_a_rerun_replaces_its_failure(cli, fake, word):
         assert [row["reused"] for row in cli(*SWEEP, "--json", *WHAT).objects] == [True] * 3
     cli("delete", word)
     assert list(fake.jobs) == ["next"]
+
+
+@pytest.mark.parametrize("word", ["w", "w-*"])
+def test_a_rerun_replaces_its_failure_in_a_schedulers_listing(cli, fake, word):
+    fake.on_submit = lambda job: job.finish(1)
+    cli(*SWEEP, *WHAT)
+    fake.on_submit = lambda job: job.finish()
+    cli(*SWEEP, "--rerun-failed", *WHAT)
+    assert (cli("watch", "-s", "fake", word).code, len(fake.jobs)) == (0, 6)
+    assert (cli("delete", "-s", "fake", word).code, len(fake.jobs)) == (0, 0)
 
 
 def test_a_limit_is_the_backends_where_it_can_be(cli, fake, plugins):

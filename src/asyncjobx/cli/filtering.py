@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
+import contextlib
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from asyncjobx.cli.flags import add_scheduler_flags, merged_cfg
 from asyncjobx.cli.selection import Selection, matcher
-from asyncjobx.model.errors import UsageError
+from asyncjobx.model.errors import UnknownAppError, UsageError
 from asyncjobx.model.grammar import parse_pairs
 from asyncjobx.model.status import AppState, AppStatus, is_terminal
 
@@ -76,17 +78,40 @@ async def choose(
         if named and not statuses:
             selection.fail(UsageError("none of the named apps has this --metadata"))
         return selection, statuses
-    selection = Selection(runner)
+    selection = Selection(runner, every_run=every_run)
     states = None if ended else [state for state in AppState if not is_terminal(state)]
     cfg = merged_cfg(args)
     statuses = await runner.list(args.scheduler, cfg, state=states, metadata=args.metadata)
-    chosen: set[str] = set()
+    if names_scheduler(args) and (args.apps or args.metadata):
+        statuses += await _unsubmitted(session, args, {status.handle for status in statuses})
+    listed, chosen = [status.handle for status in statuses], set[str]()
     for word in args.apps:
-        found = set(filter(await word_matcher(runner, [word]), (s.handle for s in statuses)))
-        if not found:
-            selection.fail(UsageError(f"no listed app matches {word!r}"))
-        chosen |= found
+        try:
+            chosen.update(await selection.among(word, listed))
+        except UsageError as error:
+            selection.fail(error)
     return selection, [status for status in statuses if status.handle in chosen or not args.apps]
+
+
+async def _unsubmitted(
+    session: Session, args: argparse.Namespace, listed: set[str]
+) -> list[AppStatus]:
+    """This home's trials that the scheduler has yet to get, and so does not list."""
+    from asyncjobx.home.sweeps import Sweeps
+
+    if (home := session.engine.home) is None:
+        return []
+    target = await session.engine.router.target(args.scheduler, merged_cfg(args), partial=True)
+    ids = await asyncio.to_thread(Sweeps(home, target.place).maybe_unsubmitted)
+
+    async def look_up(handle: str) -> AppStatus | None:
+        with contextlib.suppress(UnknownAppError):  # it was deleted meanwhile
+            return await session.runner.status(handle)
+        return None
+
+    handles = dict.fromkeys(target.backend.prefix + app_id for app_id in ids)
+    found = await asyncio.gather(*(look_up(handle) for handle in handles if handle not in listed))
+    return [status for status in found if status and has_metadata(status, args)]
 
 
 async def refuse_unused_options(session: Session, args: argparse.Namespace) -> None:

@@ -98,9 +98,7 @@ class Selection:
         if self.is_sweep(word):
             places = self._sweeps[word]
             if others := [handle for handle in home.get(word, ()) if handle not in self._deleted]:
-                raise UsageError(
-                    f"{word} is the id of a sweep and of an app: '{word}-*', {others[0]}"
-                )
+                raise _sweep_or_app(word, others[0])
             if len(places) > 1:
                 globs = (f"{runs[0].rpartition('/')[0]}/{word}-*" for runs in places)
                 raise UsageError(f"{word} is the id of several sweeps: {', '.join(globs)}")
@@ -108,9 +106,12 @@ class Selection:
         if word not in home:
             # Only a hint: the glob may also match the trials of a sweep with a longer id.
             if any(app_id(handle).startswith(f"{word}-") for handle in self._deleted):
+                present = filter(matcher([f"{word}-*"]), await self._runner.handles())
+                other = app_id(next(present, ""))
                 raise UsageError(
                     f"unknown app: {word}; if it is a sweep that was deleted, name its trials "
                     f"with the glob '{word}-*'"
+                    + (other and f", but that also matches {other}, which is not deleted")
                 )
             hint = (
                 suggestion(word, [*home, *self._sweeps])
@@ -120,6 +121,18 @@ class Selection:
         if len(home[word]) > 1:
             raise UsageError(f"{word} is the id of several apps: {', '.join(home[word])}")
         return home[word]
+
+    async def among(self, word: str, listed: Sequence[str]) -> list[str]:
+        """Like `resolve`, but it chooses from the handles of a scheduler's listing."""
+        await self.read_home()
+        runs = set(chain(*self._sweeps.get(word, ())))
+        trials = [handle for handle in listed if handle in runs]
+        apps = list(filter(matcher([word]), listed))
+        if trials and apps:
+            raise _sweep_or_app(word, apps[0])
+        if not (trials or apps):
+            raise UsageError(f"no listed app matches {word!r}")
+        return self._latest(trials or apps)
 
     def is_sweep(self, word: str) -> bool:
         """Whether the word is a sweep's id. Call `read_home` first."""
@@ -183,3 +196,7 @@ class Selection:
     def _latest(self, handles: list[str]) -> list[str]:
         chosen = set() if self._every_run else set(handles)
         return [handle for handle in handles if self._replaced_by.get(handle) not in chosen]
+
+
+def _sweep_or_app(word: str, handle: str) -> UsageError:
+    return UsageError(f"{word} is the id of a sweep and of an app: '{word}-*', {handle}")
