@@ -200,3 +200,10 @@ def test_resources_for_a_plain_command(cli, fake):
     assert (resource.cpu, resource.gpu) == (3, 1)
     assert "such as 512M" in cli("run", "--mem", "1,5G", "--", "x").err
     assert "sets its own" in cli("run", "--replicas", "2", "utils.echo").err
+
+
+def test_no_line_is_doubled_and_no_column_is_lost(cli):
+    script = """echo hi; echo '{"metrics.n": 2, "n": 3}' > $ASYNCJOBX_OUTPUT_DIR/metrics.json"""
+    cli("sweep", "--id", "w", "--over", "n=1", "--", "sh", "-c", script + " # {n}")
+    assert cli("log", "w", "w-*", "--raw").out == "hi\n"
+    assert cli("results", "w", "--csv").out.splitlines()[1].startswith("1,2,3,SUCCEEDED")

@@ -43,15 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(args: argparse.Namespace) -> int:
     async with open_session(args) as (runner, _):
-        selection, streams, handles = Selection(runner), [], set()
+        selection, streams, asked = Selection(runner), [], set()
         filters = {key: getattr(args, key) for key in ("regex", "last", "since", "until")}
-        for word, role, replicas in map(split_path, dict.fromkeys(args.apps)):
+        for word, role, replicas in map(split_path, args.apps):
             found = await selection.try_resolve(word)
             if args.state:
                 selection.handles, states = found, parse_states(args.state)
                 found = [h async for h, s in selection.each(runner.status) if s.state in states]
             for handle in found:
-                handles.add(handle)
+                if (request := (handle, role, *(replicas or ()))) in asked:
+                    continue  # two words may name one app
+                asked.add(request)
                 stream = runner.logs(
                     handle,
                     role=role or args.role,
@@ -62,6 +64,7 @@ async def run(args: argparse.Namespace) -> int:
                 )
                 streams.append(stream)
         make_view = JsonView if args.json else RawView if args.raw else text_view
+        handles = {request[0] for request in asked}
         view = make_view(stdout(), ids=len(handles) > 1 or bool(args.state))
         errors: list[AsyncJobXError] = []
         with on_interrupt("Stopped reading. The jobs keep running."), while_read(), view:

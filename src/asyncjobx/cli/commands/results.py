@@ -84,8 +84,10 @@ def _columns(rows: list[Row], own: list[str]) -> dict[str, tuple[str, str]]:
     columns: dict[str, tuple[str, str]] = {}
     for group in ("values", "metrics"):
         for key in dict.fromkeys(key for row in rows for key in row[group]):
-            taken = key in columns or key in own
-            columns[f"{group}.{key}" if taken else key] = group, key
+            title = key
+            while title in columns or title in own:
+                title = f"{group}.{title}"
+            columns[title] = group, key
     return columns
 
 
