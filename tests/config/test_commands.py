@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from asyncjobx.cli import main
+from asyncjobx.config.display import toml_value
 
 PLUGIN = """
     from dataclasses import dataclass
@@ -103,6 +104,23 @@ def test_config_shows_no_secret(cli, write):
         _, out, err = cli("config", *words)
         assert "hunter2" not in out + err
         assert out.count("visible") == 5
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"OPENAI_KEY": "x", "sort_key": "a"}, {"OPENAI_KEY": "***", "sort_key": "a"}),
+        ({"key": "x", "SSECustomerKey": "x"}, {"key": "***", "SSECustomerKey": "***"}),
+        ("DB_PASS=x,GITHUB_PAT=x,BYPASS=1", "DB_PASS=***,GITHUB_PAT=***,BYPASS=1"),
+        (["--api-key", "x", "--lr", "1"], ["--api-key", "***", "--lr", "1"]),
+        (["docker login --password x"], ["docker login --password ***"]),
+        ("s3://me:x/y@bucket/runs", "s3://***@bucket/runs"),
+        ("http://host:80/a@b", "http://host:80/a@b"),
+    ],
+)
+def test_config_masks_secrets_as_people_write_them(cli, write, value, expected):
+    write("project/asyncjobx.toml", f"[components.train]\nargs = {toml_value(value)}")
+    assert shown(cli)[1][:2] == ("components.train.args", expected)
 
 
 def test_a_broken_file_is_one_message(cli, write):
