@@ -142,5 +142,5 @@ def _hide_user_settings(patch):
             patch.delenv(name)
     patch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide a missing flush.
     patch.setenv("TORCHXCONFIG", "")
-    patch.setenv("ASYNCJOBX_SITE_CONFIG", "/nonexistent/asyncjobx/config.toml")
+    patch.setenv("ASYNCJOBX_SITE_CONFIG", os.devnull)
     patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

@@ -12,8 +12,13 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("ASYNCJOBX_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "site.toml"))
     monkeypatch.delenv("TORCHXCONFIG")
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """For a test that writes `site.toml`."""
+    monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "site.toml"))
 
 
 @pytest.fixture

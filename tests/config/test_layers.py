@@ -23,7 +23,7 @@ async def options(cfg=None, **arguments):
         return (await runner.dryrun(APP, "fake", cfg)).cfg
 
 
-async def test_each_source_beats_those_below_it(write, monkeypatch):
+async def test_each_source_beats_those_below_it(write, site, monkeypatch):
     for name in [
         "site.toml",
         "project/.torchxconfig",
@@ -66,7 +66,7 @@ def test_a_deleted_working_folder_is_no_error(load, monkeypatch):
     assert load().scheduler == "local"
 
 
-async def test_explicit_config_replaces_the_files_but_not_the_sites_limits(write, load):
+async def test_explicit_config_replaces_the_files_but_not_the_sites_limits(write, site, load):
     write("project/asyncjobx.toml", "not even TOML")
     write(
         "site.toml", 'scheduler = "s"\n[plugins]\nblock = ["schedulers:fake"]\npin.trackers.a="b"'
@@ -77,7 +77,7 @@ async def test_explicit_config_replaces_the_files_but_not_the_sites_limits(write
             await options(config=source)
 
 
-def test_later_files_and_profiles_only_narrow_the_plugins(write, load):
+def test_later_files_and_profiles_only_narrow_the_plugins(write, site, load):
     write("site.toml", '[plugins]\nallow = ["a", "b", "c"]\nblock = ["c"]')
     write("home/config.toml", '[profiles.p.plugins]\nallow = ["b", "c", "d"]\nblock = []')
     offers = load(profile="p").plugins.offers
@@ -249,3 +249,12 @@ def test_a_site_file_that_cannot_be_reached_is_not_taken_for_absent(tmp_path, mo
     monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "loop/site.toml"))
     with pytest.raises(ConfigError, match=r"loop/site\.toml"):
         Config.load({}, home=None)
+
+
+@pytest.mark.parametrize("source", [None, {}])
+def test_a_site_file_that_is_named_must_exist(load, tmp_path, monkeypatch, source):
+    monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "unmounted/site.toml"))
+    with pytest.raises(ConfigError, match=r"SITE_CONFIG names .*unmounted/site\.toml, which does"):
+        load(source)
+    monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", "/dev/null")
+    assert load(source).files == []

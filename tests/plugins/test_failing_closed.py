@@ -20,6 +20,7 @@ POLICY, HOOKS = "[asyncjobx.policy]\nquota = acme", "[asyncjobx]\nacme = acme"
 def install(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "site.toml"))
+    (tmp_path / "site.toml").touch()
 
     def install(source, *groups):
         (info := tmp_path / "packages/acme_jobs-1.dist-info").mkdir(parents=True)

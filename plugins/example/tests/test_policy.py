@@ -52,6 +52,7 @@ async def test_slurms_own_flags_do_not_undo_the_limits(cfg):
 def test_the_command_obeys_the_file_beside_the_sites(tmp_path, monkeypatch):
     pytest.importorskip("asyncjobx_kubernetes")
     monkeypatch.setenv("ASYNCJOBX_SITE_CONFIG", str(tmp_path / "config.toml"))
+    (tmp_path / "config.toml").touch()
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
     (tmp_path / "kubeconfig").write_text(KUBECONFIG)
     rules = tmp_path / "example-policy.toml"

@@ -11,6 +11,7 @@ from asyncjobx.config.layer import Key, Layer, Setting
 from asyncjobx.model.errors import ConfigError, suggestion
 
 PROJECT_FILE = "asyncjobx.toml"
+_SITE_FILE = "/etc/asyncjobx/config.toml"
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -24,8 +25,7 @@ class Sources:
         self.files: list[str] = []
         self.notes: list[str] = []
         self._profiles: dict[str, list[Layer]] = {}
-        site = os.environ.get("ASYNCJOBX_SITE_CONFIG") or "/etc/asyncjobx/config.toml"
-        if _may_exist(site):
+        if site := _site_file():
             self._add_toml(site, limits_only=source is not None)
         if source is None:
             self._add_usual_files(home)
@@ -135,6 +135,16 @@ def _environment(below: list[Layer]) -> Layer:
         if text := os.environ.get(variable := f"TORCHX_TRACKER_{name.upper()}_CONFIG"):
             layer["trackers", name, "config"] = Setting(text, f"${variable}")
     return layer
+
+
+def _site_file() -> str | None:
+    """A site's limits must not vanish because of a typing error, or a folder not mounted."""
+    named = os.environ.get("ASYNCJOBX_SITE_CONFIG")
+    if not named:
+        return _SITE_FILE if _may_exist(_SITE_FILE) else None
+    if not _may_exist(named):
+        raise ConfigError(f"$ASYNCJOBX_SITE_CONFIG names {named}, which does not exist")
+    return None if named == os.devnull else named
 
 
 def _may_exist(path: str) -> bool:
