@@ -31,6 +31,7 @@ def parse_yaml(text: str, source: str) -> Node:
     try:
         _check_limits(yaml.parse(text, _LOADER), source)
         documents = _Builder(yaml.parse(text, _LOADER), source).documents()
+        _check_braces(yaml.scan(text, _LOADER), source)
     except yaml.MarkedYAMLError as error:
         raise _syntax_fault(error, text, source) from None
     except yaml.reader.ReaderError as error:
@@ -84,6 +85,22 @@ def _check_limits(events: Iterator[Any], source: str) -> None:
             raise fault(source, _line(event), TOO_DEEP)
         if anchors and size > MAX_BYTES:
             raise fault(source, _line(event), "its aliases expand to more than the limit of 1 MiB")
+
+
+def _check_braces(tokens: Iterator[Any], source: str) -> None:
+    """YAML takes the `1` of `{GPUS: 0,1}` for a key of its own, and `{A=1}` for a key alone."""
+    in_braces: list[bool] = []
+    expects_key = False
+    for token in tokens:
+        if expects_key and isinstance(token, yaml.ScalarToken):
+            hint = "write KEY: VALUE, and text with a comma or in braces needs quotes"
+            raise fault(source, _line(token), f"{token.value!r:.80} has no value; {hint}")
+        if isinstance(token, yaml.FlowMappingStartToken | yaml.FlowSequenceStartToken):
+            in_braces.append(isinstance(token, yaml.FlowMappingStartToken))
+        elif isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken):
+            in_braces.pop()
+        starts_entry = isinstance(token, yaml.FlowMappingStartToken | yaml.FlowEntryToken)
+        expects_key = starts_entry and in_braces[-1]
 
 
 class _Builder:
