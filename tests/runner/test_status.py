@@ -162,6 +162,9 @@ async def test_list(runner, new_runner, fake, app):
     assert third in await handles("fake")
     with pytest.raises(UsageError, match="RUNNING"):
         await runner.list(state="running-ish")
+    for call in (runner.list, runner.handles):
+        with pytest.raises(UsageError, match="since: expected a datetime"):
+            await call(since="2026-01-01")
 
 
 async def test_list_survives_an_uninstalled_plugin_and_a_torn_journal(new_runner, app, tmp_path):

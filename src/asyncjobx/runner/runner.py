@@ -22,7 +22,7 @@ from asyncjobx.model.status import AppState, AppStatus
 from asyncjobx.runner.calls import Call
 from asyncjobx.runner.engine import Engine, HomeSource
 from asyncjobx.runner.logs.lines import LogQuery
-from asyncjobx.runner.statuses.filters import Filter
+from asyncjobx.runner.statuses.filters import Filter, checked_since
 from asyncjobx.runner.statuses.home_listing import home_handles, home_trials
 from asyncjobx.runner.statuses.listing import Listing
 from asyncjobx.runner.statuses.recent import recent_handles
@@ -452,7 +452,7 @@ class Runner:
         times of the home's files, so it may also name older apps whose state has changed.
         """
         async with self._call("handles") as engine:
-            home, router = engine.home, engine.router
+            home, router, since = engine.home, engine.router, checked_since(since)
             if home and since:
                 return await asyncio.to_thread(recent_handles, home, router, since.timestamp())
             return await asyncio.to_thread(home_handles, home, router) if home else []

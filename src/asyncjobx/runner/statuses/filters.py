@@ -31,7 +31,7 @@ class Filter:
         self.metadata = _checked(metadata)
         self._states = None if state is None else parse_states(state)
         self._name = name
-        self._since = since and since.astimezone()
+        self._since = checked_since(since)
 
     @property
     def keeps_ended(self) -> bool:
@@ -90,6 +90,12 @@ def refuse_label_options(scheduler: str, submit_only: Iterable[str]) -> None:
         if key.lower() in _LABEL_OPTIONS:
             problem = f"option {key} only applies to a submit: {scheduler} does not list by it"
             raise InvalidOptionError(key, f"{problem}. {USE_METADATA}")
+
+
+def checked_since(since: object) -> datetime | None:
+    if since is not None and not isinstance(since, datetime):
+        raise UsageError(f"since: expected a datetime, not {since!r}")
+    return since and since.astimezone()
 
 
 def _checked(metadata: object) -> dict[str, str]:
