@@ -100,7 +100,8 @@ async def test_the_launcher_records_submits_and_outcomes(tmp_path, monkeypatch):
     config = {"scheduler": "fake", "trackers": {"fsspec": options}}
     async with Runner(config, plugins=[fake]) as runner:
         urls = ["--db=postgres://me:hunter2@db/x", "https://host/data?v=1&token=hunter2"]
-        role = dataclasses.replace(APP.roles[0], args=urls, image="docker://python:3@sha256:ab")
+        args = [*urls, "--api-key", "hunter2", "--max-tokens", "5", "wandb.password=hunter2"]
+        role = dataclasses.replace(APP.roles[0], args=args, image="docker://python:3@sha256:ab")
         app = AppDef("train", [role], metadata={"data": urls[1]})
         handle = await runner.submit(app, parent_run_id="sweep")
     assert "hunter2" not in fake[handle].submission.app.roles[0].env["ASYNCJOBX_TRACKERS"]
@@ -113,8 +114,8 @@ async def test_the_launcher_records_submits_and_outcomes(tmp_path, monkeypatch):
     assert (recorded["asyncjobx.state"], recorded["asyncjobx.exit_code"]) == ("FAILED", 3)
     assert recorded["asyncjobx.roles"][0]["image"] == role.image
     assert recorded["asyncjobx.roles"][0]["args"] == [
-        "--db=postgres://me@db/x",
-        "https://host/data?v=1",
+        *("--db=postgres://***@db/x", "https://host/data?v=1&token=***"),
+        *("--api-key", "***", "--max-tokens", "5", "wandb.password=***"),
     ]
     assert tracker_at(root).descendants("sweep") == [handle]
     assert sum("asyncjobx.state" in f.read_text() for f in root.glob("*/metadata/*")) == 1

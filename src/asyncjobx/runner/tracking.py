@@ -231,19 +231,25 @@ def _parent(parent_run_id: str | None) -> str | None:
 
 
 def _submit_record(submission: Submission[Any], parent: str | None, uid: str | None) -> _Record:
-    """Leaves out all that can hold an env value: `env` itself, overlays and options."""
+    """A whole team may read a tracker, so `env`, overlays and options are left out."""
+    from asyncjobx.config.display import masked  # not at the top: every `run` imports this module
+
     app = submission.definition
     kept = ("name", "image", "entrypoint", "args", "num_replicas", "resource")
+    roles = [{key: role[key] for key in kept if key in role} for role in app["roles"]]
+    for role in roles:
+        role |= {key: masked("", role[key]) for key in ("entrypoint", "args") if key in role}
+    labels = {k: v for k, v in app.get("metadata", {}).items() if isinstance(v, str)}
     metadata = {
         "name": app["name"],
         **({"uid": uid} if uid else {}),
         "scheduler": submission.handle.partition("://")[0],
         "submit_time": now(),
         "fingerprint": submission.fingerprint,
-        "roles": [{key: role[key] for key in kept if key in role} for role in app["roles"]],
-        "metadata": {k: v for k, v in app.get("metadata", {}).items() if isinstance(v, str)},
+        "roles": roles,
+        "metadata": masked("", labels),
     }
-    prefixed = {f"asyncjobx.{key}": _shareable(value) for key, value in metadata.items()}
+    prefixed = {f"asyncjobx.{key}": value for key, value in metadata.items()}
     return {
         "handle": submission.handle,
         "uid": uid,
@@ -251,16 +257,6 @@ def _submit_record(submission: Submission[Any], parent: str | None, uid: str | N
         "metadata": prefixed,
         "parent": parent,
     }
-
-
-def _shareable(value: Any) -> Any:
-    """A whole team may read a tracker, and an argument may be a URL with a password."""
-    if isinstance(value, dict):
-        # In `docker://python:3@sha256:...` the tag only looks like a password.
-        return {key: item if key == "image" else _shareable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_shareable(item) for item in value]
-    return without_credentials(value) if isinstance(value, str) and "://" in value else value
 
 
 def _write_submit(runs: RunWriter, record: _Record) -> str:
