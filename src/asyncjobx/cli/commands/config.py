@@ -14,7 +14,7 @@ from asyncjobx.config.display import MASK, masked, toml_key, toml_value
 from asyncjobx.config.layer import Key, Setting
 from asyncjobx.config.settings import DEFAULT_SCHEDULER, Config
 from asyncjobx.home.layout import default_home
-from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError
+from asyncjobx.model.errors import AsyncJobXError, InvalidOptionError, suggestion
 from asyncjobx.model.options import OptionSet, find_option, option_set
 from asyncjobx.model.status import masked_options
 from asyncjobx.plugins.loading.registry import Registry
@@ -84,6 +84,11 @@ def _row(registry: Registry, key: Key, setting: Setting) -> _Row:
         except InvalidOptionError as error:
             if (key[0], key[2]) != ("trackers", "enabled"):
                 warn(f"{setting.origin}: {error}")
+    elif key[0] in ("schedulers", "trackers"):
+        names = registry.names(key[0])
+        # A name that resembles none may be that of a plugin which is yet to be installed.
+        if key[1] not in names and (hint := suggestion(key[1], names)):
+            warn(f"{setting.origin}: {key[1]!r} is not among the installed {key[0]}{hint}")
     value = masked_options({key[-1]: value})[key[-1]]
     return _Row(key, value if key[0] == "plugins" else masked(key[-1], value), setting.origin)
 
