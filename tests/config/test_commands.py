@@ -83,7 +83,7 @@ def test_config_warns_of_what_a_run_would_refuse_or_ignore(cli, write):
     write("project/asyncjobx.toml", '[trackers.fsspec]\nrooot = "x"\nenabled = true')
     err = cli("config")[2]
     assert ("did you mean 'root'" in err, "enabled" in err) == (True, False)
-    write("project/asyncjobx.toml", '[schedulers.lcoal]\ncpus = 1\n[schedulers.zzz]\nx = 1')
+    write("project/asyncjobx.toml", "[schedulers.lcoal]\ncpus = 1\n[schedulers.zzz]\nx = 1")
     err = cli("config")[2]
     assert ("did you mean 'local'" in err, "zzz" in err) == (True, False)
 
