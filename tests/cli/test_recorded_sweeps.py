@@ -207,3 +207,12 @@ def test_no_line_is_doubled_and_no_column_is_lost(cli):
     cli("sweep", "--id", "w", "--over", "n=1", "--", "sh", "-c", script + " # {n}")
     assert cli("log", "w", "w-*", "--raw").out == "hi\n"
     assert cli("results", "w", "--csv").out.splitlines()[1].startswith("1,2,3,SUCCEEDED")
+
+
+def test_a_metric_cannot_steer_the_terminal_through_csv(cli, terminal):
+    script = r"""printf %s '{"best": "\u001b[2Jx"}' > $ASYNCJOBX_OUTPUT_DIR/metrics.json # {n}"""
+    cli("sweep", "--id", "w", "--over", "n=1", "--", "sh", "-c", script)
+    assert "1,\x1b[2Jx," in cli("results", "w", "--csv").out
+    shown = terminal("results", "w", "--csv")
+    assert shown.finish() == 0
+    assert r"1,\x1b[2Jx," in shown.text

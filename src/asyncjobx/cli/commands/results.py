@@ -14,7 +14,7 @@ import csv
 import json
 from typing import Any
 
-from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, stdout
+from asyncjobx.cli.output import add_json_flag, one_line, print_json, print_table, printable, stdout
 from asyncjobx.cli.selection import Selection, add_apps
 from asyncjobx.cli.session import open_session
 from asyncjobx.cli.versions import note_mixed_code, version_of
@@ -120,6 +120,6 @@ def _cell(value: object) -> str:
 
 def _csv_cell(value: object) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    text = _text(value)
+    text = printable(_text(value)) if stdout().isatty() else _text(value)
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and _number(text) is None
     return f"'{text}" if is_formula else text
