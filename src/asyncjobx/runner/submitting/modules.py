@@ -31,23 +31,15 @@ def find_module_folders(
 ) -> ModuleFolders:
     """The copied folders that are on `python_path`, or installed with `pip install -e`.
 
-    `finds_root` says that the job imports from the root of its copy in any case.
+    `finds_root` is true if the job's command puts the root of its copy on `sys.path` itself, as
+    `python train.py` does.
     """
     listed, libraries = python_path.split(":"), site_folders()
     editable, modules = read_editables(libraries)
-    fields, places, warnings, foreign = [], set(), [], set()
-    for name, path in modules.items():
-        if not list(_places_of(path, workspace)):
-            foreign.add(name)
-        elif path.endswith(tail := "/" + name.replace(".", "/")):
-            editable.append(path.removesuffix(tail))
-        else:
-            warnings.append(
-                f"the job may import {name} from your live files, because PYTHONPATH cannot lead "
-                f"to a copy of {path} under that name; give the folder the name of its package"
-            )
-    outer = os.environ.get("ASYNCJOBX_WORK_PATH")
-    for folder in [*listed, *editable]:
+    ours = {name: path for name, path in modules.items() if _is_in(path, workspace)}
+    parents, warnings = _parent_folders(ours)
+    fields, places, foreign = [], set(), modules.keys() - ours.keys()
+    for folder in [*listed, *editable, *parents]:
         for place in _places_of(folder, workspace):
             files = [path[len(place) :] for path in plan.files if path.startswith(place)]
             if not files or place in places or ":" in folder + place:
@@ -64,12 +56,35 @@ def find_module_folders(
                         f"{place}{hidden}"
                     )
                 continue
-            # The copy of a job that submits this one would come first, and is of other code.
-            fields += [f"{outer}/{entry}" if f"{outer}/{entry}" in listed else folder, entry]
+            fields += [_outer_copy(entry, listed) or folder, entry]
             warnings += _missing_modules(place, plan)
-        if folder not in listed and not list(_places_of(folder, workspace)):
-            libraries.append(folder)
+        if folder not in listed and not _is_in(folder, workspace):
+            libraries.append(folder)  # another project's, which later copies must not hide
     return ModuleFolders(":".join(fields), warnings)
+
+
+def _parent_folders(modules: dict[str, str]) -> tuple[list[str], list[str]]:
+    """The folders from which these modules can be imported, and a warning for each of the rest."""
+    folders, warnings = [], []
+    for name, path in modules.items():
+        if path.endswith(tail := "/" + name.replace(".", "/")):
+            folders.append(path.removesuffix(tail))
+        else:
+            warnings.append(
+                f"the job may import {name} from your live files, because PYTHONPATH cannot lead "
+                f"to a copy of {path} under that name; give the folder the name of its package"
+            )
+    return folders, warnings
+
+
+def _outer_copy(entry: str, listed: list[str]) -> str | None:
+    """If the submitter is itself a job, its own copy of the folder, which ours must come before."""
+    outer = os.environ.get("ASYNCJOBX_WORK_PATH")
+    return f"{outer}/{entry}" if outer and f"{outer}/{entry}" in listed else None
+
+
+def _is_in(path: str, workspace: Workspace) -> bool:
+    return next(_places_of(path, workspace), None) is not None
 
 
 def _places_of(folder: str, workspace: Workspace) -> Iterator[str]:
@@ -84,7 +99,11 @@ def _places_of(folder: str, workspace: Workspace) -> Iterator[str]:
 
 
 def _hidden_library(files: list[str], libraries: list[str], foreign: Collection[str]) -> str | None:
-    """Finders are asked last, so even a folder of data hides one of their `foreign` modules."""
+    """The name of an installed module that these files would hide if they came first on the path.
+
+    `foreign` are other projects' editable modules. Python looks for those after the whole path, so
+    even a folder of data with such a name hides one.
+    """
     for path in files:
         if (name := path.partition("/")[0].removesuffix(".py")) in foreign:
             return name
